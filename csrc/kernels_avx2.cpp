@@ -1,0 +1,16 @@
+// The kernels for AVX2. Only this file is compiled with that instruction set.
+#include <immintrin.h>
+
+#include "kernels.hpp"
+
+#define GRADWIRE_AVX2
+
+namespace gradwire {
+namespace {
+constexpr size_t kWidth = 32;
+#include "kernels.inl"
+}  // namespace
+
+const Kernels kAvx2 = {"avx2", reduce, swap, copy, rewrite};
+
+}  // namespace gradwire

@@ -1,0 +1,20 @@
+// The kernels for the baseline instruction set (SSE2 or NEON), and the choice among the sets.
+#include "kernels.hpp"
+
+namespace gradwire {
+namespace {
+constexpr size_t kWidth = 16;
+#include "kernels.inl"
+}  // namespace
+
+const Kernels kPortable = {"portable", reduce, swap, copy, rewrite};
+
+const Kernels& best_kernels() {
+#if defined(__x86_64__)
+  // Every processor with AVX2 has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2")) return kAvx2;
+#endif
+  return kPortable;
+}
+
+}  // namespace gradwire

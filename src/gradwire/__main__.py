@@ -1,0 +1,3 @@
+from gradwire.cli.main import main
+
+main()

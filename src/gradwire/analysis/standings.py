@@ -1,0 +1,65 @@
+"""Who was fastest at each size, and how close each came to the limit."""
+
+from dataclasses import dataclass
+
+from gradwire.analysis.statistics import clearly_faster
+from gradwire.results.schema import LIMIT, Interval, Measurement, Result
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    seconds: Interval
+    measurement: Measurement
+
+    @property
+    def shared(self) -> bool:
+        return self.measurement.settings.get("buffers") == "shared"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """All that was measured at one size, fastest first."""
+
+    bytes: int
+    entries: list[Entry]
+    limit: Entry | None
+
+    @property
+    def rivals(self) -> list[Entry]:
+        """Those given the same ordinary tensors. The engine's own buffers do not compete."""
+        return [entry for entry in self.entries if not entry.shared]
+
+    @property
+    def leaders(self) -> list[Entry]:
+        """The fastest rival, and those that it does not beat beyond the noise."""
+        rivals = self.rivals
+        return [each for each in rivals if not clearly_faster(rivals[0].seconds, each.seconds)]
+
+    def share_of_limit(self, entry: Entry) -> float | None:
+        return self.limit.seconds.median / entry.seconds.median if self.limit else None
+
+    def beats_limit(self, entry: Entry) -> bool:
+        return self.limit is not None and clearly_faster(entry.seconds, self.limit.seconds)
+
+
+def name_of(measurement: Measurement) -> str:
+    """The backend, and whatever else tells its rows apart."""
+    details = [measurement.settings.get("library")]
+    if measurement.settings.get("buffers") == "shared":
+        details.append("own buffers")
+    detail = ", ".join(filter(None, details))
+    return f"{measurement.backend} ({detail})" if detail else measurement.backend
+
+
+def standings(result: Result) -> list[Standing]:
+    by_size: dict[int, list[Entry]] = {}
+    for each in result.measurements:
+        if each.status == "ok" and each.seconds:
+            by_size.setdefault(each.bytes, []).append(Entry(name_of(each), each.seconds, each))
+    found = []
+    for size, entries in sorted(by_size.items()):
+        entries.sort(key=lambda entry: entry.seconds.median)
+        limit = next((entry for entry in entries if entry.measurement.backend == LIMIT), None)
+        found.append(Standing(size, [entry for entry in entries if entry is not limit], limit))
+    return found

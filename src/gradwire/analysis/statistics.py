@@ -1,0 +1,51 @@
+"""The median of a case, and how far to trust it."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from gradwire.results.schema import Interval, Samples
+
+_RESAMPLES = 500
+
+
+def _student_95(freedom: int) -> float:
+    """The 97.5% point of Student's t. SciPy is too large a dependency for one number."""
+    if freedom <= 3:
+        return (12.706, 4.303, 3.182)[freedom - 1]
+    z = NormalDist().inv_cdf(0.975)  # the series is within 1% from here on
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+
+def summarise(samples: Samples) -> Interval | None:
+    """The median of all samples, with a 95% interval from resampling launches, or else rounds.
+
+    Calls that follow each other share their luck, so they are never resampled singly. The
+    percentiles of a few units' resamples cannot reach past the units themselves and cover far
+    less than 95%, so the resamples give only the spread, and Student's t gives the width.
+    """
+    launches = [rounds for rounds in samples if rounds]
+    if not launches:
+        return None
+    units = [np.concatenate(each) for each in launches] if len(launches) > 1 else launches[0]
+    median = float(np.median(np.concatenate(units)))
+    count = len(units)
+    if count < 2:
+        return Interval(median)
+    # In logarithms, since noise is proportional and a time cannot be negative.
+    logs = np.log([np.median(unit) for unit in units])
+    draws = np.random.default_rng(0).choice(logs, (_RESAMPLES, count))
+    spread = float(np.median(draws, axis=1).std()) * math.sqrt(count / (count - 1))
+    factor = math.exp(_student_95(count - 1) * spread)
+    return Interval(median, median / factor, median * factor)
+
+
+def is_tight(interval: Interval | None, tolerance: float) -> bool:
+    if interval is None or interval.high is None:
+        return False
+    return interval.high <= interval.median * (1 + tolerance)
+
+
+def clearly_faster(a: Interval, b: Interval) -> bool:
+    return a.high is not None and b.low is not None and a.high < b.low

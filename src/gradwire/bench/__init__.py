@@ -1,0 +1,1 @@
+"""The one timing loop, its coordinator, and one file per benchmark."""

@@ -1,0 +1,218 @@
+"""Schedules the rounds of any benchmark over its pools, and fills in the result."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from gradwire.analysis.statistics import is_tight, summarise
+from gradwire.bench.timing import Timed
+from gradwire.errors import GradwireError
+from gradwire.launch.pool import Pool
+from gradwire.launch.rank import describe_rank
+from gradwire.results.schema import Measurement, Result
+
+# A case's turn in a round lasts about this long, or one sample if that is longer.
+_TURN_SECONDS = 0.04
+_MOST_SAMPLES_PER_TURN = 20
+_ENOUGH_ROUNDS = 10
+_MOST_ROUNDS = 200
+_TIGHT = 0.02
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # Seconds for the whole run, from `started`. The fewest rounds are taken even if it is spent.
+    budget: float
+    started: float
+    fewest_rounds: int
+    launches: int = 1
+    # Exactly this many samples per case and launch, whatever the budget.
+    samples: int | None = None
+
+    @classmethod
+    def of(
+        cls, started: float, budget: float | None, samples: int | None, launches: int, sizes: int
+    ) -> "Schedule":
+        """A budget that the user set is kept if it can be. Ours gives way to a usable interval."""
+        if budget is not None:
+            return cls(budget, started, 3, launches, samples)
+        return cls((20 + 3 * (sizes - 1)) * launches, started, 8, launches, samples)
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to start one pool, and check that it works."""
+
+    start: Callable[[], Pool]
+    check: Callable[[Pool], object] = lambda _: None
+    # If it cannot start, its cases are skipped, as the user did not ask for them by name.
+    optional: bool = False
+
+
+@dataclass(eq=False)
+class Case:
+    measurement: Measurement
+    source: Source
+    # Ways to take `count` samples numbered from `first`. The warm-up picks the fastest.
+    variants: list[Callable[[Pool, int, int], list[Timed]]]
+    chosen: int = 0
+    per_turn: int = 1
+
+    @property
+    def live(self) -> bool:
+        return self.measurement.status == "ok"
+
+    def drop(self, reason: str, skipped: bool = False) -> None:
+        self.measurement.status = "skipped" if skipped else "failed"
+        self.measurement.reason, self.measurement.seconds = reason, None
+
+
+@dataclass
+class Coordinator:
+    result: Result
+    cases: list[Case]
+    schedule: Schedule
+    save: Callable[[Result], None]
+    # Told what is going on, and how much of the run is done.
+    progress: Callable[[str, float], None]
+    _pools: dict[Source, Pool] = field(default_factory=dict)
+    _launch: int = 0
+    _next_sample: int = 0
+
+    def run(self) -> None:
+        """Fills in `result`. After an exception it holds the rounds that were completed."""
+        try:
+            for launch in range(self.schedule.launches):
+                self._launch = launch
+                with ExitStack() as stack:
+                    self._start(stack)
+                    self._warm_up()
+                    self._measure()
+            self.result.complete = True
+        finally:
+            for case in self._live():
+                if case.measurement.seconds is None:
+                    case.drop("the run ended before its turn", skipped=True)
+            # A run that measured nothing must not replace an earlier one's file.
+            if self.result.complete or any(case.measurement.seconds for case in self.cases):
+                self.save(self.result)
+
+    def _live(self) -> list[Case]:
+        return [case for case in self.cases if case.live]
+
+    def _report(self, doing: str, done: float) -> None:
+        self.progress(doing, (self._launch + min(done, 1)) / self.schedule.launches)
+
+    def _start(self, stack: ExitStack) -> None:
+        self._report("starting ranks", 0)
+        self._pools = {}
+        for source in dict.fromkeys(case.source for case in self._live()):
+            with self._starting(source):
+                self._pools[source] = stack.enter_context(source.start())
+        for source, pool in self._pools.items():
+            with self._starting(source):
+                source.check(pool)
+                self.result.environment.setdefault("ranks", pool.call(describe_rank))
+
+    @contextmanager
+    def _starting(self, source: Source) -> Iterator[None]:
+        try:
+            yield
+        except GradwireError as error:
+            if not source.optional or self._launch:
+                raise
+            for case in self.cases:
+                if case.source is source:
+                    case.drop(str(error).splitlines()[0], skipped=True)
+
+    def _sample(self, case: Case, variant: int, count: int) -> list[list[float]]:
+        """Seconds per operation, by sample and rank. A wrong result fails the case."""
+        first, self._next_sample = self._next_sample, self._next_sample + count
+        try:
+            ranks = case.variants[variant](self._pools[case.source], first, count)
+        except GradwireError as error:
+            case.drop(str(error).splitlines()[0])
+            raise
+        for rank, timed in enumerate(ranks):
+            if timed.fault and case.live:
+                case.drop(f"wrong result on rank {rank}: {timed.fault}")
+        if variant == case.chosen:
+            case.measurement.path = ranks[0].path
+        calls = case.measurement.calls_per_sample
+        by_sample = zip(*(timed.seconds for timed in ranks), strict=True)
+        return [[seconds / calls for seconds in sample] for sample in by_sample]
+
+    def _warm_up(self) -> None:
+        cases = self._live()
+        for index, case in enumerate(cases):
+            self._report("warming up", 0.1 * index / len(cases))
+            # Later launches keep the first one's choice, so that they measure the same thing.
+            variants = [case.chosen] if self._launch else range(len(case.variants))
+            firsts = {variant: max(self._sample(case, variant, 1)[0]) for variant in variants}
+            if self._launch:
+                continue
+            start = time.monotonic()
+            self._sample(case, 0, 1)
+            cost = time.monotonic() - start
+            case.per_turn = max(1, min(int(_TURN_SECONDS / cost), _MOST_SAMPLES_PER_TURN))
+            if len(variants) > 1:
+                case.chosen = self._fastest(case, passes=3 if cost < 0.5 else 1)
+            calls = case.measurement.calls_per_sample
+            # In a batch, the first call's excess is spread over all of them.
+            case.measurement.first_call_seconds = firsts[case.chosen] if calls == 1 else None
+
+    def _fastest(self, case: Case, passes: int) -> int:
+        times: list[list[float]] = [[] for _ in case.variants]
+        for _, variant in itertools.product(range(passes), range(len(times))):
+            times[variant] += map(max, self._sample(case, variant, min(case.per_turn, 5)))
+        return min(range(len(times)), key=lambda variant: statistics.median(times[variant]))
+
+    def _measure(self) -> None:
+        schedule = self.schedule
+        start = time.monotonic()
+        share = (schedule.started + schedule.budget - start) / (schedule.launches - self._launch)
+        for case in self._live():
+            case.measurement.samples.append([])
+            case.measurement.rank_samples.append([])
+        exact = min(schedule.samples, _ENOUGH_ROUNDS) if schedule.samples else 0
+        rounds, last = 0, 0.0
+        while cases := self._due(rounds, exact, time.monotonic() + last - start < share):
+            began = time.monotonic()
+            for index, case in enumerate(random.sample(cases, len(cases))):
+                done = (rounds + index / len(cases)) / (exact or schedule.fewest_rounds)
+                if not exact and share > 0:
+                    done = min(done, (time.monotonic() - start) / share)
+                self._report(f"measuring, round {rounds + 1}", 0.1 + 0.9 * done)
+                # An exact count is spread evenly over the rounds.
+                count = len(range(rounds, schedule.samples or 0, exact or 1)) or case.per_turn
+                self._turn(case, count)
+            rounds, last = rounds + 1, time.monotonic() - began
+            self.save(self.result)
+
+    def _due(self, rounds: int, exact: int, time_left: bool) -> list[Case]:
+        """The cases of the next round. Those of one size stop together, to be comparable."""
+        if rounds < (exact or self.schedule.fewest_rounds):
+            return self._live()
+        if exact or not time_left or rounds >= _MOST_ROUNDS:
+            return []
+        unsettled = {
+            case.measurement.bytes
+            for case in self._live()
+            if rounds < _ENOUGH_ROUNDS
+            or not is_tight(summarise(case.measurement.samples[-1:]), _TIGHT)
+        }
+        return [case for case in self._live() if case.measurement.bytes in unsettled]
+
+    def _turn(self, case: Case, count: int) -> None:
+        # A short case starts cold after the others' turns, so its first sample is let go.
+        cold = int(case.per_turn > 1)
+        samples = self._sample(case, case.chosen, cold + count)[cold:]
+        if case.live:
+            measurement = case.measurement
+            measurement.rank_samples[-1].append(samples)
+            measurement.samples[-1].append([max(sample) for sample in samples])
+            measurement.seconds = summarise(measurement.samples)

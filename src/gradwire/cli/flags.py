@@ -1,0 +1,87 @@
+"""Each flag that commands share, defined once, and how its text becomes a value."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Option
+
+from gradwire.errors import UsageError
+
+T = TypeVar("T")
+
+
+class DeviceKind(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Model = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Use a model's gradients: mlp, mlp-small, resnet18, resnet50, resnet101, resnet152, "
+        "vgg16, transformer, tfcnn:NAME, hf:NAME_OR_FOLDER, a .safetensors file or its index, "
+        "a JSON list of shapes, package.module:callable or file.py:callable.",
+    ),
+]
+Sizes = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Use plain tensors: 1KiB,16MiB, or 1KiB..256MiB for a sweep."),
+]
+Dtype = Annotated[
+    str | None,
+    Option(metavar="TYPE", help="The element type.  [default: float32, or your own module's]"),
+]
+BucketBytes = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="A bucket's size; 0 is one call per tensor.  [default: as DDP]"),
+]
+Backends = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Any of gradwire, gloo, nccl, mpi.  [default: all that can run]"),
+]
+Mpiexecs = Annotated[
+    str | None,
+    Option(metavar="LIST", help="The mpiexec of each MPI to run.  [default: the first found]"),
+]
+Ranks = Annotated[int, Option(min=1, metavar="N", help="How many ranks.")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, max=4096, metavar="N", help="Threads per rank.  [default: its share of cores]"),
+]
+Device = Annotated[DeviceKind, Option(help="Where the tensors live. Each rank needs its own GPU.")]
+Budget = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Time for the whole run, as in 30s or 5m.  [default: 20s and up]"),
+]
+Iters = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Take exactly N samples per case and launch, on no budget."),
+]
+Launches = Annotated[int, Option(min=1, metavar="N", help="Fresh starts of the ranks.")]
+Timeout = Annotated[str, Option(metavar="TIME", help="The longest single wait.")]
+Out = Annotated[
+    Path | None,
+    Option(metavar="FILE.json", readable=False, help="Write the result, with every sample."),
+]
+Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")]
+
+
+def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except UsageError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def optional(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    return None if text is None else parsed(flag, text, parse)
+
+
+def listed(flag: str, text: str | None) -> list[str]:
+    items = [item.strip() for item in text.split(",")] if text is not None else []
+    if not all(items):
+        raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
+    return list(dict.fromkeys(items))

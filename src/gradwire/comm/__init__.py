@@ -1,0 +1,1 @@
+"""What moves the bytes: one interface, and one file per backend."""

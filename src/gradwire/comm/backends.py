@@ -1,0 +1,89 @@
+"""The table of backends. A new one is a file in this folder and an entry here."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from gradwire.comm.base import Comm, Group
+from gradwire.comm.gloo import Gloo
+from gradwire.comm.nccl import Nccl
+from gradwire.errors import UnavailableError, UsageError
+from gradwire.system.cgroup import read
+
+
+@dataclass(frozen=True)
+class Backend:
+    # Ways to connect. A benchmark tries each and keeps the fastest; other callers use the first.
+    variants: tuple[Callable[[Group], Comm], ...]
+    devices: tuple[str, ...]
+    # What this installation lacks for the backend, with the fix.
+    lacks: Callable[[], str | None]
+
+
+def core_missing() -> str | None:
+    try:
+        importlib.import_module("gradwire._core")
+    except ImportError as error:
+        left_by_build = read(Path(__file__).parents[1] / "_core_missing.txt")
+        return left_by_build or f"the engine does not load ({error}); reinstall gradwire"
+    return None
+
+
+def _gradwire(group: Group) -> Comm:
+    from gradwire.comm.engine import join_host
+
+    engine, hosts = join_host(group)
+    if len(hosts) > 1:
+        engine.close()
+        raise UnavailableError(f"the ranks are on {len(hosts)} hosts; use gloo")
+    return engine
+
+
+def _mpi(group: Group) -> Comm:
+    from gradwire.comm.mpi import Mpi  # importing it starts MPI
+
+    return Mpi(group)
+
+
+def _gloo_missing() -> str | None:
+    return None if dist.is_gloo_available() else "this torch has no Gloo; install one that has"
+
+
+def _nccl_missing() -> str | None:
+    if dist.is_nccl_available() and torch.cuda.is_available():
+        return None
+    return "it needs an NVIDIA GPU and a CUDA build of torch"
+
+
+def _mpi_missing() -> str | None:
+    if importlib.util.find_spec("mpi4py"):
+        return None
+    return "mpi4py is missing; install gradwire's extra 'mpi' for your own MPI, or 'mpich'"
+
+
+BACKENDS = {
+    "gradwire": Backend((_gradwire,), ("cpu",), core_missing),
+    "gloo": Backend((Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing),
+    "nccl": Backend((Nccl,), ("cuda",), _nccl_missing),
+    "mpi": Backend((_mpi,), ("cpu",), _mpi_missing),
+}
+
+
+def why_unavailable(name: str, device: str) -> str | None:
+    if name not in BACKENDS:
+        raise UsageError(f"there is no backend {name!r}; use {', '.join(BACKENDS)}")
+    backend = BACKENDS[name]
+    if device not in backend.devices:
+        return f"it runs only with --device {backend.devices[0]}"
+    return backend.lacks()
+
+
+def connect(name: str, group: Group, variant: int = 0) -> Comm:
+    """A collective call. It never answers with another backend than the one named."""
+    if reason := why_unavailable(name, group.device.type):
+        raise UnavailableError(f"cannot use {name}: {reason}")
+    return BACKENDS[name].variants[variant](group)

@@ -1,0 +1,165 @@
+"""The shared-memory core, for the ranks of one host."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _core
+from gradwire.comm.base import Comm, Group, Handle, Op
+from gradwire.comm.meeting import Meeting
+from gradwire.errors import UnavailableError, UsageError
+from gradwire.system.cgroup import free_memory
+
+_TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
+_OPS = {name: code for code, name in enumerate(_core.OPS)}
+
+# A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
+_CHUNK_BYTES = 128 * 1024
+
+
+def _code(tensor: Tensor) -> int:
+    """The core trusts the addresses that it gets, so every tensor passes through here."""
+    code = _TYPES.get(tensor.dtype)
+    if code is None or not tensor.is_cpu:
+        raise UsageError(
+            f"the gradwire engine cannot take {tensor.dtype} on {tensor.device}; "
+            f"it takes CPU tensors of {', '.join(_core.TYPES)}"
+        )
+    return code
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    engine: "Engine"
+    request: _core.Request
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.engine._wait(self.request, timeout)
+
+
+def _close(core: _core.Group, in_flight: dict[_core.Request, Tensor]) -> None:
+    core.close()
+    in_flight.clear()
+
+
+class Engine(Comm):
+    """Made by `join_host`. Its ranks are numbered from 0 within the host."""
+
+    def __init__(self, group: Group, core: _core.Group, members: list[int]) -> None:
+        super().__init__(group)
+        self.rank, self.size = members.index(group.rank), len(members)
+        self._open: _core.Group | _Closed = core
+        # The core's helper thread reads and writes these, even if their handles are dropped.
+        self._in_flight: dict[_core.Request, Tensor] = {}
+        self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
+
+    def path(self, dtype: torch.dtype) -> str:
+        return f"shared memory, {self._open.instructions}"
+
+    def barrier(self) -> None:
+        self._open.barrier()
+
+    def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
+        code = _code(torch.empty(0, dtype=dtype))
+        if count < 0:
+            raise UsageError(f"cannot allocate {count} elements; ask for 0 or more")
+        nbytes = count * dtype.itemsize
+        # A memfd has no size limit: asking for too much would wake the out-of-memory killer.
+        pages = self._open.allocate(count, code, nbytes * self.size <= free_memory())
+        return torch.from_numpy(pages).view(dtype)[:count]
+
+    def _all_reduce(self, tensor: Tensor, op: Op) -> None:
+        self._open.all_reduce(tensor.data_ptr(), tensor.numel(), _code(tensor), _OPS[op])
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        self._open.broadcast(tensor.data_ptr(), tensor.numel(), _code(tensor), root)
+
+    def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        _code(whole)
+        self._open.reduce_scatter(
+            share.data_ptr(), whole.data_ptr(), share.numel(), _code(share), _OPS[op]
+        )
+
+    def _all_gather(self, whole: Tensor, share: Tensor) -> None:
+        _code(whole)
+        self._open.all_gather(whole.data_ptr(), share.data_ptr(), share.numel(), _code(share))
+
+    def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self._post(True, tensor, peer, tag)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self._post(False, tensor, peer, tag)
+
+    def _post(self, sending: bool, tensor: Tensor, peer: int, tag: int) -> Handle:
+        code = _code(tensor)
+        request = self._open.post(sending, tensor.data_ptr(), tensor.numel(), code, peer, tag)
+        if not request.done:
+            self._in_flight[request] = tensor
+        return _Transfer(self, request)
+
+    def _wait(self, request: _core.Request, timeout: float | None) -> None:
+        self._open.wait(request, self.timeout if timeout is None else timeout)
+        self._in_flight.pop(request, None)
+
+    def close(self) -> None:
+        self._finalizer()
+        # Dropping the core unmaps its memory, once any call on another thread has returned.
+        self._open = _Closed()
+
+
+class _Closed:
+    def __getattr__(self, name: str) -> Any:
+        raise UsageError("the group is closed")
+
+
+def _together(meeting: Meeting, step: Callable[[], None]) -> None:
+    """Runs `step` on every rank. If it fails on one, it raises on all."""
+    problem = ""
+    try:
+        step()
+    except (OSError, UnavailableError) as error:
+        problem = str(error)
+    for rank, text in enumerate(meeting.exchange(problem, str)):
+        if text:
+            raise UnavailableError(f"rank {rank} cannot share memory: {text}")
+
+
+def join_host(
+    group: Group, chunk_bytes: int = _CHUNK_BYTES, portable: bool = False
+) -> tuple[Engine, list[list[int]]]:
+    """The engine of this rank's host, and the ranks of every host. A collective call.
+
+    Tests make chunks tiny, and ask for the `portable` kernels on processors that have better.
+    """
+    fds: list[int] = []
+    cores: list[_core.Group] = []
+    with Meeting(group) as meeting:
+        leaders = meeting.exchange(meeting.first_neighbour(), int)
+        hosts: dict[int, list[int]] = {}
+        for rank, leader in enumerate(leaders):
+            hosts.setdefault(leader, []).append(rank)
+        members = hosts[leaders[group.rank]]
+
+        def offer() -> None:
+            if group.rank == members[0]:
+                fds.append(os.memfd_create("gradwire"))
+                for rank in members[1:]:
+                    meeting.give(fds[0], rank)
+
+        def attach() -> None:
+            fd, place = fds.pop() if fds else meeting.take(), members.index(group.rank)
+            cores.append(_core.Group(fd, place, members, group.timeout, chunk_bytes, portable))
+
+        try:
+            _together(meeting, offer)
+            _together(meeting, attach)
+            return Engine(group, cores[0], members), list(hosts.values())
+        finally:
+            cores.clear()
+            for fd in fds:
+                os.close(fd)

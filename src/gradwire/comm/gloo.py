@@ -1,0 +1,46 @@
+"""The `gloo` backend: torch.distributed's own, over TCP."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.comm.base import Group, Handle, Then
+from gradwire.comm.c10d import TorchComm
+
+
+class Gloo(TorchComm):
+    """`connections` is how many times the interface is repeated, as in GLOO_SOCKET_IFNAME."""
+
+    def __init__(self, group: Group, connections: int = 1) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+
+        def connect() -> Any:
+            options = gloo._Options()
+            options._devices = [
+                gloo.create_device(hostname="127.0.0.1") for _ in range(connections)
+            ]
+            options._threads = 2 * connections  # as torch sets it
+            options._timeout = timedelta(seconds=group.timeout)
+            return gloo(group.store, group.rank, group.size, options)
+
+        super().__init__(group, connect)
+        self._connections = connections
+
+    def path(self, dtype: torch.dtype) -> str:
+        return f"TCP on loopback, {self._connections} per pair{self._widening(dtype)}"
+
+    def barrier(self) -> None:
+        self._run("barrier")
+
+    # Gloo's collectives stage CUDA tensors through the host, but its messages do not.
+    def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return super()._isend(tensor.cpu(), peer, tag)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        if tensor.is_cpu:
+            return super()._irecv(tensor, peer, tag)
+        staged = torch.empty_like(tensor, device="cpu")
+        return Then(super()._irecv(staged, peer, tag), lambda: tensor.detach().copy_(staged))

@@ -1,0 +1,141 @@
+"""The `mpi` backend: mpi4py, in ranks that an mpiexec started.
+
+The collectives are MPI's blocking ones, which are its fastest and cannot be given a deadline.
+The launcher supplies it, by ending ranks that do not answer.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from gradwire.comm.base import Group, Handle, Op
+from gradwire.comm.library import LibraryComm, as_bytes
+from gradwire.errors import UnavailableError, UsageError, WaitTimeoutError
+
+_TYPES = {
+    torch.float32: MPI.FLOAT,
+    torch.float64: MPI.DOUBLE,
+    torch.float16: MPI.UINT16_T,
+    torch.bfloat16: MPI.UINT16_T,
+    torch.int8: MPI.INT8_T,
+    torch.uint8: MPI.UINT8_T,
+    torch.int16: MPI.INT16_T,
+    torch.int32: MPI.INT32_T,
+    torch.int64: MPI.INT64_T,
+}
+_OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX, "product": MPI.PROD}
+
+# MPI has no standard 16-bit floats. They travel as they are, and torch does the arithmetic.
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+_TORCH_OPS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
+
+# Before MPI 4 a count is a C int.
+_MOST_ELEMENTS = 2**30
+
+
+def _combine(dtype: torch.dtype, op: str, source: Any, target: Any, _: MPI.Datatype) -> None:
+    if len(target):
+        result = torch.frombuffer(target, dtype=dtype)
+        _TORCH_OPS[op](torch.frombuffer(source, dtype=dtype), result, out=result)
+
+
+def _message(tensor: Tensor) -> tuple[MPI.buffer, MPI.Datatype]:
+    if not tensor.is_cpu or tensor.dtype not in _TYPES:
+        raise UsageError(f"mpi cannot send {tensor.dtype} on {tensor.device}; use gloo or nccl")
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), _TYPES[tensor.dtype]
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.numel() <= _MOST_ELEMENTS:
+        return (tensor,)
+    return tensor.detach().view(-1).split(_MOST_ELEMENTS)  # type: ignore[no-any-return]
+
+
+@dataclass
+class _Transfer:
+    requests: list[MPI.Request]
+    tensor: Tensor  # MPI holds only its address
+    what: str
+    timeout: float
+
+    def wait(self, timeout: float | None = None) -> None:
+        seconds = self.timeout if timeout is None else timeout
+        deadline = time.monotonic() + seconds
+        while not MPI.Request.Testall(self.requests):
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"{self.what} did not finish in {seconds:g} s")
+            os.sched_yield()
+
+
+class Mpi(LibraryComm):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        world = MPI.COMM_WORLD
+        if (world.rank, world.size) != (group.rank, group.size):
+            raise UnavailableError(
+                f"MPI sees rank {world.rank} of {world.size} in rank {group.rank} of {group.size}; "
+                "use the mpiexec of the MPI that mpi4py loads"
+            )
+        self._comm = world.Dup()
+        self._own_ops: dict[tuple[torch.dtype, str], MPI.Op] = {}
+
+    def path(self, dtype: torch.dtype) -> str:
+        name, version = MPI.get_vendor()
+        adding = ", adding in torch" if dtype in _SIXTEEN_BITS else ""
+        return f"{name} {'.'.join(map(str, version))}{adding}"
+
+    def _op(self, dtype: torch.dtype, op: Op) -> MPI.Op:
+        if dtype not in _SIXTEEN_BITS:
+            return _OPS[op]
+        if (dtype, op) not in self._own_ops:
+            self._own_ops[dtype, op] = MPI.Op.Create(partial(_combine, dtype, op), commute=True)
+        return self._own_ops[dtype, op]
+
+    def barrier(self) -> None:
+        self._comm.Barrier()
+
+    def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
+        for piece in _pieces(tensor):
+            self._comm.Allreduce(MPI.IN_PLACE, _message(piece), self._op(piece.dtype, op))
+
+    def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        # MPI forbids the two to overlap.
+        overlap = share.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+        result = torch.empty_like(share) if overlap else share
+        self._comm.Reduce_scatter_block(
+            _message(whole), _message(result), self._op(share.dtype, op)
+        )
+        share.detach().copy_(result)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        for piece in _pieces(as_bytes(tensor)):
+            self._comm.Bcast(_message(piece), root)
+
+    def _all_gather(self, whole: Tensor, share: Tensor) -> None:
+        as_bytes(whole).view(self.size, share.nbytes)[self.rank].copy_(as_bytes(share))
+        self._comm.Allgather(MPI.IN_PLACE, _message(whole))
+
+    def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        requests = [self._comm.Isend(_message(piece), peer, tag) for piece in _pieces(tensor)]
+        return _Transfer(requests, tensor, f"send to rank {peer}", self.timeout)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        requests = [self._comm.Irecv(_message(piece), peer, tag) for piece in _pieces(tensor)]
+        return _Transfer(requests, tensor, f"recv from rank {peer}", self.timeout)
+
+    def close(self) -> None:
+        while self._own_ops:
+            self._own_ops.popitem()[1].Free()
+        self._comm.free()

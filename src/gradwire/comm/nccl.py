@@ -1,0 +1,34 @@
+"""The `nccl` backend: torch.distributed's own, for CUDA tensors.
+
+NCCL ignores tags. Messages between two ranks match in the order in which they were posted.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire.comm.base import Group
+from gradwire.comm.c10d import TorchComm
+
+
+class Nccl(TorchComm):
+    def __init__(self, group: Group) -> None:
+        nccl: Any = dist.ProcessGroupNCCL
+
+        def connect() -> Any:
+            options = nccl.Options()
+            options._timeout = timedelta(seconds=group.timeout)
+            return nccl(group.store, group.rank, group.size, options)
+
+        torch.cuda.set_device(group.device)
+        super().__init__(group, connect)
+
+    def path(self, dtype: torch.dtype) -> str:
+        version = ".".join(map(str, torch.cuda.nccl.version()))
+        return f"NCCL {version}{self._widening(dtype)}"
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1, device=self.device))
+        torch.cuda.synchronize(self.device)

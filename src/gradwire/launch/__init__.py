@@ -1,0 +1,1 @@
+"""Starting ranks, calling functions on them, and ending them."""

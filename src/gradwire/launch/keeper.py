@@ -1,0 +1,132 @@
+"""A small process between the launcher and the ranks, which ends them all when it is cut off.
+
+The launcher cannot clean up after its own SIGKILL, and a parent-death signal reaches neither
+mpiexec's children nor the private folder. The keeper has a session of its own, so that Ctrl-C
+reaches only the launcher, and it adopts orphans, so that none escapes.
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from gradwire.launch.channel import Channel
+from gradwire.system import linux
+
+_GRACE_SECONDS = 1.0
+
+
+class Job(msgspec.Struct, kw_only=True):
+    commands: list[list[str]]
+    private_network: bool = False
+    # Whether to go on in the machine's own network where a private one is forbidden.
+    network_optional: bool = False
+    verbose: bool = False
+
+
+class Started(msgspec.Struct, tag=True):
+    # Why there is no private network, if one was asked for.
+    forbidden: str | None = None
+
+
+class Exited(msgspec.Struct, tag=True):
+    index: int
+    status: int
+
+
+def log_path(folder: Path, index: int) -> Path:
+    return folder / f"{index}.log"
+
+
+def _spawn(command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
+    with log.open("wb") if log else contextlib.nullcontext(sys.stderr) as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            preexec_fn=linux.die_with_parent,
+        )
+
+
+def _watch(channel: Channel, children: list[subprocess.Popen[bytes]], launcher: int) -> None:
+    """Reports exits until the launcher hangs up. It sleeps, so as not to disturb the ranks."""
+    running = dict(enumerate(children))
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # A fork of the launcher can hold its end of the channel open, so the parent is checked too.
+    while os.getppid() == launcher:
+        for index, child in list(running.items()):
+            if child.poll() is not None:
+                channel.post(Exited(index, running.pop(index).returncode))
+        ready, _, _ = select.select([channel.socket, woken], [], [], 1.0)
+        if channel.socket in ready:
+            return
+        if woken in ready:
+            woken.recv(4096)
+
+
+def _end_descendants() -> None:
+    """SIGTERM comes first, so that an mpiexec can remove its shared memory."""
+    start, warned = time.monotonic(), set()
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < start + 30:
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() > start + _GRACE_SECONDS:
+                    process.kill()
+                elif process.pid not in warned:
+                    warned.add(process.pid)
+                    process.terminate()
+        time.sleep(0.02)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _run(channel: Channel, folder: Path, launcher: int) -> None:
+    job = msgspec.msgpack.decode(channel.receive(), type=Job)
+    forbidden = None
+    if job.private_network:
+        try:
+            linux.enter_private_network()
+        except OSError as error:
+            forbidden = error.strerror or str(error)
+    channel.post(Started(forbidden))
+    if forbidden and not job.network_optional:
+        return
+    children = [
+        _spawn(command, None if job.verbose else log_path(folder, index))
+        for index, command in enumerate(job.commands)
+    ]
+    _watch(channel, children, launcher)
+
+
+def main() -> None:
+    folder, launcher = Path(sys.argv[1]), int(sys.argv[2])
+    stops = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+    for number in stops:
+        signal.signal(number, lambda *_: sys.exit(1))
+    linux.adopt_orphans()
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            _run(Channel(socket.socket(fileno=os.dup(0))), folder, launcher)
+    finally:
+        for number in stops:
+            signal.signal(number, signal.SIG_IGN)
+        _end_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

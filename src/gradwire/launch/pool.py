@@ -1,0 +1,59 @@
+"""What every launcher supplies: ranks that wait for functions to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
+
+import msgspec
+
+from gradwire.launch.calls import decode_answers, encode_call
+
+if TYPE_CHECKING:
+    from gradwire.launch.rank import Rank
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Importing torch from a cold network disk can take this long, whatever the timeout.
+START_SECONDS = 120.0
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """What the user asked of the ranks."""
+
+    ranks: int
+    timeout: float
+    device: str = "cpu"
+    threads: int | None = None
+    verbose: bool = False
+
+    @property
+    def patience(self) -> float:
+        """How long a rank may be silent. Its peers' own errors say more, so they come first."""
+        return 1.5 * self.timeout + 5
+
+
+class Pool(ABC):
+    """While idle, its ranks block on their control channel and use no core."""
+
+    def call(
+        self, function: Callable[Concatenate["Rank", P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Runs a module-level function on every rank, and returns its values in rank order.
+
+        The first failure raises, and ends the pool.
+        """
+        return decode_answers(function, self._exchange(encode_call(function, args, kwargs)))
+
+    @abstractmethod
+    def _exchange(self, call: bytes) -> list[bytes]: ...
+
+    @abstractmethod
+    def close(self, orderly: bool = True) -> None:
+        """Ends the ranks; if `orderly`, after letting them close what they have open."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(orderly=kind is None)

@@ -1,0 +1,68 @@
+"""A Hugging Face model's shapes, from its config alone."""
+
+import contextlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from gradwire.errors import UnavailableError, UsageError
+from gradwire.models.shapes import Shapes, one_line, shapes_of
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Advice about tokens and attention has no bearing on shapes."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # A config can name an attention kernel on the hub, which would be fetched and run.
+    config._attn_implementation = "eager"
+    wanted = (config.architectures or [""])[0]
+    model = getattr(transformers, wanted, None)
+    notes = []
+    if getattr(config, "quantization_config", None):
+        notes.append("The model is quantised; it is timed with every weight trainable.")
+    with torch.device("meta"):
+        if isinstance(model, type) and issubclass(model, transformers.PreTrainedModel):
+            return model(config), notes
+        notes.append("The config names no architecture that transformers has, so no head is timed.")
+        return transformers.AutoModel.from_config(config, trust_remote_code=False), notes
+
+
+def hub_shapes(name: str) -> Shapes:
+    if importlib.util.find_spec("transformers") is None:
+        raise UnavailableError("hf: models need transformers; install gradwire's extra 'hf'")
+    local = Path(name).expanduser()
+    if local.is_dir() and not (local / "config.json").is_file():
+        raise UsageError(f"{name} has no config.json; name the folder that holds the model's")
+    if not local.exists() and (not name or name.startswith((".", "/", "~"))):
+        raise UsageError(f"there is no folder {name!r}; give hf:FOLDER or hf:OWNER/NAME")
+    try:
+        with _quiet():
+            module, notes = _build(str(local) if local.exists() else name)
+    except Exception as error:  # the hub, the parser and each model raise kinds of their own
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"hf:{name} needs code from its repository, which gradwire never runs; "
+                "give its .safetensors file, or build it in your own file.py:callable"
+            ) from None
+        raise UsageError(
+            f"cannot build hf:{name} ({one_line(error)}); check the name, your access and "
+            "the version of transformers, or give a folder with its config.json"
+        ) from None
+    # A config's type is that of the saved weights, which need not be the gradients'.
+    return Shapes(shapes_of(module).tensors, notes=tuple(notes))

@@ -1,0 +1,28 @@
+"""The shapes of the trainable variables of tf_cnn_benchmarks' models."""
+
+import json
+from importlib import resources
+
+from gradwire.errors import UsageError
+from gradwire.models.shapes import Shapes, numbered
+
+
+def _table() -> dict[str, list[list[int]]]:
+    """By `data/model`, and by `model` alone, which means ImageNet's where both have one."""
+    full = json.loads((resources.files("gradwire.models") / "tfcnn.json").read_bytes())
+    short = {name.partition("/")[2]: full[name] for name in sorted(full)}
+    return {**full, **short}
+
+
+def tfcnn_names() -> list[str]:
+    return sorted(name for name in _table() if "/" not in name)
+
+
+def tfcnn_shapes(name: str) -> Shapes:
+    table = _table()
+    if name not in table:
+        raise UsageError(
+            f"there is no model tfcnn:{name}; the names are {', '.join(tfcnn_names())}, "
+            "after imagenet/ or cifar10/ where it matters"
+        )
+    return numbered(table[name])

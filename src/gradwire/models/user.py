@@ -1,0 +1,102 @@
+"""The user's own `package.module:callable` or `file.py:callable`."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from gradwire.errors import UsageError
+from gradwire.models.shapes import Shapes, one_line, shapes_of
+
+
+@contextlib.contextmanager
+def _as_if_run_in(folder: Path) -> Iterator[None]:
+    """The user's code finds its neighbours, sees none of our flags, and prints to stderr."""
+    path, argv = sys.path[:], sys.argv
+    sys.path.insert(0, str(folder))
+    sys.argv = argv[:1]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.path[:], sys.argv = path, argv
+
+
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    # Not the file's own name, which might be that of a module in use, such as `random`.
+    spec = importlib.util.spec_from_file_location("_gradwire_model", Path(source).expanduser())
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
+    """None for a function that returns a module; worker 0 and device 0 for a model_creator."""
+    for arguments in ((), (0, 0)):
+        with contextlib.suppress(TypeError):
+            inspect.signature(creator).bind(*arguments)
+            return arguments
+    raise UsageError(
+        f"{name} must take no arguments, or (worker, device); wrap it in one that does"
+    )
+
+
+def _create(found: object, name: str) -> object:
+    if isinstance(found, nn.Module):
+        return found
+    if not callable(found):
+        raise UsageError(f"{name} cannot be called; name a function that returns a module")
+    arguments = _arguments(found, name)
+    # The meta device costs no memory, but code that reads or moves its weights fails there.
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return found(*arguments)
+    return found(*arguments)
+
+
+def _where(error: BaseException, folder: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [
+        frame
+        for frame in frames
+        if Path(frame.filename).is_relative_to(folder)
+        and "site-packages" not in frame.filename
+        and frame.filename != __file__
+    ]
+    return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+
+
+def user_shapes(name: str) -> Shapes:
+    source, _, attribute = name.rpartition(":")
+    folder = Path.cwd()
+    if source.endswith(".py"):
+        file = Path(source).expanduser()
+        if not file.is_file():
+            raise UsageError(f"there is no file {source}; check the path")
+        folder = file.absolute().parent
+    try:
+        with _as_if_run_in(folder):
+            created = _create(reduce(getattr, attribute.split("."), _import(source)), name)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"cannot load {name} ({one_line(error)}{_where(error, folder)}); "
+            "name a callable that returns a torch.nn.Module"
+        ) from None
+    module = created if isinstance(created, nn.Module) else getattr(created, "module", None)
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{name} returned {type(created).__name__}; return a torch.nn.Module")
+    return shapes_of(module)

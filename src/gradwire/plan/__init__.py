@@ -1,0 +1,1 @@
+"""What is sent, in which pieces, and how many bytes that takes."""

@@ -1,0 +1,54 @@
+"""The closing sentence: who won."""
+
+from itertools import groupby
+
+from gradwire.analysis.standings import Entry, Standing
+from gradwire.units import format_seconds, format_size
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _ratio(slow: Entry, fast: Entry) -> float:
+    return slow.seconds.median / fast.seconds.median
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
+
+
+def _outcome(standing: Standing) -> tuple[int, list[str]]:
+    """What decides the wording. Neighbouring sizes that agree on it share a sentence."""
+    return min(len(standing.rivals), 2), sorted(entry.name for entry in standing.leaders)
+
+
+def _sentence(run: list[Standing], where: str) -> str:
+    rivals, leaders = _outcome(run[0])
+    best, *others = run[0].rivals
+    if rivals == 1:
+        time = f": {format_seconds(best.seconds.median)}" if len(run) == 1 else ""
+        return f"Only {best.name} was measured on ordinary tensors{where}{time}."
+    if len(leaders) > 1:
+        return f"No clear difference between {_listed(leaders)}{where}."
+    if len(run) == 1:
+        margins = [f"{_times(_ratio(other, best))} as fast as {other.name}" for other in others]
+        return f"{best.name} won{where}: {_listed(margins)}."
+    ratios = [_ratio(standing.rivals[1], standing.rivals[0]) for standing in run]
+    span = " to ".join(dict.fromkeys([_times(min(ratios)), _times(max(ratios))]))
+    return f"{best.name} won{where}: {span} as fast as the next best."
+
+
+def verdict(standings: list[Standing]) -> str:
+    contested = [standing for standing in standings if standing.rivals]
+    sentences = []
+    for _, group in groupby(contested, _outcome):
+        run = list(group)
+        if len(run) == len(standings):
+            where = " at every size" if len(run) > 1 else ""
+        elif len(run) == 1:
+            where = f" at {format_size(run[0].bytes)}"
+        else:
+            where = f" from {format_size(run[0].bytes)} to {format_size(run[-1].bytes)}"
+        sentences.append(_sentence(run, where))
+    return " ".join(sentences) or "Nothing was measured."

@@ -1,0 +1,1 @@
+"""The result format and its files."""

@@ -1,0 +1,86 @@
+"""Reading and writing files, so that a crash or a full disk never costs the previous version."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gradwire.errors import GradwireError, UsageError
+from gradwire.results.schema import FORMAT, Result
+from gradwire.units import format_size
+
+_LARGEST_JSON = 256 * 2**20
+
+
+def read_json(path: Path, fix: str) -> Any:
+    """A user's JSON file, in whichever Unicode encoding their editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_JSON + 1)
+        if len(data) > _LARGEST_JSON:
+            raise ValueError(f"it is larger than {format_size(_LARGEST_JSON)}")
+        return json.loads(data)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; {fix}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path} as JSON: {error}; {fix}") from None
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Reads a file written with `--out`. The attributes are the file's fields."""
+    fix = "give a file that gradwire wrote with --out"
+    content = read_json(Path(path), fix)
+    version = content.get("format") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} is not a result: it has no format number; {fix}")
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}, newer than {FORMAT}; upgrade gradwire")
+    try:
+        return msgspec.convert(content, Result)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is not a valid result: {error}; {fix}") from None
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".gradwire-{secrets.token_hex(6)}.tmp")
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuses a path that `write_whole` would fail on, and leaves what is there untouched."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise UsageError(f"{flag} {path} is not a regular file; name one, such as run.json")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise UsageError(f"{flag} {path} is read-only; name another file")
+        trial = _beside(target)
+        trial.touch(exist_ok=False)
+        trial.unlink()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {flag} {path}: {error.strerror}; "
+            "name a file in a folder that exists and that you can write to"
+        ) from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replaces the file in one step. A link is followed rather than replaced."""
+    target = Path(os.path.realpath(path))
+    draft = _beside(target)
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise GradwireError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_result(result: Result, path: Path) -> None:
+    write_whole(path, msgspec.json.encode(result) + b"\n")

@@ -1,0 +1,49 @@
+"""The result format. A field that a release wrote must load in every later one."""
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = 1
+LIMIT = "limit"
+
+Samples = list[list[list[float]]]
+
+
+class Interval(msgspec.Struct, frozen=True):
+    """A median and its 95% interval, whose ends are None where too little was measured."""
+
+    median: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Measurement(msgspec.Struct, kw_only=True):
+    """One case. Its first six fields identify it."""
+
+    benchmark: str
+    backend: str
+    ranks: int
+    hosts: int
+    bytes: int
+    settings: dict[str, Any] = {}
+    status: Literal["ok", "skipped", "failed"]
+    reason: str | None = None
+    seconds: Interval | None = None
+    statistic: Literal["slowest_rank", "mean_rank"] = "slowest_rank"
+    first_call_seconds: float | None = None
+    calls_per_sample: int = 1
+    # The way that the bytes really took, as the backend reported it.
+    path: str | None = None
+    # By launch, round and sample; `rank_samples` has one more level, the rank.
+    samples: Samples = []
+    rank_samples: list[list[list[list[float]]]] = []
+
+
+class Result(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    complete: bool
+    environment: dict[str, Any] = {}
+    # What was reduced: a model's counts and buckets, and any doubts about them.
+    workload: dict[str, Any] = {}
+    measurements: list[Measurement]

@@ -1,0 +1,49 @@
+"""System calls that Python 3.11 does not wrap."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import struct
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWNET = 0x40000000
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+
+def _call(name: str, *args: int) -> None:
+    if sys.platform != "linux":
+        raise OSError("this system is not Linux")
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*map(ctypes.c_ulong, args)) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents end become this process's children, and so stay in sight."""
+    if sys.platform == "linux":
+        _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def enter_private_network() -> None:
+    """Moves this single-threaded process into a network that holds only loopback."""
+    try:
+        _call("unshare", _CLONE_NEWNET)
+    except PermissionError:
+        user, group = os.getuid(), os.getgid()
+        _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))

@@ -1,0 +1,118 @@
+"""Sizes, durations and element types as people write them. MB is 10^6 bytes; MiB is 2^20."""
+
+import re
+from decimal import Decimal
+
+from gradwire.errors import UsageError
+
+DTYPE_BYTES = {
+    "float32": 4,
+    "float64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+}
+_DTYPE_ALIASES = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"}
+
+_SIZE_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", start=1):
+    _SIZE_UNITS[f"{_letter}b"] = 1000**_power
+    # A bare letter is binary, as in nccl-tests.
+    _SIZE_UNITS[f"{_letter}ib"] = _SIZE_UNITS[_letter] = 1024**_power
+
+_DURATION_UNITS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_LONGEST_SECONDS = 7 * 86400
+
+_QUANTITY = re.compile(r"([0-9]{1,24}(?:\.[0-9]{1,24})?(?:e[+-]?[0-9]{1,2})?|\.[0-9]+)\s*([a-z/]*)")
+
+
+def _quantity(text: str) -> tuple[Decimal, str]:
+    """The number and its unit. Text that is neither has a unit that no table holds."""
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    return (Decimal(match[1]), match[2]) if match else (Decimal(0), "?")
+
+
+def parse_size(text: str) -> int:
+    number, unit = _quantity(text)
+    if unit not in _SIZE_UNITS:
+        raise UsageError(f"{text!r} is not a size; write it like 4096, 64KiB, 16MiB or 100MB")
+    size = number * _SIZE_UNITS[unit]
+    if size != int(size):
+        raise UsageError(f"{text!r} is not a whole number of bytes; write {int(size) + 1}")
+    return int(size)
+
+
+def parse_sizes(text: str) -> list[int]:
+    """A comma-separated list, in which `LOW..HIGH` doubles from LOW and ends with HIGH."""
+    sizes: set[int] = set()
+    for part in text.split(","):
+        first, dots, last = part.partition("..")
+        size = parse_size(first)
+        high = parse_size(last) if dots else size
+        if size == 0:
+            raise UsageError(f"{part.strip()!r} has a size of 0; the smallest is one element")
+        if high < size:
+            raise UsageError(f"{part.strip()!r} runs downward; write {last}..{first}")
+        while size < high:
+            sizes.add(size)
+            size *= 2
+        sizes.add(high)
+    return sorted(sizes)
+
+
+def parse_duration(text: str) -> float:
+    number, unit = _quantity(text)
+    seconds = float(number) * _DURATION_UNITS.get(unit, 0)
+    if not 0 < seconds <= _LONGEST_SECONDS:
+        raise UsageError(f"{text!r} is not a time above 0 and up to a week; write 30, 30s or 5m")
+    return seconds
+
+
+def parse_dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in DTYPE_BYTES:
+        raise UsageError(f"{text!r} is not a supported type; use {', '.join(DTYPE_BYTES)}")
+    return name
+
+
+def figures(value: float) -> str:
+    """Three significant figures, and never an exponent."""
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(0, 2 - exponent)}f}"
+
+
+def format_size(size: int) -> str:
+    """Binary units for the sizes that they give exactly; decimal ones otherwise."""
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size % scale == 0 and 0 < size // scale < 1024:
+            return f"{size // scale} {unit}"
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size} B"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The unit that suits a time, and its length in seconds."""
+    if seconds >= 1:
+        return "s", 1.0
+    return ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+
+
+def format_seconds(seconds: float) -> str:
+    unit, scale = time_unit(seconds)
+    return f"{figures(seconds / scale)} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def ranks_text(ranks: list[int]) -> str:
+    shown = ", ".join(f"rank {rank}" for rank in ranks[:8])
+    return shown + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")

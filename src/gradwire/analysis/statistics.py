@@ -36,8 +36,8 @@ def summarise(samples: Samples) -> Interval | None:
     # In logarithms, since noise is proportional and a time cannot be negative.
     logs = np.log([np.median(unit) for unit in units])
     draws = np.random.default_rng(0).choice(logs, (_RESAMPLES, count))
-    spread = float(np.median(draws, axis=1).std()) * math.sqrt(count / (count - 1))
-    factor = math.exp(_student_95(count - 1) * spread)
+    spread = float(np.median(draws, axis=1).std())
+    factor = math.exp(min(_student_95(count - 1) * spread, 20))
     return Interval(median, median / factor, median * factor)
 
 

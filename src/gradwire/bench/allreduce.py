@@ -13,12 +13,13 @@ from gradwire.bench.coordinator import Case
 from gradwire.bench.limit import limit_kernels
 from gradwire.bench.lineup import Entrant, Lineup, check_memory
 from gradwire.bench.pattern import Pattern
-from gradwire.bench.timing import Timed, Trial, comm_of, time_trial
+from gradwire.bench.timing import Timed, Trial, comm_of, common_barrier, time_trial
 from gradwire.bench.workload import Workload
 from gradwire.comm.backends import BACKENDS
 from gradwire.launch.pool import Launch, Pool
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT, Measurement
+from gradwire.system.cores import capacity
 from gradwire.units import DTYPE_BYTES
 
 Buffers = Literal["ordinary", "shared"]
@@ -39,6 +40,8 @@ class Setup(msgspec.Struct, frozen=True):
     counts: tuple[int, ...]
     # All cases of a run cut their tensors from one arena of this many elements.
     arena: int
+    # Whether the ranks outnumber the cores.
+    crowded: bool
 
 
 def _starts(counts: tuple[int, ...], dtype: str) -> list[int]:
@@ -54,7 +57,11 @@ class _AllReduce(Trial):
         allocate: Callable[[], Tensor] = partial(
             torch.zeros, setup.arena, dtype=dtype, device=group.device
         )
+        self._ending: list[tuple[Callable[[Tensor], object], Tensor]] = []
         if setup.backend == LIMIT:
+            if setup.crowded:  # or ranks that take turns on a core would each time only their turn
+                barrier = common_barrier(rank)
+                self._ending = [(lambda _: barrier(), torch.empty(0))]
             self._call = limit_kernels()[setup.variant]
             self._outputs = self._inputs.inverted()
             self.path = f"memory, kernel {setup.variant}"
@@ -73,7 +80,7 @@ class _AllReduce(Trial):
         self._inputs.fill(self._tensors, sample)
 
     def calls(self) -> list[tuple[Callable[[Tensor], object], Tensor]]:
-        return [(self._call, tensor) for tensor in self._tensors]
+        return [(self._call, tensor) for tensor in self._tensors] + self._ending
 
     def fault(self, sample: int) -> str | None:
         return self._outputs.fault(self._tensors, sample)
@@ -121,12 +128,13 @@ def plan_cases(
             **rest,
         )
 
+    crowded = launch.ranks > capacity()
     cases = []
     for (operation, batch), (entrant, buffers) in product(batches.items(), rows):
         name = entrant.backend
         ways = len(limit_kernels() if name == LIMIT else BACKENDS[name].variants)
         setups = [
-            Setup(name, variant, buffers, workload.dtype, operation * batch, arena)
+            Setup(name, variant, buffers, workload.dtype, operation * batch, arena, crowded)
             for variant in range(ways)
         ]
         settings = {"buffers": buffers, **entrant.settings}

@@ -160,7 +160,7 @@ class Coordinator:
             cost = time.monotonic() - start
             case.per_turn = max(1, min(int(_TURN_SECONDS / cost), _MOST_SAMPLES_PER_TURN))
             if len(variants) > 1:
-                case.chosen = self._fastest(case, passes=3 if cost < 0.5 else 1)
+                case.chosen = self._fastest(case, passes=3 if cost < 0.2 else 1)
             calls = case.measurement.calls_per_sample
             # In a batch, the first call's excess is spread over all of them.
             case.measurement.first_call_seconds = firsts[case.chosen] if calls == 1 else None

@@ -47,7 +47,7 @@ def comm_of(rank: Rank, backend: str, variant: int = 0) -> Comm:
     return rank.keep(name, lambda: connect(backend, rank.group.within(name), variant))
 
 
-def _barrier(rank: Rank) -> Callable[[], None]:
+def common_barrier(rank: Rank) -> Callable[[], None]:
     """The same cheap barrier for every backend: ours, where there is one."""
     group = rank.group.within("align")
     group = dataclasses.replace(group, device=torch.device("cpu"))
@@ -59,7 +59,7 @@ def _barrier(rank: Rank) -> Callable[[], None]:
 
 def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
     """Takes the samples numbered from `first`. All ranks go on after a fault, to stay in step."""
-    align = _barrier(rank)
+    align = common_barrier(rank)
     device = rank.group.device
     settle = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else None
     calls, clock = trial.calls(), time.perf_counter_ns

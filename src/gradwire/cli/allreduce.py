@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gradwire.cli import flags
 from gradwire.errors import UsageError
+from gradwire.system.imports import for_good
 from gradwire.units import parse_dtype, parse_duration, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
@@ -50,14 +51,14 @@ def allreduce(
         if model and out.resolve() in (Path(model).resolve(), Path(model.split(":")[0]).resolve()):
             raise UsageError(f"--out {out} would replace the model's file; name another")
 
-    # Only now, since these load torch.
-    from gradwire.bench.allreduce import plan_cases
-    from gradwire.bench.coordinator import Schedule
-    from gradwire.bench.lineup import line_up
-    from gradwire.bench.workload import model_workload, sizes_workload
-    from gradwire.cli.running import run_and_show
-    from gradwire.launch.pool import Launch
-    from gradwire.results.schema import Result
+    with for_good():  # only now, since these load torch
+        from gradwire.bench.allreduce import plan_cases
+        from gradwire.bench.coordinator import Schedule
+        from gradwire.bench.lineup import line_up
+        from gradwire.bench.workload import model_workload, sizes_workload
+        from gradwire.cli.running import run_and_show
+        from gradwire.launch.pool import Launch
+        from gradwire.results.schema import Result
 
     launch = Launch(
         ranks=ranks, timeout=longest_wait, device=device.value, threads=threads, verbose=verbose

@@ -1,5 +1,6 @@
 """The `gradwire` command. Errors are printed here, and nowhere else."""
 
+import io
 import signal
 import sys
 import warnings
@@ -52,6 +53,8 @@ def main() -> None:
     # A scheduler's SIGTERM gets what Ctrl-C gets: the rounds so far, and no process left.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"gradwire: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file must not end a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = [_dashed(argument) for argument in sys.argv[1:]] or ["--help"]
     try:
         status = typer.main.get_command(app).main(arguments, "gradwire", standalone_mode=False)

@@ -84,18 +84,26 @@ class Meeting:
         for rank in range(len(keys)):
             if rank not in self._cards and store.check([f"0/{rank}"]):
                 self._cards[rank] = msgspec.msgpack.decode(store.get(f"0/{rank}"), type=_Card)
-        for rank, card in self._cards.items():
-            if card.place != self._card.place or not self._refuses(rank):
-                continue
-            # A rank that has finished closes its socket too, but only once all have answered.
-            if not store.check(keys):
-                raise RankError(f"setting up the group: rank {rank} died or gave up")
-        absent = [rank for rank, key in enumerate(keys) if overdue and not store.check([key])]
-        if absent:
-            raise WaitTimeoutError(
+        neighbours = [rank for rank, card in self._cards.items() if card.place == self._card.place]
+        gone = [rank for rank in neighbours if self._refuses(rank)]
+        # A rank that has finished closes its socket too, but only once all have answered.
+        if store.check(keys):
+            return
+        if store.check(["failure"]):
+            late, text = msgspec.msgpack.decode(store.get("failure"))
+        elif gone:
+            late, text = False, f"setting up the group: {ranks_text(gone)} died"
+        elif overdue and (absent := [r for r, key in enumerate(keys) if not store.check([key])]):
+            late = True
+            text = (
                 f"setting up the group waited {self._group.timeout:g} s for {ranks_text(absent)}; "
                 "check that every rank was started, or raise the timeout"
             )
+        else:
+            return
+        # Left for the others, who would otherwise blame this rank for leaving.
+        store.set("failure", msgspec.msgpack.encode((late, text)))  # type: ignore[arg-type]
+        raise WaitTimeoutError(text) if late else RankError(text)
 
     def _knock(self, rank: int) -> int:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:

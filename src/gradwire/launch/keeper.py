@@ -61,20 +61,20 @@ def _spawn(command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
 def _watch(channel: Channel, children: list[subprocess.Popen[bytes]], launcher: int) -> None:
     """Reports exits until the launcher hangs up. It sleeps, so as not to disturb the ranks."""
     running = dict(enumerate(children))
-    woken, wake = socket.socketpair()
-    wake.setblocking(False)
-    signal.set_wakeup_fd(wake.fileno())
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A fork of the launcher can hold its end of the channel open, so the parent is checked too.
     while os.getppid() == launcher:
         for index, child in list(running.items()):
             if child.poll() is not None:
                 channel.post(Exited(index, running.pop(index).returncode))
-        ready, _, _ = select.select([channel.socket, woken], [], [], 1.0)
-        if channel.socket in ready:
+        ready, _, _ = select.select([channel.fileno(), woken], [], [], 1.0)
+        if channel.fileno() in ready:
             return
         if woken in ready:
-            woken.recv(4096)
+            os.read(woken, 4096)
 
 
 def _end_descendants() -> None:

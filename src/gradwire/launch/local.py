@@ -49,6 +49,10 @@ class LocalPool(Pool):
             self.close(orderly=False)
             raise
 
+    @property
+    def ended(self) -> bool:
+        return not self._channels
+
     def _start(self, open_network: bool) -> None:
         ranks = self._launch.ranks
         worker = [*python_module("gradwire.launch.worker"), str(self._kept.folder)]
@@ -116,7 +120,7 @@ class LocalPool(Pool):
             return None
 
     def _exchange(self, call: bytes) -> list[bytes]:
-        if not self._channels:
+        if self.ended:
             raise RankError("the ranks have ended; start new ones")
         try:
             self._await_start()

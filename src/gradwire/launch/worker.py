@@ -13,6 +13,7 @@ from gradwire.launch.calls import Beat, perform
 from gradwire.launch.channel import Channel
 from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.system.cores import Share
+from gradwire.system.imports import for_good
 
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
@@ -29,9 +30,10 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
     threads = seat.launch.threads or seat.share.threads
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
 
-    from torch.distributed import FileStore
+    with for_good():
+        from torch.distributed import FileStore
 
-    from gradwire.launch.rank import Rank
+        from gradwire.launch.rank import Rank
 
     last_beat = time.monotonic()
 

@@ -1,6 +1,7 @@
 """What `--model` means."""
 
 import difflib
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,8 @@ def _unknown(name: str) -> UsageError:
         return UsageError(f"name the function that builds the model too: {name}:FUNCTION")
     if Path(name).suffix in (".pt", ".pth", ".bin", ".ckpt"):
         return UsageError(f"{name} is a pickle, which could run code; save it as .safetensors")
-    guesses = difflib.get_close_matches(name.lower(), [*MODULES, *tfcnn_names()], 1)
+    close = partial(difflib.get_close_matches, name.lower())
+    guesses = close(MODULES) or close(tfcnn_names())
     guess = f"hf:{name}" if "/" in name else next(iter(guesses), "")
     return UsageError(
         f"there is no model {name!r}{f' (did you mean {guess}?)' if guess else ''}; use "

@@ -1,21 +1,23 @@
 """The result format. A field that a release wrote must load in every later one."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 FORMAT = 1
 LIMIT = "limit"
 
-Samples = list[list[list[float]]]
+# The bounds keep out NaN and infinity too.
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Samples = list[list[list[Seconds]]]
 
 
 class Interval(msgspec.Struct, frozen=True):
     """A median and its 95% interval, whose ends are None where too little was measured."""
 
-    median: float
-    low: float | None = None
-    high: float | None = None
+    median: Seconds
+    low: Seconds | None = None
+    high: Seconds | None = None
 
 
 class Measurement(msgspec.Struct, kw_only=True):

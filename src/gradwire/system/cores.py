@@ -61,13 +61,9 @@ def divide(ranks: int, nodes: list[list[int]], quota: float | None) -> list[Shar
     shares = []
     for node, count in zip(nodes, counts, strict=True):
         for place in range(count):
-            if each:
-                start = place * (len(node) // count)
-                cores = node[start : start + each]
-            elif count % len(node) == 0:
-                cores = [node[place % len(node)]]
-            else:  # pinned, some cores would carry more ranks than others
-                cores = node
+            start = place * (len(node) // count)
+            # Ranks that outnumber the cores share them all; Gloo is slower there if pinned.
+            cores = node[start : start + each] if each else node
             shares.append(Share(tuple(sorted(cores)), threads))
     return shares
 

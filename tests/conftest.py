@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gradwire.launch.local import LocalPool
+from gradwire.launch.mpiexec import find_mpiexec
+from gradwire.launch.pool import Launch
+
+# Ranks import the test modules in order to run the functions in them.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def pools():
+    """Gives a pool of the wanted kind, started once, or again if a failed test ended it."""
+    started = {}
+
+    def pool(ranks, mpi=False, device="cpu"):
+        key = ranks, mpi, device
+        if key not in started or started[key].ended:
+            launch = Launch(ranks=ranks, timeout=60, device=device)
+            started[key] = LocalPool(launch, find_mpiexec() if mpi else None, open_network=True)
+        return started[key]
+
+    yield pool
+    for each in started.values():
+        each.close()

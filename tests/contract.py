@@ -1,0 +1,205 @@
+"""What every backend must do. Each check runs on every rank, with that rank's end."""
+
+import math
+import time
+
+import pytest
+import torch
+from support import assert_same, random_tensor, reference
+
+from gradwire.comm.base import OPS
+from gradwire.errors import UsageError
+from gradwire.units import DTYPE_BYTES
+
+DTYPES = [getattr(torch, name) for name in DTYPE_BYTES]
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def _inputs(comm, count, dtype=torch.float32):
+    return [random_tensor(count + r, count, dtype).to(comm.device) for r in range(comm.size)]
+
+
+def _lengths(comm):
+    return [0, 1, comm.size - 1, 7, 1021, 32768, 32769, 300_007]
+
+
+@check
+def every_type_and_operation(comm):
+    for dtype in DTYPES:
+        for op in OPS:
+            for count in (37, 9001):
+                inputs = _inputs(comm, count, dtype)
+                mine = inputs[comm.rank].clone()
+                comm.all_reduce(mine, op)
+                assert_same(mine, reference(inputs, op), (dtype, op, count))
+
+
+@check
+def every_length(comm):
+    for count in _lengths(comm):
+        inputs = _inputs(comm, count)
+        for mine in (inputs[comm.rank].clone(), comm.allocate(count, torch.float32)):
+            mine.copy_(inputs[comm.rank])
+            comm.all_reduce(mine)
+            assert_same(mine, reference(inputs, "sum"), count)
+    scalar = torch.tensor(comm.rank + 1.0, device=comm.device)
+    comm.all_reduce(scalar)
+    assert scalar.item() == comm.size * (comm.size + 1) / 2
+
+
+@check
+def views_leave_their_neighbours_alone(comm):
+    views = [lambda t: t[:, ::2], lambda t: t.t(), lambda t: t[3:50], lambda t: t[5:6, 7]]
+    for view in views:
+        inputs = [tensor.view(100, 101) for tensor in _inputs(comm, 10100)]
+        mine, expected = inputs[comm.rank].clone(), inputs[comm.rank].clone()
+        view(expected).copy_(reference([view(tensor) for tensor in inputs], "sum"))
+        comm.all_reduce(view(mine))
+        assert_same(mine, expected)
+        view(expected).copy_(reference([view(tensor) for tensor in inputs], "sum"))
+        view(mine).mul_(comm.rank == 0)
+        comm.broadcast(view(mine), 0)
+        assert_same(mine, expected)
+
+
+@check
+def parameters(comm):
+    weight = torch.nn.Parameter(torch.full((4, 5), comm.rank * 2.0, device=comm.device))
+    comm.all_reduce(weight, "avg")
+    comm.all_reduce(weight.t())
+    assert (weight == (comm.size - 1) * comm.size).all()
+
+
+@check
+def extreme_halves_average(comm):
+    values = torch.tensor([65504, -65504, 2**-24, 3 * 2**-24, 1], dtype=torch.float16)
+    for repeats in (1, 5000):
+        mine = values.repeat(repeats).to(comm.device)
+        comm.all_reduce(mine, "avg")
+        assert_same(mine.cpu(), values.repeat(repeats))
+
+
+@check
+def inf_and_nan_reach_everyone(comm):
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        mine = torch.ones(3, dtype=dtype, device=comm.device)
+        if comm.rank == comm.size - 1:
+            mine[0], mine[1] = math.inf, math.nan
+        comm.all_reduce(mine, "avg")
+        assert_same(mine.cpu(), torch.tensor([math.inf, math.nan, 1], dtype=dtype))
+
+
+@check
+def same_bits_on_every_rank(comm):
+    for count in (100, 100_003):
+        noise = torch.randn(count, generator=torch.Generator().manual_seed(comm.rank))
+        first, second = noise.clone().to(comm.device), noise.clone().to(comm.device)
+        comm.all_reduce(first)
+        comm.all_reduce(second)
+        everyone = torch.empty(comm.size, count, device=comm.device)
+        comm.all_gather(everyone, first)
+        assert_same(everyone, second.expand(comm.size, count))
+
+
+@check
+def broadcast(comm):
+    for index, count in enumerate(_lengths(comm)):
+        inputs, root = _inputs(comm, count, DTYPES[index]), index % comm.size
+        mine = inputs[comm.rank].clone()
+        comm.broadcast(mine, root)
+        assert_same(mine, inputs[root], count)
+
+
+@check
+def reduce_scatter_and_all_gather(comm):
+    for index, count in enumerate(_lengths(comm)):
+        dtype, op = DTYPES[index], OPS[index % len(OPS)]
+        inputs = _inputs(comm, count * comm.size, dtype)
+        expected = reference(inputs, op)
+        own = slice(comm.rank * count, (comm.rank + 1) * count)
+        whole = inputs[comm.rank].clone()
+        share = torch.empty(count, dtype=dtype, device=comm.device)
+        comm.reduce_scatter(share, whole, op)
+        assert_same(share, expected[own], count)
+        assert_same(whole, inputs[comm.rank], "the input must stay as it was")
+        gathered = torch.empty_like(whole)
+        comm.all_gather(gathered, share)
+        assert_same(gathered, expected, count)
+        comm.reduce_scatter(whole[own], whole, op)
+        comm.all_gather(whole, whole[own])
+        assert_same(whole, expected, "in place")
+
+
+@check
+def barrier_waits_for_the_last(comm):
+    comm.barrier()
+    if comm.rank == comm.size - 1:
+        time.sleep(0.1)
+    times = [time.monotonic()]
+    comm.barrier()
+    times.append(time.monotonic())
+    everyone = torch.empty(comm.size, 2, dtype=torch.float64, device=comm.device)
+    comm.all_gather(everyone, torch.tensor(times, dtype=torch.float64, device=comm.device))
+    assert everyone[:, 0].max() <= everyone[:, 1].min()
+
+
+@check
+def messages_pass_along_a_chain(comm):
+    for index, count in enumerate(_lengths(comm)):
+        inputs = _inputs(comm, count, DTYPES[index])
+        if comm.rank > 0:
+            strided = torch.zeros(count, 2, dtype=DTYPES[index], device=comm.device)
+            handle = comm.irecv(strided[:, 0], comm.rank - 1)
+            handle.wait()
+            handle.wait()
+            assert_same(strided[:, 0], inputs[comm.rank - 1], count)
+            assert not strided[:, 1].any()
+        if comm.rank < comm.size - 1:
+            comm.isend(inputs[comm.rank], comm.rank + 1).wait()
+
+
+@check
+def tags_match_in_any_order(comm):
+    """NCCL has no tags, so its run leaves this one out."""
+    peers = [peer for peer in range(comm.size) if peer != comm.rank]
+    letters = [(5, 200_000), (1, 3), (5, 17), (9, 70_000)]
+
+    def letter(sender, receiver, index):
+        seed = 100 * sender + 10 * receiver + index
+        return random_tensor(seed, letters[index][1], torch.float32).to(comm.device)
+
+    sends = [
+        comm.isend(letter(comm.rank, peer, index), peer, tag)
+        for peer in peers
+        for index, (tag, _) in enumerate(letters)
+    ]
+    for peer in peers:
+        for index in (3, 1, 0, 2):
+            tag, count = letters[index]
+            received = torch.empty(count, device=comm.device)
+            comm.irecv(received, peer, tag).wait()
+            assert_same(received, letter(peer, comm.rank, index), index)
+    for send in sends:
+        send.wait()
+
+
+@check
+def bad_arguments_are_refused(comm):
+    tensor = torch.ones(4, device=comm.device)
+    for call, text in [
+        (lambda: comm.all_reduce(tensor, "mean"), "use sum, avg"),
+        (lambda: comm.all_reduce(tensor.to_sparse()), "sparse"),
+        (lambda: comm.broadcast(tensor, comm.size), "no rank"),
+        (lambda: comm.isend(tensor, comm.rank), "itself"),
+        (lambda: comm.irecv(tensor, -1), "no rank"),
+        (lambda: comm.all_gather(tensor, tensor[:3]), "must hold"),
+        (lambda: comm.reduce_scatter(tensor, tensor.repeat(comm.size).double()), "must hold"),
+    ]:
+        with pytest.raises(UsageError, match=text):
+            call()
+    comm.barrier()

@@ -1,0 +1,120 @@
+"""Helpers that several test files share."""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+import torch
+from torch.distributed import FileStore
+
+from gradwire.comm.base import Group
+
+ROOT = Path(__file__).parents[1]
+GRADWIRE = str(Path(sys.executable).with_name("gradwire"))
+OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "pytest", "gradwire.comm.engine", "support"])
+
+
+def _rank_main(function, rank, size, folder, timeout, args, pipe):
+    torch.set_num_threads(1)
+    group = Group(rank, size, FileStore(f"{folder}/store", -1), timeout, torch.device("cpu"))
+    try:
+        pipe.send(("value", function(group, *args)))
+    except BaseException:
+        pipe.send(("error", traceback.format_exc()))
+
+
+def run_ranks(size, function, *args, timeout=30):
+    """Each rank's value, or the exit status of one that died.
+
+    Unlike the launcher this leaves the others running when one rank dies, so that a test can
+    see what they do about it.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = []
+        try:
+            for rank in range(size):
+                ours, theirs = _context.Pipe()
+                arguments = (function, rank, size, folder, timeout, args, theirs)
+                ranks.append((_context.Process(target=_rank_main, args=arguments), ours))
+                ranks[-1][0].start()
+                theirs.close()
+            return [_outcome(process, pipe) for process, pipe in ranks]
+        finally:
+            for process, _ in ranks:
+                process.kill()
+                process.join(10)
+
+
+def _outcome(process, pipe):
+    assert pipe.poll(200), "a rank hangs"
+    try:
+        kind, value = pipe.recv()
+    except EOFError:
+        process.join(10)
+        return process.exitcode
+    assert kind == "value", value
+    return value
+
+
+def raised(function, *args):
+    """The class and text of the exception, and the time at which it came."""
+    try:
+        function(*args)
+    except BaseException as error:
+        return type(error).__name__, str(error), time.monotonic()
+    raise AssertionError("nothing was raised")
+
+
+def gradwire(*args, **options):
+    command = [GRADWIRE, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def random_tensor(seed, count, dtype):
+    """Small whole numbers, whose sums and products are exact in every type."""
+    generator = torch.Generator().manual_seed(seed)
+    low = 0 if dtype == torch.uint8 else -2
+    return torch.randint(low, 3, (count,), generator=generator).to(dtype)
+
+
+def reference(tensors, op):
+    """The plain version of every reduction: in rank order, in a wide type, rounded once."""
+    dtype = tensors[0].dtype
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+    step = {"min": torch.minimum, "max": torch.maximum, "product": torch.mul}.get(op, torch.add)
+    total = tensors[0].to(wide)
+    for tensor in tensors[1:]:
+        total = step(total, tensor.to(wide))
+    if op == "avg":
+        count = torch.tensor([len(tensors)], dtype=wide, device=total.device).expand_as(total)
+        total = total.div(count, rounding_mode=None if dtype.is_floating_point else "trunc")
+    return total.to(dtype)
+
+
+def assert_same(actual, expected, what=""):
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{what}: {text}"
+    )

@@ -1,0 +1,179 @@
+"""The command, run as a user runs it."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import GRADWIRE, OPEN_MPIEXEC, eventually, gradwire, running
+
+from gradwire import load_result
+from gradwire.cli.main import main
+from gradwire.launch.kept import Kept
+
+
+def test_a_model_on_every_backend(tmp_path):
+    flags = ["--model", "mlp-small", "--bucket_bytes=0", "--iters", 4, "--out", "a_b.json"]
+    flags += ["--mpiexec", f"mpiexec,{OPEN_MPIEXEC}"]
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user was imported')")
+    run = gradwire("allreduce", *flags, cwd=tmp_path, env=os.environ | {"SECRET": "hunter2"})
+    assert run.returncode == 0, run.stderr
+    assert "203,530 parameters, 814.1 kB of float32 in 4 tensors, 4 buckets" in run.stdout
+    assert "Skipped nccl" in run.stdout
+    assert all(line.startswith("gradwire: ") for line in run.stderr.splitlines())
+    assert "hunter2" not in (tmp_path / "a_b.json").read_text()
+
+    result = load_result(tmp_path / "a_b.json")
+    assert result.complete
+    assert result.environment["versions"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert len(result.environment["ranks"]) == 2
+    rows = [row for row in result.measurements if row.status == "ok"]
+    assert [(row.backend, row.settings["buffers"], row.path.split()[0]) for row in rows] == [
+        ("gradwire", "ordinary", "shared"),
+        ("gloo", "ordinary", "TCP"),
+        ("mpi", "ordinary", "MPICH"),
+        ("mpi", "ordinary", "Open"),
+        ("gradwire", "shared", "shared"),
+        ("limit", "ordinary", "memory,"),
+    ]
+    for row in rows:
+        assert (row.bytes, row.ranks, row.hosts) == (814_120, 2, 1)
+        assert sum(map(len, row.samples[0])) == 4
+        assert 0 < row.seconds.low <= row.seconds.median <= row.seconds.high
+        assert row.first_call_seconds > 0
+
+
+def test_a_sweep_in_16_bits_on_three_ranks_launched_twice(tmp_path):
+    flags = ["--sizes", "2,64KiB..256KiB", "--dtype", "bf16", "--ranks", 3, "--launches", 2]
+    flags += ["--backend", "gradwire,gloo", "--budget", "1s", "--out", tmp_path / "a.json"]
+    run = gradwire("allreduce", *flags)
+    assert run.returncode == 0, run.stderr
+    rows = load_result(tmp_path / "a.json").measurements
+    assert sorted(row.bytes for row in rows) == sorted([2, 2**16, 2**17, 2**18] * 4)
+    assert {(row.status, *map(len, row.samples)) for row in rows} == {("ok", 3, 3)}
+
+
+def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'gradwire.launch.worker' in sys.orig_argv:\n"
+        "    from gradwire.comm.gloo import Gloo\n"
+        "    Gloo.all_reduce = lambda self, tensor: tensor.mul_(2)\n"
+    )
+    flags = ["--sizes", "1KiB", "--backend", "gloo,gradwire", "--iters", 2]
+    run = gradwire("allreduce", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert run.returncode == 1
+    assert "FAILED gloo at 1 KiB: wrong result on rank 0: element 0" in run.stdout
+    assert not any(line.startswith("gloo") for line in run.stdout.splitlines())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_cuda(tmp_path):
+    flags = ["--device", "cuda", "--ranks", min(2, torch.cuda.device_count()), "--iters", 3]
+    run = gradwire("allreduce", "--model", "mlp", *flags, "--out", tmp_path / "a.json")
+    assert run.returncode == 0, run.stderr
+    rows = load_result(tmp_path / "a.json").measurements
+    assert {row.backend for row in rows if row.status == "ok"} == {"gloo", "nccl"}
+
+
+def _exposed(processes):
+    """Listeners that another host could reach: not on loopback, nor in a private network."""
+    ours = Path("/proc/self/ns/net").readlink()
+    return [
+        (process.name(), connection.laddr)
+        for process in processes
+        if Path(f"/proc/{process.pid}/ns/net").readlink() == ours
+        for connection in process.net_connections("inet")
+        if not connection.raddr and not ipaddress.ip_address(connection.laddr.ip).is_loopback
+    ]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, tmp_path):
+    out = tmp_path / "a.json"
+    command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "3000", "--out", out]
+    command += ["--launches", "100"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            command,
+            env=os.environ | {"TMPDIR": folder},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as run,
+    ):
+        try:
+            eventually(out.exists, 200)
+            processes = psutil.Process(run.pid).children(recursive=True)
+            assert len(processes) >= 7
+            assert _exposed([psutil.Process(run.pid), *processes]) == []
+            os.killpg(run.pid, number)
+            stdout, stderr = run.communicate(timeout=60)
+        finally:
+            run.kill()
+        eventually(lambda: not any(map(running, processes)), 10)
+        assert list(Path(folder).iterdir()) == []
+    assert not load_result(out).complete
+    if number == signal.SIGINT:
+        assert run.returncode == 130
+        assert "did not finish" in stdout
+        assert "Traceback" not in stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ("--model resnet5", "did you mean resnet50"),
+        ("--model absent.json", "No such file"),
+        ("--model mlp --sizes 4", "give one of them"),
+        ("--model a.json --out a.json", "would replace the model's file"),
+        ("--sizes 1TiB", "use a smaller size"),
+        ("--sizes 1e30", "use a smaller size"),
+        ("--sizes 6", "use 8"),
+        ("--sizes 1XB", "--sizes: '1XB' is not a size"),
+        ("--ranks 100000", "fewer --ranks"),
+        ("--ranks 0", "--ranks"),
+        ("--dtype float8", "use float32"),
+        ("--bucket-bytes 0", "give --model too"),
+        ("--iters 3 --budget 5", "give one of them"),
+        ("--timeout 0", "--timeout"),
+        ("--out absent/a.json", "cannot write --out"),
+        ("--out .", "not a regular file"),
+        ("--backend nccl", "cannot run nccl: it runs only with --device cuda"),
+        ("--backend glue", "use gradwire, gloo"),
+        ("--backend gloo,", "empty item"),
+        ("--mpiexec absent", "absent was not found"),
+        ("--mpiexec true", "not the mpiexec"),
+        ("--device cuda --ranks 999", "or use --device cpu"),
+        ("--colour", "No such option"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["gradwire", "allreduce", *flags.split()])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(Kept, "__init__", lambda *_: pytest.fail("a rank was started"))
+    with pytest.raises(SystemExit) as stop:
+        main()
+    stdout, stderr = capsys.readouterr()
+    assert (stop.value.code, stdout, stderr.count("\n")) == (2, "", 1)
+    assert text in stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "--version"])
+def test_help_does_not_load_torch(flags):
+    run = gradwire(*flags.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert (run.returncode, "gradwire" in run.stdout) == (0, True)
+    assert "typer" in loaded
+    assert not loaded & {"torch", "numpy"}

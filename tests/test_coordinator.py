@@ -1,0 +1,127 @@
+"""The method, on real ranks, with cases whose behaviour is known."""
+
+import time
+
+import pytest
+import torch
+
+from gradwire.bench.coordinator import Case, Coordinator, Schedule, Source
+from gradwire.bench.timing import Timed, Trial, time_trial
+from gradwire.errors import RankError, UnavailableError
+from gradwire.results.schema import Measurement, Result
+
+
+class Sleeper(Trial):
+    def __init__(self, rank, seconds, how):
+        self.seconds, self.how, self.path = seconds[rank.group.rank], how, str(seconds)
+
+    def prepare(self, sample):
+        time.sleep(0.2 if self.how == "slow to prepare" else 0)
+        if self.how == "crash" and sample > 12:
+            raise ZeroDivisionError
+
+    def calls(self):
+        return [(lambda _: time.sleep(self.seconds), torch.empty(0))] * 2
+
+    def fault(self, sample):
+        return "2 + 2 is 5" if self.how == "wrong" and self.seconds else None
+
+
+def sleep(rank, seconds, how, first, count) -> Timed:
+    return time_trial(rank, Sleeper(rank, seconds, how), first, count)
+
+
+def case(source, *variants, how="", turns=None):
+    def sampler(seconds):
+        def sample(pool, first, count):
+            if turns is not None:
+                turns.append(how)
+            return pool.call(sleep, seconds, how, first, count)
+
+        return sample
+
+    row = Measurement(
+        benchmark="b", backend=how, ranks=2, hosts=1, bytes=1, status="ok", calls_per_sample=2
+    )
+    return Case(row, source, [sampler(seconds) for seconds in variants])
+
+
+@pytest.fixture
+def source(pools):
+    class Lent:
+        def __enter__(self):
+            return pools(2)
+
+        def __exit__(self, *_):
+            pass
+
+    return Source(Lent)
+
+
+def run(cases, saves=None, budget=0.0, **schedule):
+    result = Result(complete=False, measurements=[each.measurement for each in cases])
+    schedule = Schedule(budget, time.monotonic(), 3, **schedule)
+    saves = [] if saves is None else saves
+    Coordinator(result, cases, schedule, lambda r: saves.append(r.complete), lambda *_: None).run()
+    return result.measurements
+
+
+def test_a_sample_is_the_slowest_ranks_time_for_one_operation(source):
+    (row,) = run([case(source, [0, 0.01], how="slow to prepare")])
+    assert 0.01 <= row.seconds.median < 0.1
+    for samples, by_rank in zip(row.samples[0], row.rank_samples[0], strict=True):
+        assert samples == [max(ranks) for ranks in by_rank]
+        assert all(ranks[1] >= 0.01 for ranks in by_rank)
+
+
+def test_an_explicit_count_runs_exactly_in_shuffled_rounds(source):
+    turns, saves = [], []
+    cases = [case(source, [0, 0], how=name, turns=turns) for name in "abcd"]
+    for row in run(cases, saves, samples=23, launches=2):
+        assert [sum(map(len, rounds)) for rounds in row.samples] == [23, 23]
+    rounds = ["".join(turns[at : at + 4]) for at in range(len(turns) - 40, len(turns), 4)]
+    assert {"".join(sorted(order)) for order in rounds} == {"abcd"}
+    assert len(set(rounds)) > 1
+    assert saves == [False] * 20 + [True]
+
+
+def test_a_spent_budget_still_gives_the_fewest_rounds(source):
+    (row,) = run([case(source, [0, 0])])
+    assert len(row.samples[0]) == 3
+
+
+def test_the_fastest_variant_is_the_one_measured(source):
+    (row,) = run([case(source, [0.05, 0], [0, 0], [0, 0.05])])
+    assert row.path == "[0, 0]"
+
+
+def test_a_wrong_result_fails_its_case_and_gives_no_figure(source):
+    wrong, right = run([case(source, [0, 0.001], how="wrong"), case(source, [0, 0])])
+    assert (wrong.status, wrong.seconds) == ("failed", None)
+    assert wrong.reason == "wrong result on rank 1: 2 + 2 is 5"
+    assert right.status == "ok"
+
+
+def test_a_crash_keeps_the_rounds_so_far(source):
+    saves = []
+    cases = [case(source, [0.03, 0]), case(source, [0.03, 0], how="crash")]
+    with pytest.raises(RankError, match="ZeroDivisionError"):
+        run(cases, saves, samples=10)
+    assert saves[-1] is False
+    assert [each.measurement.status for each in cases] == ["ok", "failed"]
+    assert cases[0].measurement.seconds.median >= 0.03
+
+
+def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
+    def refuse():
+        raise UnavailableError("no such launcher")
+
+    rows = run([case(source, [0, 0]), case(Source(refuse, optional=True), [0, 0])])
+    assert [(row.status, row.reason) for row in rows] == [
+        ("ok", None),
+        ("skipped", "no such launcher"),
+    ]
+    saves = []
+    with pytest.raises(UnavailableError):
+        run([case(Source(refuse), [0, 0])], saves)
+    assert saves == []

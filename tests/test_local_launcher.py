@@ -1,0 +1,71 @@
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from support import running
+
+from gradwire.bench.timing import comm_of
+from gradwire.errors import RankError, WaitTimeoutError
+from gradwire.launch.local import LocalPool
+from gradwire.launch.mpiexec import Mpiexec, find_mpiexec
+from gradwire.launch.pool import Launch
+from gradwire.launch.rank import describe_rank
+from gradwire.system.cores import share_out
+
+
+def misbehave(rank, backend, how):
+    comm = comm_of(rank, backend)
+    comm.barrier()
+    if rank.group.rank == 1:
+        if how == "raise":
+            raise KeyError("the first failure")
+        if how == "exit":
+            print("last words", file=sys.stderr, flush=True)
+            os._exit(3)
+        os.kill(os.getpid(), getattr(signal, how))
+    comm.barrier()
+
+
+def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
+    ranks = pools(2).call(describe_rank)
+    shares = [(list(share.cores), share.threads) for share in share_out(2)]
+    assert [(rank["affinity"], rank["threads"]) for rank in ranks] == shares
+    processes = [psutil.Process(rank["pid"]) for rank in ranks]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(0.5)
+    assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1
+
+
+@pytest.mark.parametrize(
+    ("backend", "how", "kind", "text"),
+    [
+        ("gloo", "raise", RankError, r"(?s)^rank 1: KeyError: 'the first failure'.*in misbehave"),
+        ("gloo", "SIGKILL", RankError, "^rank 1 was killed by signal 9"),
+        ("gradwire", "exit", RankError, "(?s)^rank 1 exited with status 3.*last words"),
+        ("gradwire", "SIGSTOP", WaitTimeoutError, "barrier waited 3 s for rank 1"),
+        ("mpi", "SIGKILL", RankError, "^rank 1 died"),
+        ("mpi", "SIGSTOP", WaitTimeoutError, "^rank 1 was stopped"),
+    ],
+)
+def test_the_first_failure_is_shown_and_nothing_is_left(backend, how, kind, text):
+    mpi = find_mpiexec() if backend == "mpi" else None
+    with LocalPool(Launch(ranks=2, timeout=3), mpi, open_network=True) as pool:
+        keeper = psutil.Process(pool._kept._keeper.pid)
+        processes = [keeper, *keeper.children(recursive=True)]
+        with pytest.raises(kind, match=text):
+            pool.call(misbehave, backend, how)
+        assert len(processes) >= 3
+        assert not any(map(running, processes))
+        assert not pool._kept.folder.exists()
+
+
+def test_a_launcher_that_fails_at_once_is_quoted(tmp_path):
+    broken = tmp_path / "bin/mpiexec"
+    broken.parent.mkdir()
+    broken.write_text("#!/bin/sh\necho no licence >&2; exit 7")
+    broken.chmod(0o755)
+    with pytest.raises(RankError, match=r"(?s)mpiexec exited with status 7.*no licence"):
+        LocalPool(Launch(ranks=2, timeout=3), Mpiexec(str(broken), "MPICH 1.0"), open_network=True)

@@ -1,0 +1,80 @@
+import io
+
+from rich.console import Console
+
+from gradwire.analysis.standings import standings
+from gradwire.report.terminal import render
+from gradwire.report.verdict import verdict
+from gradwire.results.schema import Interval, Measurement, Result
+
+MACHINE = {"cores": 8, "processor": "a processor", "cpu_quota": None}
+
+
+def row(backend, median, size=10**8, spread=0.01, **settings):
+    return Measurement(
+        benchmark="allreduce",
+        backend=backend,
+        ranks=4,
+        hosts=1,
+        bytes=size,
+        settings={"dtype": "float32", "buffers": "ordinary", **settings},
+        status="ok",
+        seconds=Interval(median, median * (1 - spread), median * (1 + spread)),
+    )
+
+
+def result(*rows):
+    return Result(complete=True, environment=MACHINE, measurements=list(rows))
+
+
+def screen(*rows, width=80):
+    console = Console(file=io.StringIO(), width=width)
+    for part in render(result(*rows)):
+        console.print(part)
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+
+
+def test_bandwidths_follow_nccl_tests():
+    lines = screen(row("gloo", 0.05), row("limit", 0.01))
+    assert "gloo 50.0 ms 49.5-50.5 2.00 3.00 20%" in lines
+
+
+def test_a_figure_that_beats_its_limit_is_flagged():
+    lines = screen(row("gloo", 0.005), row("limit", 0.01))
+    assert "gloo 5.00 ms 4.95-5.05 20.0 30.0 200%!" in lines
+    assert any(line.startswith("! Faster than the measured limit") for line in lines)
+
+
+def test_names_are_not_taken_for_markup():
+    assert any("mpi ([red]x)" in line for line in screen(row("mpi", 1, library="[red]x")))
+
+
+def said(*rows):
+    return verdict(standings(result(*rows)))
+
+
+def test_the_winner_is_among_ordinary_tensors():
+    rows = [row("gradwire", 1, buffers="shared"), row("gradwire", 2), row("limit", 0.5)]
+    assert said(*rows, row("gloo", 9), row("mpi", 3)) == (
+        "gradwire won: 1.50x as fast as mpi and 4.5x as fast as gloo."
+    )
+    assert said(*rows) == "Only gradwire was measured on ordinary tensors: 2.00 s."
+
+
+def test_no_winner_within_the_noise():
+    rows = [row("gradwire", 1, spread=0.2), row("mpi", 1.1), row("gloo", 5)]
+    assert said(*rows) == "No clear difference between gradwire and mpi."
+
+
+def test_a_sweep_says_where_each_won():
+    times = {1024: (2, 1), 2048: (1, 1), 4096: (1, 3), 8192: (1, 5)}
+    rows = [
+        row(backend, median, size)
+        for size, medians in times.items()
+        for backend, median in zip(("gradwire", "mpi"), medians, strict=True)
+    ]
+    assert said(*rows) == (
+        "mpi won at 1 KiB: 2.0x as fast as gradwire. "
+        "No clear difference between gradwire and mpi at 2 KiB. "
+        "gradwire won from 4 KiB to 8 KiB: 3.0x to 5.0x as fast as the next best."
+    )

@@ -37,7 +37,7 @@ void Lockstep::begin(const Call& call) {
   }
 }
 
-void Lockstep::step() {
+void Lockstep::step() try {
   Header& own = segment_.header(segment_.rank);
   own.step.store(++step_);
   Signal{own.step, own.step_sleepers}.wake();
@@ -48,6 +48,9 @@ void Lockstep::step() {
         {peer.step, peer.step_sleepers}, timeout_, what_, [&] { return arrived(r); },
         [&] { check_peers(); }, [&] { return absent(); });
   }
+} catch (...) {
+  watch_.abandon(what_);
+  throw;
 }
 
 void Lockstep::confirm() {

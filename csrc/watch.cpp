@@ -46,6 +46,15 @@ void Watch::fail(const Failure& failure) {
 
 void Watch::close() { end(State::closed, {Fault::usage, "closed"}); }
 
+void Watch::abandon(const char* what) {
+  std::lock_guard lock(ending_);
+  Header& own = segment_.header(segment_.rank);
+  if (own.state.load() == State::failed) return;
+  own.fault = Fault::rank;
+  std::snprintf(own.reason, sizeof own.reason, "it closed the group during %s", what);
+  own.state.store(State::failed);
+}
+
 void Watch::poll_interrupt(const char* what) {
   try {
     interrupt_();

@@ -75,6 +75,8 @@ class Watch {
   // Ends this rank's part, tells the peers why, and throws.
   [[noreturn]] void fail(const Failure& failure);
   void close();
+  // A close that cuts a collective short is a failure: the peers may still be reading.
+  void abandon(const char* what);
 
  private:
   static constexpr int kSpins = 48;

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import gradwire
-from gradwire.results.files import check_writable, save_result
+from gradwire.results.files import check_writable, save_json
 from gradwire.results.schema import Interval, Measurement, Result
 
 # Only the fields that every writer must give.
@@ -35,7 +35,7 @@ def test_a_result_loads_and_survives_saving(tmp_path):
     assert isinstance(result.measurements[0], Measurement)
     assert result.measurements[0].seconds == Interval(0.076)
     (tmp_path / "link.json").symlink_to("b.json")
-    save_result(result, tmp_path / "link.json")
+    save_json(result, tmp_path / "link.json")
     assert gradwire.load_result(tmp_path / "b.json") == result
 
 
@@ -62,7 +62,7 @@ def test_a_full_disk_leaves_the_previous_file(tmp_path, monkeypatch):
     (tmp_path / "a.json").write_text("before")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(gradwire.GradwireError, match="No space"):
-        save_result(Result(complete=True, measurements=[]), tmp_path / "a.json")
+        save_json(Result(complete=True, measurements=[]), tmp_path / "a.json")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.json", "before")]
 
 

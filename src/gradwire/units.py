@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from itertools import groupby
 
 from gradwire.errors import UsageError
 
@@ -72,6 +73,25 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_rate(text: str) -> float:
+    """Bytes a second, from `10gbit`, `25Gbps` or `8x400gbit`. Not `10gb`, which is ambiguous."""
+    lanes, _, each = text.lower().rpartition("x")
+    number, unit = _quantity(each)
+    match = re.fullmatch("([kmgt])(?:bit|bit/s|bps)", unit)
+    rate = float(number) * 1000 ** ("kmgt".index(match[1]) + 1) / 8 if match else 0
+    if not re.fullmatch("[1-9][0-9]{0,3}|", lanes) or not 1e3 <= rate <= 1e14:
+        raise UsageError(
+            f"{text!r} is not a link's rate; write it like 200mbit, 10gbit or 8x400gbit"
+        )
+    return rate * int(lanes or 1)
+
+
+def format_rate(rate: float) -> str:
+    """Bytes a second, in the bits that links are sold by."""
+    bits = rate * 8
+    return f"{figures(bits / 1e9)} Gbit/s" if bits >= 1e9 else f"{figures(bits / 1e6)} Mbit/s"
+
+
 def parse_dtype(text: str) -> str:
     name = text.strip().lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
@@ -93,7 +113,7 @@ def format_size(size: int) -> str:
             return f"{size // scale} {unit}"
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:
-            return f"{size / scale:,.1f} {unit}"
+            return f"{Decimal(size) / scale:,.1f} {unit}"
     return f"{size} B"
 
 
@@ -111,6 +131,12 @@ def format_seconds(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def spans_text(numbers: list[int]) -> str:
+    """Ascending numbers, as in `0-3,8`."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def ranks_text(ranks: list[int]) -> str:

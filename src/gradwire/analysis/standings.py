@@ -19,9 +19,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Standing:
-    """All that was measured at one size, fastest first."""
+    """All that was measured at one size and wire type, fastest first."""
 
     bytes: int
+    wire: str
     entries: list[Entry]
     limit: Entry | None
 
@@ -45,7 +46,10 @@ class Standing:
 
 def name_of(measurement: Measurement) -> str:
     """The backend, and whatever else tells its rows apart."""
-    details = [measurement.settings.get("library")]
+    settings = measurement.settings
+    details = [settings.get("library"), settings.get("wire_dtype")]
+    if settings.get("algorithm") != "native":
+        details.insert(1, settings.get("algorithm"))
     if measurement.settings.get("buffers") == "shared":
         details.append("own buffers")
     detail = ", ".join(filter(None, details))
@@ -53,13 +57,16 @@ def name_of(measurement: Measurement) -> str:
 
 
 def standings(result: Result) -> list[Standing]:
-    by_size: dict[int, list[Entry]] = {}
+    by_size: dict[tuple[int, str], list[Entry]] = {}
     for each in result.measurements:
         if each.status == "ok" and each.seconds:
-            by_size.setdefault(each.bytes, []).append(Entry(name_of(each), each.seconds, each))
+            key = each.bytes, each.settings.get("wire_dtype", "")
+            by_size.setdefault(key, []).append(Entry(name_of(each), each.seconds, each))
     found = []
-    for size, entries in sorted(by_size.items()):
+    for (size, wire), entries in sorted(by_size.items()):
         entries.sort(key=lambda entry: entry.seconds.median)
         limit = next((entry for entry in entries if entry.measurement.backend == LIMIT), None)
-        found.append(Standing(size, [entry for entry in entries if entry is not limit], limit))
+        found.append(
+            Standing(size, wire, [entry for entry in entries if entry is not limit], limit)
+        )
     return found

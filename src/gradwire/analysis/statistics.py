@@ -41,6 +41,11 @@ def summarise(samples: Samples) -> Interval | None:
     return Interval(median, median / factor, median * factor)
 
 
+def usable(interval: Interval) -> bool:
+    """Two noisy rounds can give an interval that spans orders of magnitude, and says nothing."""
+    return is_tight(interval, 9)
+
+
 def is_tight(interval: Interval | None, tolerance: float) -> bool:
     if interval is None or interval.high is None:
         return False

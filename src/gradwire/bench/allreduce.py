@@ -1,147 +1,175 @@
-"""The all-reduce benchmark: its cases, and what each does on a rank."""
+"""The all-reduce benchmark: which cases a run has."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, product
-from typing import Any, Literal
+from itertools import product
+from typing import Any
 
-import msgspec
-import torch
-from torch import Tensor
+from msgspec.structs import replace
 
-from gradwire.bench.coordinator import Case
-from gradwire.bench.limit import limit_kernels
-from gradwire.bench.lineup import Entrant, Lineup, check_memory
-from gradwire.bench.pattern import Pattern
-from gradwire.bench.timing import Timed, Trial, comm_of, common_barrier, time_trial
+from gradwire.bench.cases import Case, on_pool
+from gradwire.bench.limit import STREAMS, limit_kernels, sample_link_limit
+from gradwire.bench.lineup import Entrant, Lineup
+from gradwire.bench.memory import check_memory
+from gradwire.bench.summing import (
+    Buffers,
+    Setup,
+    rounding_error,
+    sample_all_reduce,
+    starts,
+    trace_calls,
+)
 from gradwire.bench.workload import Workload
 from gradwire.comm.backends import BACKENDS
+from gradwire.errors import UsageError
+from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Launch, Pool
-from gradwire.launch.rank import Rank
-from gradwire.results.schema import LIMIT, Measurement
-from gradwire.system.cores import capacity
-from gradwire.units import DTYPE_BYTES
-
-Buffers = Literal["ordinary", "shared"]
+from gradwire.plan.spec import Spec
+from gradwire.plan.traffic import bus_factor
+from gradwire.report.trace import Track
+from gradwire.results.schema import LIMIT, Interval, Measurement
+from gradwire.units import DTYPE_BYTES, format_rate
 
 # Short operations are timed in batches. A batch depends on the size alone, so that every
 # backend finds its tensors in the same level of the cache.
 _BATCH_BYTES = 256 * 1024
 _MOST_CALLS = 32
-_ALIGNMENT = 64
+
+Operation = tuple[int, ...]
 
 
-class Setup(msgspec.Struct, frozen=True):
-    backend: str
-    variant: int
-    buffers: Buffers
-    dtype: str
-    # The elements of each call in a sample.
-    counts: tuple[int, ...]
-    # All cases of a run cut their tensors from one arena of this many elements.
-    arena: int
-    # Whether the ranks outnumber the cores.
-    crowded: bool
+@dataclass
+class AllReduce:
+    workload: Workload
+    launch: Launch
+    lineup: Lineup
+    specs: list[Spec]
+    # None is the tensors' own type.
+    wires: list[str | None]
+    # A real link's rate to judge by, in bytes a second.
+    link: float | None = None
+    # Operations in one step, if the user asked for steps.
+    per_step: int | None = None
+    # Filled with one traced step of each case, unless None.
+    tracks: list[Track] | None = field(default=None)
 
+    def __post_init__(self) -> None:
+        dtype = self.workload.dtype
+        self.wires = list(dict.fromkeys(None if wire == dtype else wire for wire in self.wires))
+        for wire in filter(None, self.wires):
+            if wire not in ("float16", "bfloat16") or dtype not in ("float32", "float64"):
+                raise UsageError(
+                    f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
+                    "tensors sent as float16 or bfloat16"
+                )
+        self._check_memory(None)
 
-def _starts(counts: tuple[int, ...], dtype: str) -> list[int]:
-    """Where each tensor starts in the arena, aligned as torch would, and then where all end."""
-    unit = _ALIGNMENT // DTYPE_BYTES[dtype]
-    return [0, *accumulate(count + -count % unit for count in counts)]
+    def _batch(self, operation: Operation) -> int:
+        batch = min(_BATCH_BYTES // self.workload.bytes_of(operation), _MOST_CALLS)
+        return self.per_step or max(1, batch)
 
+    def _check_memory(self, layout: Layout | None) -> None:
+        backends = [entrant.backend for entrant in self.lineup.entrants]
+        # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
+        copies = len(self.lineup.sources) + ("gradwire" in backends) + ("mpi" in backends)
+        size = max(map(self.workload.bytes_of, self.workload.operations))
+        needed = size * copies * (self.per_step or 1)
+        # Each backend keeps room for what arrives, which for one server is everyone's tensor.
+        largest = max(map(max, self.workload.operations)) * DTYPE_BYTES[self.workload.dtype]
+        arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
+        scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
+        check_memory(self.launch, layout, len(self.lineup.sources), size, needed + int(scratch))
 
-class _AllReduce(Trial):
-    def __init__(self, rank: Rank, setup: Setup) -> None:
-        group, dtype = rank.group, getattr(torch, setup.dtype)
-        self._inputs = Pattern.of_ranks([group.rank], group.size, dtype, group.device)
-        allocate: Callable[[], Tensor] = partial(
-            torch.zeros, setup.arena, dtype=dtype, device=group.device
-        )
-        self._ending: list[tuple[Callable[[Tensor], object], Tensor]] = []
-        if setup.backend == LIMIT:
-            if setup.crowded:  # or ranks that take turns on a core would each time only their turn
-                barrier = common_barrier(rank)
-                self._ending = [(lambda _: barrier(), torch.empty(0))]
-            self._call = limit_kernels()[setup.variant]
-            self._outputs = self._inputs.inverted()
-            self.path = f"memory, kernel {setup.variant}"
-        else:
-            comm = comm_of(rank, setup.backend, setup.variant)
-            self._call = comm.all_reduce
-            self._outputs = Pattern.of_ranks([*range(group.size)], group.size, dtype, group.device)
-            self.path = comm.path(dtype)
-            if setup.buffers == "shared":
-                allocate = partial(comm.allocate, setup.arena, dtype)
-        arena = rank.keep((setup.buffers, setup.dtype, setup.arena), allocate)
-        places = zip(_starts(setup.counts, setup.dtype), setup.counts, strict=False)
-        self._tensors = [arena[start : start + count] for start, count in places]
-
-    def prepare(self, sample: int) -> None:
-        self._inputs.fill(self._tensors, sample)
-
-    def calls(self) -> list[tuple[Callable[[Tensor], object], Tensor]]:
-        return [(self._call, tensor) for tensor in self._tensors] + self._ending
-
-    def fault(self, sample: int) -> str | None:
-        return self._outputs.fault(self._tensors, sample)
-
-
-def sample_all_reduce(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
-    return time_trial(rank, rank.keep(setup, lambda: _AllReduce(rank, setup)), first, count)
-
-
-def _on_pool(setup: Setup, pool: Pool, first: int, count: int) -> list[Timed]:
-    return pool.call(sample_all_reduce, setup, first, count)
-
-
-def _rows(launch: Launch, lineup: Lineup) -> list[tuple[Entrant, Buffers]]:
-    rows: list[tuple[Entrant, Buffers]] = [(entrant, "ordinary") for entrant in lineup.entrants]
-    rows += [(entrant, "shared") for entrant in lineup.entrants if entrant.backend == "gradwire"]
-    # One rank moves nothing, and the host's memory is no limit for a GPU.
-    if launch.ranks > 1 and launch.device == "cpu":
-        rows.append((Entrant(LIMIT, lineup.home), "ordinary"))
-    return rows
-
-
-def plan_cases(
-    workload: Workload, launch: Launch, lineup: Lineup
-) -> tuple[list[Case], list[Measurement]]:
-    """The cases to run, and the measurements of those and of the backends that are skipped."""
-    rows = _rows(launch, lineup)
-    sizes = {operation: workload.bytes_of(operation) for operation in workload.operations}
-    batches = {op: max(1, min(_BATCH_BYTES // size, _MOST_CALLS)) for op, size in sizes.items()}
-    arena = max(_starts(op * batch, workload.dtype)[-1] for op, batch in batches.items())
-    # An MPI makes a scratch copy of what it sums.
-    arenas = {(entrant.source, buffers) for entrant, buffers in rows}
-    copies = len(arenas) + any(entrant.backend == "mpi" for entrant in lineup.entrants)
-    check_memory(launch, lineup, max(sizes.values()), copies)
-
-    def measurement(backend: str, size: int, settings: dict[str, Any], **rest: Any) -> Measurement:
-        common = {**workload.settings, "dtype": workload.dtype, "device": launch.device}
+    def _measurement(
+        self, backend: str, operation: Operation, layout: Layout, **settings: Any
+    ) -> Measurement:
+        launch = self.launch
+        chosen = {
+            "dtype": self.workload.dtype,
+            "device": launch.device,
+            "buffers": "ordinary",
+            "iters_per_step": self.per_step,
+            **launch.emulation(),
+            **settings,
+        }
         return Measurement(
             benchmark="allreduce",
             backend=backend,
             ranks=launch.ranks,
-            hosts=1,
-            bytes=size,
-            settings=common | settings,
-            **rest,
+            hosts=len(layout.hosts),
+            bytes=self.workload.bytes_of(operation),
+            settings=self.workload.settings | {k: v for k, v in chosen.items() if v is not None},
+            status="ok",
+            calls_per_sample=self._batch(operation),
         )
 
-    crowded = launch.ranks > capacity()
-    cases = []
-    for (operation, batch), (entrant, buffers) in product(batches.items(), rows):
-        name = entrant.backend
-        ways = len(limit_kernels() if name == LIMIT else BACKENDS[name].variants)
-        setups = [
-            Setup(name, variant, buffers, workload.dtype, operation * batch, arena, crowded)
-            for variant in range(ways)
-        ]
-        settings = {"buffers": buffers, **entrant.settings}
-        row = measurement(name, sizes[operation], settings, status="ok", calls_per_sample=batch)
-        cases.append(Case(row, entrant.source, [partial(_on_pool, setup) for setup in setups]))
-    skipped = [
-        measurement(backend, size, {"buffers": "ordinary"}, status="skipped", reason=reason)
-        for size, (backend, reason) in product(sizes.values(), lineup.skipped.items())
-    ]
-    return cases, [case.measurement for case in cases] + skipped
+    def _rows(self, wire: str | None) -> Iterator[tuple[Entrant, Spec, Buffers]]:
+        for entrant, spec in product(self.lineup.entrants, self.specs):
+            yield entrant, spec, "ordinary"
+            if (entrant.backend, str(spec), wire) == ("gradwire", "native", None):
+                yield entrant, spec, "shared"
+
+    def plan(self, layout: Layout) -> list[Case]:
+        self._check_memory(layout)
+        dtype, operations = self.workload.dtype, self.workload.operations
+        arena = max(starts(op * self._batch(op), dtype)[-1] for op in operations)
+        cases = []
+        for operation, wire in product(operations, self.wires):
+            measurement = partial(
+                self._measurement, operation=operation, layout=layout, wire_dtype=wire
+            )
+            common = Setup(
+                backend=LIMIT,
+                buffers="ordinary",
+                dtype=dtype,
+                spec="native",
+                wire=wire,
+                counts=operation,
+                batch=self._batch(operation),
+                arena=arena,
+                crowded=layout.crowded,
+            )
+            # What each host has to send, and to receive.
+            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(layout.hosts))
+            for entrant, spec, buffers in self._rows(wire):
+                name = entrant.backend
+                row = measurement(name, buffers=buffers, algorithm=str(spec), **entrant.settings)
+                setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
+                setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
+                case = Case(row, entrant.source, [on_pool(sample_all_reduce, s) for s in setups])
+                case.must_cross = round(least * len(layout.hosts))
+                case.finish = partial(self._finish, case, setups)
+                cases.append(case)
+            cases += self._limit(measurement(LIMIT), common, layout, round(least))
+            for backend, reason in self.lineup.skipped.items():
+                cases.append(Case(measurement(backend), self.lineup.home, []))
+                cases[-1].drop(reason, skipped=True)
+        return cases
+
+    def _limit(self, row: Measurement, setup: Setup, layout: Layout, least: int) -> list[Case]:
+        on_cpu = self.launch.device == "cpu"
+        variants = []
+        if len(layout.hosts) == 1:
+            # One rank moves nothing, and the host's memory is no limit for a GPU.
+            if self.launch.ranks == 1 or not on_cpu:
+                return []
+            setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
+            variants = [on_pool(sample_all_reduce, each) for each in setups]
+        elif self.link:
+            row.seconds = Interval(*[least / self.link] * 3)
+            row.path = f"computed from a link of {format_rate(self.link)}"
+        elif self.launch.emulated or (on_cpu and not any(r.rdma_ports for r in layout.ranks)):
+            variants = [on_pool(sample_link_limit, least, each, setup.batch) for each in STREAMS]
+        else:  # RDMA and GPUs can outrun a socket
+            return []
+        return [Case(row, self.lineup.home, variants)]
+
+    def _finish(self, case: Case, setups: list[Setup], pool: Pool) -> None:
+        setup = setups[case.chosen]
+        if any(self.wires):
+            case.measurement.relative_error = max(pool.call(rounding_error, setup))
+        if self.tracks is not None:
+            spans = pool.call(trace_calls, setup, self.per_step or 1)
+            sizes = [count * DTYPE_BYTES[setup.dtype] for count in setup.counts]
+            self.tracks.append(Track(case.measurement, sizes, spans))

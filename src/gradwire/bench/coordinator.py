@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from gradwire.analysis.statistics import is_tight, summarise
-from gradwire.bench.timing import Timed
+from gradwire.bench.cases import Case, Schedule, Source
 from gradwire.errors import GradwireError
+from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Pool
-from gradwire.launch.rank import describe_rank
 from gradwire.results.schema import Measurement, Result
 
 # A case's turn in a round lasts about this long, or one sample if that is longer.
@@ -23,62 +23,20 @@ _MOST_ROUNDS = 200
 _TIGHT = 0.02
 
 
-@dataclass(frozen=True)
-class Schedule:
-    # Seconds for the whole run, from `started`. The fewest rounds are taken even if it is spent.
-    budget: float
-    started: float
-    fewest_rounds: int
-    launches: int = 1
-    # Exactly this many samples per case and launch, whatever the budget.
-    samples: int | None = None
-
-    @classmethod
-    def of(
-        cls, started: float, budget: float | None, samples: int | None, launches: int, sizes: int
-    ) -> "Schedule":
-        """A budget that the user set is kept if it can be. Ours gives way to a usable interval."""
-        if budget is not None:
-            return cls(budget, started, 3, launches, samples)
-        return cls((20 + 3 * (sizes - 1)) * launches, started, 8, launches, samples)
-
-
-@dataclass(frozen=True)
-class Source:
-    """How to start one pool, and check that it works."""
-
-    start: Callable[[], Pool]
-    check: Callable[[Pool], object] = lambda _: None
-    # If it cannot start, its cases are skipped, as the user did not ask for them by name.
-    optional: bool = False
-
-
-@dataclass(eq=False)
-class Case:
-    measurement: Measurement
-    source: Source
-    # Ways to take `count` samples numbered from `first`. The warm-up picks the fastest.
-    variants: list[Callable[[Pool, int, int], list[Timed]]]
-    chosen: int = 0
-    per_turn: int = 1
-
-    @property
-    def live(self) -> bool:
-        return self.measurement.status == "ok"
-
-    def drop(self, reason: str, skipped: bool = False) -> None:
-        self.measurement.status = "skipped" if skipped else "failed"
-        self.measurement.reason, self.measurement.seconds = reason, None
-
-
 @dataclass
 class Coordinator:
     result: Result
-    cases: list[Case]
+    # The first is the one whose ranks the result describes.
+    sources: list[Source]
+    # Cases depend on where the ranks turn out to be.
+    plan: Callable[[Layout], list[Case]]
     schedule: Schedule
     save: Callable[[Result], None]
     # Told what is going on, and how much of the run is done.
     progress: Callable[[str, float], None]
+    # Told of each case's new samples, and how many they are.
+    sampled: Callable[[Measurement, int], None] = lambda *_: None
+    _cases: list[Case] = field(default_factory=list)
     _pools: dict[Source, Pool] = field(default_factory=dict)
     _launch: int = 0
     _next_sample: int = 0
@@ -92,17 +50,20 @@ class Coordinator:
                     self._start(stack)
                     self._warm_up()
                     self._measure()
+                    if launch == self.schedule.launches - 1:
+                        for case in self._live():
+                            case.finish(self._pools[case.source])
             self.result.complete = True
         finally:
             for case in self._live():
                 if case.measurement.seconds is None:
                     case.drop("the run ended before its turn", skipped=True)
             # A run that measured nothing must not replace an earlier one's file.
-            if self.result.complete or any(case.measurement.seconds for case in self.cases):
+            if self.result.complete or any(case.measurement.seconds for case in self._live()):
                 self.save(self.result)
 
     def _live(self) -> list[Case]:
-        return [case for case in self.cases if case.live]
+        return [case for case in self._cases if case.live]
 
     def _report(self, doing: str, done: float) -> None:
         self.progress(doing, (self._launch + min(done, 1)) / self.schedule.launches)
@@ -110,24 +71,34 @@ class Coordinator:
     def _start(self, stack: ExitStack) -> None:
         self._report("starting ranks", 0)
         self._pools = {}
-        for source in dict.fromkeys(case.source for case in self._live()):
-            with self._starting(source):
+        refusals: dict[Source, str] = {}
+
+        @contextmanager
+        def starting(source: Source) -> Iterator[None]:
+            try:
+                yield
+            except GradwireError as error:
+                if not source.optional or self._launch:
+                    raise
+                refusals[source] = str(error).splitlines()[0]
+
+        for source in (
+            dict.fromkeys(c.source for c in self._live()) if self._launch else self.sources
+        ):
+            with starting(source):
                 self._pools[source] = stack.enter_context(source.start())
         for source, pool in self._pools.items():
-            with self._starting(source):
+            with starting(source):
                 source.check(pool)
-                self.result.environment.setdefault("ranks", pool.call(describe_rank))
-
-    @contextmanager
-    def _starting(self, source: Source) -> Iterator[None]:
-        try:
-            yield
-        except GradwireError as error:
-            if not source.optional or self._launch:
-                raise
-            for case in self.cases:
-                if case.source is source:
-                    case.drop(str(error).splitlines()[0], skipped=True)
+        if self._launch:
+            return
+        layout = Layout.of(self._pools[self.sources[0]])
+        self._cases = self.plan(layout)
+        self.result.environment |= layout.for_result()
+        self.result.measurements = [case.measurement for case in self._cases]
+        for case in self._cases:
+            if case.source in refusals:
+                case.drop(refusals[case.source], skipped=True)
 
     def _sample(self, case: Case, variant: int, count: int) -> list[list[float]]:
         """Seconds per operation, by sample and rank. A wrong result fails the case."""
@@ -140,9 +111,17 @@ class Coordinator:
         for rank, timed in enumerate(ranks):
             if timed.fault and case.live:
                 case.drop(f"wrong result on rank {rank}: {timed.fault}")
+        calls = case.measurement.calls_per_sample
         if variant == case.chosen:
             case.measurement.path = ranks[0].path
-        calls = case.measurement.calls_per_sample
+        if "emulated" in case.measurement.settings:
+            crossed = sum(timed.link_bytes for timed in ranks) // (count * calls)
+            case.measurement.link_bytes = crossed
+            if crossed < case.must_cross and case.live:
+                case.drop(
+                    f"it went round the emulated links, which carried {crossed:,} bytes of the "
+                    f"{case.must_cross:,} that must cross"
+                )
         by_sample = zip(*(timed.seconds for timed in ranks), strict=True)
         return [[seconds / calls for seconds in sample] for sample in by_sample]
 
@@ -153,17 +132,21 @@ class Coordinator:
             # Later launches keep the first one's choice, so that they measure the same thing.
             variants = [case.chosen] if self._launch else range(len(case.variants))
             firsts = {variant: max(self._sample(case, variant, 1)[0]) for variant in variants}
-            if self._launch:
-                continue
-            start = time.monotonic()
-            self._sample(case, 0, 1)
-            cost = time.monotonic() - start
-            case.per_turn = max(1, min(int(_TURN_SECONDS / cost), _MOST_SAMPLES_PER_TURN))
-            if len(variants) > 1:
-                case.chosen = self._fastest(case, passes=3 if cost < 0.2 else 1)
-            calls = case.measurement.calls_per_sample
-            # In a batch, the first call's excess is spread over all of them.
-            case.measurement.first_call_seconds = firsts[case.chosen] if calls == 1 else None
+            if not self._launch:
+                self._calibrate(case)
+                # In a batch, the first call's excess is spread over all of them.
+                if case.measurement.calls_per_sample == 1:
+                    case.measurement.first_call_seconds = firsts[case.chosen]
+            if self.schedule.warm_ups:
+                self._sample(case, case.chosen, self.schedule.warm_ups)
+
+    def _calibrate(self, case: Case) -> None:
+        start = time.monotonic()
+        self._sample(case, 0, 1)
+        cost = time.monotonic() - start
+        case.per_turn = max(1, min(int(_TURN_SECONDS / cost), _MOST_SAMPLES_PER_TURN))
+        if len(case.variants) > 1:
+            case.chosen = self._fastest(case, passes=3 if cost < 0.2 else 1)
 
     def _fastest(self, case: Case, passes: int) -> int:
         times: list[list[float]] = [[] for _ in case.variants]
@@ -216,3 +199,4 @@ class Coordinator:
             measurement.rank_samples[-1].append(samples)
             measurement.samples[-1].append([max(sample) for sample in samples])
             measurement.seconds = summarise(measurement.samples)
+            self.sampled(measurement, count)

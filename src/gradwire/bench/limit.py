@@ -1,11 +1,19 @@
-"""The limit inside a host: every rank reads and rewrites its bytes once, all at the same time."""
+"""The limit: the time that the hardware needs for the same bytes."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from gradwire.bench.timing import Call, Timed, Trial, time_trial
 from gradwire.comm.backends import core_missing
+from gradwire.comm.sockets import Sockets
+from gradwire.launch.rank import Rank
+from gradwire.plan.steps import cut
+
+# One stream cannot fill a fast link, and several only get in each other's way on a slow one.
+STREAMS = (1, 4)
 
 
 def _invert_in_torch(tensor: Tensor) -> None:
@@ -14,7 +22,10 @@ def _invert_in_torch(tensor: Tensor) -> None:
 
 
 def limit_kernels() -> list[Callable[[Tensor], None]]:
-    """Ways to invert a tensor's bits. Which is fastest depends on the machine and the size."""
+    """Inside a host: ways to read and rewrite a tensor once, by inverting its bits.
+
+    Which is fastest depends on the machine and the size.
+    """
     if core_missing():
         return [_invert_in_torch]
     from gradwire._core import REWRITE_KERNELS, rewrite
@@ -23,3 +34,51 @@ def limit_kernels() -> list[Callable[[Tensor], None]]:
         return lambda tensor: rewrite(kernel, tensor.data_ptr(), tensor.nbytes)
 
     return [*map(native, range(REWRITE_KERNELS)), _invert_in_torch]
+
+
+def sockets_of(rank: Rank) -> Sockets:
+    return rank.keep("sockets", lambda: Sockets(rank.group.within("sockets")))
+
+
+class Streaming(Trial):
+    """Plain bytes to one rank and from another, at the same time. Either may be None."""
+
+    def __init__(
+        self, rank: Rank, to: int | None, source: int | None, nbytes: int, streams: int, calls: int
+    ) -> None:
+        sockets = sockets_of(rank)
+        self.path = f"TCP, {streams} per pair"
+        self._calls = calls
+        self._threads = rank.keep("streams", lambda: ThreadPoolExecutor(2 * max(STREAMS)))
+        self._jobs = []
+        for stream in range(streams):
+            start, stop = cut(nbytes, streams, stream)
+            for move, peer in ((sockets.send, to), (sockets.receive, source)):
+                if peer is not None:
+                    sockets.to(peer, stream)
+                    self._jobs.append((move, peer, stop - start, stream))
+
+    def _transfer(self, _: None) -> None:
+        others = [self._threads.submit(*job) for job in self._jobs[1:]]
+        for move, *arguments in self._jobs[:1]:
+            move(*arguments)
+        for each in others:
+            each.result()
+
+    def calls(self) -> list[Call]:
+        return [(self._transfer, None)] * self._calls
+
+
+def sample_link_limit(
+    rank: Rank, nbytes: int, streams: int, calls: int, first: int, count: int
+) -> Timed:
+    """Between hosts: each passes `nbytes` to the next, all at the same time.
+
+    The chain is left open, so that two hosts show a link's best: one way, with nothing against it.
+    """
+    chain: list[int | None] = [None, *(host[0] for host in rank.hosts), None]
+    source = to = None
+    if rank.group.rank in chain:
+        place = chain.index(rank.group.rank)
+        source, to = chain[place - 1], chain[place + 1]
+    return time_trial(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)

@@ -1,23 +1,20 @@
 """Which backends take part in a run, on which pool, and why the others do not."""
 
+import os
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-import torch
-
-from gradwire.bench.coordinator import Source
+from gradwire.bench.cases import Source
 from gradwire.bench.timing import comm_of
 from gradwire.comm.backends import BACKENDS, why_unavailable
 from gradwire.errors import UnavailableError, UsageError
+from gradwire.launch.detect import detect
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import find_mpiexec
+from gradwire.launch.mpiworld import start_world
 from gradwire.launch.pool import Launch
 from gradwire.launch.rank import Rank
-from gradwire.system.cgroup import free_memory
-from gradwire.units import counted, format_size
-
-# What a process holds once it has imported torch, less what it shares with others.
-_PROCESS_BYTES = 150 * 10**6
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Entrant:
     backend: str
     source: Source
     # What tells it from other entrants with the same backend.
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,8 @@ class Lineup:
     skipped: dict[str, str]
 
     @property
-    def sources(self) -> set[Source]:
-        return {self.home, *(entrant.source for entrant in self.entrants)}
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys([self.home, *(entrant.source for entrant in self.entrants)]))
 
 
 def start_mpi(rank: Rank) -> None:
@@ -48,10 +45,12 @@ def start_mpi(rank: Rank) -> None:
         raise UnavailableError(f"{reason}; install an MPI, or gradwire's extra 'mpich'") from None
 
 
-def _mpi_entrants(launch: Launch, programs: list[str], named: bool) -> list[Entrant]:
+def _own_mpi_pools(launch: Launch, programs: list[str], named: bool) -> list[Entrant]:
     found = [find_mpiexec(program) for program in programs or ["mpiexec"]]
     if len({mpi.library for mpi in found}) < len(found):
         raise UsageError("--mpiexec names the same MPI twice; compare those in two runs")
+    if launch.emulated and any(mpi.is_open_mpi for mpi in found):
+        raise UnavailableError("Open MPI cannot be forced onto an emulated link; use MPICH")
     return [
         Entrant(
             "mpi",
@@ -66,31 +65,38 @@ def _mpi_entrants(launch: Launch, programs: list[str], named: bool) -> list[Entr
     ]
 
 
-def _check_gpus(ranks: int) -> None:
-    if (gpus := torch.cuda.device_count()) < ranks:
-        fix = f"use --ranks {gpus}" if gpus else "install a CUDA build of torch on a GPU machine"
-        raise UnavailableError(
-            f"--device cuda needs a GPU for each of {counted(ranks, 'rank')}, and torch sees "
-            f"{gpus}; {fix}, or use --device cpu"
-        )
+def _inherited_mpi(launch: Launch, home: Source) -> Entrant:
+    world = detect(os.environ)
+    if world is None or world.launcher == "torchrun":
+        raise UnavailableError(f"{launch.launcher}'s ranks cannot run MPI; start under mpirun")
+    if not launch.with_mpi:
+        raise UnavailableError("MPI was not started; name it with --backend, under srun with --mpi")
+    start_world(world, launch.timeout)
+    from gradwire.comm.mpi import library
+
+    return Entrant("mpi", home, {"library": library()})
 
 
-def line_up(launch: Launch, backends: list[str], mpiexecs: list[str]) -> Lineup:
+def line_up(launch: Launch, home: Source, backends: list[str], mpiexecs: list[str]) -> Lineup:
     """With no `backends`, all that can run do. One that is named must be able to."""
-    if launch.device == "cuda":
-        _check_gpus(launch.ranks)
     if mpiexecs and backends and "mpi" not in backends:
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
-    lineup = Lineup(Source(partial(LocalPool, launch)), [], {})
+    if mpiexecs and launch.launcher != "local":
+        raise UsageError(f"--mpiexec has no effect under {launch.launcher}; leave it out")
+    lineup = Lineup(home, [], {})
     for backend in backends or BACKENDS:
         named = bool(backends) or (backend == "mpi" and bool(mpiexecs))
         try:
-            if reason := why_unavailable(backend, launch.device):
+            # A Ray cluster's GPUs need not be on the machine that drives it.
+            elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
+            if not elsewhere and (reason := why_unavailable(backend, launch.device)):
                 raise UnavailableError(reason)
-            if backend == "mpi":
-                lineup.entrants.extend(_mpi_entrants(launch, mpiexecs, named))
+            if backend != "mpi":
+                lineup.entrants.append(Entrant(backend, home))
+            elif launch.launcher == "local":
+                lineup.entrants.extend(_own_mpi_pools(launch, mpiexecs, named))
             else:
-                lineup.entrants.append(Entrant(backend, lineup.home))
+                lineup.entrants.append(_inherited_mpi(launch, home))
         except UnavailableError as error:
             if named:
                 raise UnavailableError(f"cannot run {backend}: {error}") from None
@@ -98,22 +104,3 @@ def line_up(launch: Launch, backends: list[str], mpiexecs: list[str]) -> Lineup:
     if not lineup.entrants:
         raise UnavailableError(f"no backend can run; gloo: {lineup.skipped['gloo']}")
     return lineup
-
-
-def check_memory(launch: Launch, lineup: Lineup, size: int, copies: int) -> None:
-    """Refuses a run in which each rank would hold `copies` of `size` bytes, over all pools."""
-    needed = launch.ranks * len(lineup.sources) * _PROCESS_BYTES
-    checks = [("memory", needed + launch.ranks * copies * size, free_memory())]
-    if launch.device == "cuda":
-        gpus = map(torch.cuda.get_device_properties, range(launch.ranks))
-        checks = [
-            ("memory", needed, free_memory()),
-            ("each GPU", copies * size, min(gpu.total_memory for gpu in gpus)),
-        ]
-    for where, needed, free in checks:
-        if needed > free:
-            raise UsageError(
-                f"{format_size(size)} on {counted(launch.ranks, 'rank')} needs about "
-                f"{format_size(needed)} of {where}, which has {format_size(free)} free; "
-                "use a smaller size or --dtype, fewer --ranks, or one --backend"
-            )

@@ -4,6 +4,7 @@ Values depend on rank, position and sample, so a swapped chunk, a missing rank o
 call gives another sum.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -46,13 +47,32 @@ class Pattern:
 
     @classmethod
     def of_ranks(
-        cls, which: list[int], ranks: int, dtype: torch.dtype, device: torch.device
+        cls,
+        which: list[int],
+        ranks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        exact_in: torch.dtype | None = None,
     ) -> "Pattern":
         """The sum of the values of the ranks in `which`, out of `ranks`."""
         total = torch.zeros(_PERIOD, dtype=torch.int64)
         for rank in which:
-            total += _values(rank, ranks, dtype)
+            total += _values(rank, ranks, exact_in or dtype)
         return cls(total.to(device, dtype))
+
+    @classmethod
+    def of_noise(cls, which: list[int], dtype: torch.dtype, device: torch.device) -> "Pattern":
+        """The sum in float64 of those ranks' standard normal values, each as `dtype` holds it."""
+        draws = (np.random.default_rng(rank).standard_normal(_PERIOD) for rank in which)
+        total = sum(torch.from_numpy(draw).to(dtype).double() for draw in draws)
+        return cls(torch.as_tensor(total, device=device))
+
+    def relative_error(self, tensors: list[Tensor], sample: int) -> float:
+        error = size = 0.0
+        for _, rows, row in self._pairs(tensors, sample):
+            error += sum(float((some - row).square().sum()) for some in rows.split(8))
+            size += len(rows) * float(row.square().sum())
+        return math.sqrt(error / size)
 
     def inverted(self) -> "Pattern":
         period = self._twice[:_PERIOD]

@@ -5,6 +5,7 @@ import gc
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import torch
@@ -12,7 +13,12 @@ import torch
 from gradwire.comm.backends import connect
 from gradwire.comm.base import Comm
 from gradwire.errors import UnavailableError
+from gradwire.launch.emulation import INTERFACE
 from gradwire.launch.rank import Rank
+from gradwire.system.network import bytes_sent
+
+# A function and its argument: a closure around them would add to a short call's time.
+Call = tuple[Callable[[Any], object], Any]
 
 
 class Trial(ABC):
@@ -22,16 +28,15 @@ class Trial(ABC):
     path: str
 
     @abstractmethod
-    def prepare(self, sample: int) -> None:
-        """Rewrites the inputs."""
-
-    @abstractmethod
-    def calls(self) -> list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]:
+    def calls(self) -> list[Call]:
         """What one sample times, in order."""
 
-    @abstractmethod
+    def prepare(self, sample: int) -> None:  # noqa: B027
+        """Rewrites the inputs, if there are any."""
+
     def fault(self, sample: int) -> str | None:
         """What is wrong with the outputs, if anything."""
+        return None
 
 
 class Timed(msgspec.Struct):
@@ -40,11 +45,30 @@ class Timed(msgspec.Struct):
     seconds: list[float]
     fault: str | None
     path: str
+    # What an emulated host's link sent meanwhile, from the first rank of each.
+    link_bytes: int = 0
 
 
-def comm_of(rank: Rank, backend: str, variant: int = 0) -> Comm:
-    name = f"{backend}.{variant}"
-    return rank.keep(name, lambda: connect(backend, rank.group.within(name), variant))
+def comm_of(rank: Rank, backend: str, variant: int = 0, own_host: bool = False) -> Comm:
+    name = f"{backend}.{variant}.{own_host}"
+
+    def make() -> Comm:
+        group = rank.group.within(name)
+        if own_host:
+            group = group.subset(next(host for host in rank.hosts if group.rank in host))
+        return connect(backend, group, variant)
+
+    return rank.keep(name, make)
+
+
+def settle(rank: Rank) -> None:
+    if rank.group.device.type == "cuda":
+        torch.cuda.synchronize(rank.group.device)
+
+
+def _link_counter(rank: Rank) -> int:
+    counts = rank.emulated_host is not None and any(h[0] == rank.group.rank for h in rank.hosts)
+    return bytes_sent(INTERFACE) if counts else 0
 
 
 def common_barrier(rank: Rank) -> Callable[[], None]:
@@ -60,14 +84,13 @@ def common_barrier(rank: Rank) -> Callable[[], None]:
 def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
     """Takes the samples numbered from `first`. All ranks go on after a fault, to stay in step."""
     align = common_barrier(rank)
-    device = rank.group.device
-    settle = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else None
+    on_gpu = rank.group.device.type == "cuda"
     calls, clock = trial.calls(), time.perf_counter_ns
     timed = Timed([], None, trial.path)
+    sent = _link_counter(rank)
     for sample in range(first, first + count):
         trial.prepare(sample)
-        if settle:
-            settle()
+        settle(rank)
         gc.disable()
         try:
             align()
@@ -75,8 +98,8 @@ def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
             start = clock()
             for function, argument in calls:
                 function(argument)
-            if settle:
-                settle()
+            if on_gpu:
+                settle(rank)
             end = clock()
         finally:
             gc.enable()
@@ -84,4 +107,5 @@ def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
         timed.seconds.append(max(end - start, 1) / 1e9)
         timed.fault = timed.fault or trial.fault(sample)
         rank.beat()
+    timed.link_bytes = _link_counter(rank) - sent
     return timed

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradwire.errors import UsageError
 from gradwire.models.resolve import load_shapes
-from gradwire.plan.buckets import assign_buckets
+from gradwire.plan.buckets import Packing, Piece
 from gradwire.units import DTYPE_BYTES, parse_dtype
 
 
@@ -18,6 +18,9 @@ class Workload:
     settings: dict[str, Any] = field(default_factory=dict)
     # For the result's `workload`.
     facts: dict[str, Any] = field(default_factory=dict)
+    # For a model: its tensors, and what each call of its one operation holds.
+    tensors: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    buckets: list[list[Piece]] = field(default_factory=list)
 
     def bytes_of(self, operation: tuple[int, ...]) -> int:
         return sum(operation) * DTYPE_BYTES[self.dtype]
@@ -35,17 +38,21 @@ def sizes_workload(sizes: list[int], dtype: str | None) -> Workload:
     return Workload(dtype, [(size // width,) for size in sizes])
 
 
-def model_workload(model: str, dtype: str | None, bucket_bytes: int | None) -> Workload:
+def model_workload(model: str, dtype: str | None, packing: Packing) -> Workload:
     shapes = load_shapes(model)
     dtype = dtype or parse_dtype(shapes.dtype or "float32")
     width = DTYPE_BYTES[dtype]
+    tensors = [(name, shape) for name, shape in shapes.tensors.items() if all(shape)]
     counts = [count for count in shapes.counts if count]
-    buckets = assign_buckets([count * width for count in counts], bucket_bytes)
-    operation = tuple(sum(counts[index] for index in bucket) for bucket in buckets)
+    if (packing.packs or 0) > sum(counts):
+        raise UsageError(f"{model} has only {sum(counts)} elements; repack it into fewer packs")
+    buckets = packing.apply(counts, width)
+    operation = tuple(sum(piece.stop - piece.start for piece in bucket) for bucket in buckets)
     facts = {
         "parameters": sum(counts),
         "tensors": len(counts),
         "bucket_bytes": [count * width for count in operation],
         "notes": list(shapes.notes),
     }
-    return Workload(dtype, [operation], {"model": model, "bucket_bytes": bucket_bytes}, facts)
+    settings = {"model": model, **packing.settings()}
+    return Workload(dtype, [operation], settings, facts, tensors, buckets)

@@ -1,14 +1,37 @@
 """`gradwire allreduce`."""
 
 import time
-from pathlib import Path
+from functools import partial
 
 from gradwire.cli import flags
+from gradwire.cli.starting import RankFlags, site_for
 from gradwire.errors import UsageError
-from gradwire.system.imports import for_good
+from gradwire.plan.buckets import Packing
+from gradwire.plan.spec import parse_spec
 from gradwire.units import parse_dtype, parse_duration, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
+
+
+def _packing(
+    model: str | None, bucket: str | None, packs: int, small: str | None, group: int | None
+) -> Packing:
+    bucket_bytes = flags.optional("--bucket-bytes", bucket, parse_size)
+    # As in the old script, 0 switches these off.
+    small_bytes = flags.optional("--agg-small-grads-max-bytes", small, parse_size) or None
+    chosen = {
+        "--bucket-bytes": bucket_bytes,
+        "--gradient-repacking": packs or None,
+        "--agg-small-grads-max-bytes": small_bytes,
+    }
+    given = [flag for flag, value in chosen.items() if value is not None]
+    if given and model is None:
+        raise UsageError(f"{given[0]} groups a model's tensors; give --model too")
+    if len(given) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} both choose the buckets; give one of them")
+    if group and small is None:
+        raise UsageError("--agg-small-grads-max-group needs --agg-small-grads-max-bytes; add it")
+    return Packing(bucket_bytes, packs or None, small_bytes, group or Packing.small_group)
 
 
 def allreduce(
@@ -17,58 +40,96 @@ def allreduce(
     dtype: flags.Dtype = None,
     bucket_bytes: flags.BucketBytes = None,
     backend: flags.Backends = None,
+    algorithm: flags.Algorithms = "native",
+    wire_dtype: flags.WireDtypes = None,
     mpiexec: flags.Mpiexecs = None,
-    ranks: flags.Ranks = 2,
+    ranks: flags.Ranks = None,
     threads: flags.Threads = None,
     device: flags.Device = flags.DeviceKind.cpu,
+    launcher: flags.Launcher = None,
+    ray_address: flags.RayAddress = None,
+    emulate_hosts: flags.EmulateHosts = None,
+    link: flags.Link = None,
     budget: flags.Budget = None,
     iters: flags.Iters = None,
     launches: flags.Launches = 1,
     timeout: flags.Timeout = "120s",
     out: flags.Out = None,
+    trace_file: flags.TraceFile = None,
+    graph_file: flags.GraphFile = None,
     verbose: flags.Verbose = False,
+    iters_per_step: flags.OldCount = None,
+    num_warmup_batches: flags.OldNumber = 0,
+    display_every: flags.OldCount = None,
+    gradient_repacking: flags.OldNumber = 0,
+    agg_small_grads_max_bytes: flags.OldSize = None,
+    agg_small_grads_max_group: flags.OldCount = None,
 ) -> int:
-    """Time the all-reduce of a model's gradients, or of plain sizes, on every backend."""
+    """Time the all-reduce of a model's gradients, or of plain sizes."""
     started = time.monotonic()
     if model is not None and sizes is not None:
         raise UsageError("--model and --sizes both choose the tensors; give one of them")
-    if model is None and bucket_bytes is not None:
-        raise UsageError("--bucket-bytes groups a model's tensors; give --model too")
     if budget is not None and iters is not None:
         raise UsageError("--iters runs exactly, so --budget would do nothing; give one of them")
+    packing = _packing(
+        model,
+        bucket_bytes,
+        gradient_repacking,
+        agg_small_grads_max_bytes,
+        agg_small_grads_max_group,
+    )
     size_list = flags.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
     dtype = flags.optional("--dtype", dtype, parse_dtype)
-    bucket = flags.optional("--bucket-bytes", bucket_bytes, parse_size)
+    wires = [
+        None if text == "none" else flags.parsed("--wire-dtype", text, parse_dtype)
+        for text in flags.listed("--wire-dtype", wire_dtype) or ["none"]
+    ]
     seconds = flags.optional("--budget", budget, parse_duration)
-    longest_wait = flags.parsed("--timeout", timeout, parse_duration)
     backends, mpiexecs = flags.listed("--backend", backend), flags.listed("--mpiexec", mpiexec)
-
-    from gradwire.results.files import check_writable
-
-    if out:
-        out = out.expanduser()
-        check_writable(out, "--out")
-        if model and out.resolve() in (Path(model).resolve(), Path(model.split(":")[0]).resolve()):
-            raise UsageError(f"--out {out} would replace the model's file; name another")
-
-    with for_good():  # only now, since these load torch
-        from gradwire.bench.allreduce import plan_cases
-        from gradwire.bench.coordinator import Schedule
+    given = RankFlags(
+        ranks=ranks,
+        threads=threads,
+        device=device,
+        launcher=launcher,
+        ray_address=ray_address,
+        emulate_hosts=emulate_hosts,
+        link=link,
+        timeout=timeout,
+        verbose=verbose,
+        launches=launches,
+    )
+    with site_for(given, backends) as site:
+        from gradwire.bench.allreduce import AllReduce
+        from gradwire.bench.cases import Schedule
+        from gradwire.bench.graph import describe_graph
         from gradwire.bench.lineup import line_up
         from gradwire.bench.workload import model_workload, sizes_workload
-        from gradwire.cli.running import run_and_show
-        from gradwire.launch.pool import Launch
-        from gradwire.results.schema import Result
+        from gradwire.cli.outputs import checked_outputs
+        from gradwire.cli.running import new_result, run_and_show
+        from gradwire.report.trace import Track, chrome_trace
+        from gradwire.results.files import save_json
 
-    launch = Launch(
-        ranks=ranks, timeout=longest_wait, device=device.value, threads=threads, verbose=verbose
-    )
-    lineup = line_up(launch, backends, mpiexecs)
-    if model is None:
-        workload = sizes_workload(size_list, dtype)
-    else:
-        workload = model_workload(model, dtype, bucket)
-    cases, measurements = plan_cases(workload, launch, lineup)
-    schedule = Schedule.of(started, seconds, iters, launches, len(workload.operations))
-    result = Result(complete=False, workload=workload.facts, measurements=measurements)
-    return run_and_show(result, cases, schedule, out)
+        launch = site.launch
+        out, trace_file, graph_file = checked_outputs(
+            {"--out": out, "--trace-file": trace_file, "--graph-file": graph_file}, model
+        )
+        texts = flags.listed("--algorithm", algorithm)
+        parse = partial(parse_spec, ranks=launch.ranks)
+        specs = list(dict.fromkeys(flags.parsed("--algorithm", text, parse) for text in texts))
+        lineup = line_up(launch, site.home, backends, mpiexecs)
+        if model is None:
+            workload = sizes_workload(size_list, dtype)
+        else:
+            workload = model_workload(model, dtype, packing)
+        tracks: list[Track] | None = [] if trace_file else None
+        bench = AllReduce(workload, launch, lineup, specs, wires, site.link, iters_per_step, tracks)
+        if graph_file:
+            save_json(describe_graph(workload, specs, launch.ranks), graph_file)
+
+        groups = len(workload.operations) * len(specs) * len(wires)
+        schedule = Schedule.of(started, seconds, iters, launches, groups, num_warmup_batches)
+        result = new_result(site, workload.facts)
+        status = run_and_show(result, lineup.sources, bench.plan, schedule, out, display_every)
+        if trace_file and tracks:
+            save_json(chrome_trace(tracks), trace_file)
+        return status

@@ -17,6 +17,11 @@ class DeviceKind(StrEnum):
     cuda = "cuda"
 
 
+class LauncherKind(StrEnum):
+    local = "local"
+    ray = "ray"
+
+
 Model = Annotated[
     str | None,
     Option(
@@ -46,7 +51,39 @@ Mpiexecs = Annotated[
     str | None,
     Option(metavar="LIST", help="The mpiexec of each MPI to run.  [default: the first found]"),
 ]
-Ranks = Annotated[int, Option(min=1, metavar="N", help="How many ranks.")]
+Algorithms = Annotated[
+    str,
+    Option(
+        metavar="LIST",
+        help="Any of native, ring, halving, ps, simple, native/ring, native/halving, native/ps, "
+        "ps/ps, hierarchical, or a spec by length such as ps#1:2k:ring.",
+    ),
+]
+WireDtypes = Annotated[
+    str | None,
+    Option(metavar="LIST", help="Send as float16 or bfloat16; add none to compare."),
+]
+Ranks = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="How many ranks.  [default: 2, or all of the launcher's]"),
+]
+Launcher = Annotated[
+    LauncherKind | None,
+    Option(help="What starts the ranks. torchrun, mpirun and srun are detected."),
+]
+RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Ray cluster.")]
+EmulateHosts = Annotated[
+    str | None,
+    Option(metavar="N", help="Spread the ranks over N emulated hosts, or as in 3,1."),
+]
+Link = Annotated[
+    str | None,
+    Option(
+        metavar="RATE",
+        help="A host's rate in one direction, such as 10gbit. It shapes emulated links, "
+        "where a list gives each host its own; a real link is judged by it.",
+    ),
+]
 Threads = Annotated[
     int | None,
     Option(min=1, max=4096, metavar="N", help="Threads per rank.  [default: its share of cores]"),
@@ -66,7 +103,20 @@ Out = Annotated[
     Path | None,
     Option(metavar="FILE.json", readable=False, help="Write the result, with every sample."),
 ]
+TraceFile = Annotated[
+    Path | None,
+    Option(metavar="FILE.json", readable=False, help="Write one step as a Chrome trace."),
+]
+GraphFile = Annotated[
+    Path | None,
+    Option(metavar="FILE.json", readable=False, help="Write the buckets and their algorithms."),
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")]
+
+# For flags of the old scripts, which stay out of --help.
+OldCount = Annotated[int | None, Option(min=1, max=10**5, hidden=True)]
+OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
+OldSize = Annotated[str | None, Option(hidden=True)]
 
 
 def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:

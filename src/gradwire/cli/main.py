@@ -1,15 +1,23 @@
 """The `gradwire` command. Errors are printed here, and nowhere else."""
 
+import contextlib
 import io
+import os
 import signal
 import sys
+import time
 import warnings
-from typing import Annotated, NoReturn
+from collections.abc import Callable
 
 import typer
 
 from gradwire.cli.allreduce import allreduce
+from gradwire.cli.doctor import doctor
+from gradwire.cli.legacy import translate
 from gradwire.errors import GradwireError, UnavailableError, UsageError
+from gradwire.launch.detect import detect
+
+_RANK_0_GOES_FIRST_SECONDS = 5
 
 # Plain help: formatting it with Rich would double the time that it takes.
 app = typer.Typer(
@@ -18,24 +26,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(allreduce)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"gradwire {version('gradwire')}")
-        raise typer.Exit
+app.command()(doctor)
 
 
 @app.callback()
-def _gradwire(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Measure, explain and cut the cost of communication in data-parallel training."""
+def _gradwire() -> None:
+    """Measure, explain and cut the cost of communication in data-parallel training.
+
+    --version shows the version.
+    """
 
 
 def _dashed(argument: str) -> str:
@@ -44,9 +43,32 @@ def _dashed(argument: str) -> str:
     return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
 
 
-def _stop(status: int, message: str) -> NoReturn:
-    print(f"gradwire: {message}", file=sys.stderr)
-    sys.exit(status)
+def _say(message: str) -> None:
+    print(f"gradwire: {message}", file=sys.stderr, flush=True)
+
+
+def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str | None]:
+    """The exit status, and the error if there was one."""
+    try:
+        # Not an option of the app: reading one makes Typer load pydantic, even for --help.
+        if arguments == ["--version"]:
+            from importlib.metadata import version
+
+            print(f"gradwire {version('gradwire')}")
+            return 0, None
+        if arguments[0] == "allreduce":
+            arguments = [arguments[0], *translate(arguments[1:], notify)]
+        status = typer.main.get_command(app).main(arguments, "gradwire", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except typer.TyperException as error:
+        message = getattr(error, "format_message", error.__str__)()
+        return 2, f"{message.rstrip('.')}; see --help"
+    except (UsageError, UnavailableError) as error:
+        return 2, " ".join(str(error).splitlines())
+    except GradwireError as error:
+        return 1, str(error)
+    return status or 0, "interrupted" if status == 130 else None
 
 
 def main() -> None:
@@ -55,18 +77,21 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"gradwire: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file must not end a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
+    world = None
+    with contextlib.suppress(UsageError):  # the command itself reports that
+        world = detect(os.environ)
+    follower = world is not None and world.rank > 0
     arguments = [_dashed(argument) for argument in sys.argv[1:]] or ["--help"]
-    try:
-        status = typer.main.get_command(app).main(arguments, "gradwire", standalone_mode=False)
-    except (KeyboardInterrupt, typer.Abort):
-        status = 130
-    except typer.TyperException as error:
-        message = getattr(error, "format_message", error.__str__)()
-        _stop(2, f"{message.rstrip('.')}; see --help")
-    except (UsageError, UnavailableError) as error:
-        _stop(2, " ".join(str(error).splitlines()))
-    except GradwireError as error:
-        _stop(1, str(error))
-    if status == 130:
-        _stop(130, "interrupted")
+    status, error = _run(arguments, (lambda _: None) if follower else _say)
+    if error and world and follower:
+        # Rank 0 most likely has the same error, and on its exit the launcher ends the rest.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(_RANK_0_GOES_FIRST_SECONDS)
+        error = f"rank {world.rank}: {error}"
+    if error:
+        _say(error)
+    if error and world:
+        # A thread may be stuck in a collective, and MPI would wait for the others at exit.
+        sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)

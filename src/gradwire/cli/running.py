@@ -1,19 +1,28 @@
 """Running a benchmark from the command line: the progress bar, the file and the table."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 from rich.text import Text
 
-from gradwire.bench.coordinator import Case, Coordinator, Schedule
+from gradwire.analysis.standings import name_of
+from gradwire.bench.cases import Case, Schedule, Source
+from gradwire.bench.coordinator import Coordinator
+from gradwire.cli.starting import Site
 from gradwire.errors import GradwireError
+from gradwire.launch.layout import Layout
 from gradwire.report.terminal import render
-from gradwire.results.files import save_result
-from gradwire.results.schema import Result
+from gradwire.results.files import save_json
+from gradwire.results.schema import Measurement, Result
 from gradwire.system.machine import describe_machine
+from gradwire.units import format_seconds
 
 
 class _Saver:
@@ -27,56 +36,74 @@ class _Saver:
         try:
             self.error = None
             if self._path:
-                save_result(result, self._path)
+                save_json(result, self._path)
         except GradwireError as error:
             self.error = error
 
 
-def _reporter(bar: Progress) -> Callable[[str, float], None]:
-    task = bar.add_task("", total=1)
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Gives a function that takes what is going on, and how much of the run is done."""
+    console = Console(stderr=True)
     last = ""
 
-    def report(doing: str, done: float) -> None:
+    def log(doing: str, _: float) -> None:
         nonlocal last
-        if bar.console.is_terminal:
-            bar.update(task, description=doing, completed=done, refresh=True)
-        elif (stage := doing.partition(",")[0]) != last:  # a log gets one line per stage
+        if (stage := doing.partition(",")[0]) != last:
             last = stage
-            bar.console.print(f"gradwire: {stage}", highlight=False)
+            print(f"gradwire: {stage}", file=sys.stderr)
 
-    return report
-
-
-def show(result: Result) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:  # a file or a pipe has no edge to wrap at
-        console.width = 200
-    for part in render(result):
-        console.print(part, soft_wrap=not console.is_terminal and isinstance(part, Text))
-
-
-def run_and_show(result: Result, cases: list[Case], schedule: Schedule, out: Path | None) -> int:
-    """Returns the exit status."""
-    started = datetime.now(UTC).isoformat(timespec="seconds")
-    result.environment |= {"started": started, **describe_machine()}
-    save = _Saver(out)
-    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield log
+        return
+    columns = TextColumn("{task.description:<22}"), BarColumn(), TimeElapsedColumn()
     # Redrawn between turns only: a thread of its own would take a core from the ranks.
-    bar = Progress(
-        TextColumn("{task.description:<22}"),
-        BarColumn(),
-        TimeElapsedColumn(),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
+
+
+def show(parts: list[Text | Table]) -> None:
+    # A table is never squeezed to fit the terminal: a number cut short is another number.
+    console = Console(highlight=False, width=10_000)
+    for part in parts:
+        console.print(part)
+
+
+def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    environment = {"started": started, **describe_machine(), **site.for_result()}
+    return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
+
+
+def _step_printer(every: int | None) -> Callable[[Measurement, int], None]:
+    def print_steps(measurement: Measurement, fresh: int) -> None:
+        times = [time for turn in measurement.samples[-1] for time in turn] if every else []
+        for number, time in list(enumerate(times, start=1))[-fresh:]:
+            if every and number % every == 0:
+                step = format_seconds(time * measurement.settings.get("iters_per_step", 1))
+                print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
+
+    return print_steps
+
+
+def run_and_show(
+    result: Result,
+    sources: list[Source],
+    plan: Callable[[Layout], list[Case]],
+    schedule: Schedule,
+    out: Path | None,
+    display_every: int | None,
+) -> int:
+    """Returns the exit status."""
+    save = _Saver(out)
     try:
-        with bar:
-            Coordinator(result, cases, schedule, save, _reporter(bar)).run()
+        with progress_bar() as progress:
+            sampled = _step_printer(display_every)
+            Coordinator(result, sources, plan, schedule, save, progress, sampled).run()
     finally:
-        if result.complete or any(each.seconds for each in result.measurements):
-            show(result)
+        if result.complete or any(each.samples and each.seconds for each in result.measurements):
+            show(render(result))
     if save.error:
         raise save.error
     return int(any(each.status == "failed" for each in result.measurements))

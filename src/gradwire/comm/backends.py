@@ -11,6 +11,7 @@ import torch.distributed as dist
 from gradwire.comm.base import Comm, Group
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.nccl import Nccl
+from gradwire.comm.spanning import Spanning
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.system.cgroup import read
 
@@ -37,10 +38,7 @@ def _gradwire(group: Group) -> Comm:
     from gradwire.comm.engine import join_host
 
     engine, hosts = join_host(group)
-    if len(hosts) > 1:
-        engine.close()
-        raise UnavailableError(f"the ranks are on {len(hosts)} hosts; use gloo")
-    return engine
+    return engine if len(hosts) == 1 else Spanning(group, engine, hosts)
 
 
 def _mpi(group: Group) -> Comm:

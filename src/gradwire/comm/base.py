@@ -1,8 +1,9 @@
 """The interface that every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self, get_args
 
 import torch
@@ -27,11 +28,21 @@ class Group:
     store: Store
     timeout: float
     device: torch.device
+    # Where this rank can be reached, and the interfaces if the user named them.
+    address: str = "127.0.0.1"
+    interfaces: tuple[str, ...] = ()
+    # Each rank's number among all that the launcher started, if this is not all of them.
+    members: tuple[int, ...] | None = None
 
     def within(self, name: str) -> "Group":
         """The same ranks, with keys of their own."""
-        store = PrefixStore(name, self.store)
-        return Group(self.rank, self.size, store, self.timeout, self.device)
+        return replace(self, store=PrefixStore(name, self.store))
+
+    def subset(self, ranks: list[int]) -> "Group":
+        """Some of the ranks, this one among them, numbered from 0."""
+        members = tuple((self.members or range(self.size))[rank] for rank in ranks)
+        own = self.within(f"{len(ranks)} from {ranks[0]}")
+        return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
 
 
 class Handle(Protocol):
@@ -51,7 +62,7 @@ class Then:
         self.finish()
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def packed(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return tensor
     if tensor.layout != torch.strided:
@@ -59,9 +70,19 @@ def _packed(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous()
 
 
-def _unpack(tensor: Tensor, packed: Tensor) -> None:
-    if packed is not tensor:
-        tensor.detach().copy_(packed)
+def unpack(tensor: Tensor, dense: Tensor) -> None:
+    if dense is not tensor:
+        tensor.detach().copy_(dense)
+
+
+def flat_view(tensor: Tensor) -> Tensor:
+    """Of a contiguous tensor. Not view(-1), which keeps the stride of a lone element."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def check_op(op: str) -> None:
+    if op not in OPS:
+        raise UsageError(f"{op!r} is not a reduction; use {', '.join(OPS)}")
 
 
 class Comm(ABC):
@@ -74,6 +95,7 @@ class Comm(ABC):
     def __init__(self, group: Group) -> None:
         self.rank, self.size = group.rank, group.size
         self.timeout, self.device = group.timeout, group.device
+        self._scratch: dict[object, Tensor] = {}
 
     @abstractmethod
     def path(self, dtype: torch.dtype) -> str:
@@ -91,46 +113,69 @@ class Comm(ABC):
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
         """In place. An average of integers is rounded toward zero."""
-        if op not in OPS:
-            raise _unknown(op)
+        check_op(op)
         if tensor.is_contiguous():  # the usual case, where every call made shows in the latency
             self._all_reduce(tensor, op)
             return
-        packed = _packed(tensor)
-        self._all_reduce(packed, op)
-        _unpack(tensor, packed)
+        dense = packed(tensor)
+        self._all_reduce(dense, op)
+        unpack(tensor, dense)
+
+    def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
+        """All-reduce of a flat tensor that travels as `wire`. It does not average."""
+        with self.on_the_wire(flat, wire) as carried:
+            self._all_reduce(carried, op)
+
+    @contextmanager
+    def on_the_wire(self, flat: Tensor, wire: torch.dtype | None) -> Iterator[Tensor]:
+        carried = self.scratch("wire", len(flat), wire).copy_(flat) if wire else flat
+        yield carried
+        flat.copy_(carried)
+
+    def scratch(self, use: object, count: int, dtype: torch.dtype) -> Tensor:
+        """Kept between calls, since fresh memory costs a page fault for every 4 KiB."""
+        nbytes = count * dtype.itemsize
+        if use not in self._scratch or len(self._scratch[use]) < nbytes:
+            self._scratch[use] = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
+        return self._scratch[use][:nbytes].view(dtype)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._check_rank(root)
-        packed = _packed(tensor)
-        self._broadcast(packed, root)
+        dense = packed(tensor)
+        self._broadcast(dense, root)
         if self.rank != root:
-            _unpack(tensor, packed)
+            unpack(tensor, dense)
 
     def reduce_scatter(self, share: Tensor, whole: Tensor, op: Op = "sum") -> None:
         """Rank r's `share` becomes the r-th equal part of the reduced `whole`."""
-        if op not in OPS:
-            raise _unknown(op)
+        check_op(op)
         self._check_share(share, whole)
-        packed = _packed(share)
-        self._reduce_scatter(packed, _packed(whole), op)
-        _unpack(share, packed)
+        dense = packed(share)
+        self._reduce_scatter(dense, packed(whole), op)
+        unpack(share, dense)
 
     def all_gather(self, whole: Tensor, share: Tensor) -> None:
         self._check_share(share, whole)
-        packed = _packed(whole)
-        self._all_gather(packed, _packed(share))
-        _unpack(whole, packed)
+        dense = packed(whole)
+        self._all_gather(dense, packed(share))
+        unpack(whole, dense)
 
     def isend(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         self._check_address(peer, tag)
-        return self._isend(_packed(tensor), peer, tag)
+        return self._isend(packed(tensor), peer, tag)
 
     def irecv(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         self._check_address(peer, tag)
-        packed = _packed(tensor)
-        handle = self._irecv(packed, peer, tag)
-        return handle if packed is tensor else Then(handle, lambda: _unpack(tensor, packed))
+        dense = packed(tensor)
+        handle = self._irecv(dense, peer, tag)
+        return handle if dense is tensor else Then(handle, lambda: unpack(tensor, dense))
+
+    def exchange(
+        self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int
+    ) -> list[Handle]:
+        """Starts messages that must all be free to move at once. Each is a tensor and a peer."""
+        handles = [self.irecv(tensor, peer, tag) for tensor, peer in receives]
+        return handles + [self.isend(tensor, peer, tag) for tensor, peer in sends]
 
     @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: Op) -> None: ...
@@ -173,7 +218,3 @@ class Comm(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _unknown(op: str) -> UsageError:
-    return UsageError(f"{op!r} is not a reduction; use {', '.join(OPS)}")

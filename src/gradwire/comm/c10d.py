@@ -30,7 +30,7 @@ def _translated(what: str, error: RuntimeError) -> GradwireError:
 
 
 @dataclass
-class _Transfer:
+class Transfer:
     work: dist.Work | None
     what: str
     timeout: float
@@ -83,7 +83,7 @@ class TorchComm(LibraryComm):
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:
             raise _translated(what, error) from None
-        return _Transfer(work, what, self.timeout)
+        return Transfer(work, what, self.timeout)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._run("allreduce", [tensor], self._options[op])

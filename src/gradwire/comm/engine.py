@@ -139,11 +139,8 @@ def join_host(
     fds: list[int] = []
     cores: list[_core.Group] = []
     with Meeting(group) as meeting:
-        leaders = meeting.exchange(meeting.first_neighbour(), int)
-        hosts: dict[int, list[int]] = {}
-        for rank, leader in enumerate(leaders):
-            hosts.setdefault(leader, []).append(rank)
-        members = hosts[leaders[group.rank]]
+        hosts = meeting.hosts()
+        members = next(host for host in hosts if group.rank in host)
 
         def offer() -> None:
             if group.rank == members[0]:
@@ -158,7 +155,7 @@ def join_host(
         try:
             _together(meeting, offer)
             _together(meeting, attach)
-            return Engine(group, cores[0], members), list(hosts.values())
+            return Engine(group, cores[0], members), hosts
         finally:
             cores.clear()
             for fd in fds:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradwire.comm.base import Group, Handle, Then
 from gradwire.comm.c10d import TorchComm
+from gradwire.system.network import addresses
 
 
 class Gloo(TorchComm):
@@ -16,21 +17,22 @@ class Gloo(TorchComm):
 
     def __init__(self, group: Group, connections: int = 1) -> None:
         gloo: Any = dist.ProcessGroupGloo
+        named = [{"interface": interface} for interface in group.interfaces]
+        places = (named or [{"hostname": group.address}]) * connections
 
         def connect() -> Any:
             options = gloo._Options()
-            options._devices = [
-                gloo.create_device(hostname="127.0.0.1") for _ in range(connections)
-            ]
-            options._threads = 2 * connections  # as torch sets it
+            options._devices = [gloo.create_device(**place) for place in places]
+            options._threads = 2 * len(places)  # as torch sets it
             options._timeout = timedelta(seconds=group.timeout)
             return gloo(group.store, group.rank, group.size, options)
 
         super().__init__(group, connect)
-        self._connections = connections
+        interfaces = ",".join(group.interfaces) or addresses().get(group.address, group.address)
+        self._path = f"TCP on {interfaces}, {len(places)} per pair"
 
     def path(self, dtype: torch.dtype) -> str:
-        return f"TCP on loopback, {self._connections} per pair{self._widening(dtype)}"
+        return self._path + self._widening(dtype)
 
     def barrier(self) -> None:
         self._run("barrier")

@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op
+from gradwire.comm.base import Comm, Op, flat_view
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -18,8 +18,7 @@ def divide_(total: Tensor, count: int) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    # Not view(-1): a one-element tensor counts as contiguous whatever its stride.
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return flat_view(tensor).view(torch.uint8)
 
 
 class LibraryComm(Comm):

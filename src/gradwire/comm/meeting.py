@@ -11,18 +11,16 @@ import os
 import secrets
 import socket
 import struct
-import time
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
 from gradwire.comm.base import Group
-from gradwire.errors import RankError, WaitTimeoutError
+from gradwire.comm.roll import Roll
 from gradwire.system.cgroup import read
-from gradwire.units import ranks_text
-
-T = TypeVar("T")
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -42,10 +40,24 @@ def _place() -> str:
     return f"{socket.gethostname()} {read(Path('/proc/sys/kernel/random/boot_id'))} {network}"
 
 
-class Meeting:
+def _grouped(marks: Sequence[object]) -> list[list[int]]:
+    groups: dict[object, list[int]] = {}
+    for rank, mark in enumerate(marks):
+        groups.setdefault(mark, []).append(rank)
+    return list(groups.values())
+
+
+def find_hosts(group: Group) -> list[list[int]]:
+    """The ranks of each host. A collective call."""
+    if sys.platform != "linux":  # nothing is shared there, so names will do
+        return _grouped(Roll(group).exchange(socket.gethostname(), str))
+    with Meeting(group) as meeting:
+        return meeting.hosts()
+
+
+class Meeting(Roll):
     def __init__(self, group: Group) -> None:
-        self._group = group
-        self._round = 0
+        super().__init__(group)
         self._cards: dict[int, _Card] = {}
         self._card = _Card(f"\0gradwire-{secrets.token_hex(16)}", secrets.token_bytes(), _place())
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -64,64 +76,31 @@ class Meeting:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    def exchange(self, value: T, kind: type[T]) -> list[T]:
-        """Every rank's value, in rank order."""
-        group, store = self._group, self._group.store
-        keys = [f"{self._round}/{rank}" for rank in range(group.size)]
-        self._round += 1
-        store.set(keys[group.rank], msgspec.msgpack.encode(value))  # type: ignore[arg-type]
-        start = checked = time.monotonic()
-        while not store.check(keys):
-            now = time.monotonic()
-            if now - checked > 0.25:
-                checked = now
-                self._check_absent(keys, overdue=now - start > group.timeout)
-            time.sleep(min(0.02, 0.001 + (now - start) / 10))
-        return [msgspec.msgpack.decode(data, type=kind) for data in store.multi_get(keys)]
-
-    def _check_absent(self, keys: list[str], overdue: bool) -> None:
+    def _gone(self) -> list[int]:
         store = self._group.store
-        for rank in range(len(keys)):
+        for rank in range(self._group.size):
             if rank not in self._cards and store.check([f"0/{rank}"]):
                 self._cards[rank] = msgspec.msgpack.decode(store.get(f"0/{rank}"), type=_Card)
         neighbours = [rank for rank, card in self._cards.items() if card.place == self._card.place]
-        gone = [rank for rank in neighbours if self._refuses(rank)]
-        # A rank that has finished closes its socket too, but only once all have answered.
-        if store.check(keys):
-            return
-        if store.check(["failure"]):
-            late, text = msgspec.msgpack.decode(store.get("failure"))
-        elif gone:
-            late, text = False, f"setting up the group: {ranks_text(gone)} died"
-        elif overdue and (absent := [r for r, key in enumerate(keys) if not store.check([key])]):
-            late = True
-            text = (
-                f"setting up the group waited {self._group.timeout:g} s for {ranks_text(absent)}; "
-                "check that every rank was started, or raise the timeout"
-            )
-        else:
-            return
-        # Left for the others, who would otherwise blame this rank for leaving.
-        store.set("failure", msgspec.msgpack.encode((late, text)))  # type: ignore[arg-type]
-        raise WaitTimeoutError(text) if late else RankError(text)
+        return [rank for rank in neighbours if self._knock(rank) == errno.ECONNREFUSED]
 
     def _knock(self, rank: int) -> int:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             return probe.connect_ex(self._cards[rank].address)
 
-    def _refuses(self, rank: int) -> bool:
-        return self._knock(rank) == errno.ECONNREFUSED
-
-    def first_neighbour(self) -> int:
-        """The lowest rank that this one can reach, which may be itself."""
+    def hosts(self) -> list[list[int]]:
+        """Ranks belong together if the lowest rank that each can reach is the same."""
         own = self._group.rank
-        return next((rank for rank in range(own) if self._knock(rank) == 0), own)
+        lowest = next((rank for rank in range(own) if self._knock(rank) == 0), own)
+        return _grouped(self.exchange(lowest, int))
 
     def give(self, fd: int, rank: int) -> None:
         """Queues `fd` for `rank`. Its name has been bound since before anyone could learn it."""
         card = self._cards[rank]
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))
-        self._socket.sendmsg([card.token], [rights], 0, card.address)
+        # What is queued counts against the sending socket, so one would serve only a few hundred.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.sendmsg([card.token], [rights], socket.MSG_DONTWAIT, card.address)
 
     def take(self) -> int:
         """The descriptor that was queued for this rank, by our own user, with our token."""

@@ -6,7 +6,6 @@ The launcher supplies it, by ending ranks that do not answer.
 
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from gradwire.comm.base import Group, Handle, Op
 from gradwire.comm.library import LibraryComm, as_bytes
+from gradwire.comm.stepping import COMBINE
 from gradwire.errors import UnavailableError, UsageError, WaitTimeoutError
 
 _TYPES = {
@@ -34,21 +34,20 @@ _OPS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX, "product": MPI.PROD}
 
 # MPI has no standard 16-bit floats. They travel as they are, and torch does the arithmetic.
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-_TORCH_OPS: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "product": torch.mul,
-}
 
 # Before MPI 4 a count is a C int.
 _MOST_ELEMENTS = 2**30
 
 
-def _combine(dtype: torch.dtype, op: str, source: Any, target: Any, _: MPI.Datatype) -> None:
+def library() -> str:
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def _combine(dtype: torch.dtype, op: Op, source: Any, target: Any, _: MPI.Datatype) -> None:
     if len(target):
         result = torch.frombuffer(target, dtype=dtype)
-        _TORCH_OPS[op](torch.frombuffer(source, dtype=dtype), result, out=result)
+        COMBINE[op](torch.frombuffer(source, dtype=dtype), result, out=result)
 
 
 def _message(tensor: Tensor) -> tuple[MPI.buffer, MPI.Datatype]:
@@ -83,18 +82,18 @@ class Mpi(LibraryComm):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         world = MPI.COMM_WORLD
-        if (world.rank, world.size) != (group.rank, group.size):
+        members = group.members or range(group.size)
+        if world.rank != members[group.rank] or world.size <= max(members):
             raise UnavailableError(
                 f"MPI sees rank {world.rank} of {world.size} in rank {group.rank} of {group.size}; "
                 "use the mpiexec of the MPI that mpi4py loads"
             )
-        self._comm = world.Dup()
+        whole = group.size == world.size
+        self._comm = world.Dup() if whole else world.Create_group(world.group.Incl(members))
         self._own_ops: dict[tuple[torch.dtype, str], MPI.Op] = {}
 
     def path(self, dtype: torch.dtype) -> str:
-        name, version = MPI.get_vendor()
-        adding = ", adding in torch" if dtype in _SIXTEEN_BITS else ""
-        return f"{name} {'.'.join(map(str, version))}{adding}"
+        return library() + (", adding in torch" if dtype in _SIXTEEN_BITS else "")
 
     def _op(self, dtype: torch.dtype, op: Op) -> MPI.Op:
         if dtype not in _SIXTEEN_BITS:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from gradwire.comm.base import Group
-from gradwire.comm.c10d import TorchComm
+from gradwire.comm.base import Group, Handle
+from gradwire.comm.c10d import TorchComm, Transfer
 
 
 class Nccl(TorchComm):
@@ -24,10 +25,21 @@ class Nccl(TorchComm):
 
         torch.cuda.set_device(group.device)
         super().__init__(group, connect)
+        self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
 
     def path(self, dtype: torch.dtype) -> str:
         version = ".".join(map(str, torch.cuda.nccl.version()))
         return f"NCCL {version}{self._widening(dtype)}"
+
+    def exchange(
+        self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int
+    ) -> list[Handle]:
+        """As one NCCL group: posted singly, a send and a receive would wait for each other."""
+        if not sends and not receives:
+            return []
+        self._backend._start_coalescing()
+        super().exchange(sends, receives, tag)
+        return [Transfer(self._backend._end_coalescing(), "exchange", self.timeout)]
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, device=self.device))

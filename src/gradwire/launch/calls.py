@@ -36,16 +36,18 @@ class Raised(msgspec.Struct, tag=True):
     kind: str
     text: str
 
-    def error(self, rank: int) -> errors.GradwireError:
-        kind: type[errors.GradwireError] = getattr(errors, self.kind)
-        return kind(f"rank {rank}: {self.text}")
-
 
 class Beat(msgspec.Struct, tag=True):
     """A long call is making progress."""
 
 
 Reply = Value | Raised | Beat
+
+
+def first_raised(raised: dict[int, Raised]) -> errors.GradwireError:
+    rank = min(raised, key=lambda rank: raised[rank].when)
+    kind: type[errors.GradwireError] = getattr(errors, raised[rank].kind)
+    return kind(f"rank {rank}: {raised[rank].text}")
 
 
 def decode_reply(data: bytes) -> Reply:

@@ -20,6 +20,7 @@ import msgspec
 import psutil
 
 from gradwire.launch.channel import Channel
+from gradwire.launch.emulation import build_hosts
 from gradwire.system import linux
 
 _GRACE_SECONDS = 1.0
@@ -30,6 +31,8 @@ class Job(msgspec.Struct, kw_only=True):
     private_network: bool = False
     # Whether to go on in the machine's own network where a private one is forbidden.
     network_optional: bool = False
+    # One rate per emulated host, in bytes a second; None leaves a link unshaped.
+    links: list[float | None] = []
     verbose: bool = False
 
 
@@ -78,7 +81,7 @@ def _watch(channel: Channel, children: list[subprocess.Popen[bytes]], launcher: 
 
 
 def _end_descendants() -> None:
-    """SIGTERM comes first, so that an mpiexec can remove its shared memory."""
+    """SIGTERM comes first, so that an mpiexec can tidy up."""
     start, warned = time.monotonic(), set()
     while (left := psutil.Process().children(recursive=True)) and time.monotonic() < start + 30:
         for process in left:
@@ -94,14 +97,26 @@ def _end_descendants() -> None:
                 pass
 
 
+def _hide_shared_files(folder: Path) -> None:
+    """A killed MPI leaves files in /dev/shm, so it gets one of its own, which ends with it."""
+    needed = (folder, Path.cwd(), Path(sys.prefix), Path(__file__))
+    if not any(path.resolve().is_relative_to("/dev/shm") for path in needed):
+        with contextlib.suppress(OSError):
+            linux.mount_private_memory(b"/dev/shm")
+
+
 def _run(channel: Channel, folder: Path, launcher: int) -> None:
     job = msgspec.msgpack.decode(channel.receive(), type=Job)
     forbidden = None
-    if job.private_network:
-        try:
+    try:
+        if job.links:
+            build_hosts(folder, job.links)
+        elif job.private_network:
             linux.enter_private_network()
-        except OSError as error:
-            forbidden = error.strerror or str(error)
+        if job.private_network:
+            _hide_shared_files(folder)
+    except OSError as error:
+        forbidden = error.strerror or str(error)
     channel.post(Started(forbidden))
     if forbidden and not job.network_optional:
         return

@@ -5,29 +5,24 @@ import os
 import socket
 import time
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import psutil
 
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
-from gradwire.launch.calls import Raised, Reply, Value, decode_reply
 from gradwire.launch.channel import Channel, readable
+from gradwire.launch.channelpool import ChannelPool
 from gradwire.launch.keeper import Job
 from gradwire.launch.kept import Kept, describe_status, python_module
 from gradwire.launch.mpiexec import Mpiexec
-from gradwire.launch.pool import START_SECONDS, Launch, Pool
+from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.launch.worker import Seat
 from gradwire.system.cores import capacity, share_out
 from gradwire.units import ranks_text
 
-# One rank's failure makes its peers fail too. This is how long to look for the first.
-_INQUEST_SECONDS = 0.3
 
-_LOOPBACK_ONLY = {"NCCL_SOCKET_IFNAME": "lo"}
-
-
-class LocalPool(Pool):
+class LocalPool(ChannelPool):
     """With `mpi`, that launcher starts the ranks.
 
     Every mpiexec listens on all interfaces, so it is given a private network. Where the system
@@ -37,44 +32,48 @@ class LocalPool(Pool):
     def __init__(
         self, launch: Launch, mpi: Mpiexec | None = None, open_network: bool = False
     ) -> None:
-        self._launch, self._mpi = launch, mpi
-        self._channels: dict[int, Channel] = {}
+        super().__init__(launch)
+        self._mpi = mpi
         self._pids: dict[int, int] = {}
-        self._ready = False
         defaults = mpi.environment(launch.ranks > capacity()) if mpi else {}
-        self._kept = Kept({**_LOOPBACK_ONLY, **defaults, **os.environ})
+        # A shell that srun started has these, and our ranks would take them for their own.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI_", "PMIX_"))}
+        self._kept = Kept({**defaults, **inherited, "NCCL_SOCKET_IFNAME": "lo"})
         try:
-            self._start(open_network)
+            with socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(str(self._kept.folder / "control"))
+                listener.listen(launch.ranks)
+                self._start(open_network and not launch.emulated)
+                self._seat_ranks(listener)
         except BaseException:
             self.close(orderly=False)
             raise
 
-    @property
-    def ended(self) -> bool:
-        return not self._channels
-
     def _start(self, open_network: bool) -> None:
-        ranks = self._launch.ranks
+        launch = self._launch
         worker = [*python_module("gradwire.launch.worker"), str(self._kept.folder)]
         if self._mpi:
-            commands = [[*self._mpi.command(ranks), *worker]]
+            commands = [[*self._mpi.command(launch.emulated or (launch.ranks,)), *worker]]
         else:
-            commands = [[*worker, str(index)] for index in range(ranks)]
+            commands = [[*worker, str(index)] for index in range(launch.ranks)]
         job = Job(
             commands=commands,
             private_network=self._mpi is not None,
             network_optional=open_network,
-            verbose=self._launch.verbose,
+            links=[*(launch.links or [None] * len(launch.emulated))],
+            verbose=launch.verbose,
         )
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(str(self._kept.folder / "control"))
-            listener.listen(ranks)
-            if forbidden := self._kept.start(job).forbidden:
-                exposure = f"mpiexec listens on every interface (no private network: {forbidden})"
-                if not open_network:
-                    raise UnavailableError(f"{exposure}; name it with --backend to accept that")
-                warnings.warn(exposure, stacklevel=1)
-            self._seat_ranks(listener)
+        forbidden = self._kept.start(job).forbidden
+        if forbidden and launch.emulated:
+            raise UnavailableError(
+                f"cannot emulate hosts here ({forbidden}); it takes user and network namespaces: "
+                "see sysctl user.max_user_namespaces, AppArmor, or your container's seccomp profile"
+            )
+        if forbidden:
+            exposure = f"mpiexec listens on every interface (no private network: {forbidden})"
+            if not open_network:
+                raise UnavailableError(f"{exposure}; name it with --backend to accept that")
+            warnings.warn(exposure, stacklevel=1)
 
     def _seat_ranks(self, listener: socket.socket) -> None:
         everyone = set(range(self._launch.ranks))
@@ -93,90 +92,21 @@ class LocalPool(Pool):
                 self._fail({})
 
     def _readable(self, sources: list[Any], deadline: float) -> list[Any]:
-        """Those of `sources` with news; none at the deadline. Raises if a process ends."""
         ready = readable([*sources, self._kept.channel], deadline)
-        if self._kept.channel in ready:
+        if self._kept.channel in ready:  # a process has ended
             self._kept.read_exit()
             self._fail({})
         return ready
 
-    def _next_replies(self, waiting: set[int], deadline: float) -> dict[int, Reply]:
-        ready = self._readable([self._channels[index] for index in waiting], deadline)
-        if not ready:
-            raise self._silence(sorted(waiting))
-        replies: dict[int, Reply] = {}
-        for index in waiting:
-            if self._channels[index] in ready:
-                reply = self._read(index)
-                if reply is None or isinstance(reply, Raised):
-                    self._fail({index: reply})
-                replies[index] = reply
-        return replies
-
-    def _read(self, index: int) -> Reply | None:
-        try:
-            return decode_reply(self._channels[index].receive())
-        except (EOFError, OSError):
-            return None
-
-    def _exchange(self, call: bytes) -> list[bytes]:
-        if self.ended:
-            raise RankError("the ranks have ended; start new ones")
-        try:
-            self._await_start()
-            for channel in self._channels.values():
-                # A rank that has gone is found below, with its cause.
-                with contextlib.suppress(OSError):
-                    channel.send(call)
-            values: dict[int, bytes] = {}
-            while waiting := set(self._channels) - set(values):
-                replies = self._next_replies(waiting, time.monotonic() + self._launch.patience)
-                values |= {i: each.data for i, each in replies.items() if isinstance(each, Value)}
-            return [values[index] for index in sorted(values)]
-        except BaseException:
-            self.close(orderly=False)
-            raise
-
-    def _await_start(self) -> None:
-        """Left until the first call, so that several pools load torch at the same time."""
-        waiting = set() if self._ready else set(self._channels)
-        while waiting:
-            deadline = time.monotonic() + max(START_SECONDS, self._launch.timeout)
-            waiting -= set(self._next_replies(waiting, deadline))
-        self._ready = True
-
-    def _silence(self, waiting: list[int]) -> WaitTimeoutError:
-        """A stopped rank is the cause, where there is one; the others only wait for it."""
+    def _stopped(self, silent: list[int]) -> list[int]:
         stopped = []
-        for index in waiting:
+        for index in silent:
             with contextlib.suppress(psutil.Error):
                 if psutil.Process(self._pids[index]).status() == psutil.STATUS_STOPPED:
                     stopped.append(index)
-        state = "was stopped and " if stopped else ""
-        return WaitTimeoutError(
-            f"{ranks_text(stopped or waiting)} {state}did not answer in time; "
-            "if one call can take that long, raise --timeout"
-        )
+        return stopped
 
-    def _fail(self, failures: dict[int, Raised | None]) -> NoReturn:
-        """`failures` holds what each rank raised, or None if it vanished, in order of arrival."""
-        deadline = time.monotonic() + _INQUEST_SECONDS
-        while quiet := {each: i for i, each in self._channels.items() if i not in failures}:
-            if not (ready := readable(quiet, deadline)):
-                break
-            for index in (quiet[channel] for channel in ready):
-                reply = self._read(index)
-                if reply is None or isinstance(reply, Raised):
-                    failures[index] = reply
-        raise self._first(failures)
-
-    def _first(self, failures: dict[int, Raised | None]) -> GradwireError:
-        raised = {index: each for index, each in failures.items() if each}
-        # A rank that raises stays alive, so one that vanished did not follow from it.
-        vanished = [index for index in failures if index not in raised]
-        if raised and not vanished:
-            index = min(raised, key=lambda index: raised[index].when)
-            return raised[index].error(index)
+    def _loss(self, vanished: list[int]) -> GradwireError:
         process = 0 if self._mpi else next(iter(vanished or self._kept.statuses), 0)
         self._kept.await_exits({process}, 1.0)
         status = self._kept.statuses.get(process)
@@ -189,12 +119,9 @@ class LocalPool(Pool):
 
     def close(self, orderly: bool = True) -> None:
         try:
-            if orderly and self._channels:
-                for channel in self._channels.values():
-                    with contextlib.suppress(OSError):
-                        channel.socket.shutdown(socket.SHUT_RDWR)
-                self._kept.await_exits(set(range(1 if self._mpi else len(self._channels))), 10)
+            if orderly and not self.ended:
+                self._hang_up()
+                self._kept.await_exits(set(range(1 if self._mpi else self._launch.ranks)), 10)
         finally:
             self._kept.close()
-            while self._channels:
-                self._channels.popitem()[1].socket.close()
+            self._hang_up()

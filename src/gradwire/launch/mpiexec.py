@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.errors import UnavailableError
+from gradwire.results.files import user_path
 
 _FIX = "load your site's MPI, name its launcher with --mpiexec, or install gradwire's extra 'mpich'"
 
@@ -19,32 +20,37 @@ class Mpiexec:
     library: str
 
     @property
-    def _is_open_mpi(self) -> bool:
+    def is_open_mpi(self) -> bool:
         return self.library.startswith("Open MPI")
 
-    def command(self, ranks: int) -> list[str]:
+    def command(self, hosts: tuple[int, ...]) -> list[str]:
+        """`hosts` has the ranks of each emulated host, or of the one real one."""
+        ranks = sum(hosts)
         # Our ranks take their cores themselves, as under every other backend.
-        if self._is_open_mpi:
+        if self.is_open_mpi:
             flags = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
             return [self.program, *flags, "--host", f"localhost:{ranks}", "-n", str(ranks)]
-        # Inside a Slurm job, Hydra would otherwise spread the ranks over the job's nodes.
-        return [self.program, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
+        # Hydra takes each loopback address for a node. Left alone, it would use a Slurm job's.
+        nodes = ",".join(f"127.0.0.{host + 1}:{count}" for host, count in enumerate(hosts))
+        return [self.program, "-launcher", "fork", "-hosts", nodes, "-n", str(ranks)]
 
     def environment(self, crowded: bool) -> dict[str, str]:
         """Defaults, which a user's own settings override."""
-        # mpi4py would take the first MPI that it finds, which may not be this launcher's.
-        prefix = Path(self.program).resolve().parents[1]
-        library = "libmpi.so.40" if self._is_open_mpi else "libmpi.so.12"
-        places = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
         # The thread level stays mpi4py's default: at a lower one MPICH measured 1.7x slower.
-        settings = {}
-        if sys.platform == "linux":
-            settings["MPI4PY_LIBMPI"] = os.pathsep.join(map(str, places))
+        settings = library_setting(self.program, self.is_open_mpi)
         if crowded:
             settings["OMPI_MCA_mpi_yield_when_idle"] = "1"
             settings["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
             settings["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "1"
         return settings
+
+
+def library_setting(program: str, open_mpi: bool) -> dict[str, str]:
+    """mpi4py would take the first MPI that it finds, which may not be that of `program`."""
+    prefix = Path(program).resolve().parent.parent
+    library = "libmpi.so.40" if open_mpi else "libmpi.so.12"
+    places = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
+    return {"MPI4PY_LIBMPI": os.pathsep.join(map(str, places))} if sys.platform == "linux" else {}
 
 
 def _library(banner: str) -> str | None:
@@ -58,7 +64,7 @@ def _library(banner: str) -> str | None:
 def find_mpiexec(name: str = "mpiexec") -> Mpiexec:
     """A bare name is looked for beside this Python, and then on the path."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    program = shutil.which(os.path.expanduser(name), path=path)  # noqa: PTH111
+    program = shutil.which(user_path(name), path=path)
     if program is None:
         raise UnavailableError(f"{name} was not found; {_FIX}")
     try:

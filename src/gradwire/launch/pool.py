@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgspec
 
+from gradwire.errors import WaitTimeoutError
 from gradwire.launch.calls import decode_answers, encode_call
+from gradwire.units import ranks_text
 
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
@@ -16,6 +18,16 @@ T = TypeVar("T")
 
 # Importing torch from a cold network disk can take this long, whatever the timeout.
 START_SECONDS = 120.0
+# One rank's failure makes its peers fail too. This is how long to look for the first.
+INQUEST_SECONDS = 0.3
+
+
+def silence(frozen: list[int], silent: list[int]) -> WaitTimeoutError:
+    """A frozen rank is the cause, where one is known; the others only wait for it."""
+    return WaitTimeoutError(
+        f"{ranks_text(frozen or silent)} {'was stopped and ' if frozen else ''}"
+        "did not answer in time; if one call can take that long, raise --timeout"
+    )
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +38,18 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     device: str = "cpu"
     threads: int | None = None
     verbose: bool = False
+    launcher: str = "local"
+    # The ranks of each emulated host, and each one's link in bytes a second if they are shaped.
+    emulated: tuple[int, ...] = ()
+    links: tuple[float, ...] = ()
+    # Whether ranks that mpirun or srun started should start MPI.
+    with_mpi: bool = False
+
+    def emulation(self) -> dict[str, Any]:
+        """The settings that keep an emulated figure from being taken for a real one."""
+        if not self.emulated:
+            return {}
+        return {"emulated": {"ranks": self.emulated, "link_bytes_per_second": self.links}}
 
     @property
     def patience(self) -> float:

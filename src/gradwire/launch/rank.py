@@ -1,41 +1,57 @@
 """What a function sees of the rank that it runs on, whoever started it."""
 
-import os
+import dataclasses
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
-from torch.distributed import Store
 
 from gradwire.comm.base import Group
+from gradwire.comm.meeting import find_hosts
+from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Launch
-from gradwire.system.cores import usable_cores
 
 T = TypeVar("T")
+
+
+def _device(kind: str, local_index: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    # Slurm and Ray can show each rank its own GPU alone.
+    index = 0 if gpus == 1 else local_index
+    if index >= gpus:
+        raise UnavailableError(
+            f"--device cuda needs GPU {index} of {socket.gethostname()}, and torch sees {gpus}; "
+            "start fewer ranks there, or use --device cpu"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 class Rank:
     def __init__(
         self,
         launch: Launch,
-        index: int,
+        group: Group,
         local_index: int,
         threads: int,
-        store: Store,
         beat: Callable[[], None],
+        emulated_host: int | None = None,
     ) -> None:
         """`beat` tells the coordinator that a long call is making progress."""
-        device = torch.device("cpu")
-        if launch.device == "cuda":
-            device = torch.device("cuda", local_index)
-            torch.cuda.set_device(device)
+        self.group = dataclasses.replace(group, device=_device(launch.device, local_index))
         torch.set_num_threads(threads)
-        self.group = Group(index, launch.ranks, store, launch.timeout, device)
-        self.beat = beat
+        self.beat, self.emulated_host = beat, emulated_host
         self._kept: dict[object, Any] = {}
         self._exits = ExitStack()
+
+    @property
+    def hosts(self) -> list[list[int]]:
+        """The ranks of each host. The first use is a collective call."""
+        return self.keep("hosts", lambda: find_hosts(self.group.within("hosts")))
 
     def keep(self, key: object, make: Callable[[], T]) -> T:
         """Makes something once and holds it between calls. It is closed with the rank."""
@@ -49,15 +65,3 @@ class Rank:
     def close(self) -> None:
         self._exits.close()
         self._kept.clear()
-
-
-def describe_rank(rank: Rank) -> dict[str, Any]:
-    device = rank.group.device
-    return {
-        "rank": rank.group.rank,
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "affinity": usable_cores(),
-        "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-    }

@@ -3,17 +3,18 @@
 import os
 import socket
 import sys
-import time
 from datetime import timedelta
 from pathlib import Path
 
 import msgspec
 
-from gradwire.launch.calls import Beat, perform
 from gradwire.launch.channel import Channel
+from gradwire.launch.channelpool import serve
+from gradwire.launch.emulation import enter_host, host_address
 from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.system.cores import Share
 from gradwire.system.imports import for_good
+from gradwire.system.network import LOOPBACK
 
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
@@ -30,29 +31,25 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
     threads = seat.launch.threads or seat.share.threads
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
 
+    host, address = None, LOOPBACK
+    if seat.launch.emulated:
+        host = [h for h, ranks in enumerate(seat.launch.emulated) for _ in range(ranks)][index]
+        address = host_address(host)
+        enter_host(folder, host)
+
     with for_good():
+        import torch
         from torch.distributed import FileStore
 
+        from gradwire.comm.base import Group
         from gradwire.launch.rank import Rank
 
-    last_beat = time.monotonic()
-
-    def beat() -> None:
-        nonlocal last_beat
-        if time.monotonic() - last_beat > 1:
-            last_beat = time.monotonic()
-            channel.post(Beat())
-
+    launch = seat.launch
     # Not a TCPStore, which listens on every interface.
     store = FileStore(str(folder / "store"), -1)
-    store.set_timeout(timedelta(seconds=seat.launch.timeout))
-    rank = Rank(seat.launch, index, index, threads, store, beat)
-    channel.post(Beat())
-    try:
-        while True:
-            channel.post(perform(rank, channel.receive()))
-    except (EOFError, ConnectionError):
-        rank.close()
+    store.set_timeout(timedelta(seconds=launch.timeout))
+    group = Group(index, launch.ranks, store, launch.timeout, torch.device("cpu"), address)
+    serve(channel, lambda beat: Rank(launch, group, index, threads, beat, host))
 
 
 def main() -> None:
@@ -66,8 +63,6 @@ def main() -> None:
         channel = Channel(connection)
         channel.post((int(told[0]), os.getpid()))
         seat = msgspec.msgpack.decode(channel.receive(), type=Seat)
-        # The wait for the next call ends when the coordinator does.
-        connection.settimeout(None)
         _serve(channel, Path(folder), int(told[0]), seat)
 
 

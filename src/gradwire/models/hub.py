@@ -5,12 +5,12 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.models.shapes import Shapes, one_line, shapes_of
+from gradwire.results.files import user_path
 
 
 @contextlib.contextmanager
@@ -31,6 +31,9 @@ def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # A config can name an attention kernel on the hub, which would be fetched and run.
     config._attn_implementation = "eager"
+    # T5's config class ties the head whatever the file says, and unties it on meeting weights.
+    if config.get_config_dict(name)[0].get("tie_word_embeddings") is False:
+        config.tie_word_embeddings = False
     wanted = (config.architectures or [""])[0]
     model = getattr(transformers, wanted, None)
     notes = []
@@ -46,7 +49,7 @@ def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
 def hub_shapes(name: str) -> Shapes:
     if importlib.util.find_spec("transformers") is None:
         raise UnavailableError("hf: models need transformers; install gradwire's extra 'hf'")
-    local = Path(name).expanduser()
+    local = user_path(name)
     if local.is_dir() and not (local / "config.json").is_file():
         raise UsageError(f"{name} has no config.json; name the folder that holds the model's")
     if not local.exists() and (not name or name.startswith((".", "/", "~"))):

@@ -13,6 +13,7 @@ from gradwire.models.hub import hub_shapes
 from gradwire.models.shapes import Shapes, shapes_of
 from gradwire.models.tfcnn import tfcnn_names, tfcnn_shapes
 from gradwire.models.user import user_shapes
+from gradwire.results.files import user_path
 
 
 def _unknown(name: str) -> UsageError:
@@ -40,9 +41,9 @@ def _find(name: str) -> Shapes:
     if colon and scheme == "hf":
         return hub_shapes(rest)
     if name.lower().endswith(".safetensors"):
-        return safetensors_shapes(Path(name).expanduser())
+        return safetensors_shapes(user_path(name))
     if name.lower().endswith(".json"):
-        return json_shapes(Path(name).expanduser())
+        return json_shapes(user_path(name))
     if colon:
         return user_shapes(name)
     if name in tfcnn_names():

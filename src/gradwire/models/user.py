@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from torch import nn
 
 from gradwire.errors import UsageError
 from gradwire.models.shapes import Shapes, one_line, shapes_of
+from gradwire.results.files import user_path
 
 
 @contextlib.contextmanager
@@ -25,7 +27,7 @@ def _as_if_run_in(folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     sys.argv = argv[:1]
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), contextlib.chdir(Path.cwd()):
             yield
     finally:
         sys.path[:], sys.argv = path, argv
@@ -35,7 +37,7 @@ def _import(source: str) -> ModuleType:
     if not source.endswith(".py"):
         return importlib.import_module(source)
     # Not the file's own name, which might be that of a module in use, such as `random`.
-    spec = importlib.util.spec_from_file_location("_gradwire_model", Path(source).expanduser())
+    spec = importlib.util.spec_from_file_location("_gradwire_model", user_path(source))
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -45,10 +47,15 @@ def _import(source: str) -> ModuleType:
 
 def _arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
     """None for a function that returns a module; worker 0 and device 0 for a model_creator."""
-    for arguments in ((), (0, 0)):
-        with contextlib.suppress(TypeError):
-            inspect.signature(creator).bind(*arguments)
-            return arguments
+    signature = inspect.signature(creator)
+    with contextlib.suppress(TypeError):
+        signature.bind()
+        return ()
+    # By their names, as Net(hidden, classes) would take two zeros as readily.
+    with contextlib.suppress(TypeError, ValueError):
+        worker, device = signature.bind(0, 0).arguments
+        if re.search("worker|^_", worker) and re.search("dev|^_", device):
+            return (0, 0)
     raise UsageError(
         f"{name} must take no arguments, or (worker, device); wrap it in one that does"
     )
@@ -82,7 +89,7 @@ def user_shapes(name: str) -> Shapes:
     source, _, attribute = name.rpartition(":")
     folder = Path.cwd()
     if source.endswith(".py"):
-        file = Path(source).expanduser()
+        file = user_path(source)
         if not file.is_file():
             raise UsageError(f"there is no file {source}; check the path")
         folder = file.absolute().parent

@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from gradwire.analysis.standings import Entry, Standing
+from gradwire.analysis.statistics import usable
 from gradwire.units import format_seconds, format_size
 
 
@@ -29,6 +30,8 @@ def _sentence(run: list[Standing], where: str) -> str:
     if rivals == 1:
         time = f": {format_seconds(best.seconds.median)}" if len(run) == 1 else ""
         return f"Only {best.name} was measured on ordinary tensors{where}{time}."
+    if len(leaders) > 1 and not all(usable(entry.seconds) for entry in run[0].leaders):
+        return f"Too few samples to tell {_listed(leaders)} apart{where}."
     if len(leaders) > 1:
         return f"No clear difference between {_listed(leaders)}{where}."
     if len(run) == 1:
@@ -39,7 +42,7 @@ def _sentence(run: list[Standing], where: str) -> str:
     return f"{best.name} won{where}: {span} as fast as the next best."
 
 
-def verdict(standings: list[Standing]) -> str:
+def _sentences(standings: list[Standing]) -> list[str]:
     contested = [standing for standing in standings if standing.rivals]
     sentences = []
     for _, group in groupby(contested, _outcome):
@@ -51,4 +54,13 @@ def verdict(standings: list[Standing]) -> str:
         else:
             where = f" from {format_size(run[0].bytes)} to {format_size(run[-1].bytes)}"
         sentences.append(_sentence(run, where))
-    return " ".join(sentences) or "Nothing was measured."
+    return sentences
+
+
+def verdict(standings: list[Standing]) -> str:
+    """A lossy wire type gives another sum, so each type has a contest of its own."""
+    if standings and all(entry.measurement.ranks == 1 for entry in standings[0].entries):
+        return "One rank has nothing to exchange, so these times are only the cost of a call."
+    wires = dict.fromkeys(standing.wire for standing in standings)
+    said = [_sentences([each for each in standings if each.wire == wire]) for wire in wires]
+    return "\n".join(" ".join(each) for each in said if each) or "Nothing was measured."

@@ -15,6 +15,11 @@ from gradwire.units import format_size
 _LARGEST_JSON = 256 * 2**20
 
 
+def user_path(text: str) -> Path:
+    """Unlike Path.expanduser, this leaves the `~name` of an unknown user as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def read_json(path: Path, fix: str) -> Any:
     """A user's JSON file, in whichever Unicode encoding their editor saved it."""
     try:
@@ -82,5 +87,5 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save_result(result: Result, path: Path) -> None:
-    write_whole(path, msgspec.json.encode(result) + b"\n")
+def save_json(content: object, path: Path) -> None:
+    write_whole(path, msgspec.json.encode(content) + b"\n")

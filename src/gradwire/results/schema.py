@@ -37,6 +37,10 @@ class Measurement(msgspec.Struct, kw_only=True):
     calls_per_sample: int = 1
     # The way that the bytes really took, as the backend reported it.
     path: str | None = None
+    # Of a sum against the same in float64, where a lossy wire type is in the run.
+    relative_error: float | None = None
+    # What emulated hosts' links carried for one operation, all together, headers included.
+    link_bytes: int | None = None
     # By launch, round and sample; `rank_samples` has one more level, the rank.
     samples: Samples = []
     rank_samples: list[list[list[list[float]]]] = []

@@ -68,5 +68,13 @@ def divide(ranks: int, nodes: list[list[int]], quota: float | None) -> list[Shar
     return shares
 
 
+def threads_among(affinities: list[list[int]]) -> int:
+    """This process's threads, where another launcher placed it among ranks with these cores."""
+    own = usable_cores()
+    sharing = sum(not set(own).isdisjoint(cores) for cores in affinities)
+    quota = (cpu_quota() or float("inf")) / len(affinities)
+    return max(1, int(min(len(own) / sharing, quota)))
+
+
 def share_out(ranks: int) -> list[Share]:
     return divide(ranks, numa_nodes(usable_cores()), cpu_quota())

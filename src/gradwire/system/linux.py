@@ -13,14 +13,17 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS = 0x20000
+_MS_REC_SLAVE = 0x4000 | 0x80000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
 
-def _call(name: str, *args: int) -> None:
+def _call(name: str, *args: int | bytes) -> None:
     if sys.platform != "linux":
         raise OSError("this system is not Linux")
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*map(ctypes.c_ulong, args)) != 0:
+    values = [ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in args]
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*values) != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
@@ -35,15 +38,29 @@ def adopt_orphans() -> None:
         _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def enter_private_network() -> None:
-    """Moves this single-threaded process into a network that holds only loopback."""
+def mount_private_memory(folder: bytes) -> None:
+    """Puts an empty tmpfs over `folder`, for this process and its children alone."""
+    _call("unshare", _CLONE_NEWNS)
+    _call("mount", b"none", b"/", 0, _MS_REC_SLAVE, 0)
+    _call("mount", b"tmpfs", folder, b"tmpfs", 0, 0)
+
+
+def join_network(namespace: int) -> None:
+    _call("setns", namespace, _CLONE_NEWNET)
+
+
+def enter_private_network(as_root: bool = False) -> None:
+    """Moves this single-threaded process into a network that holds only loopback.
+
+    With `as_root` an ordinary user is root there, so that the programs it runs can build links.
+    """
     try:
         _call("unshare", _CLONE_NEWNET)
     except PermissionError:
         user, group = os.getuid(), os.getgid()
         _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
         Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        Path("/proc/self/uid_map").write_text(f"{0 if as_root else user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{0 if as_root else group} {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))

@@ -1,0 +1,76 @@
+"""What a benchmark hands to the coordinator."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from gradwire.bench.timing import Timed
+from gradwire.launch.pool import Pool
+from gradwire.results.schema import Measurement
+
+# Takes `count` samples numbered from `first`, on a pool.
+Sampler = Callable[[Pool, int, int], list[Timed]]
+
+
+def on_pool(function: Callable[..., Timed], *arguments: object) -> Sampler:
+    return lambda pool, first, count: pool.call(function, *arguments, first, count)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # Seconds for the whole run, from `started`. The fewest rounds are taken even if it is spent.
+    budget: float
+    started: float
+    fewest_rounds: int
+    launches: int = 1
+    # Exactly this many samples per case and launch, whatever the budget.
+    samples: int | None = None
+    # Untimed samples, beyond those that the warm-up takes anyway.
+    warm_ups: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        started: float,
+        budget: float | None,
+        samples: int | None,
+        launches: int,
+        groups: int,
+        warm_ups: int,
+    ) -> "Schedule":
+        """A budget that the user set is kept if it can be. Ours gives way to a usable interval."""
+        if budget is not None:
+            return cls(budget, started, 3, launches, samples, warm_ups)
+        return cls((20 + 3 * (groups - 1)) * launches, started, 8, launches, samples, warm_ups)
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to start one pool, and check that it works."""
+
+    start: Callable[[], AbstractContextManager[Pool]]
+    check: Callable[[Pool], object] = lambda _: None
+    # If it cannot start, its cases are skipped, as the user did not ask for them by name.
+    optional: bool = False
+
+
+@dataclass(eq=False)
+class Case:
+    measurement: Measurement
+    source: Source
+    # The warm-up picks the fastest. A figure that is computed and not measured has none.
+    variants: list[Sampler]
+    # The bytes that one operation must put on emulated hosts' links, all together.
+    must_cross: int = 0
+    # Whatever else is wanted of the ranks, once the timing is over.
+    finish: Callable[[Pool], None] = lambda _: None
+    chosen: int = 0
+    per_turn: int = 1
+
+    @property
+    def live(self) -> bool:
+        return self.measurement.status == "ok" and bool(self.variants)
+
+    def drop(self, reason: str, skipped: bool = False) -> None:
+        self.measurement.status = "skipped" if skipped else "failed"
+        self.measurement.reason, self.measurement.seconds = reason, None

@@ -1,0 +1,30 @@
+"""The files that a command is asked to write."""
+
+import os
+from pathlib import Path
+
+from gradwire.errors import UsageError
+from gradwire.results.files import check_writable, user_path
+
+
+def _sources(model: str) -> set[Path]:
+    """Whatever `--model` may read."""
+    named = user_path(model.removeprefix("hf:"))
+    return {
+        each.resolve()
+        for each in (named, named / "config.json", user_path(model.rpartition(":")[0]))
+    }
+
+
+def checked_outputs(paths: dict[str, Path | None], model: str | None = None) -> list[Path | None]:
+    """By flag. Made absolute, since the user's code may change the working folder."""
+    taken = dict.fromkeys(_sources(model) if model else (), "the model's file")
+    checked: list[Path | None] = []
+    for flag, given in paths.items():
+        path = given and user_path(os.fspath(given)).absolute()
+        checked.append(path)
+        if path:
+            check_writable(path, flag)
+            if (other := taken.setdefault(path.resolve(), flag)) != flag:
+                raise UsageError(f"{flag} {given} would replace {other}; name another file")
+    return checked

@@ -1,0 +1,171 @@
+"""From the flags about ranks, and the launcher that started us, to a source of ranks."""
+
+import importlib.util
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gradwire.cli import flags
+from gradwire.errors import UnavailableError, UsageError
+from gradwire.system.imports import for_good
+from gradwire.units import counted, parse_duration, parse_rate
+
+if TYPE_CHECKING:
+    from gradwire.bench.cases import Source
+    from gradwire.launch.detect import World
+    from gradwire.launch.pool import Launch
+
+_MOST_EMULATED_HOSTS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankFlags:
+    ranks: int | None
+    threads: int | None
+    device: flags.DeviceKind
+    launcher: flags.LauncherKind | None
+    ray_address: str | None
+    emulate_hosts: str | None
+    link: str | None
+    timeout: str
+    verbose: bool
+    launches: int = 1
+
+
+@dataclass(frozen=True)
+class Site:
+    launch: "Launch"
+    home: "Source"
+    # The rate of a real link to judge by, in bytes a second.
+    link: float | None
+
+    def for_result(self) -> dict[str, Any]:
+        facts = {"launcher": self.launch.launcher, "link_bytes_per_second": self.link}
+        return facts | self.launch.emulation()
+
+
+def _emulated(text: str, ranks: int | None) -> tuple[int, ...]:
+    """The ranks of each host, from a number of hosts or from a list of their ranks."""
+    if not re.fullmatch("[1-9][0-9]{0,4}(,[1-9][0-9]{0,4})*", text):
+        raise UsageError(
+            f"--emulate-hosts {text}: give a number of hosts, or each one's ranks: 3,1"
+        )
+    numbers = tuple(map(int, text.split(",")))
+    hosts = len(numbers) if len(numbers) > 1 else numbers[0]
+    if not 2 <= hosts <= _MOST_EMULATED_HOSTS:
+        raise UsageError(f"--emulate-hosts {text}: use 2 to {_MOST_EMULATED_HOSTS} hosts")
+    if len(numbers) == 1:
+        each, extra = divmod(ranks or hosts, hosts)
+        numbers = tuple(max(1, each + (host < extra)) for host in range(hosts))
+    if ranks not in (None, sum(numbers)):
+        raise UsageError(
+            f"--emulate-hosts {text} needs {sum(numbers)} ranks, not {ranks}; change one"
+        )
+    return numbers
+
+
+def _launcher(given: RankFlags, world: "World | None") -> str:
+    own = "ray" if given.ray_address else given.launcher and given.launcher.value
+    if given.ray_address and given.launcher == "local":
+        raise UsageError("--ray-address needs --launcher ray; leave out --launcher local")
+    if world and (own or given.emulate_hosts or given.launches > 1):
+        flag = "--launches" if given.launches > 1 else "--launcher" if own else "--emulate-hosts"
+        raise UsageError(
+            f"{world.launcher} has started the ranks, so {flag} cannot; leave out one of the two"
+        )
+    if world and (given.ranks or 0) > world.size:
+        raise UsageError(
+            f"--ranks {given.ranks} is more than the {world.size} that {world.launcher} started; "
+            "start more, or leave out --ranks"
+        )
+    if own == "ray" and given.emulate_hosts:
+        raise UsageError("--emulate-hosts starts its own ranks; leave out --launcher ray")
+    return world.launcher if world else own or "local"
+
+
+def _settle(
+    given: RankFlags, world: "World | None", backends: list[str]
+) -> "tuple[Launch, float | None]":
+    from gradwire.launch.pool import Launch
+
+    launcher = _launcher(given, world)
+    texts = [] if given.link is None else given.link.split(",")
+    rates = tuple(flags.parsed("--link", text, parse_rate) for text in texts)
+    emulated = () if given.emulate_hosts is None else _emulated(given.emulate_hosts, given.ranks)
+    if len(rates) not in (0, 1, len(emulated)):
+        raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
+    if (
+        rates
+        and not emulated
+        and (launcher == "local" or (launcher == "ray" and not given.ray_address))
+    ):
+        raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
+    # Under srun, an MPI that was not set up for it ends the process, so it has to be asked for.
+    with_mpi = launcher in ("mpirun", "srun") and (
+        "mpi" in backends or (launcher == "mpirun" and not backends)
+    )
+    launch = Launch(
+        ranks=sum(emulated) or given.ranks or (world.size if world else 2),
+        timeout=flags.parsed("--timeout", given.timeout, parse_duration),
+        device=given.device.value,
+        threads=given.threads,
+        verbose=given.verbose,
+        launcher=launcher,
+        emulated=emulated,
+        links=(rates * len(emulated))[: len(emulated)],
+        with_mpi=with_mpi and importlib.util.find_spec("mpi4py") is not None,
+    )
+    return launch, rates[0] if rates and not emulated else None
+
+
+def _check_gpus(ranks: int) -> None:
+    import torch
+
+    if (gpus := torch.cuda.device_count()) < ranks:
+        fix = f"use --ranks {gpus}" if gpus else "install a CUDA build of torch on a GPU machine"
+        raise UnavailableError(
+            f"--device cuda needs a GPU for each of {counted(ranks, 'rank')}, and torch sees "
+            f"{gpus}; {fix}, or use --device cpu"
+        )
+
+
+@contextmanager
+def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
+    """Under an inherited launcher only rank 0 gets a site. The others serve it, and then exit."""
+    from gradwire.launch.detect import detect
+
+    world = detect(os.environ)
+    launch, link = _settle(given, world, backends)
+    if not launch.verbose:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    with for_good():  # only now, since these load torch
+        from gradwire.bench.cases import Source
+        from gradwire.launch.emulation import find_tool
+        from gradwire.launch.inherited import join
+        from gradwire.launch.local import LocalPool
+        from gradwire.launch.ray import embedded_or_joined
+
+    if world:
+        if world.rank:  # so that the launcher can end this rank in the middle of any call
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        pool = join(world, launch)
+        if pool is None:
+            sys.exit(0)
+        with pool:
+            yield Site(launch, Source(lambda: nullcontext(pool)), link)
+        return
+    if launch.device == "cuda" and not given.ray_address:
+        _check_gpus(launch.ranks)
+    for tool in ("ip", "tc") if launch.emulated else ():
+        find_tool(tool)
+    if launch.launcher == "ray":
+        yield Site(launch, Source(partial(embedded_or_joined, given.ray_address, launch)), link)
+    else:
+        yield Site(launch, Source(partial(LocalPool, launch)), link)

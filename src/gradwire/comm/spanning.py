@@ -1,0 +1,60 @@
+"""The `gradwire` backend on several hosts: the engine inside each, and Gloo between them."""
+
+import torch
+from torch import Tensor
+
+from gradwire.comm.base import Comm, Group, Handle, Op, flat_view
+from gradwire.comm.gloo import Gloo
+from gradwire.comm.library import LibraryComm
+from gradwire.comm.twolevel import TwoLevel
+
+# Below this, the number of steps matters more than an even load on the links.
+_LATENCY_BOUND_BYTES = 256 * 1024
+
+
+class Spanning(LibraryComm):
+    def __init__(self, group: Group, engine: Comm, hosts: list[list[int]]) -> None:
+        super().__init__(group)
+        self._engine, self._hosts = engine, hosts
+        self._host = next(host for host in hosts if self.rank in host)
+        self._gloo = Gloo(group.within("gloo"))
+
+    def path(self, dtype: torch.dtype) -> str:
+        return f"{self._engine.path(dtype)}; between hosts, Gloo's {self._gloo.path(torch.uint8)}"
+
+    def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
+        return self._engine.allocate(count, dtype)
+
+    def barrier(self) -> None:
+        self._gloo.barrier()
+
+    def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
+        self.all_reduce_as(flat_view(tensor), op, None)
+
+    def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
+        between = "halving" if flat.nbytes < _LATENCY_BOUND_BYTES else "ring"
+        TwoLevel(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
+
+    def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        self._gloo.reduce_scatter(share, whole, op)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        self._gloo.broadcast(tensor, root)
+
+    def _all_gather(self, whole: Tensor, share: Tensor) -> None:
+        self._gloo.all_gather(whole, share)
+
+    def _route(self, peer: int) -> tuple[Comm, int]:
+        return (self._engine, self._host.index(peer)) if peer in self._host else (self._gloo, peer)
+
+    def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        comm, peer = self._route(peer)
+        return comm.isend(tensor, peer, tag)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        comm, peer = self._route(peer)
+        return comm.irecv(tensor, peer, tag)
+
+    def close(self) -> None:
+        self._engine.close()
+        self._gloo.close()

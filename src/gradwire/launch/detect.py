@@ -1,0 +1,86 @@
+"""Whether torchrun, mpirun or srun started this process, and what it says of the job."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gradwire.errors import UsageError
+
+
+@dataclass(frozen=True)
+class World:
+    launcher: str
+    rank: int
+    size: int
+    # The rendezvous, where the launcher or the user names one.
+    master: tuple[str, int] | None
+    # Whether the launcher says that all ranks are on one node.
+    one_node: bool
+
+
+def expand_nodes(nodes: str) -> list[str]:
+    """Slurm's `a,b-x[08-10,12]`. A range keeps its leading zeros."""
+    names = []
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
+        match = re.search(r"\[([^\]]*)\]", entry)
+        if match is None:
+            names.append(entry)
+            continue
+        for span in match[1].split(","):
+            low, _, high = span.partition("-")
+            for number in range(int(low), int(high or low) + 1):
+                name = f"{entry[: match.start()]}{number:0{len(low)}}{entry[match.end() :]}"
+                names += expand_nodes(name)
+    return names
+
+
+def _number(environment: Mapping[str, str], name: str) -> int:
+    text = environment.get(name, "")
+    if not re.fullmatch("[0-9]{1,10}", text):
+        raise UsageError(f"{name} is {text!r}, where a launcher sets a number; set or unset it")
+    return int(text)
+
+
+def _world(
+    environment: Mapping[str, str], launcher: str, rank: str, size: str, local_size: str
+) -> World:
+    master = None
+    if "MASTER_ADDR" in environment and "MASTER_PORT" in environment:
+        master = environment["MASTER_ADDR"], _number(environment, "MASTER_PORT")
+    one_node = environment.get(local_size) == environment.get(size)
+    world = World(
+        launcher, _number(environment, rank), _number(environment, size), master, one_node
+    )
+    if world.rank >= world.size:
+        raise UsageError(f"{rank} is {world.rank}, but {size} is {world.size}; correct one of them")
+    return world
+
+
+def _slurm(environment: Mapping[str, str]) -> World:
+    world = _world(environment, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "")
+    try:
+        first, *others = expand_nodes(environment.get("SLURM_STEP_NODELIST", ""))
+    except ValueError:
+        raise UsageError("SLURM_STEP_NODELIST is not a list of nodes; start under srun") from None
+    job, step = (_number(environment, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    # Below the ports that the kernel hands out, and different for steps that run at once.
+    port = 20000 + (job * 97 + step) % 12000
+    if "MASTER_PORT" in environment:
+        port = _number(environment, "MASTER_PORT")
+    master = environment.get("MASTER_ADDR", first), port
+    return World("srun", world.rank, world.size, master, not others)
+
+
+def detect(environment: Mapping[str, str]) -> World | None:
+    """The innermost launcher: srun can start mpirun's helpers, and either can start torchrun."""
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+        return _world(environment, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
+        return _world(environment, "mpirun", *names)
+    if "MPI_LOCALNRANKS" in environment:  # Hydra's own; srun can set PMI_RANK too
+        return _world(environment, "mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+    # A batch script has no step, and a step of one task is most often a shell.
+    if environment.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return _slurm(environment)
+    return None

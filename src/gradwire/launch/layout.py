@@ -1,0 +1,96 @@
+"""Where the ranks of a pool turned out to be."""
+
+import os
+import socket
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+
+from gradwire.launch.pool import Pool
+from gradwire.launch.rank import Rank
+from gradwire.system import network
+from gradwire.system.cgroup import cpu_quota, free_memory
+from gradwire.system.cores import usable_cores
+from gradwire.system.machine import versions
+
+
+class RankFacts(msgspec.Struct):
+    rank: int
+    # Ranks with the same number have proved that they can share memory.
+    host: int
+    host_name: str
+    interface: str
+    address: str
+    # Whether the user chose the interface, and where Gloo's own default would have led.
+    interface_named: bool
+    name_resolves_to: str | None
+    pid: int
+    affinity: list[int]
+    threads: int
+    cpu_quota: float | None
+    free_memory: int
+    rdma_ports: list[str]
+    versions: dict[str, str]
+    gpu: str | None = None
+    gpu_free_memory: int | None = None
+
+
+def describe_rank(rank: Rank) -> RankFacts:
+    group, emulated = rank.group, rank.emulated_host is not None
+    name = socket.gethostname()
+    distant = len(rank.hosts) > 1 and not emulated
+    facts = RankFacts(
+        rank=group.rank,
+        host=next(index for index, host in enumerate(rank.hosts) if group.rank in host),
+        host_name=f"host{rank.emulated_host}" if emulated else name,
+        interface=",".join(group.interfaces) or network.addresses().get(group.address, "unknown"),
+        address=group.address,
+        interface_named=bool(group.interfaces),
+        name_resolves_to=next(iter(network.resolve(name)), None) if distant else None,
+        pid=os.getpid(),
+        affinity=usable_cores(),
+        threads=torch.get_num_threads(),
+        cpu_quota=cpu_quota(),
+        free_memory=free_memory(),
+        rdma_ports=[] if emulated else network.active_rdma_ports(),
+        versions=versions(),
+    )
+    if group.device.type == "cuda":
+        facts.gpu = torch.cuda.get_device_name(group.device)
+        facts.gpu_free_memory = torch.cuda.mem_get_info(group.device)[0]
+        facts.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return facts
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: list[RankFacts]
+
+    @classmethod
+    def of(cls, pool: Pool) -> "Layout":
+        return cls(pool.call(describe_rank))
+
+    @property
+    def hosts(self) -> list[list[RankFacts]]:
+        count = 1 + max(facts.host for facts in self.ranks)
+        return [[facts for facts in self.ranks if facts.host == host] for host in range(count)]
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the first host's ranks outnumber its cores."""
+        host = self.hosts[0]
+        cores = len({core for facts in host for core in facts.affinity})
+        return len(host) > min(cores, host[0].cpu_quota or cores)
+
+    @property
+    def host_names(self) -> list[str]:
+        """All different: containers often have the same name and cannot share memory."""
+        names = [host[0].host_name for host in self.hosts]
+        uses = Counter(names)
+        return [f"{name}#{i}" if uses[name] > 1 else name for i, name in enumerate(names)]
+
+    def for_result(self) -> dict[str, Any]:
+        return {"hosts": self.host_names, "ranks": msgspec.to_builtins(self.ranks)}

@@ -1,0 +1,225 @@
+"""Ranks as Ray actors, on a cluster or on an embedded Ray."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+
+from gradwire.comm.base import Group
+from gradwire.errors import RankError, UnavailableError, WaitTimeoutError
+from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, perform
+from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
+from gradwire.launch.rank import Rank
+from gradwire.launch.rendezvous import reach_store, serve_store, with_users_interface
+from gradwire.system import network
+from gradwire.units import counted, ranks_text
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
+    """Joins the cluster at `address`, or runs a Ray that stays on loopback and wants a token."""
+    # Ray reads these as it is imported.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    try:
+        import ray
+    except ImportError:
+        raise UnavailableError("Ray is missing; install gradwire's extra 'ray'") from None
+    options: dict[str, Any] = {
+        "log_to_driver": launch.verbose,
+        "logging_level": logging.INFO if launch.verbose else logging.ERROR,
+    }
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="gw", dir="/tmp", ignore_cleanup_errors=True)
+            )
+            options |= {
+                "num_cpus": launch.ranks,
+                "include_dashboard": False,
+                "object_store_memory": 100 * 2**20,
+                "_temp_dir": folder,
+            }
+        else:
+            _check_reachable(address, launch.timeout)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address or "local", **options)
+        except Exception as error:  # Ray has no class for these
+            raise UnavailableError(
+                f"cannot {f'join Ray at {address}' if address else 'start Ray'} "
+                f"({(str(error) or repr(error)).splitlines()[0]}); check it with `ray status`"
+            ) from None
+        yield
+
+
+@contextlib.contextmanager
+def embedded_or_joined(address: str | None, launch: Launch) -> Iterator[Pool]:
+    with ray_session(address, launch), RayPool(launch) as pool:
+        yield pool
+
+
+def _check_reachable(address: str, timeout: float) -> None:
+    """Ray would go on trying for many minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address == "auto":
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), min(timeout, 10)).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise UnavailableError(
+            f"no Ray answers at {address} ({error}); give its head's HOST:PORT, or auto"
+        ) from None
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._beaten = time.monotonic()
+
+    def address(self) -> str:
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
+    def host_store(self, address: str, timeout: float) -> int:
+        listener = network.listen(address)
+        port: int = listener.getsockname()[1]
+        self._hosted = serve_store(listener, timeout)
+        return port
+
+    def seat(self, launch: Launch, index: int, own: str, master: tuple[str, int]) -> None:
+        store, _ = reach_store([master[0]], master[1], launch.timeout)
+        group = Group(index, launch.ranks, store, launch.timeout, torch.device("cpu"), own)
+        # Ray shows each actor its own GPU alone.
+        self._rank = Rank(launch, with_users_interface(group), 0, launch.threads or 1, self._beat)
+
+    def _beat(self) -> None:
+        self._beaten = time.monotonic()
+
+    def silent_for(self) -> float:
+        return time.monotonic() - self._beaten
+
+    def perform(self, call: bytes) -> bytes:
+        self._beat()
+        return msgspec.msgpack.encode(perform(self._rank, call))
+
+
+class RayPool(Pool):
+    """Needs a `ray_session`. One placement group holds all ranks, or none starts."""
+
+    def __init__(self, launch: Launch) -> None:
+        import ray
+
+        self._ray: Any = ray
+        self._launch = launch
+        self._actors: list[Any] = []
+        bundle = {"CPU": float(launch.threads or 1), "GPU": float(launch.device == "cuda")}
+        self._placement: Any = ray.util.placement_group([bundle] * launch.ranks, strategy="PACK")
+        try:
+            self._start(bundle)
+        except BaseException:
+            self.close(orderly=False)
+            raise
+
+    def _start(self, bundle: dict[str, float]) -> None:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
+
+        ray, launch = self._ray, self._launch
+        if not self._placement.wait(launch.timeout):
+            free = ray.available_resources()
+            raise UnavailableError(
+                f"Ray found no room for {counted(launch.ranks, 'rank')} in {launch.timeout:g} s: "
+                f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free; "
+                "use fewer --ranks, or raise --timeout while the cluster grows"
+            )
+        # A second thread answers `silent_for` during a call.
+        actor = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], max_concurrency=2)(
+            _Actor
+        )
+        self._actors = [
+            actor.options(scheduling_strategy=Within(self._placement, index)).remote()
+            for index in range(launch.ranks)
+        ]
+        start = max(START_SECONDS, launch.timeout)
+        places = self._gather([each.address.remote() for each in self._actors], start)
+        # Ranks are numbered node by node, as other launchers do.
+        self._actors = [
+            self._actors[i] for i in sorted(range(launch.ranks), key=places.__getitem__)
+        ]
+        places.sort()
+        hosting = self._actors[0].host_store.remote(places[0], launch.timeout)
+        master = places[0], self._gather([hosting], start)[0]
+        seats = [
+            each.seat.remote(launch, index, places[index], master)
+            for index, each in enumerate(self._actors)
+        ]
+        self._gather(seats, start)
+
+    def _gather(self, pending: list[Any], seconds: float) -> list[Any]:
+        waiting = pending
+        while waiting:
+            done, waiting = self._ray.wait(waiting, timeout=seconds)
+            if not done:
+                late = ranks_text([pending.index(each) for each in waiting])
+                raise WaitTimeoutError(f"{late} did not start on Ray; try --verbose")
+            self._get(pending, done[0])
+        return list(self._ray.get(pending))
+
+    def _get(self, pending: list[Any], done: Any) -> Any:
+        try:
+            return self._ray.get(done)
+        except self._ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None) or f"it died ({str(error).splitlines()[0]})"
+            raise RankError(f"rank {pending.index(done)}: {cause}") from None
+
+    def _exchange(self, call: bytes) -> list[bytes]:
+        if not self._actors:
+            raise RankError("the ranks have ended; start new ones")
+        pending = waiting = [actor.perform.remote(call) for actor in self._actors]
+        values: dict[int, bytes] = {}
+        raised: dict[int, Raised] = {}
+        try:
+            while waiting:
+                seconds = INQUEST_SECONDS if raised else self._launch.patience
+                done, waiting = self._ray.wait(waiting, timeout=seconds)
+                if not done and raised:
+                    break
+                if not done:
+                    self._check_progress([pending.index(each) for each in waiting])
+                    continue
+                reply = decode_reply(self._get(pending, done[0]))
+                if isinstance(reply, Value):
+                    values[pending.index(done[0])] = reply.data
+                elif isinstance(reply, Raised):
+                    raised[pending.index(done[0])] = reply
+            if raised:
+                raise first_raised(raised)
+            return [values[index] for index in sorted(values)]
+        except BaseException:
+            self.close(orderly=False)
+            raise
+
+    def _check_progress(self, busy: list[int]) -> None:
+        asked = [self._actors[index].silent_for.remote() for index in busy]
+        answered, _ = self._ray.wait(asked, num_returns=len(asked), timeout=5)
+        if any(self._get(asked, each) < self._launch.patience for each in answered):
+            return
+        frozen = [index for index, each in zip(busy, asked, strict=True) if each not in answered]
+        raise silence(frozen, busy)
+
+    def close(self, orderly: bool = True) -> None:
+        while self._actors:
+            self._ray.kill(self._actors.pop())
+        if self._placement is not None:
+            self._ray.util.remove_placement_group(self._placement)
+            self._placement = None

@@ -1,0 +1,13 @@
+"""A timetable on which every pair meets once, and nobody is in two pairs at a time."""
+
+
+def disjoint_rounds(count: int) -> list[list[tuple[int, int]]]:
+    """Among an odd number, a and b meet in round (a + b) mod that number, and one is left over
+    in each round. With an even count, that one meets the last."""
+    odd = count - 1 + count % 2
+    rounds = []
+    for number in range(odd):
+        partners = ((a, (number - a) % odd) for a in range(odd))
+        pairs = [(a, odd if a == b else b) for a, b in partners if a <= b]
+        rounds.append([pair for pair in pairs if pair[1] < count])
+    return [pairs for pairs in rounds if pairs]

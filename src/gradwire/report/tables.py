@@ -1,0 +1,35 @@
+"""What all terminal reports share."""
+
+from rich import box
+from rich.table import Table
+
+from gradwire.results.schema import Result
+from gradwire.units import counted, format_rate
+
+
+def new_table(titles: list[str], left: int) -> Table:
+    """The first `left` columns are text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for index, title in enumerate(titles):
+        table.add_column(title, justify="left" if index < left else "right", no_wrap=True)
+    return table
+
+
+def where(result: Result) -> str:
+    """One line on the ranks and what they ran on."""
+    machine = result.environment
+    ranks, hosts = machine["ranks"], counted(len(machine["hosts"]), "host")
+    cores = f"{counted(machine['cores'], 'core')} of {machine['processor']}"
+    if machine["cpu_quota"]:
+        cores += f", limited to {machine['cpu_quota']:g}"
+    if emulated := machine.get("emulated"):
+        rates = [format_rate(rate) for rate in emulated["link_bytes_per_second"]] or ["unshaped"]
+        links = rates[0] if len(set(rates)) == 1 else ", ".join(rates)
+        place = f"{hosts.replace('host', 'emulated host')} ({links}), all on {cores}"
+    elif len(machine["hosts"]) > 1:
+        interfaces = dict.fromkeys(facts["interface"] for facts in ranks)
+        place = f"{hosts}, over {', '.join(interfaces)}"
+    else:
+        place = ranks[0]["gpu"] or (cores if machine["launcher"] != "ray" else hosts)
+    launcher = "" if machine["launcher"] == "local" else f", under {machine['launcher']}"
+    return f"{counted(len(ranks), 'rank')} on {place}{launcher}"

@@ -22,10 +22,10 @@ def pools():
     """Gives a pool of the wanted kind, started once, or again if a failed test ended it."""
     started = {}
 
-    def pool(ranks, mpi=False, device="cpu"):
-        key = ranks, mpi, device
+    def pool(ranks, mpi=False, device="cpu", emulated=()):
+        key = ranks, mpi, device, emulated
         if key not in started or started[key].ended:
-            launch = Launch(ranks=ranks, timeout=60, device=device)
+            launch = Launch(ranks=ranks, timeout=60, device=device, emulated=emulated)
             started[key] = LocalPool(launch, find_mpiexec() if mpi else None, open_network=True)
         return started[key]
 

@@ -5,7 +5,7 @@ from support import run_ranks
 
 from gradwire.bench.workload import model_workload
 from gradwire.models.builtin import MODULES
-from gradwire.plan.buckets import assign_buckets
+from gradwire.plan.buckets import Packing, assign_buckets, merge_small, repack
 
 
 def _ddp_buckets(group, cap):
@@ -29,7 +29,7 @@ def _ddp_buckets(group, cap):
 @pytest.mark.parametrize("cap", [None, 25, 10])
 def test_buckets_are_those_of_a_real_ddp(cap):
     (theirs,) = run_ranks(1, _ddp_buckets, cap)
-    ours = model_workload("mlp", None, cap and cap * 2**20).facts["bucket_bytes"]
+    ours = model_workload("mlp", None, Packing(cap and cap * 2**20)).facts["bucket_bytes"]
     assert ours == theirs
 
 
@@ -37,3 +37,12 @@ def test_last_layer_first_and_nothing_split():
     assert assign_buckets([10, 10, 50, 5, 5], 10) == [[4, 3], [2], [1], [0]]
     assert assign_buckets([4, 4, 4], 0) == [[2], [1], [0]]
     assert assign_buckets([8, 2**20, 2**20 - 1, 1], None) == [[3, 2], [1, 0]]
+
+
+def test_only_small_neighbours_merge_and_only_so_many():
+    sizes = [4, 4, 4, 4, 4, 9, 8, 9, 9, 1, 1]
+    assert merge_small(sizes, 8, 3) == [[10, 9], [8], [7], [6], [5], [4, 3, 2], [1, 0]]
+
+
+def test_repacking_cuts_through_tensors_into_equal_packs():
+    assert repack([2, 7, 1], 3) == [[(2, 0, 1), (1, 0, 2)], [(1, 2, 5)], [(1, 5, 7), (0, 0, 2)]]

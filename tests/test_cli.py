@@ -22,7 +22,9 @@ def test_a_model_on_every_backend(tmp_path):
     flags = ["--model", "mlp-small", "--bucket_bytes=0", "--iters", 4, "--out", "a_b.json"]
     flags += ["--mpiexec", f"mpiexec,{OPEN_MPIEXEC}"]
     (tmp_path / "random.py").write_text("raise SystemExit('a file of the user was imported')")
-    run = gradwire("allreduce", *flags, cwd=tmp_path, env=os.environ | {"SECRET": "hunter2"})
+    run = gradwire(
+        "allreduce", *flags, cwd=tmp_path, env=os.environ | {"SECRET": "hunter2", "PMIX_RANK": "0"}
+    )
     assert run.returncode == 0, run.stderr
     assert "203,530 parameters, 814.1 kB of float32 in 4 tensors, 4 buckets" in run.stdout
     assert "Skipped nccl" in run.stdout
@@ -154,6 +156,23 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         ("--mpiexec absent", "absent was not found"),
         ("--mpiexec true", "not the mpiexec"),
         ("--device cuda --ranks 999", "or use --device cpu"),
+        ("--model hf:. --out config.json", "would replace the model's file"),
+        ("--out a.json --trace-file a.json", "would replace --out"),
+        ("--out ~nobody-here/a.json", "cannot write --out"),
+        ("--algorithm tree", "'tree' is not an algorithm"),
+        ("--all_reduce_spec=xring:2k", "field 2 of"),
+        ("--wire-dtype float16 --dtype int32", "cannot carry int32"),
+        ("--link 1gbit", "add --emulate-hosts"),
+        ("--emulate-hosts 2 --link 1gb", "not a link's rate"),
+        ("--emulate-hosts 3 --link 1gbit,2gbit", "one per emulated host"),
+        ("--emulate-hosts 3 --ranks 2", "needs 3 ranks"),
+        ("--emulate-hosts 2,1 --ranks 4", "needs 3 ranks"),
+        ("--emulate-hosts 1", "use 2 to"),
+        ("--emulate-hosts 2 --launcher ray", "leave out --launcher"),
+        (f"--emulate-hosts 2 --mpiexec {OPEN_MPIEXEC}", "cannot be forced onto"),
+        ("--launcher ray --backend mpi", "use mpirun"),
+        ("--model mlp --gradient_repacking 2 --bucket-bytes 0", "give one of them"),
+        ("--num_gpus 999", "or use --device cpu"),
         ("--colour", "No such option"),
     ],
 )
@@ -170,10 +189,10 @@ def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, m
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "--version"])
+@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "doctor -h"])
 def test_help_does_not_load_torch(flags):
     run = gradwire(*flags.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert (run.returncode, "gradwire" in run.stdout) == (0, True)
     assert "typer" in loaded
-    assert not loaded & {"torch", "numpy"}
+    assert not loaded & {"torch", "numpy", "pydantic"}

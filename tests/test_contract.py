@@ -1,9 +1,15 @@
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from contract import CHECKS
 
 from gradwire.bench.timing import comm_of
+from gradwire.comm.backends import connect
 from gradwire.comm.engine import join_host
+from gradwire.comm.reducer import Reducer
+from gradwire.plan.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
 
 
 def run_check(rank, backend, name):
@@ -23,6 +29,90 @@ def test_cpu(pools, ranks, backend, name):
     assert pool.call(run_check, backend, name) == list(range(ranks))
 
 
+@pytest.mark.parametrize("name", CHECKS)
+def test_gradwire_across_unequal_hosts(pools, name):
+    assert pools(5, emulated=(2, 1, 2)).call(run_check, "gradwire", name) == list(range(5))
+
+
+class Through:
+    """A backend whose all-reduce is an algorithm's."""
+
+    def __init__(self, reducer):
+        self.all_reduce, self._comm = reducer.all_reduce, reducer.comm
+
+    def __getattr__(self, name):
+        return getattr(self._comm, name)
+
+
+def run_algorithm(rank, backend, text, names):
+    group = rank.group
+    # Unequal hosts whose ranks are not neighbours.
+    hosts = [
+        host for host in ([r for r in h if r < group.size] for h in ([0, 2, 3], [1], [4])) if host
+    ]
+    own = group.within(f"inside {backend}").subset(next(h for h in hosts if group.rank in h))
+    inside = partial(rank.keep, ("inside", backend), lambda: connect(backend, own))
+    algorithm = parse_spec(text.replace("#2", f"#{min(2, group.size)}"), group.size).pick(0)
+    comm = Through(Reducer(comm_of(rank, backend), algorithm, hosts, inside, turn=1))
+    with mock.patch("gradwire.comm.twolevel._MESSAGE_BYTES", 30_000):  # a full pipeline
+        for name in names:
+            CHECKS[name](comm)
+    return group.rank
+
+
+ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("backend", ["gradwire", "gloo", "mpi"])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_algorithms(pools, ranks, backend, algorithm):
+    # An algorithm sees only the interface, so the other backends need not repeat every check.
+    names = list(CHECKS) if backend == "gradwire" else ["every_length"]
+    pool = pools(ranks, mpi=backend == "mpi")
+    assert pool.call(run_algorithm, backend, algorithm, names) == list(range(ranks))
+
+
+def bytes_sent(rank, text, turn, wire):
+    comm = comm_of(rank, "gradwire")
+    algorithm = parse_spec(text, comm.size).pick(0)
+    reducer = Reducer(comm, algorithm, [[0, 1, 2], [3, 4]], None, wire and torch.float16, turn)
+    with mock.patch.object(comm, "_isend", wraps=comm._isend) as sends:
+        reducer.all_reduce(tensor := torch.ones(6000))
+    assert (tensor == comm.size).all()
+    return [(peer, each.nbytes) for each, peer, _ in (call.args for call in sends.call_args_list)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "turn", "tensors"),
+    [
+        ("ring", 0, [1.6] * 5),  # 2(n-1)/n
+        ("ring#2", 0, [1.6] * 5),
+        ("halving", 0, [2.5, 1.5, 1.5, 1.5, 1]),  # 2(p-1)/p, and one more each way for a guest
+        ("ps", 0, [1.6] * 5),
+        ("ps#2", 0, [2.5, 2.5, 1, 1, 1]),  # a server: 1 - 1/s + (n-1)/s
+        ("ps#2", 1, [1, 1, 2.5, 2.5, 1]),
+        ("pscpu", 3, [1, 1, 1, 4, 1]),
+        ("simple", 3, [4, 1, 1, 1, 1]),
+        ("ps/ps", 0, [3, 1, 1, 2, 1]),  # a host's root: its other ranks, and 2(h-1)/h
+        ("hierarchical", 0, [2, 1, 3, 1, 1]),
+    ],
+)
+def test_the_bytes_sent_match_the_formula(pools, algorithm, turn, tensors):
+    sent = pools(5).call(bytes_sent, algorithm, turn, None)
+    assert [sum(size for _, size in each) / 24000 for each in sent] == tensors
+
+
+def test_16_bits_halve_the_bytes_and_a_pair_crosses_once_per_host(pools):
+    sent = pools(5).call(bytes_sent, "ring", 0, True)
+    assert [sum(size for _, size in each) / 24000 for each in sent] == [0.8] * 5
+    sent = pools(5).call(bytes_sent, "ps/ps", 0, True)
+    crossing = [
+        sum(size for peer, size in each if (peer < 3) != (r < 3)) for r, each in enumerate(sent)
+    ]
+    assert crossing == [12000, 0, 0, 12000, 0]
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_cuda(pools, backend):
@@ -30,3 +120,6 @@ def test_cuda(pools, backend):
     for name in CHECKS:
         if (backend, name) != ("nccl", "tags_match_in_any_order"):
             assert pools(ranks, device="cuda").call(run_check, backend, name) == list(range(ranks))
+    for algorithm in ALGORITHMS:
+        pool = pools(ranks, device="cuda")
+        assert pool.call(run_algorithm, backend, algorithm, ["every_length"]) == list(range(ranks))

@@ -5,7 +5,8 @@ import time
 import pytest
 import torch
 
-from gradwire.bench.coordinator import Case, Coordinator, Schedule, Source
+from gradwire.bench.cases import Case, Schedule, Source
+from gradwire.bench.coordinator import Coordinator
 from gradwire.bench.timing import Timed, Trial, time_trial
 from gradwire.errors import RankError, UnavailableError
 from gradwire.results.schema import Measurement, Result
@@ -59,10 +60,18 @@ def source(pools):
 
 
 def run(cases, saves=None, budget=0.0, **schedule):
-    result = Result(complete=False, measurements=[each.measurement for each in cases])
+    result = Result(complete=False, measurements=[])
+    sources = list(dict.fromkeys(each.source for each in cases))
     schedule = Schedule(budget, time.monotonic(), 3, **schedule)
     saves = [] if saves is None else saves
-    Coordinator(result, cases, schedule, lambda r: saves.append(r.complete), lambda *_: None).run()
+    Coordinator(
+        result,
+        sources,
+        lambda _: cases,
+        schedule,
+        lambda r: saves.append(r.complete),
+        lambda *_: None,
+    ).run()
     return result.measurements
 
 
@@ -125,3 +134,11 @@ def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
     with pytest.raises(UnavailableError):
         run([case(Source(refuse), [0, 0])], saves)
     assert saves == []
+
+
+def test_a_case_that_goes_round_the_emulated_link_fails(source):
+    cheat = case(source, [0, 0])
+    cheat.measurement.settings, cheat.must_cross = {"emulated": {}}, 1000
+    (row,) = run([cheat])
+    assert (row.status, row.seconds) == ("failed", None)
+    assert "carried 0 bytes of the 1,000 that must cross" in row.reason

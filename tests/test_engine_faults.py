@@ -8,9 +8,10 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
-from support import raised, run_ranks
+from support import eventually, raised, run_ranks
 
 from gradwire.comm.engine import join_host
 from gradwire.comm.meeting import Meeting
@@ -206,8 +207,28 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
 def test_closing_from_another_thread_ends_a_wait():
     assert run_ranks(2, _stopped_waiting, "close") == [
         ("UsageError", "the group is closed"),
-        ("RankError", "all_reduce: rank 0 has left the group"),
+        ("RankError", "all_reduce: rank 0 gave up (it closed the group during all_reduce)"),
     ]
+
+
+def _closed_under_a_slow_peer(group):
+    comm, _ = join_host(group)
+    comm.all_gather(pids := torch.empty(2, dtype=torch.int64), torch.tensor([os.getpid()]))
+    buffer = comm.allocate(100_000, torch.float32).fill_(1)
+    if group.rank == 1:
+        _soon(0.3, signal.SIGSTOP)  # once it has announced the call, and before it sums
+        return raised(comm.all_reduce, buffer)[:2]
+    eventually(lambda: psutil.Process(int(pids[1])).status() == psutil.STATUS_STOPPED)
+    threading.Timer(0.3, comm.close).start()
+    outcome = raised(comm.all_reduce, buffer)[:2]
+    buffer.zero_()
+    os.kill(int(pids[1]), signal.SIGCONT)
+    return outcome
+
+
+def test_a_peer_never_sums_a_buffer_that_its_owner_has_taken_back():
+    _, (kind, text) = run_ranks(2, _closed_under_a_slow_peer)
+    assert (kind, "rank 0 gave up" in text) == ("RankError", True)
 
 
 def _limit_files(nbytes):
@@ -255,3 +276,18 @@ def _wrong_token(group):
 
 def test_a_descriptor_without_the_token_is_not_taken():
     assert run_ranks(1, _wrong_token) == [("PermissionError", "/memfd:ours (deleted)")]
+
+
+def _many_guests(group):
+    with Meeting(group) as meeting:
+        fd = os.memfd_create("ours")
+        guests = [socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(400)]
+        for rank, guest in enumerate(guests, start=1):
+            guest.bind(address := f"{meeting._card.address}-{rank}")
+            meeting._cards[rank] = type(meeting._card)(address, b"token", "")
+            meeting.give(fd, rank)
+        return {guest.recv(10) for guest in guests}
+
+
+def test_hundreds_of_ranks_can_be_given_the_memory():
+    assert run_ranks(1, _many_guests) == [{b"token"}]

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,10 +10,10 @@ from support import running
 
 from gradwire.bench.timing import comm_of
 from gradwire.errors import RankError, WaitTimeoutError
+from gradwire.launch.layout import describe_rank
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import Mpiexec, find_mpiexec
 from gradwire.launch.pool import Launch
-from gradwire.launch.rank import describe_rank
 from gradwire.system.cores import share_out
 
 
@@ -32,8 +33,8 @@ def misbehave(rank, backend, how):
 def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
     ranks = pools(2).call(describe_rank)
     shares = [(list(share.cores), share.threads) for share in share_out(2)]
-    assert [(rank["affinity"], rank["threads"]) for rank in ranks] == shares
-    processes = [psutil.Process(rank["pid"]) for rank in ranks]
+    assert [(rank.affinity, rank.threads) for rank in ranks] == shares
+    processes = [psutil.Process(rank.pid) for rank in ranks]
     before = sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(0.5)
     assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1
@@ -52,6 +53,7 @@ def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
 )
 def test_the_first_failure_is_shown_and_nothing_is_left(backend, how, kind, text):
     mpi = find_mpiexec() if backend == "mpi" else None
+    shared_files = set(Path("/dev/shm").iterdir())
     with LocalPool(Launch(ranks=2, timeout=3), mpi, open_network=True) as pool:
         keeper = psutil.Process(pool._kept._keeper.pid)
         processes = [keeper, *keeper.children(recursive=True)]
@@ -60,6 +62,7 @@ def test_the_first_failure_is_shown_and_nothing_is_left(backend, how, kind, text
         assert len(processes) >= 3
         assert not any(map(running, processes))
         assert not pool._kept.folder.exists()
+        assert set(Path("/dev/shm").iterdir()) <= shared_files
 
 
 def test_a_launcher_that_fails_at_once_is_quoted(tmp_path):

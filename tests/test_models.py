@@ -49,6 +49,15 @@ def test_hf_folder_counts_tied_weights_once(tmp_path):
     assert sum(load_shapes(f"hf:{tmp_path}").counts) == 124_439_808 + 50257 * 768
 
 
+def test_hf_counts_a_head_that_the_config_unties(tmp_path):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    counts = []
+    for tied in (True, False):
+        (tmp_path / "config.json").write_text(json.dumps({**config, "tie_word_embeddings": tied}))
+        counts.append(sum(load_shapes(f"hf:{tmp_path}").counts))
+    assert counts == [60_506_624, 60_506_624 + 32128 * 512]
+
+
 def test_hf_never_runs_remote_code(tmp_path):
     config = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -125,7 +134,7 @@ def creator(worker, device):
 def broken():
     raise KeyError("oops")
 
-def needy(width): ...
+def needy(width, depth): ...
 def nothing(): ...
 """
 
@@ -159,6 +168,7 @@ def test_the_users_own_callable(tmp_path, monkeypatch):
         ("hf:./absent", None, "no folder"),
         ("hf:.", None, "no config.json"),
         ("model.pt", None, "pickle"),
+        ("~nobody-here/m.json", None, "No such file"),
         ("absent.json", None, "No such file"),
         ("m.json", "[[1, 2]", "as JSON"),
         ("m.json", "[" * 100_000, "as JSON"),

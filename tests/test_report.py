@@ -1,13 +1,19 @@
+import contextlib
 import io
 
-from rich.console import Console
-
 from gradwire.analysis.standings import standings
+from gradwire.cli.running import show
 from gradwire.report.terminal import render
 from gradwire.report.verdict import verdict
 from gradwire.results.schema import Interval, Measurement, Result
 
-MACHINE = {"cores": 8, "processor": "a processor", "cpu_quota": None}
+MACHINE = {
+    "processor": "a processor",
+    "cpu_quota": None,
+    "launcher": "local",
+    "hosts": ["a"],
+    "ranks": [{"affinity": [0, 1], "gpu": None}] * 4,
+}
 
 
 def row(backend, median, size=10**8, spread=0.01, **settings):
@@ -27,11 +33,15 @@ def result(*rows):
     return Result(complete=True, environment=MACHINE, measurements=list(rows))
 
 
-def screen(*rows, width=80):
-    console = Console(file=io.StringIO(), width=width)
-    for part in render(result(*rows)):
-        console.print(part)
-    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+def screen(*rows):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        show(render(result(*rows)))
+    return [" ".join(line.split()) for line in text.getvalue().splitlines()]
+
+
+def test_a_narrow_terminal_cuts_no_number(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    assert "gloo 50.0 ms 49.5-50.5 2.00 3.00" in screen(row("gloo", 0.05))
 
 
 def test_bandwidths_follow_nccl_tests():
@@ -78,3 +88,18 @@ def test_a_sweep_says_where_each_won():
         "No clear difference between gradwire and mpi at 2 KiB. "
         "gradwire won from 4 KiB to 8 KiB: 3.0x to 5.0x as fast as the next best."
     )
+
+
+def test_no_verdict_from_one_sample_or_one_rank():
+    rows = [row("gradwire", 1), row("gloo", 900)]
+    rows[0].seconds = Interval(1)
+    assert said(*rows) == "Too few samples to tell gloo and gradwire apart."
+    rows[0].ranks = rows[1].ranks = 1
+    assert said(*rows).startswith("One rank has nothing to exchange")
+
+
+def test_each_wire_type_has_its_own_limit_and_contest():
+    rows = [row("gloo", 4), row("limit", 2)]
+    rows += [row(name, time, wire_dtype="float16") for name, time in [("gloo", 3), ("limit", 1)]]
+    assert [line.split()[-1] for line in screen(*rows) if line.startswith("gloo")] == ["50%", "33%"]
+    assert said(*rows).count("Only") == 2

@@ -11,8 +11,10 @@ from gradwire.units import (
     format_size,
     parse_dtype,
     parse_duration,
+    parse_rate,
     parse_size,
     parse_sizes,
+    spans_text,
 )
 
 
@@ -53,7 +55,16 @@ def test_durations_and_types():
             parse_duration(bad)
 
 
+def test_rates():
+    assert [parse_rate(t) for t in ("1gbit", "200Mbit/s", "8x400Gbps")] == [125e6, 25e6, 4e11]
+    for bad in ("10", "10gb", "0gbit", "0x1gbit", "2x2x1gbit", "fast"):
+        with pytest.raises(UsageError, match="10gbit"):
+            parse_rate(bad)
+
+
 def test_formatting():
+    assert spans_text([0, 1, 2, 5, 7, 8]) == "0-2,5,7-8"
+    assert format_size(10**400).endswith(" TB")
     sizes = [format_size(size) for size in (12, 1024, 2**28, 102228128, 1500)]
     assert sizes == ["12 B", "1 KiB", "256 MiB", "102.2 MB", "1.5 kB"]
     assert [figures(x) for x in (9.996, 0.01234, 1234.5, 0)] == ["10.0", "0.0123", "1,234", "0.00"]

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterator
+from statistics import median_high
 from typing import Any
 
 from gradwire.results.schema import Result
@@ -11,6 +12,7 @@ from gradwire.units import format_rate, ranks_text
 _SLOW = 0.7
 # A few sockets cannot be expected to fill a link faster than this, in bytes a second.
 FASTEST_SOCKET = 10e9 / 8
+_MOST_LINKS = 8
 _LINK_FIX = "check its cable, its port's speed (ethtool), its MTU, and what else is using it"
 
 Facts = dict[str, Any]
@@ -76,7 +78,9 @@ def _links(result: Result) -> Iterator[str]:
     if not rates:
         return
     expected = expected_rate(result)
-    normal = expected or sorted(rates.values())[len(rates) * 3 // 4]
+    # One slow host spoils many links, but not the best link of any other host.
+    hosts = result.environment["hosts"]
+    normal = expected or median_high(max(rates[a, b] for b in hosts if b != a) for a in hosts)
     against = f"against {format_rate(normal)} {'for --link' if expected else 'elsewhere'}"
     slow = {pair: rate for pair, rate in rates.items() if rate < _SLOW * normal}
     if len(slow) == len(rates):
@@ -87,7 +91,7 @@ def _links(result: Result) -> Iterator[str]:
         return
     explained: set[tuple[str, str]] = set()
     # With two hosts, either could be the cause.
-    for host in result.environment["hosts"] if len(rates) > 2 else ():
+    for host in hosts if len(rates) > 2 else ():
         sides = [{pair for pair in rates if pair[end] == host} for end in (0, 1)]
         out, into = (side <= slow.keys() for side in sides)
         if own := (sides[0] if out else set()) | (sides[1] if into else set()):
@@ -95,9 +99,12 @@ def _links(result: Result) -> Iterator[str]:
             way = "to and from" if out and into else "to" if out else "from"
             best = format_rate(max(slow[pair] for pair in own))
             yield f"{host} has a slow link: {best} {way} every other host, {against}; {_LINK_FIX}."
-    for a, b in sorted(slow.keys() - explained):
+    unexplained = sorted(slow.keys() - explained, key=slow.__getitem__)
+    for a, b in unexplained[:_MOST_LINKS]:
         rate = format_rate(slow[a, b])
         yield f"The link from {a} to {b} is slow: {rate}, {against}; {_LINK_FIX}."
+    if len(unexplained) > _MOST_LINKS:
+        yield f"{len(unexplained) - _MOST_LINKS} more links are slow; --out writes every rate."
 
 
 def faults(result: Result) -> list[str]:

@@ -68,7 +68,7 @@ def _own_mpi_pools(launch: Launch, programs: list[str], named: bool) -> list[Ent
 def _inherited_mpi(launch: Launch, home: Source) -> Entrant:
     world = detect(os.environ)
     if world is None or world.launcher == "torchrun":
-        raise UnavailableError(f"{launch.launcher}'s ranks cannot run MPI; start under mpirun")
+        raise UnavailableError(f"ranks started by {launch.launcher} cannot run it; use mpirun")
     if not launch.with_mpi:
         raise UnavailableError("MPI was not started; name it with --backend, under srun with --mpi")
     start_world(world, launch.timeout)

@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -20,21 +21,28 @@ from gradwire.launch.detect import detect
 _RANK_0_GOES_FIRST_SECONDS = 5
 
 # Plain help: formatting it with Rich would double the time that it takes.
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command()(allreduce)
-app.command()(doctor)
+_HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
+for _command in (allreduce, doctor):
+    app.command(context_settings=_HELP)(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"gradwire {version('gradwire')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _gradwire() -> None:
-    """Measure, explain and cut the cost of communication in data-parallel training.
-
-    --version shows the version.
-    """
+def _gradwire(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Measure, explain and cut the cost of communication in data-parallel training."""
 
 
 def _dashed(argument: str) -> str:
@@ -50,15 +58,14 @@ def _say(message: str) -> None:
 def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str | None]:
     """The exit status, and the error if there was one."""
     try:
-        # Not an option of the app: reading one makes Typer load pydantic, even for --help.
-        if arguments == ["--version"]:
-            from importlib.metadata import version
-
-            print(f"gradwire {version('gradwire')}")
-            return 0, None
-        if arguments[0] == "allreduce":
-            arguments = [arguments[0], *translate(arguments[1:], notify)]
-        status = typer.main.get_command(app).main(arguments, "gradwire", standalone_mode=False)
+        command: Any = typer.main.get_command(app)
+        name, *rest = arguments
+        if name in command.commands:
+            # Not through the group, whose parsing would load pydantic even for --help.
+            rest = translate(rest, notify) if name == "allreduce" else rest
+            status = command.commands[name].main(rest, f"gradwire {name}", standalone_mode=False)
+        else:
+            status = command.main(arguments, "gradwire", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except typer.TyperException as error:

@@ -127,8 +127,14 @@ class Comm(ABC):
             self._all_reduce(carried, op)
 
     @contextmanager
-    def on_the_wire(self, flat: Tensor, wire: torch.dtype | None) -> Iterator[Tensor]:
-        carried = self.scratch("wire", len(flat), wire).copy_(flat) if wire else flat
+    def on_the_wire(
+        self, flat: Tensor, wire: torch.dtype | None, lane: int = -1
+    ) -> Iterator[Tensor]:
+        """`flat` as `wire`, and copied back afterwards. Several at once need a `lane` each."""
+        if wire is None:
+            yield flat
+            return
+        carried = self.scratch(("wire", lane), len(flat), wire).copy_(flat)
         yield carried
         flat.copy_(carried)
 

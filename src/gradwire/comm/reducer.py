@@ -41,8 +41,8 @@ class Reducer:
 
     def _in_pieces(self, flat: Tensor, op: Op) -> None:
         pieces = 1 if self.algorithm.name == "ps" else self.algorithm.shards or 1
-        for index in range(pieces):
-            self._reduce(flat[slice(*cut(len(flat), pieces, index))], op)
+        for piece in flat.tensor_split(pieces) if pieces > 1 else [flat]:
+            self._reduce(piece, op)
 
     def _reduce(self, flat: Tensor, op: Op) -> None:
         comm, name = self.comm, self.algorithm.name

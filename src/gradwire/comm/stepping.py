@@ -32,8 +32,10 @@ def stepping(
     """
     for step in steps:
         adds = _real(step.adds)
-        lengths = [move.stop - move.start for move in adds]
-        arrivals = comm.scratch(("arrivals", lane), sum(lengths), flat.dtype).split(lengths)
+        arrivals: Sequence[Tensor] = ()
+        if lengths := [move.stop - move.start for move in adds]:
+            room = comm.scratch(("arrivals", lane), sum(lengths), flat.dtype)
+            arrivals = room.split_with_sizes(lengths) if len(lengths) > 1 else [room]
         handles = comm.exchange(
             sends=[(flat[start:stop], members[peer]) for peer, start, stop in _real(step.sends)],
             receives=[

@@ -41,7 +41,7 @@ class TwoLevel:
         lives: dict[int, Iterator[None]] = {}
         for tick in range(len(segments) + span):
             if tick < len(segments):
-                segment = flat[segments[tick] :][:length]
+                segment = flat[segments[tick] : segments[tick] + length]
                 lives[tick] = self._life(segment, op, wire, tick, lane=tick % (span + 1))
             for born in range(tick - span, tick + 1, _SLACK):
                 if born in lives:
@@ -63,9 +63,8 @@ class TwoLevel:
         steps = steps_of(self.between, place, len(self.hosts), len(segment))
         if comm.rank == host[root]:
             envoys = [other[turn % len(other)] for other in self.hosts]
-            carried = comm.scratch(("wire", lane), len(segment), wire) if wire else segment
-            yield from stepping(comm, envoys, steps, carried.copy_(segment), op, lane)
-            segment.copy_(carried)
+            with comm.on_the_wire(segment, wire, lane) as carried:
+                yield from stepping(comm, envoys, steps, carried, op, lane)
         else:
             yield from (None for _ in steps)
 

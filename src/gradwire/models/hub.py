@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -25,15 +26,22 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def _with_its_own_head(model: Any, name: str) -> torch.nn.Module:
+    """The T5 family ties its head whatever the file says, and unties it only on meeting weights."""
+    untied = model.config.get_config_dict(name)[0].get("tie_word_embeddings") is False
+    head = model.get_output_embeddings() if untied else None
+    if isinstance(head, torch.nn.Linear):
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+    module: torch.nn.Module = model
+    return module
+
+
 def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # A config can name an attention kernel on the hub, which would be fetched and run.
     config._attn_implementation = "eager"
-    # T5's config class ties the head whatever the file says, and unties it on meeting weights.
-    if config.get_config_dict(name)[0].get("tie_word_embeddings") is False:
-        config.tie_word_embeddings = False
     wanted = (config.architectures or [""])[0]
     model = getattr(transformers, wanted, None)
     notes = []
@@ -41,7 +49,7 @@ def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
         notes.append("The model is quantised; it is timed with every weight trainable.")
     with torch.device("meta"):
         if isinstance(model, type) and issubclass(model, transformers.PreTrainedModel):
-            return model(config), notes
+            return _with_its_own_head(model(config), name), notes
         notes.append("The config names no architecture that transformers has, so no head is timed.")
         return transformers.AutoModel.from_config(config, trust_remote_code=False), notes
 

@@ -19,12 +19,19 @@ def where(result: Result) -> str:
     """One line on the ranks and what they ran on."""
     machine = result.environment
     ranks, hosts = machine["ranks"], counted(len(machine["hosts"]), "host")
-    cores = f"{counted(machine['cores'], 'core')} of {machine['processor']}"
+    used = {core for facts in ranks for core in facts["affinity"]}
+    cores = f"{counted(len(used), 'core')} of {machine['processor']}"
     if machine["cpu_quota"]:
         cores += f", limited to {machine['cpu_quota']:g}"
     if emulated := machine.get("emulated"):
-        rates = [format_rate(rate) for rate in emulated["link_bytes_per_second"]] or ["unshaped"]
-        links = rates[0] if len(set(rates)) == 1 else ", ".join(rates)
+        rates = [format_rate(rate) for rate in sorted(emulated["link_bytes_per_second"])] or [
+            "unshaped"
+        ]
+        links = (
+            rates[0]
+            if len(set(rates)) == 1
+            else "links of " + " to ".join(rates[:: len(rates) - 1])
+        )
         place = f"{hosts.replace('host', 'emulated host')} ({links}), all on {cores}"
     elif len(machine["hosts"]) > 1:
         interfaces = dict.fromkeys(facts["interface"] for facts in ranks)

@@ -92,6 +92,9 @@ def _notes(result: Result, found: list[Standing]) -> Iterator[str]:
         yield f"First call, not counted above: {', '.join(firsts)}."
     if found and len(result.environment["hosts"]) > 1 and not found[0].limit:
         yield "A socket is no limit for GPUs or RDMA; give the link's rate with --link."
+    ranks = result.environment["ranks"]
+    if result.environment["launcher"] == "mpirun" and {len(r["affinity"]) for r in ranks} == {1}:
+        yield "Each rank had one core. If mpirun bound them so, `--bind-to none` frees the rest."
     if len(result.environment["hosts"]) == 1 and result.environment.get("link_bytes_per_second"):
         yield "All ranks were on one host, so --link was not used."
     if any(standing.beats_limit(entry) for standing in found for entry in standing.entries):

@@ -1,0 +1,47 @@
+import pytest
+
+from gradwire.errors import UsageError
+from gradwire.launch.detect import World, detect, expand_nodes
+
+SBATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
+SRUN = SBATCH | {
+    "SLURM_PROCID": "3",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "8",
+    "SLURM_STEP_NODELIST": "n[08-11]",
+    "PMI_RANK": "3",
+    "PMI_SIZE": "8",
+}
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "4"}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "2", "SIZE": "6", "LOCAL_SIZE": "3"}.items()
+}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "16", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+
+
+def test_slurm_node_lists():
+    assert expand_nodes("a,b-x[08-10,12],c") == ["a", "b-x08", "b-x09", "b-x10", "b-x12", "c"]
+    assert expand_nodes("r[1-2]n[9-10].ib") == ["r1n9.ib", "r1n10.ib", "r2n9.ib", "r2n10.ib"]
+
+
+def test_the_innermost_launcher_wins():
+    assert detect(SRUN) == World("srun", 3, 8, ("n08", 20679), one_node=False)
+    assert detect(SRUN | HYDRA) == World("mpirun", 1, 4, None, one_node=True)
+    assert detect(SRUN | OPEN_MPI) == World("mpirun", 2, 6, None, one_node=False)
+    assert detect(SRUN | HYDRA | TORCHRUN) == World("torchrun", 5, 16, ("head", 29500), False)
+
+
+def test_a_shell_inside_a_job_is_local():
+    assert detect({}) is None
+    assert detect(SBATCH) is None
+    assert detect(SRUN | {"SLURM_STEP_NUM_TASKS": "1"}) is None
+
+
+def test_the_users_rendezvous_wins_over_slurms():
+    assert detect(SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}).master == ("head", 1234)
+
+
+@pytest.mark.parametrize("broken", [{"RANK": "x"}, {"RANK": "16"}, {"MASTER_PORT": ""}])
+def test_broken_variables_are_named(broken):
+    with pytest.raises(UsageError, match=next(iter(broken))):
+        detect(TORCHRUN | broken)

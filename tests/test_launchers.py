@@ -1,0 +1,172 @@
+"""The same command under each launcher. All of it runs on emulated hosts, which have no way out."""
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from secrets import token_hex
+
+import pytest
+from support import GRADWIRE, OPEN_MPIEXEC
+
+from gradwire import load_result
+from gradwire.launch.emulation import host_address, namespace_path
+from gradwire.launch.keeper import Job
+from gradwire.launch.kept import Kept
+
+HEAD, OTHER = host_address(0), host_address(1)
+SUM = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2 --out out.json"
+
+
+@pytest.fixture
+def on_hosts(tmp_path):
+    """Runs shell scripts, each given with its host. Returns the status and output of each."""
+
+    def run(*scripts, wait_for=None):
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        ray = {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token_hex(),
+        }
+        kept = Kept(os.environ | ray | {"PATH": path})
+        try:
+            commands = [
+                [
+                    *("nsenter", f"--net={namespace_path(kept.folder, host)}", "sh", "-c"),
+                    f"cd {shlex.quote(str(tmp_path))}; exec >{index}.log 2>&1; {script}",
+                ]
+                for index, (host, script) in enumerate(scripts)
+            ]
+            assert kept.start(Job(commands=commands, links=[None, None])).forbidden is None
+            indices = range(wait_for or len(scripts))
+            kept.await_exits(set(indices), 240)
+            return [(kept.statuses.get(i), (tmp_path / f"{i}.log").read_text()) for i in indices]
+        finally:
+            kept.close()
+
+    return run
+
+
+def _check(outcomes, folder, launcher, hosts, backends):
+    """One rank printed and wrote, and the hosts are those given by rank."""
+    assert [status for status, _ in outcomes] == [0] * len(outcomes), outcomes
+    assert sum(output.count("All-reduce of") for _, output in outcomes) == 1
+    result = load_result(folder / "out.json")
+    assert result.complete
+    assert result.environment["launcher"] == launcher
+    assert [rank["host"] for rank in result.environment["ranks"]] == hosts
+    rows = [row for row in result.measurements if row.status == "ok"]
+    assert {row.backend for row in rows} == {"limit", *backends}
+    assert {(row.ranks, row.hosts) for row in rows} == {(len(hosts), len(set(hosts)))}
+    return result
+
+
+def test_torchrun_with_fewer_ranks_than_it_started(on_hosts, tmp_path):
+    torchrun = "torchrun --master-addr 127.0.0.1 --nproc-per-node 3 --no-python"
+    outcomes = on_hosts((0, f"{torchrun} {SUM} --ranks 2"))
+    _check(outcomes, tmp_path, "torchrun", [0, 0], {"gradwire", "gloo"})
+    assert "Skipped mpi: ranks started by torchrun cannot run it" in outcomes[0][1]
+
+
+@pytest.mark.parametrize(
+    "mpirun", ["mpirun", f"{OPEN_MPIEXEC} --allow-run-as-root --oversubscribe"]
+)
+def test_mpirun(on_hosts, tmp_path, mpirun):
+    outcomes = on_hosts((0, f"{mpirun} -n 3 {SUM} --ranks 2"))
+    result = _check(outcomes, tmp_path, "mpirun", [0, 0], {"gradwire", "gloo", "mpi"})
+    (path,) = (row.path for row in result.measurements if row.backend == "mpi")
+    assert path.startswith("MPICH" if mpirun == "mpirun" else "Open MPI")
+
+
+def test_bad_input_under_a_launcher_is_said_once(on_hosts):
+    ((status, output),) = on_hosts((0, f"mpirun -n 2 {GRADWIRE} allreduce --model nope"))
+    assert status != 0
+    assert output.count("there is no model") == 1
+
+
+def _srun(rank, size, command):
+    variables = f"SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS={size} SLURM_PROCID={rank}"
+    return f"{variables} SLURM_STEP_NODELIST='198.18.0.[1-2]' {command}"
+
+
+def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
+    scripts = [(rank % 2, _srun(rank, 4, f"{SUM} --ranks 3 --link 10gbit")) for rank in range(4)]
+    result = _check(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], {"gradwire", "gloo"})
+    (limit,) = (row for row in result.measurements if row.backend == "limit")
+    assert limit.seconds.median == 2**20 / 1.25e9
+
+
+def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
+    # Both hosts have a container bridge, the first knows itself as localhost, and the second
+    # calls its interface something else.
+    bridge = "ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0"
+    rename = "ip link set eth0 down; ip link set eth0 name ens5 up"
+    torchrun = "torchrun --nnodes 2 --no-python"
+    outcomes = on_hosts(
+        (0, f"{bridge}; {torchrun} --node-rank 0 --nproc-per-node 2 --master-addr localhost {SUM}"),
+        (1, f"{bridge}; {rename}; {torchrun} --node-rank 1 --master-addr {HEAD} {SUM}"),
+    )
+    result = _check(outcomes, tmp_path, "torchrun", [0, 0, 1], {"gradwire", "gloo"})
+    places = [(rank["interface"], rank["address"]) for rank in result.environment["ranks"]]
+    assert places == [("eth0", HEAD), ("eth0", HEAD), ("ens5", OTHER)]
+
+
+def test_embedded_ray(on_hosts, tmp_path):
+    outcomes = on_hosts((0, f"{SUM} --launcher ray"))
+    result = _check(outcomes, tmp_path, "ray", [0, 0], {"gradwire", "gloo"})
+    assert {rank["address"] for rank in result.environment["ranks"]} == {"127.0.0.1"}
+
+
+def test_two_node_ray_cluster(on_hosts, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        start = "ray start --object-store-memory 100000000 --disable-usage-stats"
+        head = f"{start} --head --num-cpus 2 --node-ip-address {HEAD} --temp-dir {folder}"
+        other = f"{start} --address {HEAD}:6379 --num-cpus 1 --node-ip-address {OTHER}"
+        wait = "until [ -e {} ]; do sleep 0.2; done"
+        join = f"--ray-address {HEAD}:6379"
+        (outcome, (status, output)) = on_hosts(
+            (0, f"{wait.format('joined')}; {SUM} {join} --ranks 3; s=$?; touch done; exit $s"),
+            (0, f"{wait.format('done')}; {SUM} {join} --ranks 4 --timeout 2"),
+            (0, f"{head} --include-dashboard false; touch started; sleep 280"),
+            (1, f"{wait.format('started')}; {other}; touch joined; sleep 280"),
+            wait_for=2,
+        )
+    _check([outcome], tmp_path, "ray", [0, 0, 1], {"gradwire", "gloo"})
+    assert (status, "Ray found no room for 4 ranks in 2 s" in output) == (2, True), output
+
+
+def test_doctor_names_a_version_mismatch_and_a_loopback_address(on_hosts, tmp_path):
+    (tmp_path / "old/numpy-0.1.dist-info").mkdir(parents=True)
+    (tmp_path / "old/numpy-0.1.dist-info/METADATA").write_text("Name: numpy\nVersion: 0.1\n")
+    doctor = f"{GRADWIRE} doctor"
+    (status, output), (_, silence) = on_hosts(
+        (0, _srun(0, 2, f"GLOO_SOCKET_IFNAME=eth0 {doctor}")),
+        (1, _srun(1, 2, f"GLOO_SOCKET_IFNAME=lo PYTHONPATH=old {doctor}")),
+    )
+    assert (status, silence, output.count("FAULT")) == (1, "", 2), output
+    assert "0.1 on rank 1. Install the same one everywhere." in output
+    assert "#1 offers the loopback address 127.0.0.1" in output
+
+
+def test_a_rank_that_never_arrives_is_named(on_hosts):
+    doctor = f"{GRADWIRE} doctor --timeout 12"
+    outcomes = on_hosts(
+        (0, _srun(0, 3, doctor)),
+        (1, _srun(2, 3, doctor)),
+        (1, _srun(1, 2, f"MASTER_PORT=1234 {doctor}")),
+    )
+    assert [status for status, _ in outcomes] == [1, 1, 1]
+    assert "waited 12 s for rank 1;" in outcomes[0][1]
+    assert f"waited 12 s for rank 0 at {HEAD}:1234" in outcomes[2][1]
+
+
+def test_a_rank_that_dies_on_another_host_is_named(on_hosts, tmp_path):
+    endless = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --out out.json --timeout 60"
+    killer = "until [ -e out.json ]; do sleep 0.1; done; kill -9 $!"
+    (status, output), _ = on_hosts(
+        (0, _srun(0, 2, endless)), (1, f"{_srun(1, 2, endless)} & {killer}")
+    )
+    assert (status, "gradwire: rank 1 died" in output) == (1, True), output
+    assert not load_result(tmp_path / "out.json").complete

@@ -56,9 +56,12 @@ def start_world(world: World, timeout: float) -> Any:
             f"mpi4py does not load ({str(error).splitlines()[0]}); install gradwire's extra 'mpi'"
         ) from None
     if MPI.COMM_WORLD.size != world.size:
+        fix = "use the mpirun of the MPI that mpi4py loads"
+        if world.launcher == "srun":
+            fix = "give srun --mpi=pmi2 or --mpi=pmix"
         raise UnavailableError(
             f"{world.launcher} started {world.size} ranks but {MPI.get_vendor()[0]} sees "
-            f"{MPI.COMM_WORLD.size}; use the launcher of the MPI that mpi4py loads"
+            f"{MPI.COMM_WORLD.size}; {fix}"
         )
     return MPI.COMM_WORLD
 

@@ -38,10 +38,10 @@ def test_a_model_on_every_backend(tmp_path):
     rows = [row for row in result.measurements if row.status == "ok"]
     assert [(row.backend, row.settings["buffers"], row.path.split()[0]) for row in rows] == [
         ("gradwire", "ordinary", "shared"),
+        ("gradwire", "shared", "shared"),
         ("gloo", "ordinary", "TCP"),
         ("mpi", "ordinary", "MPICH"),
         ("mpi", "ordinary", "Open"),
-        ("gradwire", "shared", "shared"),
         ("limit", "ordinary", "memory,"),
     ]
     for row in rows:
@@ -73,6 +73,17 @@ def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
     assert run.returncode == 1
     assert "FAILED gloo at 1 KiB: wrong result on rank 0: element 0" in run.stdout
     assert not any(line.startswith("gloo") for line in run.stdout.splitlines())
+
+
+def test_ranks_that_cannot_share_memory_skip_the_engine_together(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\ndef refuse(*_): raise PermissionError('not here')\nos.memfd_create = refuse\n"
+    )
+    flags = ["--sizes", "1KiB", "--iters", 1]
+    run = gradwire("allreduce", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert run.returncode == 0, run.stderr
+    assert "Skipped gradwire: rank 0 cannot share memory: not here." in run.stdout
+    assert any(line.startswith("gloo") for line in run.stdout.splitlines())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

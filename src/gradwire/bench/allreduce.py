@@ -111,6 +111,8 @@ class AllReduce:
                 yield entrant, spec, "shared"
 
     def plan(self, layout: Layout) -> list[Case]:
+        if problem := layout.ranks[0].engine_problem:
+            self.lineup = self.lineup.without("gradwire", problem)
         self._check_memory(layout)
         dtype, operations = self.workload.dtype, self.workload.operations
         arena = max(starts(op * self._batch(op), dtype)[-1] for op in operations)

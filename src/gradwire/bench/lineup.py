@@ -31,6 +31,17 @@ class Lineup:
     home: Source
     entrants: list[Entrant]
     skipped: dict[str, str]
+    # Whether the user chose the backends.
+    named: bool
+
+    def without(self, backend: str, reason: str) -> "Lineup":
+        """For a backend that only the ranks, once started, could find unable to run."""
+        rest = [entrant for entrant in self.entrants if entrant.backend != backend]
+        if rest == self.entrants:
+            return self
+        if self.named:
+            raise UnavailableError(f"cannot run {backend}: {reason}")
+        return Lineup(self.home, rest, {**self.skipped, backend: reason}, named=False)
 
     @property
     def sources(self) -> list[Source]:
@@ -83,9 +94,9 @@ def line_up(launch: Launch, home: Source, backends: list[str], mpiexecs: list[st
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
     if mpiexecs and launch.launcher != "local":
         raise UsageError(f"--mpiexec has no effect under {launch.launcher}; leave it out")
-    lineup = Lineup(home, [], {})
+    lineup = Lineup(home, [], {}, named=bool(backends))
     for backend in backends or BACKENDS:
-        named = bool(backends) or (backend == "mpi" and bool(mpiexecs))
+        named = lineup.named or (backend == "mpi" and bool(mpiexecs))
         try:
             # A Ray cluster's GPUs need not be on the machine that drives it.
             elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")

@@ -12,7 +12,6 @@ import torch
 
 from gradwire.comm.backends import connect
 from gradwire.comm.base import Comm
-from gradwire.errors import UnavailableError
 from gradwire.launch.emulation import INTERFACE
 from gradwire.launch.rank import Rank
 from gradwire.system.network import bytes_sent
@@ -75,10 +74,8 @@ def common_barrier(rank: Rank) -> Callable[[], None]:
     """The same cheap barrier for every backend: ours, where there is one."""
     group = rank.group.within("align")
     group = dataclasses.replace(group, device=torch.device("cpu"))
-    try:
-        return rank.keep("align", lambda: connect("gradwire", group)).barrier
-    except UnavailableError:
-        return rank.keep("align", lambda: connect("gloo", group.within("gloo"))).barrier
+    backend = "gloo" if rank.engine_problem else "gradwire"
+    return rank.keep("align", lambda: connect(backend, group)).barrier
 
 
 def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from gradwire.comm.base import Comm, Group
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.nccl import Nccl
+from gradwire.comm.roll import Roll
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.system.cgroup import read
@@ -31,6 +32,20 @@ def core_missing() -> str | None:
     except ImportError as error:
         left_by_build = read(Path(__file__).parents[1] / "_core_missing.txt")
         return left_by_build or f"the engine does not load ({error}); reinstall gradwire"
+    return None
+
+
+def engine_problem(group: Group) -> str | None:
+    """Why these ranks cannot use the engine, if so. A collective call, with one answer for all."""
+    for rank, missing in enumerate(Roll(group.within("core")).exchange(core_missing() or "", str)):
+        if missing:
+            return f"on rank {rank}, {missing}"
+    from gradwire.comm.engine import join_host
+
+    try:
+        join_host(group.within("trial"))[0].close()
+    except UnavailableError as error:
+        return str(error)
     return None
 
 

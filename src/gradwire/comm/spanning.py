@@ -27,6 +27,7 @@ class Spanning(LibraryComm):
 
     def barrier(self) -> None:
         self._gloo.barrier()
+        self._engine.barrier()  # Gloo lets ranks go up to milliseconds apart
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self.all_reduce_as(flat_view(tensor), op, None)

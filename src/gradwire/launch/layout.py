@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
 from gradwire.system import network
@@ -34,7 +35,9 @@ class RankFacts(msgspec.Struct):
     free_memory: int
     rdma_ports: list[str]
     versions: dict[str, str]
+    engine_problem: str | None
     gpu: str | None = None
+    gpu_id: str | None = None
     gpu_free_memory: int | None = None
 
 
@@ -57,9 +60,11 @@ def describe_rank(rank: Rank) -> RankFacts:
         free_memory=free_memory(),
         rdma_ports=[] if emulated else network.active_rdma_ports(),
         versions=versions(),
+        engine_problem=rank.engine_problem,
     )
     if group.device.type == "cuda":
         facts.gpu = torch.cuda.get_device_name(group.device)
+        facts.gpu_id = str(torch.cuda.get_device_properties(group.device).uuid)
         facts.gpu_free_memory = torch.cuda.mem_get_info(group.device)[0]
         facts.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return facts
@@ -71,7 +76,18 @@ class Layout:
 
     @classmethod
     def of(cls, pool: Pool) -> "Layout":
-        return cls(pool.call(describe_rank))
+        ranks = pool.call(describe_rank)
+        owners: dict[str, int] = {}
+        for facts in ranks:
+            if (
+                facts.gpu_id
+                and (owner := owners.setdefault(facts.gpu_id, facts.rank)) != facts.rank
+            ):
+                raise UnavailableError(
+                    f"rank {owner} and rank {facts.rank} have the same GPU; start fewer ranks on "
+                    f"{facts.host_name}, or use --device cpu"
+                )
+        return cls(ranks)
 
     @property
     def hosts(self) -> list[list[RankFacts]]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradwire.comm.backends import engine_problem
 from gradwire.comm.base import Group
 from gradwire.comm.meeting import find_hosts
 from gradwire.errors import UnavailableError
@@ -52,6 +53,11 @@ class Rank:
     def hosts(self) -> list[list[int]]:
         """The ranks of each host. The first use is a collective call."""
         return self.keep("hosts", lambda: find_hosts(self.group.within("hosts")))
+
+    @property
+    def engine_problem(self) -> str | None:
+        """The first use is a collective call."""
+        return self.keep("engine", lambda: engine_problem(self.group.within("engine")))
 
     def keep(self, key: object, make: Callable[[], T]) -> T:
         """Makes something once and holds it between calls. It is closed with the rank."""

@@ -69,6 +69,8 @@ def render_doctor(result: Result) -> list[Text | Table]:
         for host in range(len(environment["hosts"]))
     ]
     parts.append(Text(f"Ranks that share memory: {' | '.join(hosts)}."))
+    if problem := environment["ranks"][0]["engine_problem"]:
+        parts.append(Text(f"The gradwire backend cannot run: {problem}."))
     if len(hosts) == 1:
         parts.append(Text("There is one host, so no link was tested."))
     elif environment.get("link_bytes_per_second") and not expected_rate(result):

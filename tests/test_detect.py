@@ -41,7 +41,9 @@ def test_the_users_rendezvous_wins_over_slurms():
     assert detect(SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}).master == ("head", 1234)
 
 
-@pytest.mark.parametrize("broken", [{"RANK": "x"}, {"RANK": "16"}, {"MASTER_PORT": ""}])
+@pytest.mark.parametrize(
+    "broken", [{"RANK": "x"}, {"RANK": "16"}, {"MASTER_PORT": ""}, {"MASTER_PORT": "70000"}]
+)
 def test_broken_variables_are_named(broken):
     with pytest.raises(UsageError, match=next(iter(broken))):
         detect(TORCHRUN | broken)

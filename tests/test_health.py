@@ -68,10 +68,16 @@ def test_one_slow_pair_blames_no_host():
     assert fault.startswith("The link from b to d is slow")
 
 
-def test_links_are_judged_by_the_stated_rate_only_if_sockets_could_reach_it():
-    (fault,) = judged("ab", link=10 * GIGABIT)
-    assert fault.startswith("Every link is slow: at most 1.00 Gbit/s, against 10.0 Gbit/s")
-    assert judged("ab", link=400 * GIGABIT) == []
+def test_sockets_are_held_to_the_stated_rate_up_to_10_gbit():
+    for link in (10 * GIGABIT, 400 * GIGABIT):
+        (fault,) = judged("ab", link=link)
+        assert fault.startswith("Every link is slow: at most 1.00 Gbit/s, against 10.0 Gbit/s")
+    assert judged("ab", lambda a, b: 20 * GIGABIT, link=400 * GIGABIT) == []
+
+
+def test_a_stated_rate_does_not_excuse_a_host_far_below_the_others():
+    (fault,) = judged(rate=slowed(lambda a, b: "c" in (a, b)), link=GIGABIT / 10)
+    assert fault.startswith("c has a slow link")
 
 
 def test_versions_and_loopback_addresses():

@@ -1,14 +1,17 @@
 """The same command under each launcher. All of it runs on emulated hosts, which have no way out."""
 
 import os
+import re
 import shlex
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from secrets import token_hex
 
+import psutil
 import pytest
-from support import GRADWIRE, OPEN_MPIEXEC
+from support import GRADWIRE, OPEN_MPIEXEC, eventually, running
 
 from gradwire import load_result
 from gradwire.launch.emulation import host_address, namespace_path
@@ -114,7 +117,7 @@ def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
 
 
 def test_embedded_ray(on_hosts, tmp_path):
-    outcomes = on_hosts((0, f"{SUM} --launcher ray"))
+    outcomes = on_hosts((0, f"{SUM} --launcher ray --launches 2"))
     result = _check(outcomes, tmp_path, "ray", [0, 0], {"gradwire", "gloo"})
     assert {rank["address"] for rank in result.environment["ranks"]} == {"127.0.0.1"}
 
@@ -126,14 +129,16 @@ def test_two_node_ray_cluster(on_hosts, tmp_path):
         other = f"{start} --address {HEAD}:6379 --num-cpus 1 --node-ip-address {OTHER}"
         wait = "until [ -e {} ]; do sleep 0.2; done"
         join = f"--ray-address {HEAD}:6379"
-        (outcome, (status, output)) = on_hosts(
-            (0, f"{wait.format('joined')}; {SUM} {join} --ranks 3; s=$?; touch done; exit $s"),
+        (outcome, (status, output), (_, doctor)) = on_hosts(
+            (0, f"{wait.format('examined')}; {SUM} {join} --ranks 3; s=$?; touch done; exit $s"),
             (0, f"{wait.format('done')}; {SUM} {join} --ranks 4 --timeout 2"),
+            (0, f"{wait.format('joined')}; {GRADWIRE} doctor {join}; touch examined"),
             (0, f"{head} --include-dashboard false; touch started; sleep 280"),
             (1, f"{wait.format('started')}; {other}; touch joined; sleep 280"),
-            wait_for=2,
+            wait_for=3,
         )
     _check([outcome], tmp_path, "ray", [0, 0, 1], {"gradwire", "gloo"})
+    assert "2 ranks on 2 hosts, over eth0, under ray" in doctor, doctor
     assert (status, "Ray found no room for 4 ranks in 2 s" in output) == (2, True), output
 
 
@@ -148,6 +153,38 @@ def test_doctor_names_a_version_mismatch_and_a_loopback_address(on_hosts, tmp_pa
     assert (status, silence, output.count("FAULT")) == (1, "", 2), output
     assert "0.1 on rank 1. Install the same one everywhere." in output
     assert "#1 offers the loopback address 127.0.0.1" in output
+
+
+def test_doctor_names_a_pair_that_cannot_reach_each_other(on_hosts):
+    doctor = f"GLOO_SOCKET_IFNAME=eth0 {GRADWIRE} doctor"
+    # The rendezvous works, but the second host offers an address that the first has no route to.
+    island = "ip link add island up type bridge; ip address add 198.19.0.1/24 dev island"
+    (status, output), _ = on_hosts(
+        (0, _srun(0, 2, doctor)),
+        (1, f"{island}; {_srun(1, 2, doctor.replace('eth0', 'island'))}"),
+    )
+    assert (status, output.count("FAULT")) == (1, 1), output
+    assert re.search(r"#0 cannot reach \S+#1 \(Network is unreachable\)", output)
+
+
+@pytest.mark.parametrize("flags", ["--launcher ray", "--emulate-hosts 2 --backend gloo"])
+def test_a_killed_command_leaves_nothing(flags, tmp_path):
+    command = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --out out.json {flags}".split()
+    private = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        subprocess.Popen(
+            [*private, *command], cwd=tmp_path, env=os.environ | {"TMPDIR": folder}
+        ) as run,
+    ):
+        try:
+            eventually((tmp_path / "out.json").exists, 200)
+            processes = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            run.kill()
+        assert len(processes) >= 3
+        eventually(lambda: not any(map(running, processes)), 15)
+        assert list(Path(folder).glob("gradwire-*")) == []
 
 
 def test_a_rank_that_never_arrives_is_named(on_hosts):

@@ -55,6 +55,10 @@ def test_any_text_is_refused_or_prints_as_a_spec_that_means_the_same(parts):
         ("--device=gpu --num-batches 7", "--device cuda --iters 7"),
         ("--model=alexnet --data-name=cifar10", "--model tfcnn:cifar10/alexnet"),
         ("--model m --all-reduce-spec xring", "--model m --algorithm xring --bucket-bytes 0"),
+        (
+            "--model m --all-reduce-spec xring --gradient-repacking=0",
+            "--model m --gradient-repacking 0 --algorithm xring --bucket-bytes 0",
+        ),
         ("--hierarchical-copy=True --nouse-fp16", "--algorithm hierarchical"),
         ("--use-fp16 --compact-gradient-transfer", "--wire-dtype float16"),
         ("--use-fp16=false --variable-update=replicated --variable-consistency strong", ""),

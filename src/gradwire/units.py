@@ -86,6 +86,12 @@ def parse_rate(text: str) -> float:
     return rate * int(lanes or 1)
 
 
+def link_ports(text: str) -> int:
+    """The 8 of `8x400gbit`, in text that `parse_rate` has accepted."""
+    match = re.match("([0-9]+)x", text.lower())
+    return int(match[1]) if match else 1
+
+
 def format_rate(rate: float) -> str:
     """Bytes a second, in the bits that links are sold by."""
     bits = rate * 8

@@ -11,7 +11,7 @@ from gradwire.units import format_rate, ranks_text
 # A link is slow if its best sample is below this share of what it should deliver.
 _SLOW = 0.7
 # A few sockets cannot be expected to fill a link faster than this, in bytes a second.
-FASTEST_SOCKET = 10e9 / 8
+_FASTEST_SOCKET = 10e9 / 8
 _MOST_LINKS = 8
 _LINK_FIX = "check its cable, its port's speed (ethtool), its MTU, and what else is using it"
 
@@ -59,13 +59,22 @@ def _transports(names: list[str], ranks: list[Facts]) -> Iterator[str]:
             )
 
 
-def expected_rate(result: Result) -> float | None:
-    """What one pair of ranks should reach by `--link`, where their test can tell."""
-    link: float | None = result.environment.get("link_bytes_per_second")
-    ranks = result.environment["ranks"]
-    if link and ranks[0]["gpu"]:  # one GPU has its share of the host's ports
-        return link * len(result.environment["hosts"]) / len(ranks)
-    return link if link and link <= FASTEST_SOCKET else None
+def _expected_rate(result: Result) -> float:
+    """What one pair of ranks should reach by `--link`; 0 without it. A pair uses one port."""
+    environment = result.environment
+    port: float = (environment.get("link_bytes_per_second") or 0) / environment.get("link_ports", 1)
+    return port if environment["ranks"][0]["gpu"] else min(port, _FASTEST_SOCKET)
+
+
+def _refusals(result: Result) -> Iterator[str]:
+    broken = [row for row in result.measurements if row.status == "failed"]
+    for row in broken[:_MOST_LINKS]:
+        yield (
+            f"{row.settings['from']} cannot reach {row.settings['to']} ({row.reason}). Check the "
+            "firewall and the routes, or name another interface in GLOO_SOCKET_IFNAME."
+        )
+    if len(broken) > _MOST_LINKS:
+        yield f"{len(broken) - _MOST_LINKS} more links are broken; --out lists them all."
 
 
 def _links(result: Result) -> Iterator[str]:
@@ -77,11 +86,12 @@ def _links(result: Result) -> Iterator[str]:
     }
     if not rates:
         return
-    expected = expected_rate(result)
+    expected = _expected_rate(result)
     # One slow host spoils many links, but not the best link of any other host.
     hosts = result.environment["hosts"]
-    normal = expected or median_high(max(rates[a, b] for b in hosts if b != a) for a in hosts)
-    against = f"against {format_rate(normal)} {'for --link' if expected else 'elsewhere'}"
+    typical = median_high(max(rates[a, b] for b in hosts if b != a) for a in hosts)
+    normal = max(expected, typical)
+    against = f"against {format_rate(normal)} {'expected' if expected > typical else 'elsewhere'}"
     slow = {pair: rate for pair, rate in rates.items() if rate < _SLOW * normal}
     if len(slow) == len(rates):
         yield (
@@ -109,5 +119,11 @@ def _links(result: Result) -> Iterator[str]:
 
 def faults(result: Result) -> list[str]:
     names, ranks = result.environment["hosts"], result.environment["ranks"]
-    found = (_versions(ranks), _addresses(names, ranks), _transports(names, ranks), _links(result))
+    found = (
+        _versions(ranks),
+        _addresses(names, ranks),
+        _transports(names, ranks),
+        _refusals(result),
+        _links(result),
+    )
     return list(dict.fromkeys(fault for each in found for fault in each))

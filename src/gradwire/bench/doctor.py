@@ -4,12 +4,14 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Literal
 
 import torch
+from msgspec.structs import replace
 
 from gradwire.analysis.statistics import summarise
 from gradwire.bench.limit import STREAMS, Streaming, sockets_of
@@ -61,6 +63,38 @@ def read_nccl_log(rank: Rank) -> str:
     return nccl_transports(log)
 
 
+def find_refusals(rank: Rank) -> dict[int, str]:
+    """By host, why this one cannot reach it. Only a host's first rank tries."""
+    sockets, own = sockets_of(rank), rank.group.rank
+    envoys = [host[0] for host in rank.hosts]
+    others = [peer for peer in envoys if peer != own and own in envoys]
+    with ThreadPoolExecutor(256) as threads:
+        found = threads.map(partial(sockets.refusal, seconds=min(rank.group.timeout, 10)), others)
+        return {envoys.index(peer): why for peer, why in zip(others, found, strict=True) if why}
+
+
+def _link(launch: Launch, kind: Kind, ends: tuple[str, str]) -> Measurement:
+    return Measurement(
+        benchmark=kind,
+        backend="nccl" if launch.device == "cuda" else "tcp",
+        ranks=2,
+        hosts=2,
+        bytes=1 if kind == "latency" else _BYTES[launch.device],
+        settings={"from": ends[0], "to": ends[1], **launch.emulation()},
+        status="ok",
+        calls_per_sample=2 * _ROUND_TRIPS if kind == "latency" else 1,
+    )
+
+
+def _broken_links(pool: Pool, launch: Launch, layout: Layout) -> list[Measurement]:
+    names, rows = layout.host_names, []
+    for facts, refusals in zip(layout.ranks, pool.call(find_refusals), strict=True):
+        for host, reason in refusals.items():
+            row = _link(launch, "latency", (names[facts.host], names[host]))
+            rows.append(replace(row, status="failed", reason=reason))
+    return rows
+
+
 def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: int) -> Timed:
     """Each pair is a sending rank and a receiving one. For latency, the message comes back."""
     own, device = rank.group.rank, rank.group.device
@@ -107,24 +141,15 @@ def _measure_links(
     # The first pass only opens connections and their windows.
     for index, (number, (kind, pairs)) in enumerate(product(range(1 + _PASSES), turns)):
         progress("measuring links", index / (1 + _PASSES) / len(turns))
-        nbytes, calls = (1, 2 * _ROUND_TRIPS) if kind == "latency" else (_BYTES[launch.device], 1)
-        timed = pool.call(sample_pairs, kind, [(envoys[a], envoys[b]) for a, b in pairs], nbytes)
+        fresh = {(a, b): _link(launch, kind, (names[a], names[b])) for a, b in pairs}
+        ranks = [(envoys[a], envoys[b]) for a, b in pairs]
+        timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
         for a, b in pairs if number else ():
-            fresh = Measurement(
-                benchmark=kind,
-                backend="nccl" if launch.device == "cuda" else "tcp",
-                ranks=2,
-                hosts=2,
-                bytes=nbytes,
-                settings={"from": names[a], "to": names[b], **launch.emulation()},
-                status="ok",
-                calls_per_sample=calls,
-                path=timed[envoys[a]].path,
-                samples=[[]],
-                rank_samples=[[]],
+            first = replace(
+                fresh[a, b], path=timed[envoys[a]].path, samples=[[]], rank_samples=[[]]
             )
-            row = rows.setdefault((kind, a, b), fresh)
-            ends = [timed[envoys[host]].seconds[0] / calls for host in (a, b)]
+            row = rows.setdefault((kind, a, b), first)
+            ends = [timed[envoys[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
             row.rank_samples[0].append([ends])
             row.samples[0].append([max(ends)])
     for row in rows.values():
@@ -138,12 +163,16 @@ def examine(
     layout = Layout.of(pool)
     result.environment |= layout.for_result()
     # A rank that offers a loopback address cannot be reached. That is reported, not tried.
-    reachable = len(layout.hosts) == 1 or not any(is_loopback(r.address) for r in layout.ranks)
-    if reachable and launch.device == "cuda":
+    if len(layout.hosts) > 1 and any(is_loopback(facts.address) for facts in layout.ranks):
+        return
+    # Timing needs a barrier among all ranks, which one broken link would hang.
+    result.measurements = _broken_links(pool, launch, layout)
+    if result.measurements:
+        return
+    if launch.device == "cuda":
         pool.call(start_nccl)
-    if reachable:
-        result.measurements = _measure_links(pool, launch, layout, progress)
-    if reachable and launch.device == "cuda":
+    result.measurements = _measure_links(pool, launch, layout, progress)
+    if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used
     result.complete = True

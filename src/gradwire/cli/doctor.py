@@ -27,6 +27,7 @@ def doctor(
         link=link,
         timeout=timeout,
         verbose=verbose,
+        spread=True,
     )
     with site_for(given, backends=["gloo"]) as site:
         from gradwire.analysis.health import faults

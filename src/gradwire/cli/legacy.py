@@ -35,7 +35,7 @@ _REFUSED = {
     "job-name": "the launcher gives each rank its role",
     "num-intra-threads": "use --threads",
 }
-_PACKING = ("--bucket-bytes", "--gradient-repacking", "--agg-small-grads-max-bytes")
+_PACKING = ("--gradient-repacking", "--agg-small-grads-max-bytes")
 _TRUTH = {"true": True, "1": True, "t": True, "false": False, "0": False, "f": False}
 
 
@@ -102,6 +102,7 @@ def translate(arguments: list[str], notify: Callable[[str], None]) -> list[str]:
             raise UsageError("--data-name picks a model's variant; give --model too")
         new[model] = f"tfcnn:{old['data-name']}/{new[model].removeprefix('tfcnn:')}"
     # The old spec's limits were meant for single tensors, not for buckets.
-    if model and "all-reduce-spec" in old and not any(flag in new for flag in _PACKING):
+    packed = any(new[place] != "0" for place in map(place_of, _PACKING) if place)
+    if model and "all-reduce-spec" in old and not packed and not place_of("--bucket-bytes"):
         put("all-reduce-spec", "bucket-bytes", "0")
     return new

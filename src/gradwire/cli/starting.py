@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from gradwire.cli import flags
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.system.imports import for_good
-from gradwire.units import counted, parse_duration, parse_rate
+from gradwire.units import counted, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
     from gradwire.bench.cases import Source
@@ -36,6 +36,8 @@ class RankFlags:
     timeout: str
     verbose: bool
     launches: int = 1
+    # Whether to reach as many of a Ray cluster's nodes as possible, rather than as few.
+    spread: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,14 @@ class Site:
     home: "Source"
     # The rate of a real link to judge by, in bytes a second.
     link: float | None
+    link_ports: int = 1
 
     def for_result(self) -> dict[str, Any]:
-        facts = {"launcher": self.launch.launcher, "link_bytes_per_second": self.link}
+        facts = {
+            "launcher": self.launch.launcher,
+            "link_bytes_per_second": self.link,
+            "link_ports": self.link_ports,
+        }
         return facts | self.launch.emulation()
 
 
@@ -110,7 +117,9 @@ def _settle(
     with_mpi = launcher in ("mpirun", "srun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
+    spread = "SPREAD" if given.ranks else "STRICT_SPREAD"
     launch = Launch(
+        placement=spread if given.spread and given.ray_address else "PACK",
         ranks=sum(emulated) or given.ranks or (world.size if world else 2),
         timeout=flags.parsed("--timeout", given.timeout, parse_duration),
         device=given.device.value,
@@ -142,6 +151,7 @@ def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
 
     world = detect(os.environ)
     launch, link = _settle(given, world, backends)
+    site = partial(Site, launch, link=link, link_ports=link_ports(given.link or ""))
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with for_good():  # only now, since these load torch
@@ -149,7 +159,7 @@ def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
         from gradwire.launch.emulation import find_tool
         from gradwire.launch.inherited import join
         from gradwire.launch.local import LocalPool
-        from gradwire.launch.ray import embedded_or_joined
+        from gradwire.launch.ray import ray_pool
 
     if world:
         if world.rank:  # so that the launcher can end this rank in the middle of any call
@@ -159,13 +169,13 @@ def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
         if pool is None:
             sys.exit(0)
         with pool:
-            yield Site(launch, Source(lambda: nullcontext(pool)), link)
+            yield site(Source(lambda: nullcontext(pool)))
         return
     if launch.device == "cuda" and not given.ray_address:
         _check_gpus(launch.ranks)
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
     if launch.launcher == "ray":
-        yield Site(launch, Source(partial(embedded_or_joined, given.ray_address, launch)), link)
+        yield site(Source(partial(ray_pool, given.ray_address, launch)))
     else:
-        yield Site(launch, Source(partial(LocalPool, launch)), link)
+        yield site(Source(partial(LocalPool, launch)))

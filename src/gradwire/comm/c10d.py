@@ -33,16 +33,16 @@ def _translated(what: str, error: RuntimeError) -> GradwireError:
 class Transfer:
     work: dist.Work | None
     what: str
-    timeout: float
+    timeout: float | None
 
     def wait(self, timeout: float | None = None) -> None:
         # Gloo would take a second wait as one for another message.
         if self.work is None:
             return
-        # To torch, a timeout of 0 ms means none.
-        seconds = max(self.timeout if timeout is None else timeout, 1e-3)
+        seconds = self.timeout if timeout is None else timeout
         try:
-            self.work.wait(timedelta(seconds=seconds))
+            # To torch, a timeout of 0 ms means the backend's own.
+            self.work.wait(timedelta(seconds=0 if seconds is None else max(seconds, 1e-3)))
         except RuntimeError as error:
             raise _translated(self.what, error) from None
         self.work = None
@@ -57,6 +57,7 @@ class TorchComm(LibraryComm):
             self._open: Any = connect()
         except RuntimeError as error:
             raise _translated("connecting", error) from None
+        self._message_timeout: float | None = group.timeout
         self._options = {op: self._with(dist.AllreduceOptions(), op) for op in _OPS}
 
     @staticmethod
@@ -83,7 +84,7 @@ class TorchComm(LibraryComm):
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:
             raise _translated(what, error) from None
-        return Transfer(work, what, self.timeout)
+        return Transfer(work, what, self._message_timeout)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._run("allreduce", [tensor], self._options[op])

@@ -25,6 +25,8 @@ class Nccl(TorchComm):
 
         torch.cuda.set_device(group.device)
         super().__init__(group, connect)
+        # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.
+        self._message_timeout = None
         self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
 
     def path(self, dtype: torch.dtype) -> str:
@@ -39,7 +41,7 @@ class Nccl(TorchComm):
             return []
         self._backend._start_coalescing()
         super().exchange(sends, receives, tag)
-        return [Transfer(self._backend._end_coalescing(), "exchange", self.timeout)]
+        return [Transfer(self._backend._end_coalescing(), "exchange", None)]
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, device=self.device))

@@ -47,6 +47,14 @@ class Sockets:
             ) from None
         return self._open[key]
 
+    def refusal(self, peer: int, seconds: float) -> str | None:
+        """Why `peer` cannot be reached, if so. The peer need not take part."""
+        try:
+            socket.create_connection(self._cards[peer][:2], seconds).close()
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
     def send(self, peer: int, nbytes: int, stream: int = 0) -> None:
         connection = self.to(peer, stream)
         with self._talking_to(peer):

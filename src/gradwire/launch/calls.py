@@ -44,8 +44,9 @@ class Beat(msgspec.Struct, tag=True):
 Reply = Value | Raised | Beat
 
 
-def first_raised(raised: dict[int, Raised]) -> errors.GradwireError:
-    rank = min(raised, key=lambda rank: raised[rank].when)
+def first_raised(raised: dict[int, Raised], one_clock: bool) -> errors.GradwireError:
+    """`raised` is in order of arrival, which has to do where the ranks' clocks may differ."""
+    rank = min(raised, key=lambda rank: raised[rank].when) if one_clock else next(iter(raised))
     kind: type[errors.GradwireError] = getattr(errors, raised[rank].kind)
     return kind(f"rank {rank}: {raised[rank].text}")
 

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
 
 
-def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -> None:
-    """Answers calls until the coordinator hangs up."""
+def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -> bool:
+    """Answers calls until the coordinator hangs up. True if it said goodbye: an empty call."""
     last_beat = time.monotonic()
 
     def beat() -> None:
@@ -42,18 +42,19 @@ def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -
             rank = stack.enter_context(contextlib.closing(make_rank(beat)))
         except Exception as error:
             channel.post(describe_exception(error))
-            channel.receive()
-            return
+            return not channel.receive()
         channel.post(Beat())
-        while True:
-            channel.post(perform(rank, channel.receive()))
+        while call := channel.receive():
+            channel.post(perform(rank, call))
+        return True
+    return False
 
 
 class ChannelPool(Pool):
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._channels: dict[int, Channel] = {}
-        self._ready = False
+        self._ready = self._failed = False
 
     @property
     def ended(self) -> bool:
@@ -85,6 +86,7 @@ class ChannelPool(Pool):
                 values |= {i: each.data for i, each in replies.items() if isinstance(each, Value)}
             return [values[index] for index in sorted(values)]
         except BaseException:
+            self._failed = True
             self.close(orderly=False)
             raise
 
@@ -127,11 +129,15 @@ class ChannelPool(Pool):
         raised = {index: each for index, each in failures.items() if each}
         # A rank that raises stays alive, so one that vanished did not follow from it.
         vanished = [index for index in failures if index not in raised]
-        raise first_raised(raised) if raised and not vanished else self._loss(vanished)
+        if vanished or not raised:
+            raise self._loss(vanished)
+        raise first_raised(raised, one_clock=self._launch.launcher == "local")
 
     def _hang_up(self) -> None:
         while self._channels:
             _, channel = self._channels.popitem()
             with contextlib.suppress(OSError):
+                if not self._failed:
+                    channel.send(b"")
                 channel.socket.shutdown(socket.SHUT_RDWR)
             channel.socket.close()

@@ -41,12 +41,18 @@ def _number(environment: Mapping[str, str], name: str) -> int:
     return int(text)
 
 
+def _port(environment: Mapping[str, str]) -> int:
+    if not 0 < (port := _number(environment, "MASTER_PORT")) < 65536:
+        raise UsageError(f"MASTER_PORT is {port}; use 1 to 65535")
+    return port
+
+
 def _world(
     environment: Mapping[str, str], launcher: str, rank: str, size: str, local_size: str
 ) -> World:
     master = None
     if "MASTER_ADDR" in environment and "MASTER_PORT" in environment:
-        master = environment["MASTER_ADDR"], _number(environment, "MASTER_PORT")
+        master = environment["MASTER_ADDR"], _port(environment)
     one_node = environment.get(local_size) == environment.get(size)
     world = World(
         launcher, _number(environment, rank), _number(environment, size), master, one_node
@@ -66,7 +72,7 @@ def _slurm(environment: Mapping[str, str]) -> World:
     # Below the ports that the kernel hands out, and different for steps that run at once.
     port = 20000 + (job * 97 + step) % 12000
     if "MASTER_PORT" in environment:
-        port = _number(environment, "MASTER_PORT")
+        port = _port(environment)
     master = environment.get("MASTER_ADDR", first), port
     return World("srun", world.rank, world.size, master, not others)
 

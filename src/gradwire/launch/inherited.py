@@ -28,7 +28,7 @@ class InheritedPool(ChannelPool):
     """Rank 0's own calls run on a thread, so that it can report while they are stuck."""
 
     def __init__(
-        self, launch: Launch, others: dict[int, Channel], work: Callable[[Channel], None]
+        self, launch: Launch, others: dict[int, Channel], work: Callable[[Channel], object]
     ) -> None:
         super().__init__(launch)
         ours, theirs = socket.socketpair()
@@ -90,8 +90,8 @@ def join(world: World, launch: Launch) -> InheritedPool | None:
                 f"cannot reach rank 0 at {address}:{port} ({error}); check the firewall"
             ) from None
         with connection:
-            if world.rank in members:
-                serve(Channel(connection), make_rank)
+            if world.rank in members and not serve(Channel(connection), make_rank):
+                raise RankError("the run failed or rank 0 died; see rank 0's output")
         return None
     token = secrets.token_bytes()
     with network.listen(everyone.address) as listener:

@@ -19,8 +19,8 @@ from gradwire.launch.channel import Channel, readable
 from gradwire.launch.keeper import Exited, Job, Started, log_path
 from gradwire.launch.pool import START_SECONDS
 
-# A Unix socket's path holds about 100 bytes, and MPI makes folders of its own below ours.
-_LONGEST_TEMP_PATH = 40
+# A Unix socket's path holds about 100 bytes, and MPI and Ray make folders below ours.
+_LONGEST_TEMP_PATH = 20
 
 
 def python_module(name: str) -> list[str]:

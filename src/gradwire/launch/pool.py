@@ -44,6 +44,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     links: tuple[float, ...] = ()
     # Whether ranks that mpirun or srun started should start MPI.
     with_mpi: bool = False
+    # Ray's strategy. STRICT_SPREAD puts one rank on every node, whatever `ranks` says.
+    placement: str = "PACK"
 
     def emulation(self) -> dict[str, Any]:
         """The settings that keep an emulated figure from being taken for a real one."""

@@ -1,11 +1,7 @@
 """Ranks as Ray actors, on a cluster or on an embedded Ray."""
 
 import contextlib
-import logging
 import os
-import secrets
-import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,68 +14,17 @@ from gradwire.errors import RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, perform
 from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
 from gradwire.launch.rank import Rank
+from gradwire.launch.raysession import ray_session
 from gradwire.launch.rendezvous import reach_store, serve_store, with_users_interface
 from gradwire.system import network
 from gradwire.units import counted, ranks_text
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
-    """Joins the cluster at `address`, or runs a Ray that stays on loopback and wants a token."""
-    # Ray reads these as it is imported.
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    try:
-        import ray
-    except ImportError:
-        raise UnavailableError("Ray is missing; install gradwire's extra 'ray'") from None
-    options: dict[str, Any] = {
-        "log_to_driver": launch.verbose,
-        "logging_level": logging.INFO if launch.verbose else logging.ERROR,
-    }
-    with contextlib.ExitStack() as stack:
-        if address is None:
-            folder = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="gw", dir="/tmp", ignore_cleanup_errors=True)
-            )
-            options |= {
-                "num_cpus": launch.ranks,
-                "include_dashboard": False,
-                "object_store_memory": 100 * 2**20,
-                "_temp_dir": folder,
-            }
-        else:
-            _check_reachable(address, launch.timeout)
-        stack.callback(ray.shutdown)
-        try:
-            ray.init(address or "local", **options)
-        except Exception as error:  # Ray has no class for these
-            raise UnavailableError(
-                f"cannot {f'join Ray at {address}' if address else 'start Ray'} "
-                f"({(str(error) or repr(error)).splitlines()[0]}); check it with `ray status`"
-            ) from None
-        yield
-
-
-@contextlib.contextmanager
-def embedded_or_joined(address: str | None, launch: Launch) -> Iterator[Pool]:
+def ray_pool(address: str | None, launch: Launch) -> Iterator[Pool]:
+    """On the cluster at `address`, or on an embedded Ray."""
     with ray_session(address, launch), RayPool(launch) as pool:
         yield pool
-
-
-def _check_reachable(address: str, timeout: float) -> None:
-    """Ray would go on trying for many minutes."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if address == "auto":
-        return
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), min(timeout, 10)).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise UnavailableError(
-            f"no Ray answers at {address} ({error}); give its head's HOST:PORT, or auto"
-        ) from None
 
 
 class _Actor:
@@ -97,7 +42,15 @@ class _Actor:
         self._hosted = serve_store(listener, timeout)
         return port
 
-    def seat(self, launch: Launch, index: int, own: str, master: tuple[str, int]) -> None:
+    def seat(
+        self,
+        launch: Launch,
+        index: int,
+        own: str,
+        master: tuple[str, int],
+        settings: dict[str, str],
+    ) -> None:
+        os.environ |= settings
         store, _ = reach_store([master[0]], master[1], launch.timeout)
         group = Group(index, launch.ranks, store, launch.timeout, torch.device("cpu"), own)
         # Ray shows each actor its own GPU alone.
@@ -121,10 +74,14 @@ class RayPool(Pool):
         import ray
 
         self._ray: Any = ray
-        self._launch = launch
         self._actors: list[Any] = []
         bundle = {"CPU": float(launch.threads or 1), "GPU": float(launch.device == "cuda")}
-        self._placement: Any = ray.util.placement_group([bundle] * launch.ranks, strategy="PACK")
+        if launch.placement == "STRICT_SPREAD":
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            fit = sum(all(has.get(kind, 0) >= n for kind, n in bundle.items()) for has in nodes)
+            launch = msgspec.structs.replace(launch, ranks=max(1, fit))
+        self._launch = launch
+        self._placement: Any = ray.util.placement_group([bundle] * launch.ranks, launch.placement)
         try:
             self._start(bundle)
         except BaseException:
@@ -159,8 +116,9 @@ class RayPool(Pool):
         places.sort()
         hosting = self._actors[0].host_store.remote(places[0], launch.timeout)
         master = places[0], self._gather([hosting], start)[0]
+        settings = {k: v for k, v in os.environ.items() if k.startswith(("GLOO_", "NCCL_"))}
         seats = [
-            each.seat.remote(launch, index, places[index], master)
+            each.seat.remote(launch, index, places[index], master, settings)
             for index, each in enumerate(self._actors)
         ]
         self._gather(seats, start)
@@ -172,15 +130,15 @@ class RayPool(Pool):
             if not done:
                 late = ranks_text([pending.index(each) for each in waiting])
                 raise WaitTimeoutError(f"{late} did not start on Ray; try --verbose")
-            self._get(pending, done[0])
+            self._get(pending.index(done[0]), done[0])
         return list(self._ray.get(pending))
 
-    def _get(self, pending: list[Any], done: Any) -> Any:
+    def _get(self, rank: int, done: Any) -> Any:
         try:
             return self._ray.get(done)
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or f"it died ({str(error).splitlines()[0]})"
-            raise RankError(f"rank {pending.index(done)}: {cause}") from None
+            raise RankError(f"rank {rank}: {cause}") from None
 
     def _exchange(self, call: bytes) -> list[bytes]:
         if not self._actors:
@@ -197,13 +155,13 @@ class RayPool(Pool):
                 if not done:
                     self._check_progress([pending.index(each) for each in waiting])
                     continue
-                reply = decode_reply(self._get(pending, done[0]))
+                reply = decode_reply(self._get(pending.index(done[0]), done[0]))
                 if isinstance(reply, Value):
                     values[pending.index(done[0])] = reply.data
                 elif isinstance(reply, Raised):
                     raised[pending.index(done[0])] = reply
             if raised:
-                raise first_raised(raised)
+                raise first_raised(raised, one_clock=False)
             return [values[index] for index in sorted(values)]
         except BaseException:
             self.close(orderly=False)
@@ -212,7 +170,8 @@ class RayPool(Pool):
     def _check_progress(self, busy: list[int]) -> None:
         asked = [self._actors[index].silent_for.remote() for index in busy]
         answered, _ = self._ray.wait(asked, num_returns=len(asked), timeout=5)
-        if any(self._get(asked, each) < self._launch.patience for each in answered):
+        silences = [self._get(busy[asked.index(each)], each) for each in answered]
+        if any(seconds < self._launch.patience for seconds in silences):
             return
         frozen = [index for index, each in zip(busy, asked, strict=True) if each not in answered]
         raise silence(frozen, busy)

@@ -14,7 +14,9 @@ from gradwire.comm.roll import Roll
 from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.detect import World
 from gradwire.launch.mpiworld import broadcast_from_first
+from gradwire.results.files import user_path
 from gradwire.system import network
+from gradwire.system.cgroup import read
 
 
 def serve_store(listener: socket.socket, timeout: float) -> Store:
@@ -101,9 +103,10 @@ def with_users_interface(group: Group) -> Group:
     """GLOO_SOCKET_IFNAME wins over the route, as it would in the user's own job."""
     interfaces = tuple(filter(None, os.getenv("GLOO_SOCKET_IFNAME", "").split(",")))
     if not interfaces:
-        os.environ.setdefault(
-            "NCCL_SOCKET_IFNAME", f"={network.addresses().get(group.address, 'lo')}"
-        )
+        files = (os.getenv("NCCL_CONF_FILE", "~/.nccl.conf"), "/etc/nccl.conf")
+        if not any("NCCL_SOCKET_IFNAME" in read(user_path(file)) for file in files):
+            routed = network.addresses().get(group.address, "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={routed}")
         return group
     first, *_ = (network.address_of(interface) for interface in interfaces)
     return dataclasses.replace(group, address=first, interfaces=interfaces)

@@ -6,7 +6,7 @@ from itertools import groupby
 from rich.table import Table
 from rich.text import Text
 
-from gradwire.analysis.health import Facts, expected_rate, faults
+from gradwire.analysis.health import Facts, faults
 from gradwire.report.tables import new_table, where
 from gradwire.results.schema import Result
 from gradwire.units import format_rate, format_seconds, spans_text
@@ -73,11 +73,9 @@ def render_doctor(result: Result) -> list[Text | Table]:
         parts.append(Text(f"The gradwire backend cannot run: {problem}."))
     if len(hosts) == 1:
         parts.append(Text("There is one host, so no link was tested."))
-    elif environment.get("link_bytes_per_second") and not expected_rate(result):
-        parts.append(
-            Text("Sockets cannot fill a link that fast, so links were judged by each other.")
-        )
-    elif len(hosts) == 2 and not expected_rate(result):
+    elif not result.complete:
+        parts.append(Text("Links are timed only once every host can be reached."))
+    elif len(hosts) == 2 and not environment.get("link_bytes_per_second"):
         parts.append(Text("One link has no other to be judged by; give its rate with --link."))
     found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."]
     return parts + [Text(line, style="bold") for line in found]

@@ -1,0 +1,92 @@
+"""Connecting to a Ray cluster, or to an embedded Ray. Run as a program, this is that Ray's head."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradwire.errors import UnavailableError
+from gradwire.launch.keeper import Job
+from gradwire.launch.kept import Kept, python_module
+from gradwire.launch.pool import START_SECONDS, Launch
+
+
+def _head(folder: Path, cpus: int) -> None:
+    import ray
+
+    ray.init(
+        "local",
+        num_cpus=cpus,
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=100 * 2**20,
+        _temp_dir=str(folder),
+    )
+    (folder / "draft").write_text(str(ray.get_runtime_context().gcs_address))
+    (folder / "draft").rename(folder / "address")
+    while True:  # until the keeper ends it
+        signal.pause()
+
+
+@contextlib.contextmanager
+def _embedded(launch: Launch) -> Iterator[str]:
+    """Under a keeper, since some of Ray's processes outlive a driver that is killed."""
+    # Loopback only, on Linux too. Ray keeps the first token that a process sees.
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+    with contextlib.closing(Kept(os.environ)) as kept:
+        cpus = launch.ranks * (launch.threads or 1)
+        head = [*python_module(__name__), str(kept.folder), str(cpus)]
+        kept.start(Job(commands=[head], verbose=launch.verbose))
+        deadline = time.monotonic() + max(START_SECONDS, launch.timeout)
+        while not (kept.folder / "address").exists():
+            kept.await_exits({0}, 0.1)
+            if kept.statuses or kept.gone or time.monotonic() > deadline:
+                raise UnavailableError(f"Ray did not start{kept.last_words(0)}")
+        yield (kept.folder / "address").read_text()
+
+
+def _check_reachable(address: str, timeout: float) -> None:
+    """Ray would go on trying for many minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), min(timeout, 10)).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise UnavailableError(
+            f"no Ray answers at {address} ({error}); give its head's HOST:PORT, or auto"
+        ) from None
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
+    if importlib.util.find_spec("ray") is None:
+        raise UnavailableError("Ray is missing; install gradwire's extra 'ray'")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            address = stack.enter_context(_embedded(launch))
+        elif address != "auto":
+            _check_reachable(address, launch.timeout)
+        import ray  # only now, as it reads those settings on import
+
+        stack.callback(ray.shutdown)
+        level = logging.INFO if launch.verbose else logging.ERROR
+        try:
+            ray.init(address, log_to_driver=launch.verbose, logging_level=level)
+        except Exception as error:  # Ray has no class for these
+            reason = (str(error) or repr(error)).splitlines()[0]
+            raise UnavailableError(
+                f"cannot join Ray at {address} ({reason}); check it with `ray status`"
+            ) from None
+        yield
+
+
+if __name__ == "__main__":
+    _head(Path(sys.argv[1]), int(sys.argv[2]))

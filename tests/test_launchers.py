@@ -116,6 +116,15 @@ def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
     assert places == [("eth0", HEAD), ("eth0", HEAD), ("ens5", OTHER)]
 
 
+def test_two_node_torchrun_with_the_elastic_rendezvous(on_hosts, tmp_path):
+    torchrun = f"torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint {HEAD}"
+    outcomes = on_hosts(
+        (0, f"{torchrun} --rdzv-conf is_host=1 --local-addr {HEAD} --no-python {SUM}"),
+        (1, f"{torchrun} --rdzv-conf is_host=0 --local-addr {OTHER} --no-python {SUM}"),
+    )
+    _check(outcomes, tmp_path, "torchrun", [0, 1], {"gradwire", "gloo"})
+
+
 def test_embedded_ray(on_hosts, tmp_path):
     outcomes = on_hosts((0, f"{SUM} --launcher ray --launches 2"))
     result = _check(outcomes, tmp_path, "ray", [0, 0], {"gradwire", "gloo"})

@@ -1,11 +1,11 @@
 """What is wrong with a cluster, from the doctor's result alone. Each fault names its fix."""
 
-import ipaddress
 from collections.abc import Iterator
 from statistics import median_high
 from typing import Any
 
 from gradwire.results.schema import Result
+from gradwire.system.network import is_loopback
 from gradwire.units import format_rate, ranks_text
 
 # A link is slow if its best sample is below this share of what it should deliver.
@@ -16,10 +16,6 @@ _MOST_LINKS = 8
 _LINK_FIX = "check its cable, its port's speed (ethtool), its MTU, and what else is using it"
 
 Facts = dict[str, Any]
-
-
-def _is_loopback(address: str | None) -> bool:
-    return address is not None and ipaddress.ip_address(address).is_loopback
 
 
 def _versions(ranks: list[Facts]) -> Iterator[str]:
@@ -35,15 +31,15 @@ def _versions(ranks: list[Facts]) -> Iterator[str]:
 def _addresses(names: list[str], ranks: list[Facts]) -> Iterator[str]:
     fix = "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME there to"
     for facts in ranks if len(names) > 1 else ():
-        name = names[facts["host"]]
-        if _is_loopback(facts["address"]):
+        name, resolved = names[facts["host"]], facts["name_resolves_to"]
+        if is_loopback(facts["address"]):
             yield (
                 f"{name} offers the loopback address {facts['address']}, which no other host can "
                 f"reach. {fix} an interface that leads to the others."
             )
-        elif _is_loopback(facts["name_resolves_to"]) and not facts["interface_named"]:
+        elif resolved and is_loopback(resolved) and not facts["interface_named"]:
             yield (
-                f"The name of {name} resolves to the loopback address {facts['name_resolves_to']}, "
+                f"The name of {name} resolves to the loopback address {resolved}, "
                 f"which torch would offer to other hosts. {fix} {facts['interface']}, or correct "
                 "/etc/hosts."
             )

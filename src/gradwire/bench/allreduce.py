@@ -1,7 +1,7 @@
 """The all-reduce benchmark: which cases a run has."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -52,7 +52,7 @@ class AllReduce:
     # Operations in one step, if the user asked for steps.
     per_step: int | None = None
     # Filled with one traced step of each case, unless None.
-    tracks: list[Track] | None = field(default=None)
+    tracks: list[Track] | None = None
 
     def __post_init__(self) -> None:
         dtype = self.workload.dtype

@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from gradwire.comm.backends import connect
-from gradwire.comm.base import Comm
+from gradwire.comm.base import Comm, host_of
 from gradwire.launch.emulation import INTERFACE
 from gradwire.launch.rank import Rank
 from gradwire.system.network import bytes_sent
@@ -54,7 +54,7 @@ def comm_of(rank: Rank, backend: str, variant: int = 0, own_host: bool = False) 
     def make() -> Comm:
         group = rank.group.within(name)
         if own_host:
-            group = group.subset(next(host for host in rank.hosts if group.rank in host))
+            group = group.subset(rank.hosts[host_of(rank.hosts, group.rank)])
         return connect(backend, group, variant)
 
     return rank.keep(name, make)

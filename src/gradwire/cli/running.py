@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,15 +77,14 @@ def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
 
 
-def _step_printer(every: int | None) -> Callable[[Measurement, int], None]:
-    def print_steps(measurement: Measurement, fresh: int) -> None:
-        times = [time for turn in measurement.samples[-1] for time in turn] if every else []
-        for number, time in list(enumerate(times, start=1))[-fresh:]:
-            if every and number % every == 0:
-                step = format_seconds(time * measurement.settings.get("iters_per_step", 1))
-                print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
-
-    return print_steps
+def _print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
+    if every is None:
+        return
+    times = [time for turn in measurement.samples[-1] for time in turn]
+    for number, time in list(enumerate(times, start=1))[-fresh:]:
+        if number % every == 0:
+            step = format_seconds(time * measurement.settings.get("iters_per_step", 1))
+            print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
 
 
 def run_and_show(
@@ -99,7 +99,7 @@ def run_and_show(
     save = _Saver(out)
     try:
         with progress_bar() as progress:
-            sampled = _step_printer(display_every)
+            sampled = partial(_print_steps, display_every)
             Coordinator(result, sources, plan, schedule, save, progress, sampled).run()
     finally:
         if result.complete or any(each.samples and each.seconds for each in result.measurements):

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from gradwire.cli import flags
 from gradwire.errors import UnavailableError, UsageError
+from gradwire.launch.detect import World, detect
 from gradwire.system.imports import for_good
 from gradwire.units import counted, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
     from gradwire.bench.cases import Source
-    from gradwire.launch.detect import World
     from gradwire.launch.pool import Launch
 
 _MOST_EMULATED_HOSTS = 200
@@ -77,7 +77,7 @@ def _emulated(text: str, ranks: int | None) -> tuple[int, ...]:
     return numbers
 
 
-def _launcher(given: RankFlags, world: "World | None") -> str:
+def _launcher(given: RankFlags, world: World | None) -> str:
     own = "ray" if given.ray_address else given.launcher and given.launcher.value
     if given.ray_address and given.launcher == "local":
         raise UsageError("--ray-address needs --launcher ray; leave out --launcher local")
@@ -97,7 +97,7 @@ def _launcher(given: RankFlags, world: "World | None") -> str:
 
 
 def _settle(
-    given: RankFlags, world: "World | None", backends: list[str]
+    given: RankFlags, world: World | None, backends: list[str]
 ) -> "tuple[Launch, float | None]":
     from gradwire.launch.pool import Launch
 
@@ -147,8 +147,6 @@ def _check_gpus(ranks: int) -> None:
 @contextmanager
 def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
     """Under an inherited launcher only rank 0 gets a site. The others serve it, and then exit."""
-    from gradwire.launch.detect import detect
-
     world = detect(os.environ)
     launch, link = _settle(given, world, backends)
     site = partial(Site, launch, link=link, link_ports=link_ports(given.link or ""))

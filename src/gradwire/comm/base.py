@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import PrefixStore, Store
 
 from gradwire.errors import UsageError
+from gradwire.system.network import LOOPBACK
 
 Op = Literal["sum", "avg", "min", "max", "product"]
 OPS: tuple[Op, ...] = get_args(Op)
@@ -29,7 +30,7 @@ class Group:
     timeout: float
     device: torch.device
     # Where this rank can be reached, and the interfaces if the user named them.
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     interfaces: tuple[str, ...] = ()
     # Each rank's number among all that the launcher started, if this is not all of them.
     members: tuple[int, ...] | None = None
@@ -43,6 +44,11 @@ class Group:
         members = tuple((self.members or range(self.size))[rank] for rank in ranks)
         own = self.within(f"{len(ranks)} from {ranks[0]}")
         return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
+
+
+def host_of(hosts: list[list[int]], rank: int) -> int:
+    """Which of `hosts`, each a list of ranks, holds `rank`."""
+    return next(index for index, host in enumerate(hosts) if rank in host)
 
 
 class Handle(Protocol):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _core
-from gradwire.comm.base import Comm, Group, Handle, Op
+from gradwire.comm.base import Comm, Group, Handle, Op, host_of
 from gradwire.comm.meeting import Meeting
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.system.cgroup import free_memory
@@ -140,7 +140,7 @@ def join_host(
     cores: list[_core.Group] = []
     with Meeting(group) as meeting:
         hosts = meeting.hosts()
-        members = next(host for host in hosts if group.rank in host)
+        members = hosts[host_of(hosts, group.rank)]
 
         def offer() -> None:
             if group.rank == members[0]:

@@ -14,6 +14,10 @@ from gradwire.comm.base import Group, Handle
 from gradwire.comm.c10d import TorchComm, Transfer
 
 
+def nccl_version() -> str:
+    return ".".join(map(str, torch.cuda.nccl.version()))
+
+
 class Nccl(TorchComm):
     def __init__(self, group: Group) -> None:
         nccl: Any = dist.ProcessGroupNCCL
@@ -30,8 +34,7 @@ class Nccl(TorchComm):
         self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
 
     def path(self, dtype: torch.dtype) -> str:
-        version = ".".join(map(str, torch.cuda.nccl.version()))
-        return f"NCCL {version}{self._widening(dtype)}"
+        return f"NCCL {nccl_version()}{self._widening(dtype)}"
 
     def exchange(
         self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int

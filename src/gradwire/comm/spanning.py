@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Group, Handle, Op, flat_view
+from gradwire.comm.base import Comm, Group, Handle, Op, flat_view, host_of
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.library import LibraryComm
 from gradwire.comm.twolevel import TwoLevel
@@ -16,7 +16,7 @@ class Spanning(LibraryComm):
     def __init__(self, group: Group, engine: Comm, hosts: list[list[int]]) -> None:
         super().__init__(group)
         self._engine, self._hosts = engine, hosts
-        self._host = next(host for host in hosts if self.rank in host)
+        self._host = hosts[host_of(hosts, self.rank)]
         self._gloo = Gloo(group.within("gloo"))
 
     def path(self, dtype: torch.dtype) -> str:

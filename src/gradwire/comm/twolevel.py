@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op
+from gradwire.comm.base import Comm, Op, host_of
 from gradwire.comm.stepping import run_steps, stepping
 from gradwire.plan.steps import servers, steps_of
 
@@ -52,7 +52,8 @@ class TwoLevel:
         self, segment: Tensor, op: Op, wire: torch.dtype | None, turn: int, lane: int
     ) -> Iterator[None]:
         comm = self.comm
-        place, host = next(pair for pair in enumerate(self.hosts) if comm.rank in pair[1])
+        place = host_of(self.hosts, comm.rank)
+        host = self.hosts[place]
         root = turn % len(host)
         gather, spread = servers(host.index(comm.rank), len(host), len(segment), 1, root)
         if self.inside:

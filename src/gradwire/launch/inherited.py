@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gradwire.comm.base import Group
+from gradwire.comm.base import Group, host_of
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.roll import Roll
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
@@ -68,7 +68,7 @@ def join(world: World, launch: Launch) -> InheritedPool | None:
         with contextlib.suppress(UnavailableError):
             start_world(world, launch.timeout)
     hosts = find_hosts(everyone.within("hosts"))
-    host = next(host for host in hosts if world.rank in host)
+    host = hosts[host_of(hosts, world.rank)]
     # Fewer ranks than the launcher's fill its hosts in order.
     members = sorted([rank for each in hosts for rank in each][: launch.ranks])
     neighbours = [rank for rank in host if rank in members]

@@ -4,11 +4,14 @@ import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
 import torch
 
+from gradwire.comm.base import host_of
+from gradwire.comm.nccl import nccl_version
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
@@ -47,7 +50,7 @@ def describe_rank(rank: Rank) -> RankFacts:
     distant = len(rank.hosts) > 1 and not emulated
     facts = RankFacts(
         rank=group.rank,
-        host=next(index for index, host in enumerate(rank.hosts) if group.rank in host),
+        host=host_of(rank.hosts, group.rank),
         host_name=f"host{rank.emulated_host}" if emulated else name,
         interface=",".join(group.interfaces) or network.addresses().get(group.address, "unknown"),
         address=group.address,
@@ -66,7 +69,7 @@ def describe_rank(rank: Rank) -> RankFacts:
         facts.gpu = torch.cuda.get_device_name(group.device)
         facts.gpu_id = str(torch.cuda.get_device_properties(group.device).uuid)
         facts.gpu_free_memory = torch.cuda.mem_get_info(group.device)[0]
-        facts.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        facts.versions["nccl"] = nccl_version()
     return facts
 
 
@@ -89,7 +92,7 @@ class Layout:
                 )
         return cls(ranks)
 
-    @property
+    @cached_property
     def hosts(self) -> list[list[RankFacts]]:
         count = 1 + max(facts.host for facts in self.ranks)
         return [[facts for facts in self.ranks if facts.host == host] for host in range(count)]

@@ -20,12 +20,12 @@ std::string describe(const Envelope& envelope) {
 
 }  // namespace
 
-std::shared_ptr<Request> Mailbox::post(bool sending, int peer, Envelope envelope, char* data) {
-  auto request = std::make_shared<Request>(sending, peer, envelope, data);
+std::shared_ptr<Request> Mailbox::post(Motion motion, int peer, Envelope envelope, char* data) {
+  auto request = std::make_shared<Request>(motion, peer, envelope, data);
   std::lock_guard lock(mutex_);
   watch_.require_open();
   ++pending_;
-  if (sending) {
+  if (motion == Motion::send) {
     peers_[peer].sends.push_back(request);
     push(peer);
   } else {
@@ -47,7 +47,7 @@ void Mailbox::wait(Request& request, double timeout) {
     explicit Waiting(std::atomic<int>& count) : count(count) { ++count; }
     ~Waiting() { --count; }
   } waiting(waiters_);
-  const char* what = request.sending ? "send" : "recv";
+  const char* what = request.motion == Motion::send ? "send" : "recv";
   auto moved = [&] {
     std::lock_guard lock(mutex_);
     return progress() || request.done.load();
@@ -111,6 +111,15 @@ bool Mailbox::progress() {
   return moved;
 }
 
+void Mailbox::absorb(Request& receive, char* from, size_t bytes) const {
+  char* to = receive.data + receive.moved;
+  receive.moved += bytes;
+  if (receive.motion != Motion::add) return kernels_.copy(to, from, bytes);
+  const Type type = receive.envelope.type;
+  char* const parts[] = {to, from};
+  kernels_.reduce(type, Op::sum, {parts, 2, bytes / kTypeBytes[static_cast<int>(type)], to, 0});
+}
+
 void Mailbox::finish(Request& request) {
   --pending_;
   request.done.store(true);
@@ -160,8 +169,7 @@ bool Mailbox::pull(int from) {
     }
     Request& receive = *peer.arriving;
     size_t bytes = next_piece(receive.envelope.bytes() - receive.moved, end - at, at, capacity);
-    kernels_.copy(receive.data + receive.moved, ring.data() + at % capacity, bytes);
-    receive.moved += bytes;
+    absorb(receive, ring.data() + at % capacity, bytes);
     at += round_up(bytes, kLine);
     ring.read.store(at, std::memory_order_release);
     ring_bell(from);
@@ -188,7 +196,8 @@ bool Mailbox::open_message(int from) {
   peer.arriving_early = match == peer.receives.end();
   if (peer.arriving_early) {
     peer.early.push_back({sent, std::unique_ptr<char[]>(new char[sent.bytes()])});
-    peer.arriving = std::make_shared<Request>(false, from, sent, peer.early.back().data.get());
+    peer.arriving =
+        std::make_shared<Request>(Motion::receive, from, sent, peer.early.back().data.get());
     return true;
   }
   auto receive = *match;
@@ -207,7 +216,7 @@ void Mailbox::deliver_early(Peer& peer) {
       continue;
     }
     if (accepts(**match, message->envelope)) {
-      kernels_.copy((*match)->data, message->data.get(), message->envelope.bytes());
+      absorb(**match, message->data.get(), message->envelope.bytes());
       finish(**match);
     }
     peer.receives.erase(match);

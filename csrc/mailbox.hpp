@@ -21,10 +21,14 @@ struct Envelope {
   size_t bytes() const { return count * kTypeBytes[static_cast<int>(type)]; }
 };
 
+// Python reads the names, so a name's position is its code. `add` receives onto what is there.
+enum class Motion : uint8_t { send, receive, add };
+inline constexpr const char* kMotionNames[] = {"send", "receive", "add"};
+
 struct Request {
-  Request(bool sending, int peer, Envelope envelope, char* data)
-      : sending(sending), peer(peer), envelope(envelope), data(data) {}
-  const bool sending;
+  Request(Motion motion, int peer, Envelope envelope, char* data)
+      : motion(motion), peer(peer), envelope(envelope), data(data) {}
+  const Motion motion;
   const int peer;
   const Envelope envelope;
   char* const data;
@@ -41,7 +45,7 @@ class Mailbox {
   ~Mailbox() { stop(); }
 
   // The caller keeps `data` alive until the request is done or stop() has returned.
-  std::shared_ptr<Request> post(bool sending, int peer, Envelope envelope, char* data);
+  std::shared_ptr<Request> post(Motion motion, int peer, Envelope envelope, char* data);
   void wait(Request& request, double timeout);
   void stop();
 
@@ -67,6 +71,7 @@ class Mailbox {
   bool open_message(int from);
   void deliver_early(Peer& peer);
   bool accepts(Request& receive, const Envelope& sent);
+  void absorb(Request& receive, char* from, size_t bytes) const;
   void finish(Request& request);
 
   Signal bell(int r) const { return {segment_.header(r).bell, segment_.header(r).bell_sleepers}; }

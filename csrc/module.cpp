@@ -98,6 +98,7 @@ NB_MODULE(_core, m) {
   nb::register_exception_translator(translate);
   m.attr("TYPES") = listed(kTypeNames);
   m.attr("OPS") = listed(kOpNames);
+  m.attr("MOTIONS") = listed(kMotionNames);
   m.attr("REWRITE_KERNELS") = kRewriteKernels;
   m.def("rewrite", [](int kernel, uintptr_t data, size_t bytes) {
     best_kernels().rewrite(kernel, at(data), bytes);
@@ -130,9 +131,8 @@ NB_MODULE(_core, m) {
              g.run([&](Collectives& c) { c.all_gather(at(out), at(in), count, Type(type)); });
            })
       .def("post",
-           [](Group& g, bool sending, uintptr_t data, size_t count, int type, int peer,
-              int64_t tag) {
-             return g.mailbox->post(sending, peer, {tag, count, Type(type)}, at(data));
+           [](Group& g, int motion, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
+             return g.mailbox->post(Motion(motion), peer, {tag, count, Type(type)}, at(data));
            },
            Unlocked())
       .def("wait", [](Group& g, Request& r, double timeout) { g.mailbox->wait(r, timeout); },

@@ -1,6 +1,7 @@
 """Sizes, durations and element types as people write them. MB is 10^6 bytes; MiB is 2^20."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from itertools import groupby
 
@@ -47,13 +48,13 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
-def parse_sizes(text: str) -> list[int]:
+def _parse_list(text: str, parse: Callable[[str], int]) -> list[int]:
     """A comma-separated list, in which `LOW..HIGH` doubles from LOW and ends with HIGH."""
     sizes: set[int] = set()
     for part in text.split(","):
         first, dots, last = part.partition("..")
-        size = parse_size(first)
-        high = parse_size(last) if dots else size
+        size = parse(first)
+        high = parse(last) if dots else size
         if size == 0:
             raise UsageError(f"{part.strip()!r} has a size of 0; the smallest is one element")
         if high < size:
@@ -63,6 +64,20 @@ def parse_sizes(text: str) -> list[int]:
             size *= 2
         sizes.add(high)
     return sorted(sizes)
+
+
+def parse_sizes(text: str) -> list[int]:
+    return _parse_list(text, parse_size)
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,12}", text.strip()):
+        raise UsageError(f"{text!r} is not a whole number; write 128, 1,16,256 or 1..4096")
+    return int(text)
+
+
+def parse_counts(text: str) -> list[int]:
+    return _parse_list(text, _parse_count)
 
 
 def parse_duration(text: str) -> float:

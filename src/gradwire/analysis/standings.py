@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradwire.analysis.statistics import clearly_faster
-from gradwire.results.schema import LIMIT, Interval, Measurement, Result
+from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Interval, Measurement
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,11 @@ class Entry:
     name: str
     seconds: Interval
     measurement: Measurement
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second."""
+        return self.measurement.bytes / self.seconds.median
 
     @property
     def shared(self) -> bool:
@@ -28,8 +33,13 @@ class Standing:
 
     @property
     def rivals(self) -> list[Entry]:
-        """Those given the same ordinary tensors. The engine's own buffers do not compete."""
-        return [entry for entry in self.entries if not entry.shared]
+        """Those given the same ordinary tensors to move. The engine's own buffers are not."""
+        return [e for e in self.entries if not e.shared and e.measurement.backend != LOCAL]
+
+    def local_for(self, entry: Entry) -> Entry | None:
+        """The same work with no transport, done by the same library."""
+        wanted = f"{LOCAL} (TensorFlow)" if entry.measurement.backend == TF_GRPC else LOCAL
+        return next((each for each in self.entries if each.name == wanted), None)
 
     @property
     def leaders(self) -> list[Entry]:
@@ -38,10 +48,15 @@ class Standing:
         return [each for each in rivals if not clearly_faster(rivals[0].seconds, each.seconds)]
 
     def share_of_limit(self, entry: Entry) -> float | None:
-        return self.limit.seconds.median / entry.seconds.median if self.limit else None
+        """None for work with no transport, which does not face the limit."""
+        if self.limit is None or entry.measurement.backend == LOCAL:
+            return None
+        return self.limit.seconds.median / entry.seconds.median
 
     def beats_limit(self, entry: Entry) -> bool:
-        return self.limit is not None and clearly_faster(entry.seconds, self.limit.seconds)
+        if self.limit is None or self.share_of_limit(entry) is None:
+            return False
+        return clearly_faster(entry.seconds, self.limit.seconds)
 
 
 def name_of(measurement: Measurement) -> str:
@@ -56,9 +71,9 @@ def name_of(measurement: Measurement) -> str:
     return f"{measurement.backend} ({detail})" if detail else measurement.backend
 
 
-def standings(result: Result) -> list[Standing]:
+def standings(measurements: list[Measurement]) -> list[Standing]:
     by_size: dict[tuple[int, str], list[Entry]] = {}
-    for each in result.measurements:
+    for each in measurements:
         if each.status == "ok" and each.seconds:
             key = each.bytes, each.settings.get("wire_dtype", "")
             by_size.setdefault(key, []).append(Entry(name_of(each), each.seconds, each))

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gradwire.bench.arena import arena_for, batch_for
 from gradwire.bench.cases import Case, on_pool
-from gradwire.bench.limit import STREAMS, limit_kernels, sample_link_limit
+from gradwire.bench.limit import limit_kernels, link_limit
 from gradwire.bench.lineup import Entrant, Lineup
 from gradwire.bench.memory import check_memory
 from gradwire.bench.summing import (
@@ -17,7 +18,6 @@ from gradwire.bench.summing import (
     Setup,
     rounding_error,
     sample_all_reduce,
-    starts,
     trace_calls,
 )
 from gradwire.bench.workload import Workload
@@ -28,13 +28,8 @@ from gradwire.launch.pool import Launch, Pool
 from gradwire.plan.spec import Spec
 from gradwire.plan.traffic import bus_factor
 from gradwire.report.trace import Track
-from gradwire.results.schema import LIMIT, Interval, Measurement
-from gradwire.units import DTYPE_BYTES, format_rate
-
-# Short operations are timed in batches. A batch depends on the size alone, so that every
-# backend finds its tensors in the same level of the cache.
-_BATCH_BYTES = 256 * 1024
-_MOST_CALLS = 32
+from gradwire.results.schema import LIMIT, Measurement
+from gradwire.units import DTYPE_BYTES
 
 Operation = tuple[int, ...]
 
@@ -63,11 +58,12 @@ class AllReduce:
                     f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
                     "tensors sent as float16 or bfloat16"
                 )
+        largest = max(map(max, self.workload.operations)) * DTYPE_BYTES[dtype]
+        self.lineup = self.lineup.carrying(self.launch, largest * self.launch.ranks)
         self._check_memory(None)
 
     def _batch(self, operation: Operation) -> int:
-        batch = min(_BATCH_BYTES // self.workload.bytes_of(operation), _MOST_CALLS)
-        return self.per_step or max(1, batch)
+        return self.per_step or batch_for(self.workload.bytes_of(operation))
 
     def _check_memory(self, layout: Layout | None) -> None:
         backends = [entrant.backend for entrant in self.lineup.entrants]
@@ -111,11 +107,10 @@ class AllReduce:
                 yield entrant, spec, "shared"
 
     def plan(self, layout: Layout) -> list[Case]:
-        if problem := layout.ranks[0].engine_problem:
-            self.lineup = self.lineup.without("gradwire", problem)
+        self.lineup = self.lineup.on(layout)
         self._check_memory(layout)
         dtype, operations = self.workload.dtype, self.workload.operations
-        arena = max(starts(op * self._batch(op), dtype)[-1] for op in operations)
+        arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
         cases = []
         for operation, wire in product(operations, self.wires):
             measurement = partial(
@@ -144,28 +139,17 @@ class AllReduce:
                 case.finish = partial(self._finish, case, setups)
                 cases.append(case)
             cases += self._limit(measurement(LIMIT), common, layout, round(least))
-            for backend, reason in self.lineup.skipped.items():
-                cases.append(Case(measurement(backend), self.lineup.home, []))
-                cases[-1].drop(reason, skipped=True)
+            cases += self.lineup.skipped_cases(measurement)
         return cases
 
     def _limit(self, row: Measurement, setup: Setup, layout: Layout, least: int) -> list[Case]:
-        on_cpu = self.launch.device == "cpu"
-        variants = []
-        if len(layout.hosts) == 1:
-            # One rank moves nothing, and the host's memory is no limit for a GPU.
-            if self.launch.ranks == 1 or not on_cpu:
-                return []
-            setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
-            variants = [on_pool(sample_all_reduce, each) for each in setups]
-        elif self.link:
-            row.seconds = Interval(*[least / self.link] * 3)
-            row.path = f"computed from a link of {format_rate(self.link)}"
-        elif self.launch.emulated or (on_cpu and not any(r.rdma_ports for r in layout.ranks)):
-            variants = [on_pool(sample_link_limit, least, each, setup.batch) for each in STREAMS]
-        else:  # RDMA and GPUs can outrun a socket
+        if len(layout.hosts) > 1:
+            return link_limit(row, self.lineup.home, self.launch, layout, self.link, least)
+        # One rank moves nothing, and the host's memory is no limit for a GPU.
+        if self.launch.ranks == 1 or self.launch.device != "cpu":
             return []
-        return [Case(row, self.lineup.home, variants)]
+        setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
+        return [Case(row, self.lineup.home, [on_pool(sample_all_reduce, s) for s in setups])]
 
     def _finish(self, case: Case, setups: list[Setup], pool: Pool) -> None:
         setup = setups[case.chosen]

@@ -28,21 +28,6 @@ class Schedule:
     # Untimed samples, beyond those that the warm-up takes anyway.
     warm_ups: int = 0
 
-    @classmethod
-    def of(
-        cls,
-        started: float,
-        budget: float | None,
-        samples: int | None,
-        launches: int,
-        groups: int,
-        warm_ups: int,
-    ) -> "Schedule":
-        """A budget that the user set is kept if it can be. Ours gives way to a usable interval."""
-        if budget is not None:
-            return cls(budget, started, 3, launches, samples, warm_ups)
-        return cls((20 + 3 * (groups - 1)) * launches, started, 8, launches, samples, warm_ups)
-
 
 @dataclass(frozen=True)
 class Source:

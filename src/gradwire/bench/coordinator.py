@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gradwire.analysis.statistics import is_tight, summarise
 from gradwire.bench.cases import Case, Schedule, Source
+from gradwire.bench.profiling import save_profiles, start_profile
 from gradwire.errors import GradwireError
 from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Pool
@@ -36,6 +38,8 @@ class Coordinator:
     progress: Callable[[str, float], None]
     # Told of each case's new samples, and how many they are.
     sampled: Callable[[Measurement, int], None] = lambda *_: None
+    # Where to write flame graphs, which are of the last launch.
+    profiles: Path | None = None
     _cases: list[Case] = field(default_factory=list)
     _pools: dict[Source, Pool] = field(default_factory=dict)
     _launch: int = 0
@@ -49,10 +53,11 @@ class Coordinator:
                 with ExitStack() as stack:
                     self._start(stack)
                     self._warm_up()
-                    self._measure()
-                    if launch == self.schedule.launches - 1:
-                        for case in self._live():
-                            case.finish(self._pools[case.source])
+                    last = launch == self.schedule.launches - 1
+                    with self._profiling(self.profiles, last):
+                        self._measure()
+                    for case in self._live() if last else ():
+                        case.finish(self._pools[case.source])
             self.result.complete = True
         finally:
             for case in self._live():
@@ -64,6 +69,21 @@ class Coordinator:
 
     def _live(self) -> list[Case]:
         return [case for case in self._cases if case.live]
+
+    @contextmanager
+    def _profiling(self, folder: Path | None, keep: bool) -> Iterator[None]:
+        """Every launch is watched, so that all are slowed alike."""
+        names: dict[Source, str] = {}
+        for case in self._live() if folder else ():
+            row = case.measurement
+            name = "-".join([row.backend, *row.settings.get("library", "").split()])
+            names[case.source] = "main" if case.source is self.sources[0] else name
+        for source in names:
+            self._pools[source].call(start_profile)
+        yield
+        if folder and keep:
+            for source, name in names.items():
+                save_profiles(self._pools[source], folder, name)
 
     def _report(self, doing: str, done: float) -> None:
         self.progress(doing, (self._launch + min(done, 1)) / self.schedule.launches)
@@ -94,9 +114,11 @@ class Coordinator:
             return
         layout = Layout.of(self._pools[self.sources[0]])
         self._cases = self.plan(layout)
-        self.result.environment |= layout.for_result()
+        self.result.environment |= layout.for_result() | {"profiled": bool(self.profiles)}
         self.result.measurements = [case.measurement for case in self._cases]
         for case in self._cases:
+            if self.profiles:
+                case.measurement.settings["profiled"] = True
             if case.source in refusals:
                 case.drop(refusals[case.source], skipped=True)
 

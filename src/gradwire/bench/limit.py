@@ -6,11 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from gradwire.bench.timing import Call, Timed, Trial, time_trial
+from gradwire.bench.cases import Case, Source, on_pool
+from gradwire.bench.timing import Call, Timed, Trial, common_barrier, time_trial
 from gradwire.comm.backends import core_missing
 from gradwire.comm.sockets import Sockets
+from gradwire.launch.layout import Layout
+from gradwire.launch.pool import Launch
 from gradwire.launch.rank import Rank
 from gradwire.plan.steps import cut
+from gradwire.results.schema import Interval, Measurement
+from gradwire.units import format_rate
 
 # One stream cannot fill a fast link, and several only get in each other's way on a slow one.
 STREAMS = (1, 4)
@@ -34,6 +39,12 @@ def limit_kernels() -> list[Callable[[Tensor], None]]:
         return lambda tensor: rewrite(kernel, tensor.data_ptr(), tensor.nbytes)
 
     return [*map(native, range(REWRITE_KERNELS)), _invert_in_torch]
+
+
+def limit_ending(rank: Rank, crowded: bool) -> list[Call]:
+    """Ranks that take turns on a core would each time only their own turn, without this."""
+    barrier = common_barrier(rank)
+    return [(lambda _: barrier(), None)] if crowded else []
 
 
 def sockets_of(rank: Rank) -> Sockets:
@@ -70,15 +81,32 @@ class Streaming(Trial):
 
 
 def sample_link_limit(
-    rank: Rank, nbytes: int, streams: int, calls: int, first: int, count: int
+    rank: Rank, envoys: list[int], nbytes: int, streams: int, calls: int, first: int, count: int
 ) -> Timed:
-    """Between hosts: each passes `nbytes` to the next, all at the same time.
+    """Between hosts: each one's envoy passes `nbytes` to the next, all at the same time.
 
     The chain is left open, so that two hosts show a link's best: one way, with nothing against it.
     """
-    chain: list[int | None] = [None, *(host[0] for host in rank.hosts), None]
+    chain: list[int | None] = [None, *envoys, None]
     source = to = None
     if rank.group.rank in chain:
         place = chain.index(rank.group.rank)
         source, to = chain[place - 1], chain[place + 1]
     return time_trial(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)
+
+
+def link_limit(
+    row: Measurement, home: Source, launch: Launch, layout: Layout, link: float | None, nbytes: int
+) -> list[Case]:
+    """The case, if there can be one, in which each of the row's hosts sends `nbytes`."""
+    if link:
+        row.seconds = Interval(*[nbytes / link] * 3)
+        row.path = f"computed from a link of {format_rate(link)}"
+        return [Case(row, home, [])]
+    outruns_sockets = launch.device != "cpu" or any(facts.rdma_ports for facts in layout.ranks)
+    if outruns_sockets and not launch.emulated:
+        return []
+    envoys, calls = [host[0].rank for host in layout.hosts[: row.hosts]], row.calls_per_sample
+    return [
+        Case(row, home, [on_pool(sample_link_limit, envoys, nbytes, n, calls) for n in STREAMS])
+    ]

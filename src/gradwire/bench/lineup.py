@@ -1,20 +1,32 @@
 """Which backends take part in a run, on which pool, and why the others do not."""
 
 import os
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gradwire.bench.cases import Source
+from msgspec.structs import replace
+
+from gradwire.bench import tensorflow
+from gradwire.bench.cases import Case, Source
 from gradwire.bench.timing import comm_of
 from gradwire.comm.backends import BACKENDS, why_unavailable
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.detect import detect
+from gradwire.launch.layout import Layout
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import find_mpiexec
 from gradwire.launch.mpiworld import start_world
 from gradwire.launch.pool import Launch
 from gradwire.launch.rank import Rank
+from gradwire.launch.ray import ray_pool
+from gradwire.launch.rayhosts import emulated_ray_pool
+from gradwire.launch.raysession import room_for_objects
+from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
+from gradwire.system.cores import share_out
+from gradwire.units import format_size
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,27 @@ class Lineup:
         if self.named:
             raise UnavailableError(f"cannot run {backend}: {reason}")
         return Lineup(self.home, rest, {**self.skipped, backend: reason}, named=False)
+
+    def on(self, layout: Layout) -> "Lineup":
+        problem = layout.ranks[0].engine_problem
+        return self.without("gradwire", problem) if problem else self
+
+    def carrying(self, launch: Launch, nbytes: int) -> "Lineup":
+        """For a run that has up to `nbytes` under way at once."""
+        room = room_for_objects() // (len(launch.emulated) or 1)
+        if launch.ray_address or nbytes <= room:
+            return self
+        return self.without(
+            "ray",
+            f"its object store needs {format_size(nbytes)} and has room for {format_size(room)}; "
+            "use a smaller size, or a larger /dev/shm (in Docker, --shm-size)",
+        )
+
+    def skipped_cases(self, row: Callable[[str], Measurement]) -> list[Case]:
+        cases = [Case(row(backend), self.home, []) for backend in self.skipped]
+        for case, reason in zip(cases, self.skipped.values(), strict=True):
+            case.drop(reason, skipped=True)
+        return cases
 
     @property
     def sources(self) -> list[Source]:
@@ -88,26 +121,67 @@ def _inherited_mpi(launch: Launch, home: Source) -> Entrant:
     return Entrant("mpi", home, {"library": library()})
 
 
-def line_up(launch: Launch, home: Source, backends: list[str], mpiexecs: list[str]) -> Lineup:
-    """With no `backends`, all that can run do. One that is named must be able to."""
+def _ray(launch: Launch, home: Source, named: bool) -> Entrant:
+    if launch.launcher == "ray":
+        return Entrant("ray", home)
+    if launch.launcher != "local":
+        raise UnavailableError(
+            f"ranks started by {launch.launcher} are not Ray actors; use --ray-address instead"
+        )
+    # An actor would have one thread, and so compute more slowly than the other backends' ranks.
+    launch = replace(launch, threads=launch.threads or share_out(launch.ranks)[0].threads)
+    start = partial(emulated_ray_pool, launch) if launch.emulated else partial(ray_pool, launch)
+    return Entrant("ray", Source(start, optional=not named))
+
+
+def _tensorflow(launch: Launch, home: Source, named: bool) -> Entrant:
+    if launch.launcher == "local":
+        start = partial(LocalPool, launch, open_network=named, exposed=tensorflow.EXPOSURE)
+        return Entrant(TF_GRPC, Source(start, lambda pool: pool.call(tensorflow.load), not named))
+    if not named:
+        raise UnavailableError(f"{tensorflow.EXPOSURE}; name it with --backend to accept that")
+    warnings.warn(tensorflow.EXPOSURE, stacklevel=1)
+    return Entrant(TF_GRPC, home)
+
+
+def _entrants(
+    backend: str, launch: Launch, home: Source, mpiexecs: list[str], named: bool
+) -> list[Entrant]:
+    if backend == LOCAL:
+        return [Entrant(LOCAL, home)]
+    # A Ray cluster's GPUs need not be on the machine that drives it.
+    elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
+    why = tensorflow.why_unavailable if backend == TF_GRPC else partial(why_unavailable, backend)
+    if not elsewhere and (reason := why(launch.device)):
+        raise UnavailableError(reason)
+    if backend == "mpi" and launch.launcher == "local":
+        return _own_mpi_pools(launch, mpiexecs, named)
+    if backend == "mpi":
+        return [_inherited_mpi(launch, home)]
+    special = {"ray": _ray, TF_GRPC: _tensorflow}.get(backend)
+    return [special(launch, home, named) if special else Entrant(backend, home)]
+
+
+def line_up(
+    launch: Launch,
+    home: Source,
+    backends: list[str],
+    mpiexecs: list[str],
+    offered: Sequence[str] = (*BACKENDS,),
+) -> Lineup:
+    """With no `backends`, all that are `offered` and can run do. One that is named must be able."""
     if mpiexecs and backends and "mpi" not in backends:
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
     if mpiexecs and launch.launcher != "local":
         raise UsageError(f"--mpiexec has no effect under {launch.launcher}; leave it out")
+    for backend in backends:
+        if backend not in offered:
+            raise UsageError(f"this command has no backend {backend!r}; use {', '.join(offered)}")
     lineup = Lineup(home, [], {}, named=bool(backends))
-    for backend in backends or BACKENDS:
+    for backend in backends or offered:
         named = lineup.named or (backend == "mpi" and bool(mpiexecs))
         try:
-            # A Ray cluster's GPUs need not be on the machine that drives it.
-            elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
-            if not elsewhere and (reason := why_unavailable(backend, launch.device)):
-                raise UnavailableError(reason)
-            if backend != "mpi":
-                lineup.entrants.append(Entrant(backend, home))
-            elif launch.launcher == "local":
-                lineup.entrants.extend(_own_mpi_pools(launch, mpiexecs, named))
-            else:
-                lineup.entrants.append(_inherited_mpi(launch, home))
+            lineup.entrants.extend(_entrants(backend, launch, home, mpiexecs, named))
         except UnavailableError as error:
             if named:
                 raise UnavailableError(f"cannot run {backend}: {error}") from None

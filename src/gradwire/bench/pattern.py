@@ -5,6 +5,7 @@ call gives another sum.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,14 +16,14 @@ from torch import Tensor
 _PERIOD = 16381
 
 
-def _exact_up_to(dtype: torch.dtype) -> int:
+def exact_up_to(dtype: torch.dtype) -> int:
     if dtype.is_floating_point:
         return min(round(2 / torch.finfo(dtype).eps), 2**40)
     return min(torch.iinfo(dtype).max, 2**40)
 
 
 def _values(rank: int, ranks: int, dtype: torch.dtype) -> Tensor:
-    top = _exact_up_to(dtype)
+    top = exact_up_to(dtype)
     values = np.random.default_rng(rank).integers(1, max(top // ranks, 1) + 1, _PERIOD)
     # Where even a 1 from every rank would not fit, the ranks take turns.
     turns = -(-ranks // top)
@@ -56,8 +57,8 @@ class Pattern:
     ) -> "Pattern":
         """The sum of the values of the ranks in `which`, out of `ranks`."""
         total = torch.zeros(_PERIOD, dtype=torch.int64)
-        for rank in which:
-            total += _values(rank, ranks, exact_in or dtype)
+        for rank, times in Counter(which).items():
+            total += times * _values(rank, ranks, exact_in or dtype)
         return cls(total.to(device, dtype))
 
     @classmethod
@@ -78,11 +79,15 @@ class Pattern:
         period = self._twice[:_PERIOD]
         return Pattern(period.view(torch.uint8).bitwise_not().view(period.dtype))
 
+    def row(self, sample: int, position: int) -> Tensor:
+        """The values that repeat from `position` on."""
+        return self._twice[(sample * 7919 + position) % _PERIOD :][:_PERIOD]
+
     def _pairs(self, tensors: list[Tensor], sample: int) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each tensor as rows, with the values that belong in every row."""
-        position = sample * 7919
+        position = 0
         for index, tensor in enumerate(tensors):
-            row = self._twice[position % _PERIOD :][:_PERIOD]
+            row = self.row(sample, position)
             rest = len(tensor) % _PERIOD
             if whole := len(tensor) - rest:
                 yield index, tensor[:whole].view(-1, _PERIOD), row

@@ -3,25 +3,24 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Literal
 
 import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.bench.limit import limit_kernels
+from gradwire.bench.arena import carve
+from gradwire.bench.limit import limit_ending, limit_kernels
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Timed, Trial, comm_of, common_barrier, settle, time_trial
+from gradwire.comm.base import host_of
 from gradwire.comm.reducer import Reducer
 from gradwire.launch.rank import Rank
 from gradwire.plan.spec import Algorithm, parse_spec
 from gradwire.results.schema import LIMIT
-from gradwire.units import DTYPE_BYTES
 
 Buffers = Literal["ordinary", "shared"]
-
-_ALIGNMENT = 64
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,16 +38,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     crowded: bool
 
 
-def starts(counts: tuple[int, ...], dtype: str) -> list[int]:
-    """Where each tensor starts in the arena, aligned as torch would, and then where all end."""
-    unit = _ALIGNMENT // DTYPE_BYTES[dtype]
-    return [0, *accumulate(count + -count % unit for count in counts)]
-
-
 def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
     comm = comm_of(rank, setup.backend, setup.variant)
     spec, wire = parse_spec(setup.spec, comm.size), setup.wire and getattr(torch, setup.wire)
-    inside = partial(comm_of, rank, setup.backend, setup.variant, own_host=True)
+    host = rank.hosts[host_of(rank.hosts, comm.rank)]
+    inside = partial(comm_of, rank, setup.backend, setup.variant, host)
     return [
         comm.all_reduce
         if spec.pick(count) == Algorithm("native") and not wire
@@ -73,9 +67,7 @@ class _AllReduce(Trial):
             functions = [limit_kernels()[setup.variant]] * len(setup.counts)
             self._outputs = self._inputs.inverted()
             self.path = f"memory, kernel {setup.variant}"
-            if setup.crowded:  # or ranks that take turns on a core would each time only their turn
-                barrier = common_barrier(rank)
-                self._ending = [(lambda _: barrier(), None)]
+            self._ending = limit_ending(rank, setup.crowded)
         else:
             functions = _reducers(rank, setup)
             self._outputs = pattern([*range(group.size)])
@@ -84,9 +76,7 @@ class _AllReduce(Trial):
             if setup.buffers == "shared":
                 allocate = partial(comm.allocate, setup.arena, dtype)
         arena = rank.keep((setup.buffers, setup.dtype, setup.arena), allocate)
-        counts = setup.counts * setup.batch
-        places = zip(starts(counts, setup.dtype), counts, strict=False)
-        self.tensors = [arena[start : start + count] for start, count in places]
+        self.tensors = carve(arena, setup.counts * setup.batch)
         self._functions = functions * setup.batch
 
     def prepare(self, sample: int) -> None:

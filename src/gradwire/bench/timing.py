@@ -4,14 +4,14 @@ import dataclasses
 import gc
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import torch
 
 from gradwire.comm.backends import connect
-from gradwire.comm.base import Comm, host_of
+from gradwire.comm.base import Comm
 from gradwire.launch.emulation import INTERFACE
 from gradwire.launch.rank import Rank
 from gradwire.system.network import bytes_sent
@@ -48,14 +48,14 @@ class Timed(msgspec.Struct):
     link_bytes: int = 0
 
 
-def comm_of(rank: Rank, backend: str, variant: int = 0, own_host: bool = False) -> Comm:
-    name = f"{backend}.{variant}.{own_host}"
+def comm_of(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:
+    """Of all ranks, or of those `among` which this one is."""
+    members = [*among] if 0 < len(among) < rank.group.size else []
+    name = f"{backend}.{variant}.{members}"
 
     def make() -> Comm:
         group = rank.group.within(name)
-        if own_host:
-            group = group.subset(rank.hosts[host_of(rank.hosts, group.rank)])
-        return connect(backend, group, variant)
+        return connect(backend, group.subset(members) if members else group, variant)
 
     return rank.keep(name, make)
 

@@ -1,14 +1,13 @@
 """`gradwire allreduce`."""
 
-import time
 from functools import partial
 
 from gradwire.cli import flags
-from gradwire.cli.starting import RankFlags, site_for
+from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Packing
 from gradwire.plan.spec import parse_spec
-from gradwire.units import parse_dtype, parse_duration, parse_size, parse_sizes
+from gradwire.units import parse_dtype, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
 
@@ -35,29 +34,17 @@ def _packing(
 
 
 def allreduce(
+    *,
     model: flags.Model = None,
     sizes: flags.Sizes = None,
     dtype: flags.Dtype = None,
     bucket_bytes: flags.BucketBytes = None,
-    backend: flags.Backends = None,
     algorithm: flags.Algorithms = "native",
     wire_dtype: flags.WireDtypes = None,
-    mpiexec: flags.Mpiexecs = None,
-    ranks: flags.Ranks = None,
-    threads: flags.Threads = None,
-    device: flags.Device = flags.DeviceKind.cpu,
-    launcher: flags.Launcher = None,
-    ray_address: flags.RayAddress = None,
-    emulate_hosts: flags.EmulateHosts = None,
-    link: flags.Link = None,
-    budget: flags.Budget = None,
-    iters: flags.Iters = None,
-    launches: flags.Launches = 1,
-    timeout: flags.Timeout = "120s",
-    out: flags.Out = None,
+    bench_flags: flags.BenchFlags,
+    rank_flags: flags.RankFlags,
     trace_file: flags.TraceFile = None,
     graph_file: flags.GraphFile = None,
-    verbose: flags.Verbose = False,
     iters_per_step: flags.OldCount = None,
     num_warmup_batches: flags.OldNumber = 0,
     display_every: flags.OldCount = None,
@@ -66,11 +53,9 @@ def allreduce(
     agg_small_grads_max_group: flags.OldCount = None,
 ) -> int:
     """Time the all-reduce of a model's gradients, or of plain sizes."""
-    started = time.monotonic()
+    request = Request.of(rank_flags, bench_flags)
     if model is not None and sizes is not None:
         raise UsageError("--model and --sizes both choose the tensors; give one of them")
-    if budget is not None and iters is not None:
-        raise UsageError("--iters runs exactly, so --budget would do nothing; give one of them")
     packing = _packing(
         model,
         bucket_bytes,
@@ -84,52 +69,37 @@ def allreduce(
         None if text == "none" else flags.parsed("--wire-dtype", text, parse_dtype)
         for text in flags.listed("--wire-dtype", wire_dtype) or ["none"]
     ]
-    seconds = flags.optional("--budget", budget, parse_duration)
-    backends, mpiexecs = flags.listed("--backend", backend), flags.listed("--mpiexec", mpiexec)
-    given = RankFlags(
-        ranks=ranks,
-        threads=threads,
-        device=device,
-        launcher=launcher,
-        ray_address=ray_address,
-        emulate_hosts=emulate_hosts,
-        link=link,
-        timeout=timeout,
-        verbose=verbose,
-        launches=launches,
-    )
-    with site_for(given, backends) as site:
+    with request.site() as site:
         from gradwire.bench.allreduce import AllReduce
-        from gradwire.bench.cases import Schedule
         from gradwire.bench.graph import describe_graph
         from gradwire.bench.lineup import line_up
         from gradwire.bench.workload import model_workload, sizes_workload
         from gradwire.cli.outputs import checked_outputs
-        from gradwire.cli.running import new_result, run_and_show
+        from gradwire.cli.running import Run, schedule_of
         from gradwire.report.trace import Track, chrome_trace
         from gradwire.results.files import save_json
 
         launch = site.launch
         out, trace_file, graph_file = checked_outputs(
-            {"--out": out, "--trace-file": trace_file, "--graph-file": graph_file}, model
+            {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file}, model
         )
         texts = flags.listed("--algorithm", algorithm)
         parse = partial(parse_spec, ranks=launch.ranks)
         specs = list(dict.fromkeys(flags.parsed("--algorithm", text, parse) for text in texts))
-        lineup = line_up(launch, site.home, backends, mpiexecs)
+        lineup = line_up(launch, site.home, request.backends, request.mpiexecs)
         if model is None:
             workload = sizes_workload(size_list, dtype)
         else:
             workload = model_workload(model, dtype, packing)
         tracks: list[Track] | None = [] if trace_file else None
         bench = AllReduce(workload, launch, lineup, specs, wires, site.link, iters_per_step, tracks)
+        run = Run.checked(request, site, out, workload.facts, display_every)
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)
 
         groups = len(workload.operations) * len(specs) * len(wires)
-        schedule = Schedule.of(started, seconds, iters, launches, groups, num_warmup_batches)
-        result = new_result(site, workload.facts)
-        status = run_and_show(result, lineup.sources, bench.plan, schedule, out, display_every)
+        schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
+        status = run.show(bench.lineup.sources, bench.plan, schedule)
         if trace_file and tracks:
             save_json(chrome_trace(tracks), trace_file)
         return status

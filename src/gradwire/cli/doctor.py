@@ -1,35 +1,12 @@
 """`gradwire doctor`."""
 
-from gradwire.cli import flags
-from gradwire.cli.starting import RankFlags, site_for
+from gradwire.cli.flags import RankFlags
+from gradwire.cli.starting import site_for
 
 
-def doctor(
-    ranks: flags.Ranks = None,
-    threads: flags.Threads = None,
-    device: flags.Device = flags.DeviceKind.cpu,
-    launcher: flags.Launcher = None,
-    ray_address: flags.RayAddress = None,
-    emulate_hosts: flags.EmulateHosts = None,
-    link: flags.Link = None,
-    timeout: flags.Timeout = "120s",
-    out: flags.Out = None,
-    verbose: flags.Verbose = False,
-) -> int:
+def doctor(*, given: RankFlags) -> int:
     """Check the hosts, versions and links before a job."""
-    given = RankFlags(
-        ranks=ranks,
-        threads=threads,
-        device=device,
-        launcher=launcher,
-        ray_address=ray_address,
-        emulate_hosts=emulate_hosts,
-        link=link,
-        timeout=timeout,
-        verbose=verbose,
-        spread=True,
-    )
-    with site_for(given, backends=["gloo"]) as site:
+    with site_for(given, ["gloo"], placement="SPREAD" if given.ranks else "STRICT_SPREAD") as site:
         from gradwire.analysis.health import faults
         from gradwire.bench.doctor import examine
         from gradwire.cli.outputs import checked_outputs
@@ -37,7 +14,7 @@ def doctor(
         from gradwire.report.doctor import render_doctor
         from gradwire.results.files import save_json
 
-        (out,) = checked_outputs({"--out": out})
+        (out,) = checked_outputs({"--out": given.out})
         result = new_result(site)
         with progress_bar() as progress:
             progress("starting ranks", 0)

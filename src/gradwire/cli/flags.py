@@ -1,9 +1,12 @@
 """Each flag that commands share, defined once, and how its text becomes a value."""
 
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
@@ -37,7 +40,7 @@ Sizes = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    Option(metavar="TYPE", help="The element type.  [default: float32, or your own module's]"),
+    Option(metavar="TYPE", help="The element type, such as float32, bfloat16 or int32."),
 ]
 BucketBytes = Annotated[
     str | None,
@@ -45,7 +48,11 @@ BucketBytes = Annotated[
 ]
 Backends = Annotated[
     str | None,
-    Option(metavar="LIST", help="Any of gradwire, gloo, nccl, mpi.  [default: all that can run]"),
+    Option(
+        metavar="LIST",
+        help="Any of gradwire, tcp, gloo, nccl, mpi, grpc, ray; in transfer and matmul also "
+        "tf-grpc and local.  [default: all that can run]",
+    ),
 ]
 Mpiexecs = Annotated[
     str | None,
@@ -91,7 +98,7 @@ Threads = Annotated[
 Device = Annotated[DeviceKind, Option(help="Where the tensors live. Each rank needs its own GPU.")]
 Budget = Annotated[
     str | None,
-    Option(metavar="TIME", help="Time for the whole run, as in 30s or 5m.  [default: 20s and up]"),
+    Option(metavar="TIME", help="Time for the whole run, as in 30s or 5m."),
 ]
 Iters = Annotated[
     int | None,
@@ -111,12 +118,74 @@ GraphFile = Annotated[
     Path | None,
     Option(metavar="FILE.json", readable=False, help="Write the buckets and their algorithms."),
 ]
+Logdir = Annotated[
+    Path | None,
+    Option(metavar="FOLDER", readable=False, help="Write every sample as a TensorBoard event."),
+]
+Profile = Annotated[
+    bool,
+    Option("--profile", help="Write a flame graph of each rank, under --logdir or this folder."),
+]
+BatchSizes = Annotated[str, Option(metavar="LIST", help="Rows of the input.")]
+Features = Annotated[str, Option(metavar="LIST", help="Rows of the weights.")]
+Hidden = Annotated[str, Option(metavar="LIST", help="Columns of the weights.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")]
 
 # For flags of the old scripts, which stay out of --help.
 OldCount = Annotated[int | None, Option(min=1, max=10**5, hidden=True)]
 OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
 OldSize = Annotated[str | None, Option(hidden=True)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RankFlags:
+    """Those of every command that starts ranks."""
+
+    ranks: Ranks = None
+    threads: Threads = None
+    device: Device = DeviceKind.cpu
+    launcher: Launcher = None
+    ray_address: RayAddress = None
+    emulate_hosts: EmulateHosts = None
+    link: Link = None
+    timeout: Timeout = "120s"
+    out: Out = None
+    verbose: Verbose = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchFlags:
+    """Those of every benchmark."""
+
+    backend: Backends = None
+    mpiexec: Mpiexecs = None
+    budget: Budget = None
+    iters: Iters = None
+    launches: Launches = 1
+    logdir: Logdir = None
+    profile: Profile = False
+
+
+def spliced(command: Callable[..., int]) -> Callable[..., int]:
+    """Typer wants each flag in the signature. This puts a dataclass's fields in its place."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    def run(**values: Any) -> int:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        return command(**values)
+
+    wrapper: Any = functools.update_wrapper(run, command)
+    wrapper.__signature__ = inspect.Signature(parameters)
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
 
 
 def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:

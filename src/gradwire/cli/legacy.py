@@ -1,108 +1,181 @@
-"""The flags of tf_cnn_benchmarks' all_reduce_benchmark.py, translated into today's.
+"""The flags of the scripts that the commands replace, translated into today's.
 
 Those that are features in their own right, such as --gradient-repacking, are declared in
 flags.py and only kept out of --help.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from gradwire.errors import UsageError
 
-_RENAMED = {
-    "num-gpus": "ranks",
-    "num-batches": "iters",
-    "all-reduce-spec": "algorithm",
-}
-_ONLY_VALUE = {"variable-update": "replicated", "variable-consistency": "strong"}
-_SWITCHES = {
-    "hierarchical-copy": ("algorithm", "hierarchical"),
-    "use-fp16": ("wire-dtype", "float16"),
-    "compact-gradient-transfer": ("wire-dtype", "float16"),
-}
-_NO_EFFECT = {
-    "task-index", "port0", "localdir-prefix", "partitioned-graph-file-prefix", "batch-size",
-    "batch-group-size", "data-dir", "data-format", "optimizer", "init-learning-rate", "momentum",
-    "weight-decay", "num-epochs", "train-dir", "summary-verbosity", "local-parameter-device",
-    "num-inter-threads", "network-topology", "gpu-thread-mode",
-}  # fmt: skip
-_NO_EFFECT_SWITCHES = {
-    "xla", "mkl", "distortions", "forward-only", "use-datasets", "allow-growth", "fp16-vars",
-    "staged-vars", "use-tf-layers", "print-training-accuracy", "force-gpu-compatible",
-}  # fmt: skip
-_REFUSED = {
-    "worker-hosts": "start the command under torchrun, mpirun or srun",
-    "ps-hosts": "use --algorithm ps",
-    "job-name": "the launcher gives each rank its role",
-    "num-intra-threads": "use --threads",
-}
-_PACKING = ("--gradient-repacking", "--agg-small-grads-max-bytes")
 _TRUTH = {"true": True, "1": True, "t": True, "false": False, "0": False, "f": False}
+_ROLES = "the launcher gives each rank its role"
+_HOSTS = "start the command under torchrun, mpirun or srun"
+_OLD_RUNTIME = {"task-index", "port0", "port1", "localdir-prefix", "partitioned-graph-file-prefix"}
 
 
-def _take_old(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+@dataclass
+class _Line:
     """The old flags with their values, and the other arguments with flags and values apart."""
-    old: dict[str, str] = {}
-    rest: list[str] = []
-    switches = {*_SWITCHES, *_NO_EFFECT_SWITCHES}
-    valued = {*_RENAMED, *_ONLY_VALUE, *_NO_EFFECT, *_REFUSED, "data-name"}
-    pending = iter(arguments)
-    for argument in pending:
-        flag, equals, value = argument.partition("=")
-        name = flag[2:] if flag.startswith("--") else ""
-        if name in switches:
-            old[name] = value if equals else "true"
-        elif name.startswith("no") and name[2:] in switches:
-            old[name[2:]] = "false"
-        elif name in valued:
-            old[name] = value if equals else next(pending, "")
-            if not old[name] or old[name].startswith("--"):
-                raise UsageError(f"{flag} needs a value; write {flag}=VALUE")
-        else:
-            rest += [flag, value] if name and equals else [argument]
-    return old, rest
 
+    old: dict[str, str]
+    new: list[str]
+    notify: Callable[[str], None]
 
-def translate(arguments: list[str], notify: Callable[[str], None]) -> list[str]:
-    """`arguments` follow the command's name, and have `-` in their flags."""
-    old, new = _take_old(arguments)
+    def place_of(self, flag: str) -> int | None:
+        return self.new.index(f"--{flag}") + 1 if f"--{flag}" in self.new[:-1] else None
 
-    def place_of(flag: str) -> int | None:
-        return new.index(flag) + 1 if flag in new[:-1] else None
-
-    def put(origin: str, flag: str, value: str) -> None:
-        place = place_of(f"--{flag}")
+    def put(self, origin: str, flag: str, value: str) -> None:
+        place = self.place_of(flag)
         if place is None:
-            new.extend([f"--{flag}", value])
-        elif new[place] != value:
+            self.new.extend([f"--{flag}", value])
+        elif self.new[place] != value:
             raise UsageError(
-                f"--{origin} means --{flag} {value}, but that is already {new[place]}; give one"
+                f"--{origin} means --{flag} {value}, but that is already {self.new[place]}; "
+                "give one"
             )
 
-    if (device := place_of("--device")) and new[device].lower() in ("gpu", "cpu"):
+
+@dataclass(frozen=True)
+class _Script:
+    # What else the command does with the line, and the flags that only that reads.
+    finish: Callable[[_Line], None]
+    own: Collection[str]
+    renamed: dict[str, str] = field(default_factory=dict)
+    # What each stands for when it is on: a flag, and its value if it takes one.
+    switches: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    no_effect: Collection[str] = ()
+    no_effect_switches: Collection[str] = ()
+    refused: dict[str, str] = field(default_factory=dict)
+
+
+def _finish_transfer(line: _Line) -> None:
+    old = line.old
+    if "data-mb" in old:
+        if not old["data-mb"].replace(".", "", 1).isdecimal():
+            raise UsageError(f"--data-mb={old['data-mb']} is not a number; write it like 128")
+        line.put("data-mb", "sizes", f"{old['data-mb']}MB")
+    if "logdir-prefix" in old:
+        folder = Path(old["logdir-prefix"], old.get("name", "default").lstrip("/"))
+        line.put("logdir-prefix", "logdir", str(folder))
+    elif "name" in old:
+        line.notify("--name has no effect without --logdir-prefix")
+
+
+def _finish_matmul(line: _Line) -> None:
+    if (job := line.old.get("job-name")) == "worker":
+        line.notify(f"--job-name has no effect: {_ROLES}")
+    elif job is not None:
+        raise UsageError(f"--job-name={job} served the old runtime; {_ROLES}, so leave it out")
+
+
+def _finish_allreduce(line: _Line) -> None:
+    old, new = line.old, line.new
+    if (device := line.place_of("device")) and new[device].lower() in ("gpu", "cpu"):
         new[device] = new[device].lower().replace("gpu", "cuda")
     elif not device and "num-gpus" in old:
-        put("num-gpus", "device", "cuda")
-    for name, value in old.items():
-        if name in _REFUSED:
-            raise UsageError(f"--{name} served the old runtime; {_REFUSED[name]}")
-        if name in _NO_EFFECT or name in _NO_EFFECT_SWITCHES:
-            notify(f"--{name} has no effect on an all-reduce benchmark")
-        elif name in _ONLY_VALUE and value != _ONLY_VALUE[name]:
-            raise UsageError(f"--{name}={value} is no all-reduce; use {_ONLY_VALUE[name]}")
-        elif name in _RENAMED:
-            put(name, _RENAMED[name], value)
-        elif name in _SWITCHES:
-            if value.lower() not in _TRUTH:
-                raise UsageError(f"--{name}={value} is neither true nor false; write one of those")
-            if _TRUTH[value.lower()]:
-                put(name, *_SWITCHES[name])
-    model = place_of("--model")
+        line.put("num-gpus", "device", "cuda")
+    for name, only in (("variable-update", "replicated"), ("variable-consistency", "strong")):
+        if old.get(name, only) != only:
+            raise UsageError(f"--{name}={old[name]} is no all-reduce; use {only}")
+    model = line.place_of("model")
     if "data-name" in old:
         if not model:
             raise UsageError("--data-name picks a model's variant; give --model too")
         new[model] = f"tfcnn:{old['data-name']}/{new[model].removeprefix('tfcnn:')}"
     # The old spec's limits were meant for single tensors, not for buckets.
-    packed = any(new[place] != "0" for place in map(place_of, _PACKING) if place)
-    if model and "all-reduce-spec" in old and not packed and not place_of("--bucket-bytes"):
-        put("all-reduce-spec", "bucket-bytes", "0")
-    return new
+    packing = map(line.place_of, ("gradient-repacking", "agg-small-grads-max-bytes"))
+    packed = any(new[place] != "0" for place in packing if place)
+    if model and "all-reduce-spec" in old and not packed and not line.place_of("bucket-bytes"):
+        line.put("all-reduce-spec", "bucket-bytes", "0")
+
+
+_SCRIPTS = {
+    "transfer": _Script(
+        _finish_transfer,
+        own={"data-mb", "logdir-prefix", "name"},
+        switches={"profile": ("profile", None), "verbose": ("verbose", None)},
+        no_effect=_OLD_RUNTIME,
+    ),
+    "matmul": _Script(
+        _finish_matmul,
+        own={"job-name"},
+        no_effect=_OLD_RUNTIME,
+        refused={"worker-hosts": _HOSTS, "ps-hosts": _HOSTS},
+    ),
+    "allreduce": _Script(
+        _finish_allreduce,
+        own={"data-name", "variable-update", "variable-consistency"},
+        renamed={"num-gpus": "ranks", "num-batches": "iters", "all-reduce-spec": "algorithm"},
+        switches={
+            "hierarchical-copy": ("algorithm", "hierarchical"),
+            "use-fp16": ("wire-dtype", "float16"),
+            "compact-gradient-transfer": ("wire-dtype", "float16"),
+        },
+        no_effect={
+            *_OLD_RUNTIME, "batch-size", "batch-group-size", "data-dir", "data-format",
+            "optimizer", "init-learning-rate", "momentum", "weight-decay", "num-epochs",
+            "train-dir", "summary-verbosity", "local-parameter-device", "num-inter-threads",
+            "network-topology", "gpu-thread-mode",
+        },
+        no_effect_switches={
+            "xla", "mkl", "distortions", "forward-only", "use-datasets", "allow-growth",
+            "fp16-vars", "staged-vars", "use-tf-layers", "print-training-accuracy",
+            "force-gpu-compatible",
+        },
+        refused={
+            "worker-hosts": _HOSTS,
+            "ps-hosts": "use --algorithm ps",
+            "job-name": _ROLES,
+            "num-intra-threads": "use --threads",
+        },
+    ),
+}  # fmt: skip
+
+
+def _take_old(script: _Script, arguments: list[str], notify: Callable[[str], None]) -> _Line:
+    line = _Line({}, [], notify)
+    switches = {*script.switches, *script.no_effect_switches}
+    valued = {*script.renamed, *script.no_effect, *script.refused, *script.own}
+    pending = iter(arguments)
+    for argument in pending:
+        flag, equals, value = argument.partition("=")
+        name = flag[2:] if flag.startswith("--") else ""
+        if name in switches:
+            line.old[name] = value if equals else "true"
+        elif name.startswith("no") and name[2:] in switches:
+            line.old[name[2:]] = "false"
+        elif name in valued:
+            line.old[name] = value if equals else next(pending, "")
+            if not line.old[name] or line.old[name].startswith("--"):
+                raise UsageError(f"{flag} needs a value; write {flag}=VALUE")
+        else:
+            line.new += [flag, value] if name and equals else [argument]
+    return line
+
+
+def translate(command: str, arguments: list[str], notify: Callable[[str], None]) -> list[str]:
+    """`arguments` follow the command's name, and have `-` in their flags."""
+    script = _SCRIPTS.get(command)
+    if script is None:
+        return arguments
+    line = _take_old(script, arguments, notify)
+    for name, value in line.old.items():
+        if name in script.refused:
+            raise UsageError(f"--{name} served the old runtime; {script.refused[name]}")
+        if name in script.no_effect or name in script.no_effect_switches:
+            notify(f"--{name} has no effect on this benchmark")
+        elif name in script.renamed:
+            line.put(name, script.renamed[name], value)
+        elif name in script.switches:
+            if value.lower() not in _TRUTH:
+                raise UsageError(f"--{name}={value} is neither true nor false; write one of those")
+            flag, meant = script.switches[name]
+            if _TRUTH[value.lower()] and meant:
+                line.put(name, flag, meant)
+            elif _TRUTH[value.lower()]:
+                line.new.append(f"--{flag}")
+    script.finish(line)
+    return line.new

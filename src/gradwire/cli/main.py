@@ -14,7 +14,10 @@ import typer
 
 from gradwire.cli.allreduce import allreduce
 from gradwire.cli.doctor import doctor
+from gradwire.cli.flags import spliced
 from gradwire.cli.legacy import translate
+from gradwire.cli.matmul import matmul
+from gradwire.cli.transfer import transfer
 from gradwire.errors import GradwireError, UnavailableError, UsageError
 from gradwire.launch.detect import detect
 
@@ -23,8 +26,8 @@ _RANK_0_GOES_FIRST_SECONDS = 5
 # Plain help: formatting it with Rich would double the time that it takes.
 _HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
-for _command in (allreduce, doctor):
-    app.command(context_settings=_HELP)(_command)
+for _command in (transfer, matmul, allreduce, doctor):
+    app.command(context_settings=_HELP)(spliced(_command))
 
 
 def _show_version(asked: bool) -> None:
@@ -62,7 +65,7 @@ def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str 
         name, *rest = arguments
         if name in command.commands:
             # Not through the group, whose parsing would load pydantic even for --help.
-            rest = translate(rest, notify) if name == "allreduce" else rest
+            rest = translate(name, rest, notify)
             status = command.commands[name].main(rest, f"gradwire {name}", standalone_mode=False)
         else:
             status = command.main(arguments, "gradwire", standalone_mode=False)

@@ -1,6 +1,7 @@
 """The files that a command is asked to write."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from gradwire.errors import UsageError
@@ -14,6 +15,19 @@ def _sources(model: str) -> set[Path]:
         each.resolve()
         for each in (named, named / "config.json", user_path(model.rpartition(":")[0]))
     }
+
+
+def checked_folder(given: Path, flag: str) -> Path:
+    """One that exists or can be made. It is not made yet."""
+    folder = user_path(os.fspath(given)).absolute()
+    try:
+        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+        os.rmdir(tempfile.mkdtemp(dir=nearest))  # noqa: PTH106
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {flag} {given}: {error.strerror}; name a folder that you can write to"
+        ) from None
+    return folder
 
 
 def checked_outputs(paths: dict[str, Path | None], model: str | None = None) -> list[Path | None]:

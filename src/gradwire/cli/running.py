@@ -1,8 +1,10 @@
 """Running a benchmark from the command line: the progress bar, the file and the table."""
 
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -16,12 +18,17 @@ from rich.text import Text
 from gradwire.analysis.standings import name_of
 from gradwire.bench.cases import Case, Schedule, Source
 from gradwire.bench.coordinator import Coordinator
+from gradwire.bench.profiling import find_py_spy
+from gradwire.cli.outputs import checked_folder
+from gradwire.cli.request import Request
 from gradwire.cli.starting import Site
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, UnavailableError
 from gradwire.launch.layout import Layout
+from gradwire.report.events import write_events
 from gradwire.report.terminal import render
 from gradwire.results.files import save_json
 from gradwire.results.schema import Measurement, Result
+from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
 from gradwire.units import format_seconds
 
@@ -87,23 +94,58 @@ def _print_steps(every: int | None, measurement: Measurement, fresh: int) -> Non
             print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
 
 
-def run_and_show(
-    result: Result,
-    sources: list[Source],
-    plan: Callable[[Layout], list[Case]],
-    schedule: Schedule,
-    out: Path | None,
-    display_every: int | None,
-) -> int:
-    """Returns the exit status."""
-    save = _Saver(out)
-    try:
-        with progress_bar() as progress:
-            sampled = partial(_print_steps, display_every)
-            Coordinator(result, sources, plan, schedule, save, progress, sampled).run()
-    finally:
-        if result.complete or any(each.samples and each.seconds for each in result.measurements):
-            show(render(result))
-    if save.error:
-        raise save.error
-    return int(any(each.status == "failed" for each in result.measurements))
+def schedule_of(request: Request, seconds: float, warm_ups: int = 0) -> Schedule:
+    """A user's budget is kept if it can be. Ours, `seconds` a launch, gives way to an interval."""
+    budget, rounds = (request.budget, 3) if request.budget else (seconds * request.launches, 8)
+    return Schedule(budget, request.started, rounds, request.launches, request.iters, warm_ups)
+
+
+@dataclass(frozen=True)
+class Run:
+    result: Result
+    out: Path | None
+    logdir: Path | None
+    profiles: Path | None
+    display_every: int | None
+
+    @classmethod
+    def checked(
+        cls,
+        request: Request,
+        site: Site,
+        out: Path | None,
+        workload: dict[str, Any] | None = None,
+        display_every: int | None = None,
+    ) -> "Run":
+        logdir = profiles = None
+        if request.logdir:
+            if reason := missing("tensorboard", "TensorBoard", "tensorboard"):
+                raise UnavailableError(f"cannot write --logdir: {reason}")
+            logdir = checked_folder(request.logdir, "--logdir")
+        if request.profile:
+            find_py_spy()
+            name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
+        return cls(new_result(site, workload), out, logdir, profiles, display_every)
+
+    def show(
+        self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
+    ) -> int:
+        """Runs the benchmark, and returns the exit status."""
+        result, save = self.result, _Saver(self.out)
+        sampled = partial(_print_steps, self.display_every)
+        try:
+            with progress_bar() as progress:
+                Coordinator(
+                    result, sources, plan, schedule, save, progress, sampled, self.profiles
+                ).run()
+        finally:
+            if result.complete or any(row.samples and row.seconds for row in result.measurements):
+                show(render(result))
+                if self.logdir:
+                    write_events(result, self.logdir)
+        if self.profiles:
+            print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
+        if save.error:
+            raise save.error
+        return int(any(each.status == "failed" for each in result.measurements))

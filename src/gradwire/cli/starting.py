@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from gradwire.cli import flags
+from gradwire.cli.flags import RankFlags
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.detect import World, detect
 from gradwire.system.imports import for_good
@@ -23,21 +24,8 @@ if TYPE_CHECKING:
 
 _MOST_EMULATED_HOSTS = 200
 
-
-@dataclass(frozen=True, kw_only=True)
-class RankFlags:
-    ranks: int | None
-    threads: int | None
-    device: flags.DeviceKind
-    launcher: flags.LauncherKind | None
-    ray_address: str | None
-    emulate_hosts: str | None
-    link: str | None
-    timeout: str
-    verbose: bool
-    launches: int = 1
-    # Whether to reach as many of a Ray cluster's nodes as possible, rather than as few.
-    spread: bool = False
+# Where on a Ray cluster: on as few nodes as possible, on as many, or one rank on every node.
+Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
 
 
 @dataclass(frozen=True)
@@ -77,12 +65,12 @@ def _emulated(text: str, ranks: int | None) -> tuple[int, ...]:
     return numbers
 
 
-def _launcher(given: RankFlags, world: World | None) -> str:
+def _launcher(given: RankFlags, world: World | None, launches: int) -> str:
     own = "ray" if given.ray_address else given.launcher and given.launcher.value
     if given.ray_address and given.launcher == "local":
         raise UsageError("--ray-address needs --launcher ray; leave out --launcher local")
-    if world and (own or given.emulate_hosts or given.launches > 1):
-        flag = "--launches" if given.launches > 1 else "--launcher" if own else "--emulate-hosts"
+    if world and (own or given.emulate_hosts or launches > 1):
+        flag = "--launches" if launches > 1 else "--launcher" if own else "--emulate-hosts"
         raise UsageError(
             f"{world.launcher} has started the ranks, so {flag} cannot; leave out one of the two"
         )
@@ -97,11 +85,11 @@ def _launcher(given: RankFlags, world: World | None) -> str:
 
 
 def _settle(
-    given: RankFlags, world: World | None, backends: list[str]
+    given: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
 ) -> "tuple[Launch, float | None]":
     from gradwire.launch.pool import Launch
 
-    launcher = _launcher(given, world)
+    launcher = _launcher(given, world, launches)
     texts = [] if given.link is None else given.link.split(",")
     rates = tuple(flags.parsed("--link", text, parse_rate) for text in texts)
     emulated = () if given.emulate_hosts is None else _emulated(given.emulate_hosts, given.ranks)
@@ -117,9 +105,9 @@ def _settle(
     with_mpi = launcher in ("mpirun", "srun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
-    spread = "SPREAD" if given.ranks else "STRICT_SPREAD"
     launch = Launch(
-        placement=spread if given.spread and given.ray_address else "PACK",
+        ray_address=given.ray_address,
+        placement=placement if given.ray_address else "PACK",
         ranks=sum(emulated) or given.ranks or (world.size if world else 2),
         timeout=flags.parsed("--timeout", given.timeout, parse_duration),
         device=given.device.value,
@@ -145,10 +133,12 @@ def _check_gpus(ranks: int) -> None:
 
 
 @contextmanager
-def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
+def site_for(
+    given: RankFlags, backends: list[str], launches: int = 1, placement: Placement = "PACK"
+) -> Iterator[Site]:
     """Under an inherited launcher only rank 0 gets a site. The others serve it, and then exit."""
     world = detect(os.environ)
-    launch, link = _settle(given, world, backends)
+    launch, link = _settle(given, world, backends, launches, placement)
     site = partial(Site, launch, link=link, link_ports=link_ports(given.link or ""))
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -174,6 +164,6 @@ def site_for(given: RankFlags, backends: list[str]) -> Iterator[Site]:
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
     if launch.launcher == "ray":
-        yield site(Source(partial(ray_pool, given.ray_address, launch)))
+        yield site(Source(partial(ray_pool, launch)))
     else:
         yield site(Source(partial(LocalPool, launch)))

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from gradwire.comm.base import Comm, Group
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.nccl import Nccl
+from gradwire.comm.ray import Ray
 from gradwire.comm.roll import Roll
 from gradwire.comm.spanning import Spanning
-from gradwire.errors import UnavailableError, UsageError
+from gradwire.comm.tcp import Tcp
+from gradwire.errors import UnavailableError
 from gradwire.system.cgroup import read
+from gradwire.system.imports import missing
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Backend:
     devices: tuple[str, ...]
     # What this installation lacks for the backend, with the fix.
     lacks: Callable[[], str | None]
+    # Sizes in which to try cutting a long message, so that adding one piece overlaps the next.
+    # There are none for a backend that adds as the bytes arrive.
+    pieces: tuple[int, ...] = ()
 
 
 def core_missing() -> str | None:
@@ -37,9 +43,9 @@ def core_missing() -> str | None:
 
 def engine_problem(group: Group) -> str | None:
     """Why these ranks cannot use the engine, if so. A collective call, with one answer for all."""
-    for rank, missing in enumerate(Roll(group.within("core")).exchange(core_missing() or "", str)):
-        if missing:
-            return f"on rank {rank}, {missing}"
+    for rank, reason in enumerate(Roll(group.within("core")).exchange(core_missing() or "", str)):
+        if reason:
+            return f"on rank {rank}, {reason}"
     from gradwire.comm.engine import join_host
 
     try:
@@ -62,6 +68,12 @@ def _mpi(group: Group) -> Comm:
     return Mpi(group)
 
 
+def _grpc(group: Group) -> Comm:
+    from gradwire.comm.grpc import Grpc
+
+    return Grpc(group)
+
+
 def _gloo_missing() -> str | None:
     return None if dist.is_gloo_available() else "this torch has no Gloo; install one that has"
 
@@ -78,17 +90,20 @@ def _mpi_missing() -> str | None:
     return "mpi4py is missing; install gradwire's extra 'mpi' for your own MPI, or 'mpich'"
 
 
+_PIECES = (2**18, 2**20, 8 * 2**20)
+
 BACKENDS = {
     "gradwire": Backend((_gradwire,), ("cpu",), core_missing),
-    "gloo": Backend((Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing),
+    "tcp": Backend((Tcp,), ("cpu",), lambda: None, _PIECES),
+    "gloo": Backend((Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing, _PIECES),
     "nccl": Backend((Nccl,), ("cuda",), _nccl_missing),
-    "mpi": Backend((_mpi,), ("cpu",), _mpi_missing),
+    "mpi": Backend((_mpi,), ("cpu",), _mpi_missing, _PIECES),
+    "grpc": Backend((_grpc,), ("cpu",), lambda: missing("grpc", "grpcio", "grpc")),
+    "ray": Backend((Ray,), ("cpu",), lambda: missing("ray", "Ray", "ray"), (8 * 2**20, 32 * 2**20)),
 }
 
 
 def why_unavailable(name: str, device: str) -> str | None:
-    if name not in BACKENDS:
-        raise UsageError(f"there is no backend {name!r}; use {', '.join(BACKENDS)}")
     backend = BACKENDS[name]
     if device not in backend.devices:
         return f"it runs only with --device {backend.devices[0]}"

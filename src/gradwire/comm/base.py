@@ -1,10 +1,10 @@
 """The interface that every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, Self, get_args
+from typing import TYPE_CHECKING, Literal, Protocol, Self, get_args
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch.distributed import PrefixStore, Store
 
 from gradwire.errors import UsageError
 from gradwire.system.network import LOOPBACK
+
+if TYPE_CHECKING:
+    from gradwire.comm.ray import RayHost
 
 Op = Literal["sum", "avg", "min", "max", "product"]
 OPS: tuple[Op, ...] = get_args(Op)
@@ -34,6 +37,8 @@ class Group:
     interfaces: tuple[str, ...] = ()
     # Each rank's number among all that the launcher started, if this is not all of them.
     members: tuple[int, ...] | None = None
+    # The Ray actor that this rank lives in, if it does.
+    actor: "RayHost | None" = None
 
     def within(self, name: str) -> "Group":
         """The same ranks, with keys of their own."""
@@ -101,7 +106,7 @@ class Comm(ABC):
     def __init__(self, group: Group) -> None:
         self.rank, self.size = group.rank, group.size
         self.timeout, self.device = group.timeout, group.device
-        self._scratch: dict[object, Tensor] = {}
+        self._scratch: dict[object, tuple[Tensor, Tensor]] = {}
 
     @abstractmethod
     def path(self, dtype: torch.dtype) -> str:
@@ -146,10 +151,15 @@ class Comm(ABC):
 
     def scratch(self, use: object, count: int, dtype: torch.dtype) -> Tensor:
         """Kept between calls, since fresh memory costs a page fault for every 4 KiB."""
+        memory, view = self._scratch.get(use, (None, None))
+        if view is not None and view.dtype == dtype and view.numel() == count:
+            return view  # making a view costs as much as a short message
         nbytes = count * dtype.itemsize
-        if use not in self._scratch or len(self._scratch[use]) < nbytes:
-            self._scratch[use] = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
-        return self._scratch[use][:nbytes].view(dtype)
+        if memory is None or len(memory) < nbytes:
+            memory = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
+        view = memory[:nbytes].view(dtype)
+        self._scratch[use] = memory, view
+        return view
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._check_rank(root)
@@ -188,6 +198,41 @@ class Comm(ABC):
         """Starts messages that must all be free to move at once. Each is a tensor and a peer."""
         handles = [self.irecv(tensor, peer, tag) for tensor, peer in receives]
         return handles + [self.isend(tensor, peer, tag) for tensor, peer in sends]
+
+    def pulls_from(self, peer: int) -> bool:
+        """Whether a receive asks `peer` for the message, so that nothing moves before it."""
+        return False
+
+    def borrow(self, like: Tensor, peer: int, tag: int = 0) -> Tensor:
+        """A message such as `like`, flat, to be read but not written until the next one."""
+        self._check_address(peer, tag)
+        return self._borrow(like, peer, tag)
+
+    def add_from(self, pieces: Sequence[Tensor], peer: int, tag: int = 0) -> None:
+        """Receives one message for each flat, contiguous piece, and adds it to that piece."""
+        self._check_address(peer, tag)
+        if not all(piece.dim() == 1 and piece.is_contiguous() for piece in pieces):
+            raise UsageError("a message is added to a flat, contiguous tensor; use irecv and add")
+        self._add_from(pieces, peer, tag)
+
+    def _borrow(self, like: Tensor, peer: int, tag: int) -> Tensor:
+        room = self.scratch("borrowed", like.numel(), like.dtype)
+        self._irecv(room, peer, tag).wait()
+        return room
+
+    def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
+        def expect(index: int) -> tuple[Tensor, Handle]:
+            room = self.scratch(("addend", index % 2), len(pieces[index]), pieces[index].dtype)
+            return room, self._irecv(room, peer, tag)
+
+        # The next piece travels while this one is added.
+        coming = [expect(index) for index in range(min(2, len(pieces)))]
+        for index, piece in enumerate(pieces):
+            room, handle = coming[index % 2]
+            handle.wait()
+            piece.add_(room)
+            if index + 2 < len(pieces):
+                coming[index % 2] = expect(index + 2)
 
     @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: Op) -> None: ...

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from gradwire.system.cgroup import free_memory
 
 _TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
 _OPS = {name: code for code, name in enumerate(_core.OPS)}
+_MOTIONS = {name: code for code, name in enumerate(_core.MOTIONS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
 _CHUNK_BYTES = 128 * 1024
@@ -90,14 +91,20 @@ class Engine(Comm):
         self._open.all_gather(whole.data_ptr(), share.data_ptr(), share.numel(), _code(share))
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        return self._post(True, tensor, peer, tag)
+        return self._post("send", tensor, peer, tag)
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        return self._post(False, tensor, peer, tag)
+        return self._post("receive", tensor, peer, tag)
 
-    def _post(self, sending: bool, tensor: Tensor, peer: int, tag: int) -> Handle:
+    def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
+        for piece in pieces:
+            self._post("add", piece, peer, tag).wait()
+
+    def _post(self, motion: str, tensor: Tensor, peer: int, tag: int) -> Handle:
         code = _code(tensor)
-        request = self._open.post(sending, tensor.data_ptr(), tensor.numel(), code, peer, tag)
+        request = self._open.post(
+            _MOTIONS[motion], tensor.data_ptr(), tensor.numel(), code, peer, tag
+        )
         if not request.done:
             self._in_flight[request] = tensor
         return _Transfer(self, request)

@@ -37,6 +37,9 @@ class Gloo(TorchComm):
     def barrier(self) -> None:
         self._run("barrier")
 
+    def pulls_from(self, peer: int) -> bool:
+        return True
+
     # Gloo's collectives stage CUDA tensors through the host, but its messages do not.
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         return super()._isend(tensor.cpu(), peer, tag)

@@ -1,15 +1,15 @@
 """The `gradwire` backend on several hosts: the engine inside each, and Gloo between them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from gradwire.comm.base import Comm, Group, Handle, Op, flat_view, host_of
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.library import LibraryComm
+from gradwire.comm.messages import algorithm_for
 from gradwire.comm.twolevel import TwoLevel
-
-# Below this, the number of steps matters more than an even load on the links.
-_LATENCY_BOUND_BYTES = 256 * 1024
 
 
 class Spanning(LibraryComm):
@@ -33,7 +33,7 @@ class Spanning(LibraryComm):
         self.all_reduce_as(flat_view(tensor), op, None)
 
     def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
-        between = "halving" if flat.nbytes < _LATENCY_BOUND_BYTES else "ring"
+        between = algorithm_for(flat.nbytes)
         TwoLevel(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
@@ -55,6 +55,14 @@ class Spanning(LibraryComm):
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         comm, peer = self._route(peer)
         return comm.irecv(tensor, peer, tag)
+
+    def pulls_from(self, peer: int) -> bool:
+        comm, peer = self._route(peer)
+        return comm.pulls_from(peer)
+
+    def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
+        comm, peer = self._route(peer)
+        comm.add_from(pieces, peer, tag)
 
     def close(self) -> None:
         self._engine.close()

@@ -25,15 +25,20 @@ from gradwire.units import ranks_text
 class LocalPool(ChannelPool):
     """With `mpi`, that launcher starts the ranks.
 
-    Every mpiexec listens on all interfaces, so it is given a private network. Where the system
-    forbids one, `open_network` says whether to go on regardless.
+    Every mpiexec listens on all interfaces, as does whatever `exposed` names, so those get a
+    private network. Where the system forbids one, `open_network` says whether to go on regardless.
     """
 
     def __init__(
-        self, launch: Launch, mpi: Mpiexec | None = None, open_network: bool = False
+        self,
+        launch: Launch,
+        mpi: Mpiexec | None = None,
+        open_network: bool = False,
+        exposed: str | None = None,
     ) -> None:
         super().__init__(launch)
         self._mpi = mpi
+        self._exposure = "mpiexec listens on every interface" if mpi else exposed
         self._pids: dict[int, int] = {}
         defaults = mpi.environment(launch.ranks > capacity()) if mpi else {}
         # A shell that srun started has these, and our ranks would take them for their own.
@@ -58,7 +63,7 @@ class LocalPool(ChannelPool):
             commands = [[*worker, str(index)] for index in range(launch.ranks)]
         job = Job(
             commands=commands,
-            private_network=self._mpi is not None,
+            private_network=self._exposure is not None,
             network_optional=open_network,
             links=[*(launch.links or [None] * len(launch.emulated))],
             verbose=launch.verbose,
@@ -70,7 +75,7 @@ class LocalPool(ChannelPool):
                 "see sysctl user.max_user_namespaces, AppArmor, or your container's seccomp profile"
             )
         if forbidden:
-            exposure = f"mpiexec listens on every interface (no private network: {forbidden})"
+            exposure = f"{self._exposure} (no private network: {forbidden})"
             if not open_network:
                 raise UnavailableError(f"{exposure}; name it with --backend to accept that")
             warnings.warn(exposure, stacklevel=1)

@@ -44,6 +44,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     links: tuple[float, ...] = ()
     # Whether ranks that mpirun or srun started should start MPI.
     with_mpi: bool = False
+    # A Ray cluster to run on, in place of an embedded Ray.
+    ray_address: str | None = None
     # Ray's strategy. STRICT_SPREAD puts one rank on every node, whatever `ranks` says.
     placement: str = "PACK"
 
@@ -52,6 +54,10 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         if not self.emulated:
             return {}
         return {"emulated": {"ranks": self.emulated, "link_bytes_per_second": self.links}}
+
+    def emulated_host(self, rank: int) -> int | None:
+        hosts = [host for host, ranks in enumerate(self.emulated) for _ in range(ranks)]
+        return hosts[rank] if hosts else None
 
     @property
     def patience(self) -> float:

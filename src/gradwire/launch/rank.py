@@ -68,6 +68,9 @@ class Rank:
         kept: T = self._kept[key]
         return kept
 
+    def kept(self, key: object) -> Any:
+        return self._kept[key]
+
     def close(self) -> None:
         self._exits.close()
         self._kept.clear()

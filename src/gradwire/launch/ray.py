@@ -1,7 +1,9 @@
 """Ranks as Ray actors, on a cluster or on an embedded Ray."""
 
 import contextlib
+import ipaddress
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +12,10 @@ import msgspec
 import torch
 
 from gradwire.comm.base import Group
+from gradwire.comm.ray import RayHost
 from gradwire.errors import RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, perform
+from gradwire.launch.emulation import host_address
 from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
 from gradwire.launch.rank import Rank
 from gradwire.launch.raysession import ray_session
@@ -21,14 +25,14 @@ from gradwire.units import counted, ranks_text
 
 
 @contextlib.contextmanager
-def ray_pool(address: str | None, launch: Launch) -> Iterator[Pool]:
-    """On the cluster at `address`, or on an embedded Ray."""
-    with ray_session(address, launch), RayPool(launch) as pool:
+def ray_pool(launch: Launch) -> Iterator[Pool]:
+    with ray_session(launch), RayPool(launch) as pool:
         yield pool
 
 
-class _Actor:
+class _Actor(RayHost):
     def __init__(self) -> None:
+        super().__init__()
         self._beaten = time.monotonic()
 
     def address(self) -> str:
@@ -52,9 +56,11 @@ class _Actor:
     ) -> None:
         os.environ |= settings
         store, _ = reach_store([master[0]], master[1], launch.timeout)
-        group = Group(index, launch.ranks, store, launch.timeout, torch.device("cpu"), own)
+        cpu = torch.device("cpu")
+        group = Group(index, launch.ranks, store, launch.timeout, cpu, own, actor=self)
+        group, host = with_users_interface(group), launch.emulated_host(index)
         # Ray shows each actor its own GPU alone.
-        self._rank = Rank(launch, with_users_interface(group), 0, launch.threads or 1, self._beat)
+        self._rank = Rank(launch, group, 0, launch.threads or 1, self._beat, host)
 
     def _beat(self) -> None:
         self._beaten = time.monotonic()
@@ -81,7 +87,12 @@ class RayPool(Pool):
             fit = sum(all(has.get(kind, 0) >= n for kind, n in bundle.items()) for has in nodes)
             launch = msgspec.structs.replace(launch, ranks=max(1, fit))
         self._launch = launch
-        self._placement: Any = ray.util.placement_group([bundle] * launch.ranks, launch.placement)
+        hosts = map(launch.emulated_host, range(launch.ranks))
+        bundles = [
+            bundle if host is None else {**bundle, f"node:{host_address(host)}": 0.001}
+            for host in hosts
+        ]
+        self._placement: Any = ray.util.placement_group(bundles, launch.placement)
         try:
             self._start(bundle)
         except BaseException:
@@ -99,21 +110,24 @@ class RayPool(Pool):
                 f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free; "
                 "use fewer --ranks, or raise --timeout while the cluster grows"
             )
-        # A second thread answers `silent_for` during a call.
-        actor = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], max_concurrency=2)(
-            _Actor
-        )
+        actor = ray.remote(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle["GPU"],
+            # The other threads answer `silent_for` and the ray backend during a call.
+            max_concurrency=_Actor.threads_for(launch.ranks),
+        )(_Actor)
         self._actors = [
-            actor.options(scheduling_strategy=Within(self._placement, index)).remote()
+            actor.options(
+                name=f"gradwire-{secrets.token_hex(8)}",
+                scheduling_strategy=Within(self._placement, index),
+            ).remote()
             for index in range(launch.ranks)
         ]
         start = max(START_SECONDS, launch.timeout)
         places = self._gather([each.address.remote() for each in self._actors], start)
         # Ranks are numbered node by node, as other launchers do.
-        self._actors = [
-            self._actors[i] for i in sorted(range(launch.ranks), key=places.__getitem__)
-        ]
-        places.sort()
+        order = sorted(range(launch.ranks), key=lambda i: ipaddress.ip_address(places[i]).packed)
+        self._actors, places = [self._actors[i] for i in order], [places[i] for i in order]
         hosting = self._actors[0].host_store.remote(places[0], launch.timeout)
         master = places[0], self._gather([hosting], start)[0]
         settings = {k: v for k, v in os.environ.items() if k.startswith(("GLOO_", "NCCL_"))}

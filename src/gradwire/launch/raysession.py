@@ -1,10 +1,10 @@
 """Connecting to a Ray cluster, or to an embedded Ray. Run as a program, this is that Ray's head."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import sys
@@ -16,6 +16,21 @@ from gradwire.errors import UnavailableError
 from gradwire.launch.keeper import Job
 from gradwire.launch.kept import Kept, python_module
 from gradwire.launch.pool import START_SECONDS, Launch
+from gradwire.system.cgroup import free_memory
+from gradwire.system.imports import missing
+
+_SMALLEST_STORE = 100 * 2**20
+
+
+def room_for_objects() -> int:
+    """What a Ray of our own can hold in memory. Past /dev/shm it would go through the disk."""
+    shared = shutil.disk_usage("/dev/shm").free if sys.platform == "linux" else 2 * 10**9
+    return int(min(0.3 * free_memory(), 0.9 * shared))
+
+
+def store_bytes(nodes: int = 1) -> int:
+    """Pages are taken only as objects need them."""
+    return max(_SMALLEST_STORE, room_for_objects() // nodes)
 
 
 def _head(folder: Path, cpus: int) -> None:
@@ -26,7 +41,7 @@ def _head(folder: Path, cpus: int) -> None:
         num_cpus=cpus,
         include_dashboard=False,
         log_to_driver=False,
-        object_store_memory=100 * 2**20,
+        object_store_memory=store_bytes(),
         _temp_dir=str(folder),
     )
     (folder / "draft").write_text(str(ray.get_runtime_context().gcs_address))
@@ -65,9 +80,10 @@ def _check_reachable(address: str, timeout: float) -> None:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
-    if importlib.util.find_spec("ray") is None:
-        raise UnavailableError("Ray is missing; install gradwire's extra 'ray'")
+def ray_session(launch: Launch) -> Iterator[None]:
+    address = launch.ray_address
+    if reason := missing("ray", "Ray", "ray"):
+        raise UnavailableError(reason)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with contextlib.ExitStack() as stack:
         if address is None:
@@ -78,6 +94,7 @@ def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
 
         stack.callback(ray.shutdown)
         level = logging.INFO if launch.verbose else logging.ERROR
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, log_to_driver=launch.verbose, logging_level=level)
         except Exception as error:  # Ray has no class for these
@@ -85,6 +102,8 @@ def ray_session(address: str | None, launch: Launch) -> Iterator[None]:
             raise UnavailableError(
                 f"cannot join Ray at {address} ({reason}); check it with `ray status`"
             ) from None
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would just exit
+            signal.signal(signal.SIGTERM, on_sigterm)
         yield
 
 

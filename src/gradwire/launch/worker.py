@@ -31,9 +31,8 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
     threads = seat.launch.threads or seat.share.threads
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
 
-    host, address = None, LOOPBACK
-    if seat.launch.emulated:
-        host = [h for h, ranks in enumerate(seat.launch.emulated) for _ in range(ranks)][index]
+    host, address = seat.launch.emulated_host(index), LOOPBACK
+    if host is not None:
         address = host_address(host)
         enter_host(folder, host)
 

@@ -78,6 +78,21 @@ def servers(rank: int, size: int, count: int, shards: int, first: int) -> list[S
     return [Step(theirs, adds=own), Step(own, takes=theirs)]
 
 
+def tree(rank: int, size: int, count: int, root: int) -> list[Step]:
+    """A broadcast in which those who have the tensor double with each of log2(n) steps."""
+    steps = []
+    place = (rank - root) % size
+    for bit in range((size - 1).bit_length()):
+        reach = 1 << bit
+        if place < reach and place + reach < size:
+            steps.append(Step((Move((rank + reach) % size, 0, count),)))
+        elif reach <= place < 2 * reach:
+            steps.append(Step(takes=(Move((rank - reach) % size, 0, count),)))
+        else:
+            steps.append(Step())
+    return steps
+
+
 def steps_of(
     name: str, rank: int, size: int, count: int, shards: int | None = None, turn: int = 0
 ) -> list[Step]:

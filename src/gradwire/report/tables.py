@@ -3,8 +3,10 @@
 from rich import box
 from rich.table import Table
 
+from gradwire.analysis.standings import Entry, Standing
+from gradwire.analysis.statistics import usable
 from gradwire.results.schema import Result
-from gradwire.units import counted, format_rate
+from gradwire.units import counted, figures, format_rate, time_unit
 
 
 def new_table(titles: list[str], left: int) -> Table:
@@ -13,6 +15,27 @@ def new_table(titles: list[str], left: int) -> Table:
     for index, title in enumerate(titles):
         table.add_column(title, justify="left" if index < left else "right", no_wrap=True)
     return table
+
+
+def interval(entry: Entry) -> str:
+    seconds = entry.seconds
+    if seconds.low is None or seconds.high is None or not usable(seconds):
+        return "unknown"
+    _, scale = time_unit(seconds.median)
+    return f"{figures(seconds.low / scale)}-{figures(seconds.high / scale)}"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else "<1%" if share < 0.01 else f"{share:.0%}"
+
+
+def of_limit(entry: Entry, standing: Standing) -> str:
+    return percent(standing.share_of_limit(entry)) + ("!" if standing.beats_limit(entry) else "")
+
+
+def style_of(entry: Entry, standing: Standing) -> str:
+    won = len(standing.leaders) == 1 and entry is standing.leaders[0]
+    return "bold" if won else "dim" if entry is standing.limit else ""
 
 
 def where(result: Result) -> str:

@@ -7,7 +7,7 @@ from gradwire.analysis.statistics import usable
 from gradwire.units import format_seconds, format_size
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
@@ -15,7 +15,7 @@ def _ratio(slow: Entry, fast: Entry) -> float:
     return slow.seconds.median / fast.seconds.median
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
 
 
@@ -31,14 +31,14 @@ def _sentence(run: list[Standing], where: str) -> str:
         time = f": {format_seconds(best.seconds.median)}" if len(run) == 1 else ""
         return f"Only {best.name} was measured on ordinary tensors{where}{time}."
     if len(leaders) > 1 and not all(usable(entry.seconds) for entry in run[0].leaders):
-        return f"Too few samples to tell {_listed(leaders)} apart{where}."
+        return f"Too few samples to tell {listed(leaders)} apart{where}."
     if len(leaders) > 1:
-        return f"No clear difference between {_listed(leaders)}{where}."
+        return f"No clear difference between {listed(leaders)}{where}."
     if len(run) == 1:
-        margins = [f"{_times(_ratio(other, best))} as fast as {other.name}" for other in others]
-        return f"{best.name} won{where}: {_listed(margins)}."
+        margins = [f"{times(_ratio(other, best))} as fast as {other.name}" for other in others]
+        return f"{best.name} won{where}: {listed(margins)}."
     ratios = [_ratio(standing.rivals[1], standing.rivals[0]) for standing in run]
-    span = " to ".join(dict.fromkeys([_times(min(ratios)), _times(max(ratios))]))
+    span = " to ".join(dict.fromkeys([times(min(ratios)), times(max(ratios))]))
     return f"{best.name} won{where}: {span} as fast as the next best."
 
 
@@ -59,8 +59,6 @@ def _sentences(standings: list[Standing]) -> list[str]:
 
 def verdict(standings: list[Standing]) -> str:
     """A lossy wire type gives another sum, so each type has a contest of its own."""
-    if standings and all(entry.measurement.ranks == 1 for entry in standings[0].entries):
-        return "One rank has nothing to exchange, so these times are only the cost of a call."
     wires = dict.fromkeys(standing.wire for standing in standings)
     said = [_sentences([each for each in standings if each.wire == wire]) for wire in wires]
-    return "\n".join(" ".join(each) for each in said if each) or "Nothing was measured."
+    return "\n".join(" ".join(each) for each in said if each) or "No backend was measured."

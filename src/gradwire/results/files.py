@@ -87,5 +87,14 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_in_folder(path: Path, data: bytes) -> None:
+    """Makes the folder too."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GradwireError(f"cannot make {path.parent}: {error.strerror}") from None
+    write_whole(path, data)
+
+
 def save_json(content: object, path: Path) -> None:
     write_whole(path, msgspec.json.encode(content) + b"\n")

@@ -6,6 +6,8 @@ import msgspec
 
 FORMAT = 1
 LIMIT = "limit"
+# The backends of `transfer` and `matmul` that are not in comm/.
+LOCAL, TF_GRPC = "local", "tf-grpc"
 
 # The bounds keep out NaN and infinity too.
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]

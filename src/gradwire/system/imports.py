@@ -1,8 +1,16 @@
-"""Loading large libraries quickly."""
+"""Loading large libraries quickly, and doing without optional ones."""
 
 import gc
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def missing(module: str, name: str, extra: str) -> str | None:
+    """If `module` is not installed, that and the fix."""
+    if importlib.util.find_spec(module):
+        return None
+    return f"{name} is missing; install gradwire's extra '{extra}'"
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """System calls that Python 3.11 does not wrap."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _CLONE_NEWNS = 0x20000
@@ -36,6 +38,12 @@ def adopt_orphans() -> None:
     """Descendants whose parents end become this process's children, and so stay in sight."""
     if sys.platform == "linux":
         _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def let_children_trace() -> None:
+    """Under Yama only ancestors may. Without it, there is nothing to allow."""
+    with contextlib.suppress(OSError):
+        _call("prctl", _PR_SET_PTRACER, os.getpid(), 0, 0, 0)
 
 
 def mount_private_memory(folder: bytes) -> None:

@@ -57,6 +57,10 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 def address_toward(remote: str) -> str:
     """The address that this host would use to reach `remote`. No packet is sent."""
     with socket.socket(_family(remote), socket.SOCK_DGRAM) as probe:

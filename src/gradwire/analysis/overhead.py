@@ -1,0 +1,81 @@
+"""What fetching the weights adds to a multiplication, and from which batch it stops mattering."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from gradwire.analysis.standings import Entry, Standing, standings
+from gradwire.analysis.statistics import clearly_faster
+from gradwire.results.schema import Measurement
+
+NEGLIGIBLE = 0.1
+
+
+@dataclass(frozen=True)
+class Overhead:
+    batch: int
+    remote: Entry
+    local: Entry
+
+    @property
+    def seconds(self) -> float:
+        return self.remote.seconds.median - self.local.seconds.median
+
+    @property
+    def ratio(self) -> float:
+        return self.remote.seconds.median / self.local.seconds.median
+
+    @property
+    def clear(self) -> bool:
+        """Whether remote is slower beyond the noise."""
+        return clearly_faster(self.local.seconds, self.remote.seconds)
+
+
+def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Standing]]:
+    """By the weights' features and hidden units, and then by ascending batch."""
+    rows: dict[tuple[int, int, int], list[Measurement]] = {}
+    for row in measurements:
+        key = (row.settings["num_features"], row.settings["num_hidden"], row.settings["batch_size"])
+        rows.setdefault(key, []).append(row)
+    found: dict[tuple[int, int], dict[int, Standing]] = {}
+    for (features, hidden, batch), group in sorted(rows.items()):
+        for standing in standings(group):
+            found.setdefault((features, hidden), {})[batch] = standing
+    return found
+
+
+def overheads(batches: dict[int, Standing]) -> dict[str, list[Overhead]]:
+    found: dict[str, list[Overhead]] = {}
+    for batch, standing in batches.items():
+        for entry in standing.rivals:
+            if local := standing.local_for(entry):
+                found.setdefault(entry.name, []).append(Overhead(batch, entry, local))
+    return found
+
+
+def measured_break_even(series: list[Overhead]) -> int | None:
+    """The smallest batch measured from which the overhead stays negligible."""
+    found = None
+    for each in reversed(series):
+        if each.ratio >= 1 + NEGLIGIBLE:
+            break
+        found = each.batch
+    return found
+
+
+def estimated_break_even(series: list[Overhead]) -> int | None:
+    """The batch whose local time dwarfs the fetch, on straight lines between the batches measured.
+
+    The fetch does not depend on the batch, and is taken from the smallest, where the noise of
+    the multiplication is least. Past the largest, time is taken to grow with the batch.
+    """
+    first = series[0]
+    needed = first.seconds / NEGLIGIBLE
+    if not first.clear or needed <= first.local.seconds.median:
+        return None
+    points = [(each.batch, each.local.seconds.median) for each in series]
+    for (low, before), (high, after) in pairwise(points):
+        if before < needed <= after:
+            return math.ceil(low + (high - low) * (needed - before) / (after - before))
+    batch, seconds = points[-1]
+    return math.ceil(batch * needed / seconds)

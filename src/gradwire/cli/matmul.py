@@ -1,0 +1,37 @@
+"""`gradwire matmul`."""
+
+from itertools import product
+
+from gradwire.cli import flags
+from gradwire.cli.request import Request
+from gradwire.units import parse_counts
+
+
+def matmul(
+    *,
+    batch_size: flags.BatchSizes = "1,16,128,1024",
+    num_features: flags.Features = "1024",
+    num_hidden: flags.Hidden = "1024",
+    bench_flags: flags.BenchFlags,
+    rank_flags: flags.RankFlags,
+) -> int:
+    """Time a multiplication with local weights, and with weights fetched on every call."""
+    request = Request.of(rank_flags, bench_flags)
+    lists = [
+        flags.parsed("--batch-size", batch_size, parse_counts),
+        flags.parsed("--num-features", num_features, parse_counts),
+        flags.parsed("--num-hidden", num_hidden, parse_counts),
+    ]
+    with request.site("SPREAD") as site:
+        from gradwire.bench.lineup import line_up
+        from gradwire.bench.matmul import Matmul, Shape
+        from gradwire.bench.pair import OFFERED
+        from gradwire.cli.outputs import checked_outputs
+        from gradwire.cli.running import Run, schedule_of
+
+        (out,) = checked_outputs({"--out": rank_flags.out})
+        shapes = [Shape(*each) for each in product(*lists)]
+        lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
+        bench = Matmul(site.launch, lineup, shapes)
+        schedule = schedule_of(request, 5 * len(lineup.entrants) + 3 * len(shapes) + 7)
+        return Run.checked(request, site, out).show(bench.lineup.sources, bench.plan, schedule)

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradwire.bench import tensorflow
 from gradwire.bench.arena import carve
 from gradwire.bench.limit import limit_ending, limit_kernels
-from gradwire.bench.pair import Pair, arena_of
+from gradwire.bench.pair import Idle, Pair, Server, arena_of
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Timed, Trial, time_trial
 from gradwire.launch.rank import Rank
@@ -40,64 +40,80 @@ def _pattern(rank: Rank, setup: Setup, own: int, theirs: int) -> Pattern:
     return Pattern.of_ranks([0] * own + [1] * theirs, 1 + setup.repeats, dtype, rank.group.device)
 
 
-class _Transfer(Trial):
+def _vectors(rank: Rank, setup: Setup, use: str = "own") -> list[Tensor]:
+    return carve(arena_of(rank, use, setup.dtype, setup.arena), [setup.count] * setup.vectors)
+
+
+class _Fetcher(Trial):
     def __init__(self, rank: Rank, setup: Setup) -> None:
-        own, pattern = rank.group.rank, partial(_pattern, rank, setup)
-        fetching = own == setup.pair.fetcher
-        self.path = "one process"
-        self._filled: list[tuple[Pattern, list[Tensor]]] = []
-        self._calls: list[Call] = []
-        self._ending = limit_ending(rank, setup.crowded) if setup.backend == LIMIT else []
-        if not fetching and (own != setup.pair.server or setup.backend == LOCAL):
-            return
-        vectors = self._vectors(rank, setup, "own", pattern(fetching, not fetching))
-        self._expected = pattern(1, setup.repeats) if fetching else pattern(0, 1)
-        if setup.backend == LIMIT:
-            self.path = f"memory, kernel {setup.kernel}"
-            if fetching:
-                self._calls = [(limit_kernels()[setup.kernel], vector) for vector in vectors]
-                self._expected = pattern(1, 0).inverted() if setup.repeats % 2 else pattern(1, 0)
-            else:  # the server need only read its bytes, so rewriting them would be no limit
-                self._calls = [(torch.amax, vector.view(torch.uint8)) for vector in vectors]
-        elif setup.backend == LOCAL:
-            others = self._vectors(rank, setup, "other", pattern(0, 1))
-            self._calls = [(mine.add_, other) for mine, other in zip(vectors, others, strict=True)]
+        pattern = partial(_pattern, rank, setup)
+        self._own, self._others = _vectors(rank, setup), []
+        self._patterns, self._sum = (pattern(1, 0), pattern(0, 1)), pattern(1, setup.repeats)
+        self._calls: list[Call]
+        if setup.backend == LOCAL:
+            self.path, self._others = "one process", _vectors(rank, setup, "other")
+            self._calls = [(a.add_, b) for a, b in zip(self._own, self._others, strict=True)]
         else:
             end, self.path = setup.pair.connect(rank, setup.backend)
-            move = end.add_to if fetching else end.serve
-            self._calls = [(move, vector.split(setup.piece)) for vector in vectors]
+            self._calls = [(end.add_to, vector.split(setup.piece)) for vector in self._own]
             if setup.piece < setup.count:
-                self.path += f", in pieces of {format_size(setup.piece * vectors[0].itemsize)}"
+                self.path += f", in pieces of {format_size(setup.piece * self._own[0].itemsize)}"
         self._calls *= setup.repeats
 
-    def _vectors(self, rank: Rank, setup: Setup, use: str, pattern: Pattern) -> list[Tensor]:
-        arena = arena_of(rank, use, setup.dtype, setup.arena)
-        self._filled.append((pattern, carve(arena, [setup.count] * setup.vectors)))
-        return self._filled[-1][1]
-
     def prepare(self, sample: int) -> None:
-        for pattern, vectors in self._filled:
+        for pattern, vectors in zip(self._patterns, (self._own, self._others), strict=True):
             pattern.fill(vectors, sample)
 
     def calls(self) -> list[Call]:
-        return self._calls + self._ending
+        return self._calls
 
     def fault(self, sample: int) -> str | None:
-        return self._expected.fault(self._filled[0][1], sample) if self._filled else None
+        return self._sum.fault(self._own, sample)
+
+
+class _Limit(Trial):
+    """At the same time, the server reads its vector and the fetcher reads and rewrites its own."""
+
+    def __init__(self, rank: Rank, setup: Setup) -> None:
+        own, self.path = rank.group.rank, f"memory, kernel {setup.kernel}"
+        self._vectors = _vectors(rank, setup) if own in setup.pair else []
+        self._before = self._after = _pattern(rank, setup, 1, 0)
+        self._calls: list[Call] = [(torch.amax, each.view(torch.uint8)) for each in self._vectors]
+        if own == setup.pair.fetcher:
+            self._calls = [(limit_kernels()[setup.kernel], each) for each in self._vectors]
+            self._after = self._before.inverted() if setup.repeats % 2 else self._before
+        self._calls = self._calls * setup.repeats + limit_ending(rank, setup.crowded)
+
+    def prepare(self, sample: int) -> None:
+        self._before.fill(self._vectors, sample)
+
+    def calls(self) -> list[Call]:
+        return self._calls
+
+    def fault(self, sample: int) -> str | None:
+        return self._after.fault(self._vectors, sample)
 
 
 def _trial(rank: Rank, setup: Setup) -> Trial:
-    if not setup.in_tensorflow:
-        return _Transfer(rank, setup)
-    pattern = partial(_pattern, rank, setup)
-    return tensorflow.Transfer(
-        tensorflow.Tasks.of(rank, setup.pair),
-        local=setup.backend == LOCAL,
-        counts=[setup.count] * setup.vectors,
-        piece=setup.piece,
-        repeats=setup.repeats,
-        patterns=(pattern(1, 0), pattern(0, 1), pattern(1, setup.repeats)),
-    )
+    own, pattern = rank.group.rank, partial(_pattern, rank, setup)
+    if setup.backend == LIMIT:
+        return _Limit(rank, setup)
+    if setup.in_tensorflow and own in setup.pair:
+        return tensorflow.Transfer(
+            tensorflow.Tasks.of(rank, setup.pair),
+            local=setup.backend == LOCAL,
+            counts=[setup.count] * setup.vectors,
+            piece=setup.piece,
+            repeats=setup.repeats,
+            patterns=(pattern(1, 0), pattern(0, 1), pattern(1, setup.repeats)),
+        )
+    if own == setup.pair.fetcher:
+        return _Fetcher(rank, setup)
+    if own != setup.pair.server or setup.backend == LOCAL:
+        return Idle()
+    end, vectors = setup.pair.connect(rank, setup.backend)[0], _vectors(rank, setup)
+    replies = [vector.split(setup.piece) for vector in vectors] * setup.repeats
+    return Server(end, pattern(0, 1), vectors, replies)
 
 
 def sample_transfer(rank: Rank, setup: Setup, first: int, count: int) -> Timed:

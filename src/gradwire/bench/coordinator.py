@@ -135,7 +135,7 @@ class Coordinator:
                 case.drop(f"wrong result on rank {rank}: {timed.fault}")
         calls = case.measurement.calls_per_sample
         if variant == case.chosen:
-            case.measurement.path = ranks[0].path
+            case.measurement.path = next((timed.path for timed in ranks if timed.path), None)
         if "emulated" in case.measurement.settings:
             crossed = sum(timed.link_bytes for timed in ranks) // (count * calls)
             case.measurement.link_bytes = crossed

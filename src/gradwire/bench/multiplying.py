@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradwire.bench import tensorflow
 from gradwire.bench.arena import carve
-from gradwire.bench.pair import Pair, arena_of
+from gradwire.bench.pair import Idle, Pair, Server, arena_of
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Timed, Trial, time_trial
 from gradwire.launch.rank import Rank
@@ -69,23 +69,14 @@ class _Answers:
         return None
 
 
-class _Matmul(Trial):
+class _Worker(Trial):
     def __init__(self, rank: Rank, setup: Setup, answers: _Answers) -> None:
-        own, local = rank.group.rank, setup.backend == LOCAL
+        local = setup.backend == LOCAL
         self.path, self._answers = "one process", answers
-        self._weights: list[Tensor] = []
-        self._products: list[Tensor] = []
-        self._calls: list[Call] = []
-        if own not in ([setup.pair.fetcher] if local else setup.pair):
-            return
         weights = answers.room("weights", setup.features, 0)
-        if local or own == setup.pair.server:
-            self._weights = weights
+        self._own_weights = weights if local else []
         if not local:
             end, self.path = setup.pair.connect(rank, setup.backend)
-        if own == setup.pair.server:
-            self._calls = [(end.serve, [each]) for each in weights]
-            return
         inputs, shape = answers.inputs, (setup.features, setup.hidden)
         products = answers.room("products", setup.batch, 1)
         self._products = [each.view(setup.batch, setup.hidden) for each in products]
@@ -94,30 +85,38 @@ class _Matmul(Trial):
             flat = weights[index] if local else end.borrow(weights[index])
             torch.mm(inputs, flat.view(shape), out=self._products[index])
 
-        self._calls = [(multiply, index) for index in range(setup.calls)]
+        self._calls: list[Call] = [(multiply, index) for index in range(setup.calls)]
 
     def prepare(self, sample: int) -> None:
-        self._answers.weights.fill(self._weights, sample)
+        self._answers.weights.fill(self._own_weights, sample)
 
     def calls(self) -> list[Call]:
         return self._calls
 
     def fault(self, sample: int) -> str | None:
-        return self._answers.fault(self._products, sample) if self._products else None
+        return self._answers.fault(self._products, sample)
 
 
 def _trial(rank: Rank, setup: Setup) -> Trial:
-    answers = _Answers(rank, setup)
-    if not setup.in_tensorflow:
-        return _Matmul(rank, setup, answers)
-    return tensorflow.Matmul(
-        tensorflow.Tasks.of(rank, setup.pair),
-        local=setup.backend == LOCAL,
-        inputs=answers.inputs,
-        counts=[setup.features * setup.hidden] * setup.calls,
-        weights=answers.weights,
-        check=answers.fault,
+    own, answers = rank.group.rank, _Answers(rank, setup)
+    if setup.in_tensorflow and own in setup.pair:
+        return tensorflow.Matmul(
+            tensorflow.Tasks.of(rank, setup.pair),
+            local=setup.backend == LOCAL,
+            inputs=answers.inputs,
+            counts=[setup.features * setup.hidden] * setup.calls,
+            weights=answers.weights,
+            check=answers.fault,
+        )
+    if own == setup.pair.fetcher:
+        return _Worker(rank, setup, answers)
+    if own != setup.pair.server or setup.backend == LOCAL:
+        return Idle()
+    end, weights = (
+        setup.pair.connect(rank, setup.backend)[0],
+        answers.room("weights", setup.features, 0),
     )
+    return Server(end, answers.weights, weights, [[each] for each in weights])
 
 
 def sample_matmul(rank: Rank, setup: Setup, first: int, count: int) -> Timed:

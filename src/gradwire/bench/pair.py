@@ -1,6 +1,6 @@
 """What `transfer` and `matmul` share: two ranks, of which one fetches from the other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradwire.bench.lineup import Entrant, Lineup
-from gradwire.bench.timing import comm_of
+from gradwire.bench.pattern import Pattern
+from gradwire.bench.timing import Call, Trial, comm_of
 from gradwire.comm.backends import BACKENDS
 from gradwire.comm.fetching import Fetching
 from gradwire.errors import UsageError
@@ -33,6 +34,34 @@ class Pair(NamedTuple):
         """This rank's end, and the way that the bytes take."""
         comm = comm_of(rank, backend, among=self)
         return Fetching(comm, 1 - comm.rank), comm.path(torch.uint8)
+
+
+class Idle(Trial):
+    path = ""
+
+    def calls(self) -> list[Call]:
+        return []
+
+
+class Server(Trial):
+    """It changes its tensors for every sample, and is waiting before the first fetch begins."""
+
+    def __init__(
+        self,
+        end: Fetching,
+        pattern: Pattern,
+        tensors: list[Tensor],
+        replies: Sequence[Sequence[Tensor]],
+    ) -> None:
+        self._end, self._pattern, self._tensors, self._replies = end, pattern, tensors, replies
+        self.path = ""
+
+    def prepare(self, sample: int) -> None:
+        self._pattern.fill(self._tensors, sample)
+        self._serve = self._end.stand_by(self._replies)
+
+    def calls(self) -> list[Call]:
+        return [(lambda _: self._serve(), None)]
 
 
 def arena_of(rank: Rank, use: str, dtype: str, count: int) -> Tensor:

@@ -62,10 +62,8 @@ class Tasks:
     drives: bool
 
     @classmethod
-    def of(cls, rank: Rank, pair: Sequence[int]) -> "Tasks | None":
-        """`pair` is the server's rank and the worker's. Others have no task."""
-        if rank.group.rank not in pair:
-            return None
+    def of(cls, rank: Rank, pair: Sequence[int]) -> "Tasks":
+        """`pair` is the server's rank and the worker's."""
         return rank.keep("tasks", lambda: cls._start(rank, pair))
 
     @classmethod
@@ -86,15 +84,12 @@ class Tasks:
 
 
 class _Graph(Trial):
-    """On any rank but the worker's, it has nothing to do."""
+    """On the server's rank it has nothing to do."""
 
-    def __init__(self, tasks: Tasks | None, local: bool, build: Callable[[], list[Any]]) -> None:
+    def __init__(self, tasks: Tasks, local: bool, build: Callable[[], list[Any]]) -> None:
         """`build` makes the variables, and returns the ops that a sample times."""
         self._calls: list[Call] = []
         self._holder = _WORKER if local else _SERVER
-        self.path = ""
-        if tasks is None:
-            return
         self._tf = tf = tasks.tf
         self.path = f"TensorFlow {tf.__version__}, {'one task' if local else 'gRPC'}"
         if not tasks.drives:
@@ -167,7 +162,7 @@ def _parts(count: int, piece: int) -> list[int]:
 class Transfer(_Graph):
     def __init__(
         self,
-        tasks: Tasks | None,
+        tasks: Tasks,
         local: bool,
         counts: list[int],
         piece: int,
@@ -198,7 +193,7 @@ class Transfer(_Graph):
 class Matmul(_Graph):
     def __init__(
         self,
-        tasks: Tasks | None,
+        tasks: Tasks,
         local: bool,
         inputs: Tensor,
         counts: list[int],

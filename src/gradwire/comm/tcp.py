@@ -4,6 +4,7 @@ A message is a header and the tensor's own bytes. As in MPI, messages move while
 or waits for any of them. One that stands in front of an expected message is held on the heap.
 """
 
+import os
 import select
 import socket
 import struct
@@ -22,6 +23,8 @@ from gradwire.system.network import addresses
 
 # The tag, the length in bytes, and the contents in words.
 _HEADER = struct.Struct("!HQ54s")
+# Waking from a sleep takes longer than a short reply does, so a wait looks again for a moment.
+_EAGER_SECONDS = 1e-4
 
 
 @dataclass(eq=False, slots=True)
@@ -106,6 +109,9 @@ class Tcp(MessageComm):
             if events:
                 poller.register(pair.socket, events)
                 peers[pair.socket.fileno()] = peer
+        eager_until = time.monotonic() + _EAGER_SECONDS
+        while time.monotonic() < eager_until and not poller.poll(0):
+            os.sched_yield()
         left = deadline - time.monotonic()
         return [peers[fd] for fd, _ in poller.poll(left * 1000)] if left > 0 else []
 

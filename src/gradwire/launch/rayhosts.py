@@ -19,7 +19,7 @@ from gradwire.launch.local import LocalPool
 from gradwire.launch.pool import START_SECONDS, Launch, Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray import RayPool, ray_pool
-from gradwire.launch.raysession import store_bytes
+from gradwire.launch.raysession import OWN_RAY, store_bytes
 from gradwire.system.network import endpoint
 
 _HEAD = endpoint(host_address(0), 6379)
@@ -29,7 +29,7 @@ def start_node(rank: Rank, launch: Launch, token: str, head: bool) -> None:
     host = rank.group.rank
     if head != (host == 0):
         return
-    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    os.environ |= {"RAY_AUTH_TOKEN": token, **OWN_RAY}
     os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
     command += ["--head", "--include-dashboard=false"] if head else [f"--address={_HEAD}"]

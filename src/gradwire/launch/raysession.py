@@ -20,6 +20,9 @@ from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import missing
 
 _SMALLEST_STORE = 100 * 2**20
+# For a Ray of our own. By default it frees objects by the hundred, and until it is warm that way
+# each message pays for fresh pages.
+OWN_RAY = {"RAY_AUTH_MODE": "token", "RAY_free_objects_batch_size": "1"}
 
 
 def room_for_objects() -> int:
@@ -54,7 +57,7 @@ def _head(folder: Path, cpus: int) -> None:
 def _embedded(launch: Launch) -> Iterator[str]:
     """Under a keeper, since some of Ray's processes outlive a driver that is killed."""
     # Loopback only, on Linux too. Ray keeps the first token that a process sees.
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **OWN_RAY}
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
     with contextlib.closing(Kept(os.environ)) as kept:
         cpus = launch.ranks * (launch.threads or 1)

@@ -36,7 +36,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 list(TRANSFORM sources REPLACE "(.+)" "csrc/\\1.cpp")
 
-nanobind_add_module(_core NOMINSIZE ${sources})
+# Not stripped, so that --profile can name its functions.
+nanobind_add_module(_core NOMINSIZE NOSTRIP ${sources})
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE Threads::Threads)
 install(TARGETS _core LIBRARY DESTINATION gradwire)

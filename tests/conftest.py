@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from hypothesis import settings
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import find_mpiexec
 from gradwire.launch.pool import Launch
+from gradwire.launch.ray import RayPool
+from gradwire.launch.raysession import ray_session
 
 # Ranks import the test modules in order to run the functions in them.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -32,3 +35,21 @@ def pools():
     yield pool
     for each in started.values():
         each.close()
+
+
+@pytest.fixture(scope="module")
+def ray_pools():
+    """The same for Ray actors, on one embedded Ray."""
+    started = {}
+    before = dict(os.environ)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ray_session(Launch(ranks=16, timeout=60)))
+
+        def pool(ranks):
+            if ranks not in started or not started[ranks]._actors:
+                started[ranks] = stack.enter_context(RayPool(Launch(ranks=ranks, timeout=60)))
+            return started[ranks]
+
+        yield pool
+    os.environ.clear()
+    os.environ.update(before)

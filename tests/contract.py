@@ -8,6 +8,7 @@ import torch
 from support import assert_same, random_tensor, reference
 
 from gradwire.comm.base import OPS
+from gradwire.comm.fetching import Fetching
 from gradwire.errors import UsageError
 from gradwire.units import DTYPE_BYTES
 
@@ -164,6 +165,25 @@ def messages_pass_along_a_chain(comm):
 
 
 @check
+def a_fetch_adds_or_lends_what_the_server_holds(comm):
+    server, fetcher = 0, comm.size - 1
+    if server == fetcher or comm.rank not in (server, fetcher):
+        return
+    end = Fetching(comm, fetcher - comm.rank)
+    for index, count in enumerate(_lengths(comm)):
+        inputs = _inputs(comm, count, DTYPES[index])
+        mine = inputs[comm.rank].clone()
+        pieces = mine.split(max(1, count // 70))
+        if comm.rank == server:
+            end.stand_by([pieces, [mine], [mine]])()
+            continue
+        end.add_to(pieces)
+        end.add_to([mine])
+        assert_same(end.borrow(mine), inputs[server], count)
+        assert_same(mine, inputs[fetcher] + 2 * inputs[server], count)
+
+
+@check
 def tags_match_in_any_order(comm):
     """NCCL has no tags, so its run leaves this one out."""
     peers = [peer for peer in range(comm.size) if peer != comm.rank]
@@ -197,6 +217,7 @@ def bad_arguments_are_refused(comm):
         (lambda: comm.broadcast(tensor, comm.size), "no rank"),
         (lambda: comm.isend(tensor, comm.rank), "itself"),
         (lambda: comm.irecv(tensor, -1), "no rank"),
+        (lambda: comm.borrow(tensor, comm.rank), "itself"),
         (lambda: comm.all_gather(tensor, tensor[:3]), "must hold"),
         (lambda: comm.reduce_scatter(tensor, tensor.repeat(comm.size).double()), "must hold"),
     ]:

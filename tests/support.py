@@ -17,6 +17,8 @@ from gradwire.comm.base import Group
 ROOT = Path(__file__).parents[1]
 GRADWIRE = str(Path(sys.executable).with_name("gradwire"))
 OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
+# Runs the command that follows in a network of its own, which holds only loopback.
+PRIVATE_NETWORK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "pytest", "gradwire.comm.engine", "support"])

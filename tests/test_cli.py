@@ -39,9 +39,12 @@ def test_a_model_on_every_backend(tmp_path):
     assert [(row.backend, row.settings["buffers"], row.path.split()[0]) for row in rows] == [
         ("gradwire", "ordinary", "shared"),
         ("gradwire", "shared", "shared"),
+        ("tcp", "ordinary", "TCP"),
         ("gloo", "ordinary", "TCP"),
         ("mpi", "ordinary", "MPICH"),
         ("mpi", "ordinary", "Open"),
+        ("grpc", "ordinary", "grpcio"),
+        ("ray", "ordinary", "the"),
         ("limit", "ordinary", "memory,"),
     ]
     for row in rows:
@@ -107,10 +110,10 @@ def _exposed(processes):
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, tmp_path):
     out = tmp_path / "a.json"
-    command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "3000", "--out", out]
+    command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "300", "--out", out]
     command += ["--launches", "100"]
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -136,7 +139,7 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         eventually(lambda: not any(map(running, processes)), 10)
         assert list(Path(folder).iterdir()) == []
     assert not load_result(out).complete
-    if number == signal.SIGINT:
+    if number != signal.SIGKILL:
         assert run.returncode == 130
         assert "did not finish" in stdout
         assert "Traceback" not in stderr
@@ -162,7 +165,7 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         ("--out absent/a.json", "cannot write --out"),
         ("--out .", "not a regular file"),
         ("--backend nccl", "cannot run nccl: it runs only with --device cuda"),
-        ("--backend glue", "use gradwire, gloo"),
+        ("--backend glue", "use gradwire, tcp, gloo"),
         ("--backend gloo,", "empty item"),
         ("--mpiexec absent", "absent was not found"),
         ("--mpiexec true", "not the mpiexec"),
@@ -185,11 +188,24 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         ("--model mlp --gradient_repacking 2 --bucket-bytes 0", "give one of them"),
         ("--num_gpus 999", "or use --device cpu"),
         ("--colour", "No such option"),
+        ("--backend tf-grpc", "this command has no backend 'tf-grpc'"),
+        ("--logdir /dev/null/logs", "cannot write --logdir"),
+        ("transfer --ranks 1", "use 2 ranks or more"),
+        ("transfer --sizes 1TB", "use a smaller size"),
+        ("transfer --sizes 6", "use 8"),
+        ("transfer --data_mb many", "is not a number"),
+        ("transfer --data_mb 1 --sizes 2MB", "give one"),
+        ("transfer --dtype int8 --iters_per_step 200", "use at most 126"),
+        ("matmul --batch_size 0", "--batch-size: '0' has a size of 0"),
+        ("matmul --num_hidden 1.5", "not a whole number"),
+        ("matmul --num_hidden 999999 --num_features 999999", "use a smaller size"),
+        ("matmul --job_name ps", "leave it out"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["gradwire", "allreduce", *flags.split()])
+    command = ["allreduce"] * flags.startswith("--") + flags.split()
+    monkeypatch.setattr(sys, "argv", ["gradwire", *command])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(Kept, "__init__", lambda *_: pytest.fail("a rank was started"))
     with pytest.raises(SystemExit) as stop:
@@ -200,7 +216,7 @@ def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, m
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "doctor -h"])
+@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "doctor -h", "transfer -h"])
 def test_help_does_not_load_torch(flags):
     run = gradwire(*flags.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}

@@ -22,11 +22,17 @@ def run_check(rank, backend, name):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("backend", ["gradwire", "tiny", "gloo", "mpi"])
+@pytest.mark.parametrize("backend", ["gradwire", "tiny", "gloo", "mpi", "tcp", "grpc"])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_cpu(pools, ranks, backend, name):
     pool = pools(ranks, mpi=backend == "mpi")
     assert pool.call(run_check, backend, name) == list(range(ranks))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ray(ray_pools, ranks, name):
+    assert ray_pools(ranks).call(run_check, "ray", name) == list(range(ranks))
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -64,7 +70,7 @@ ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("backend", ["gradwire", "gloo", "mpi"])
+@pytest.mark.parametrize("backend", ["gradwire", "gloo", "mpi", "tcp", "grpc"])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_algorithms(pools, ranks, backend, algorithm):
     # An algorithm sees only the interface, so the other backends need not repeat every check.

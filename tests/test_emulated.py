@@ -21,13 +21,14 @@ def _as_ordinary_user(*command):
 def test_each_byte_crosses_once_per_host_and_no_root_is_needed(tmp_path):
     before = _links()
     flags = ["--sizes", "3MiB", "--emulate-hosts", 2, "--ranks", 4, "--link", "400mbit"]
-    flags += ["--wire-dtype", "none,bf16", "--iters", 2, "--out", tmp_path / "a.json"]
+    flags += ["--backend", "gradwire,gloo,mpi", "--wire-dtype", "none,bf16"]
+    flags += ["--iters", 2, "--out", tmp_path / "a.json"]
     run = _as_ordinary_user(GRADWIRE, "allreduce", *flags)
     assert run.returncode == 0, run.stderr
     assert "4 ranks on 2 emulated hosts (400 Mbit/s)" in run.stdout
     assert _links() == before
 
-    rows = [row for row in load_result(tmp_path / "a.json").measurements if row.backend != "nccl"]
+    rows = load_result(tmp_path / "a.json").measurements
     assert {row.backend for row in rows} == {"gradwire", "gloo", "mpi", "limit"}
     for row in rows:
         assert (row.status, row.hosts) == ("ok", 2)
@@ -60,7 +61,7 @@ def test_16_ranks_on_4_unequal_hosts(tmp_path):
 
 def test_where_namespaces_are_forbidden_it_says_why():
     forbid = 'echo 0 > /proc/sys/user/max_net_namespaces && exec "$@"'
-    command = ["unshare", "-Ur", "sh", "-c", forbid, "-", GRADWIRE, "allreduce", "--sizes", "4"]
+    command = ["unshare", "-Ur", "sh", "-c", forbid, "-", GRADWIRE, "transfer", "--sizes", "4"]
     run = subprocess.run(
         [*command, "--emulate-hosts", "2"], capture_output=True, text=True, timeout=200
     )
@@ -70,6 +71,7 @@ def test_where_namespaces_are_forbidden_it_says_why():
     run = subprocess.run([*command, "--iters", "1"], capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stderr
     assert "Skipped mpi: mpiexec listens on every interface" in run.stdout
+    assert "Skipped tf-grpc: TensorFlow's servers listen on every interface" in run.stdout
 
 
 @pytest.mark.parametrize("third", ["400mbit", "150mbit"])

@@ -11,7 +11,7 @@ from secrets import token_hex
 
 import psutil
 import pytest
-from support import GRADWIRE, OPEN_MPIEXEC, eventually, running
+from support import GRADWIRE, OPEN_MPIEXEC, PRIVATE_NETWORK, eventually, running
 
 from gradwire import load_result
 from gradwire.launch.emulation import host_address, namespace_path
@@ -19,6 +19,7 @@ from gradwire.launch.keeper import Job
 from gradwire.launch.kept import Kept
 
 HEAD, OTHER = host_address(0), host_address(1)
+ANYWHERE = {"gradwire", "tcp", "gloo", "grpc"}
 SUM = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2 --out out.json"
 
 
@@ -69,7 +70,7 @@ def _check(outcomes, folder, launcher, hosts, backends):
 def test_torchrun_with_fewer_ranks_than_it_started(on_hosts, tmp_path):
     torchrun = "torchrun --master-addr 127.0.0.1 --nproc-per-node 3 --no-python"
     outcomes = on_hosts((0, f"{torchrun} {SUM} --ranks 2"))
-    _check(outcomes, tmp_path, "torchrun", [0, 0], {"gradwire", "gloo"})
+    _check(outcomes, tmp_path, "torchrun", [0, 0], ANYWHERE)
     assert "Skipped mpi: ranks started by torchrun cannot run it" in outcomes[0][1]
 
 
@@ -78,7 +79,7 @@ def test_torchrun_with_fewer_ranks_than_it_started(on_hosts, tmp_path):
 )
 def test_mpirun(on_hosts, tmp_path, mpirun):
     outcomes = on_hosts((0, f"{mpirun} -n 3 {SUM} --ranks 2"))
-    result = _check(outcomes, tmp_path, "mpirun", [0, 0], {"gradwire", "gloo", "mpi"})
+    result = _check(outcomes, tmp_path, "mpirun", [0, 0], {*ANYWHERE, "mpi"})
     (path,) = (row.path for row in result.measurements if row.backend == "mpi")
     assert path.startswith("MPICH" if mpirun == "mpirun" else "Open MPI")
 
@@ -96,7 +97,7 @@ def _srun(rank, size, command):
 
 def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
     scripts = [(rank % 2, _srun(rank, 4, f"{SUM} --ranks 3 --link 10gbit")) for rank in range(4)]
-    result = _check(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], {"gradwire", "gloo"})
+    result = _check(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], ANYWHERE)
     (limit,) = (row for row in result.measurements if row.backend == "limit")
     assert limit.seconds.median == 2**20 / 1.25e9
 
@@ -111,7 +112,7 @@ def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
         (0, f"{bridge}; {torchrun} --node-rank 0 --nproc-per-node 2 --master-addr localhost {SUM}"),
         (1, f"{bridge}; {rename}; {torchrun} --node-rank 1 --master-addr {HEAD} {SUM}"),
     )
-    result = _check(outcomes, tmp_path, "torchrun", [0, 0, 1], {"gradwire", "gloo"})
+    result = _check(outcomes, tmp_path, "torchrun", [0, 0, 1], ANYWHERE)
     places = [(rank["interface"], rank["address"]) for rank in result.environment["ranks"]]
     assert places == [("eth0", HEAD), ("eth0", HEAD), ("ens5", OTHER)]
 
@@ -122,12 +123,39 @@ def test_two_node_torchrun_with_the_elastic_rendezvous(on_hosts, tmp_path):
         (0, f"{torchrun} --rdzv-conf is_host=1 --local-addr {HEAD} --no-python {SUM}"),
         (1, f"{torchrun} --rdzv-conf is_host=0 --local-addr {OTHER} --no-python {SUM}"),
     )
-    _check(outcomes, tmp_path, "torchrun", [0, 1], {"gradwire", "gloo"})
+    _check(outcomes, tmp_path, "torchrun", [0, 1], ANYWHERE)
+
+
+def test_a_fetch_under_torchrun_crosses_the_hosts_and_runs_tensorflow_by_name(on_hosts, tmp_path):
+    torchrun = f"torchrun --nnodes 2 --master-addr {HEAD} --no-python"
+    fetch = f"{GRADWIRE} transfer --sizes 1MB --iters 2 --backend gradwire,tf-grpc --out out.json"
+    outcomes = on_hosts(
+        (0, f"{torchrun} --node-rank 0 --nproc-per-node 2 {fetch}"),
+        (1, f"{torchrun} --node-rank 1 {fetch}"),
+    )
+    assert [status for status, _ in outcomes] == [0, 0], outcomes
+    assert "Rank 2 fetched from rank 0" in outcomes[0][1]
+    assert "warning: TensorFlow's servers listen" in outcomes[0][1]
+    rows = load_result(tmp_path / "out.json").measurements
+    remote = {(row.backend, row.status, row.hosts) for row in rows if row.backend != "local"}
+    assert remote == {(backend, "ok", 2) for backend in ("gradwire", "tf-grpc", "limit")}
+
+
+@pytest.mark.parametrize(
+    ("command", "own"), [("mpirun -n 2 {} matmul", "mpi"), ("{} matmul --launcher ray", "ray")]
+)
+def test_matmul_runs_what_its_launcher_can_host(on_hosts, tmp_path, command, own):
+    flags = "--batch-size 4 --num-features 64 --iters 2 --out out.json"
+    ((status, output),) = on_hosts((0, f"{command.format(GRADWIRE)} {flags}"))
+    assert status == 0, output
+    rows = load_result(tmp_path / "out.json").measurements
+    assert {row.backend for row in rows if row.status == "ok"} == {*ANYWHERE, "local", own}
+    assert "Skipped tf-grpc: TensorFlow's servers listen" in output
 
 
 def test_embedded_ray(on_hosts, tmp_path):
     outcomes = on_hosts((0, f"{SUM} --launcher ray --launches 2"))
-    result = _check(outcomes, tmp_path, "ray", [0, 0], {"gradwire", "gloo"})
+    result = _check(outcomes, tmp_path, "ray", [0, 0], {*ANYWHERE, "ray"})
     assert {rank["address"] for rank in result.environment["ranks"]} == {"127.0.0.1"}
 
 
@@ -146,7 +174,7 @@ def test_two_node_ray_cluster(on_hosts, tmp_path):
             (1, f"{wait.format('started')}; {other}; touch joined; sleep 280"),
             wait_for=3,
         )
-    _check([outcome], tmp_path, "ray", [0, 0, 1], {"gradwire", "gloo"})
+    _check([outcome], tmp_path, "ray", [0, 0, 1], {*ANYWHERE, "ray"})
     assert "2 ranks on 2 hosts, over eth0, under ray" in doctor, doctor
     assert (status, "Ray found no room for 4 ranks in 2 s" in output) == (2, True), output
 
@@ -176,14 +204,15 @@ def test_doctor_names_a_pair_that_cannot_reach_each_other(on_hosts):
     assert re.search(r"#0 cannot reach \S+#1 \(Network is unreachable\)", output)
 
 
-@pytest.mark.parametrize("flags", ["--launcher ray", "--emulate-hosts 2 --backend gloo"])
+@pytest.mark.parametrize(
+    "flags", ["--launcher ray --backend gloo", "--emulate-hosts 2 --backend ray"]
+)
 def test_a_killed_command_leaves_nothing(flags, tmp_path):
-    command = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --out out.json {flags}".split()
-    private = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    command = f"{GRADWIRE} allreduce --sizes 1MiB --iters 1000 --out out.json {flags}".split()
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         subprocess.Popen(
-            [*private, *command], cwd=tmp_path, env=os.environ | {"TMPDIR": folder}
+            [*PRIVATE_NETWORK, *command], cwd=tmp_path, env=os.environ | {"TMPDIR": folder}
         ) as run,
     ):
         try:
@@ -209,7 +238,7 @@ def test_a_rank_that_never_arrives_is_named(on_hosts):
 
 
 def test_a_rank_that_dies_on_another_host_is_named(on_hosts, tmp_path):
-    endless = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --out out.json --timeout 60"
+    endless = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --backend gloo --out out.json"
     killer = "until [ -e out.json ]; do sleep 0.1; done; kill -9 $!"
     (status, output), _ = on_hosts(
         (0, _srun(0, 2, endless)), (1, f"{_srun(1, 2, endless)} & {killer}")

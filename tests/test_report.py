@@ -60,7 +60,7 @@ def test_names_are_not_taken_for_markup():
 
 
 def said(*rows):
-    return verdict(standings(result(*rows)))
+    return verdict(standings(list(rows)))
 
 
 def test_the_winner_is_among_ordinary_tensors():
@@ -95,7 +95,7 @@ def test_no_verdict_from_one_sample_or_one_rank():
     rows[0].seconds = Interval(1)
     assert said(*rows) == "Too few samples to tell gloo and gradwire apart."
     rows[0].ranks = rows[1].ranks = 1
-    assert said(*rows).startswith("One rank has nothing to exchange")
+    assert screen(*rows)[-1].startswith("One rank has nothing to exchange")
 
 
 def test_each_wire_type_has_its_own_limit_and_contest():

@@ -50,7 +50,7 @@ def test_any_text_is_refused_or_prints_as_a_spec_that_means_the_same(parts):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("--num-gpus=4", "--device cuda --ranks 4"),
+        ("--num-gpus=4", "--ranks 4 --device cuda"),
         ("--num-gpus 4 --device CPU", "--device cpu --ranks 4"),
         ("--device=gpu --num-batches 7", "--device cuda --iters 7"),
         ("--model=alexnet --data-name=cifar10", "--model tfcnn:cifar10/alexnet"),
@@ -65,12 +65,15 @@ def test_any_text_is_refused_or_prints_as_a_spec_that_means_the_same(parts):
     ],
 )
 def test_old_flags(old, new):
-    assert translate(old.split(), pytest.fail) == new.split()
+    assert translate("allreduce", old.split(), pytest.fail) == new.split()
 
 
 def test_no_old_flag_is_ignored_silently():
     notices = []
-    assert translate(["--batch-size", "64", "--task-index=0", "--xla"], notices.append) == []
+    assert (
+        translate("allreduce", ["--batch-size", "64", "--task-index=0", "--xla"], notices.append)
+        == []
+    )
     assert [notice.split()[0] for notice in notices] == ["--batch-size", "--task-index", "--xla"]
 
 
@@ -89,4 +92,16 @@ def test_no_old_flag_is_ignored_silently():
 )
 def test_old_flags_that_are_refused(old, fix):
     with pytest.raises(UsageError, match=fix):
-        translate(old.split(), pytest.fail)
+        translate("allreduce", old.split(), pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("--data-mb 0.5 --iters=3 --noprofile", "--iters 3 --sizes 0.5MB"),
+        ("--logdir-prefix=a --name /b --profile=true", "--profile --logdir a/b"),
+        ("--logdir-prefix=a --verbose", "--verbose --logdir a/default"),
+    ],
+)
+def test_the_old_flags_of_transfer(old, new):
+    assert translate("transfer", old.split(), pytest.fail) == new.split()

@@ -41,7 +41,7 @@ def why_unavailable(device: str) -> str | None:
 
 def _library() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.update(no_grpc_proxy="*")  # a proxy is no host that the user named
+    os.environ.update(grpc_proxy="")  # a proxy is no host that the user named
     try:
         with for_good():
             return import_module("tensorflow").compat.v1

@@ -95,7 +95,9 @@ _PIECES = (2**18, 2**20, 8 * 2**20)
 BACKENDS = {
     "gradwire": Backend((_gradwire,), ("cpu",), core_missing),
     "tcp": Backend((Tcp,), ("cpu",), lambda: None, _PIECES),
-    "gloo": Backend((Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing, _PIECES[1:]),
+    "gloo": Backend(
+        (Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing, _PIECES[1:]
+    ),
     "nccl": Backend((Nccl,), ("cuda",), _nccl_missing),
     "mpi": Backend((_mpi,), ("cpu",), _mpi_missing, _PIECES),
     "grpc": Backend((_grpc,), ("cpu",), lambda: missing("grpc", "grpcio", "grpc")),

@@ -4,12 +4,15 @@ import contextlib
 import ipaddress
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 import torch
+from torch.distributed import FileStore, Store
 
 from gradwire.comm.base import Group
 from gradwire.comm.ray import RayHost
@@ -40,22 +43,30 @@ class _Actor(RayHost):
 
         return str(ray.util.get_node_ip_address())
 
-    def host_store(self, address: str, timeout: float) -> int:
+    def host_store(self, address: str, launch: Launch) -> tuple[str, int] | str:
+        """Its address and port; or on a Ray of our own, a file in that Ray's private folder."""
+        if launch.emulated or not launch.ray_address:  # a TCPStore would ask a name server
+            return f"{tempfile.gettempdir()}/store-{secrets.token_hex(8)}"
         listener = network.listen(address)
         port: int = listener.getsockname()[1]
-        self._hosted = serve_store(listener, timeout)
-        return port
+        self._hosted = serve_store(listener, launch.timeout)
+        return address, port
 
     def seat(
         self,
         launch: Launch,
         index: int,
         own: str,
-        master: tuple[str, int],
+        master: tuple[str, int] | str,
         settings: dict[str, str],
     ) -> None:
         os.environ |= settings
-        store, _ = reach_store([master[0]], master[1], launch.timeout)
+        store: Store
+        if isinstance(master, str):
+            store = FileStore(master, -1)
+            store.set_timeout(timedelta(seconds=launch.timeout))
+        else:
+            store, _ = reach_store([master[0]], master[1], launch.timeout)
         cpu = torch.device("cpu")
         group = Group(index, launch.ranks, store, launch.timeout, cpu, own, actor=self)
         group, host = with_users_interface(group), launch.emulated_host(index)
@@ -128,8 +139,7 @@ class RayPool(Pool):
         # Ranks are numbered node by node, as other launchers do.
         order = sorted(range(launch.ranks), key=lambda i: ipaddress.ip_address(places[i]).packed)
         self._actors, places = [self._actors[i] for i in order], [places[i] for i in order]
-        hosting = self._actors[0].host_store.remote(places[0], launch.timeout)
-        master = places[0], self._gather([hosting], start)[0]
+        (master,) = self._gather([self._actors[0].host_store.remote(places[0], launch)], start)
         settings = {k: v for k, v in os.environ.items() if k.startswith(("GLOO_", "NCCL_"))}
         seats = [
             each.seat.remote(launch, index, places[index], master, settings)

@@ -38,7 +38,11 @@ def store_bytes(nodes: int = 1) -> int:
 
 def _head(folder: Path, cpus: int) -> None:
     import ray
+    from ray._private.node import Node
 
+    # Even with the dashboard and usage reports off, this server asks the cloud's metadata
+    # address where it runs. No setting stops that, and actors do not need it.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     ray.init(
         "local",
         num_cpus=cpus,

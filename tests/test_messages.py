@@ -1,0 +1,122 @@
+"""How the backends that have only messages fail, and whom they let in."""
+
+import os
+import socket
+import time
+
+import pytest
+import torch
+from support import raised, run_ranks
+
+from gradwire.bench.timing import comm_of
+from gradwire.comm.backends import connect
+from gradwire.comm.fetching import Fetching
+
+OURS = ["tcp", "grpc"]
+
+
+def disagree(comm):
+    if comm.rank == 0:
+        comm.isend(torch.ones(5), 1)
+        return comm.rank
+    return raised(lambda: comm.irecv(torch.ones(5, dtype=torch.int32), 0).wait())[:2]
+
+
+def disagree_in_group(group, backend):
+    with connect(backend, group) as comm:
+        outcome = disagree(comm)
+        group.store.set(f"done{group.rank}", "")
+        group.store.wait(["done0", "done1"])
+    return outcome
+
+
+def disagree_on_ray(rank):
+    return disagree(comm_of(rank, "ray"))
+
+
+DISAGREEMENT = "rank 0 sent 5 x torch.float32 but rank 1 expected 5 x torch.int32"
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_message_of_another_type_is_refused(backend):
+    _, (kind, text) = run_ranks(2, disagree_in_group, backend)
+    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
+
+
+def test_a_message_of_another_type_is_refused_on_ray(ray_pools):
+    _, (kind, text) = ray_pools(2).call(disagree_on_ray)
+    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
+
+
+def wait_in_vain(group, backend, dies):
+    with connect(backend, group) as comm:
+        comm.barrier()
+        if comm.rank == 1:
+            time.sleep(0.2 if dies else 1.5)
+            return os._exit(3) if dies else None
+        return raised(comm.irecv(torch.ones(3), 1).wait, None if dies else 0.3)[:2]
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize(("dies", "error"), [(True, "RankError"), (False, "WaitTimeoutError")])
+def test_a_dead_or_silent_peer_is_named(backend, dies, error):
+    (kind, text), _ = run_ranks(2, wait_in_vain, backend, dies)
+    assert (kind, "rank 1" in text) == (error, True)
+
+
+def ask_without_the_token(group):
+    import grpc
+    import msgspec
+
+    with connect("grpc", group) as comm:
+        if comm.rank == 0:
+            comm.isend(torch.ones(2), 1).wait()
+            return None
+        codes = []
+        claim = msgspec.msgpack.encode((1, 0, 0, "2 x torch.float32"))
+        for request in (b"", claim, bytes(32) + claim):
+            with pytest.raises(grpc.RpcError) as refusal:
+                comm._peers[0].whole(request, timeout=10)
+            codes.append(refusal.value.code().name)
+        return codes, comm.borrow(torch.zeros(2), 0).tolist()
+
+
+def test_grpc_serves_only_the_holders_of_the_token():
+    assert run_ranks(2, ask_without_the_token)[1] == (["UNAUTHENTICATED"] * 3, [1, 1])
+
+
+def call_without_the_token(group):
+    import msgspec
+
+    if group.rank == 1:  # gets to rank 0's listener before the real connection does
+        address, port, token = msgspec.msgpack.decode(group.store.get("0/0"))
+        with socket.create_connection((address, port), 10) as stranger:
+            stranger.sendall(bytes(len(token)) + (1).to_bytes(8))
+    with connect("tcp", group) as comm:
+        comm.all_reduce(total := torch.ones(1))
+        return total.item()
+
+
+def test_tcp_accepts_only_the_holders_of_the_token():
+    assert run_ranks(2, call_without_the_token) == [2, 2]
+
+
+def past_two_gib(comm):
+    count = 2**29 + 3
+    mine = torch.full([count], comm.rank + 1, dtype=torch.int32)
+    end = Fetching(comm, 1 - comm.rank)
+    if comm.rank == 0:
+        mine[-1] = 7
+        return end.stand_by([[mine]])()
+    end.add_to([mine])
+    return [int(each) for each in (*mine[:-1].aminmax(), mine[-1])]
+
+
+def past_two_gib_in_group(group, backend):
+    with connect(backend, group) as comm:
+        return past_two_gib(comm)
+
+
+@pytest.mark.parametrize("backend", [*OURS, "gradwire"])
+def test_one_message_past_two_gib(backend):
+    assert run_ranks(2, past_two_gib_in_group, backend, timeout=200)[1] == [3, 3, 9]

@@ -93,3 +93,12 @@ def test_overhead_and_the_batch_from_which_it_is_negligible():
     assert "gradwire 100 ms 99.2-101 unclear 1.00x" in lines
     assert "tf-grpc 4.20 ms 4.16-4.24 4.00 ms 21.00x" in lines
     assert {"gradwire 100 20", "tf-grpc 1,000 200", "grpc above 1,000 5,000"} <= set(lines)
+
+
+def test_noise_at_the_largest_batch_does_not_move_the_break_even():
+    def noisy(backend, fetch):
+        *smaller, largest = matmul(backend, fetch)
+        return [*smaller, replace(largest, seconds=row(backend, 0.112, spread=0.1).seconds)]
+
+    lines = screen(*matmul("local", 0), *noisy("gradwire", 2e-4), *noisy("tcp", 2e-3))
+    assert {"gradwire 100 20", "tcp unclear 200"} <= set(lines)

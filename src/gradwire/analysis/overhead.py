@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from gradwire.analysis.standings import Entry, Standing, standings
-from gradwire.analysis.statistics import clearly_faster
+from gradwire.analysis.statistics import clearly_faster, scaled
 from gradwire.results.schema import Measurement
 
 NEGLIGIBLE = 0.1
@@ -29,6 +29,10 @@ class Overhead:
     def clear(self) -> bool:
         """Whether remote is slower beyond the noise."""
         return clearly_faster(self.local.seconds, self.remote.seconds)
+
+    @property
+    def clearly_matters(self) -> bool:
+        return clearly_faster(scaled(self.local.seconds, 1 + NEGLIGIBLE), self.remote.seconds)
 
 
 def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Standing]]:
@@ -54,12 +58,12 @@ def overheads(batches: dict[int, Standing]) -> dict[str, list[Overhead]]:
 
 
 def measured_break_even(series: list[Overhead]) -> int | None:
-    """The smallest batch measured from which the overhead stays negligible."""
+    """The smallest batch whose overhead is negligible, with no larger one clearly otherwise."""
     found = None
     for each in reversed(series):
-        if each.ratio >= 1 + NEGLIGIBLE:
+        if each.clearly_matters:
             break
-        found = each.batch
+        found = each.batch if each.ratio < 1 + NEGLIGIBLE else found
     return found
 
 

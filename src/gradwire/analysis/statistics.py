@@ -52,5 +52,10 @@ def is_tight(interval: Interval | None, tolerance: float) -> bool:
     return interval.high <= interval.median * (1 + tolerance)
 
 
+def scaled(interval: Interval, factor: float) -> Interval:
+    ends = [end and end * factor for end in (interval.low, interval.high)]
+    return Interval(interval.median * factor, *ends)
+
+
 def clearly_faster(a: Interval, b: Interval) -> bool:
     return a.high is not None and b.low is not None and a.high < b.low

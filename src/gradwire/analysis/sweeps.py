@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from gradwire.analysis.standings import Entry, Standing
-from gradwire.analysis.statistics import clearly_faster
-from gradwire.results.schema import Interval
+from gradwire.analysis.statistics import clearly_faster, scaled
 
 # A rate has fallen once it is below this share of an earlier one.
 _FALLEN = 0.75
@@ -46,11 +45,6 @@ def costs(entries: list[Entry]) -> Costs:
     return Costs(fixed if fixed >= small.seconds.median / 2 else None, per_byte)
 
 
-def _scaled(interval: Interval, factor: float) -> Interval:
-    ends = [end and end * factor for end in (interval.low, interval.high)]
-    return Interval(interval.median * factor, *ends)
-
-
 def fall(entries: list[Entry]) -> tuple[Entry, Entry] | None:
     """The best rate and that of the largest size, if the second is clearly far below the first."""
     peak, last = max(entries, key=lambda entry: entry.rate), entries[-1]
@@ -58,6 +52,6 @@ def fall(entries: list[Entry]) -> tuple[Entry, Entry] | None:
     fell = last.rate < _FALLEN * peak.rate
     return (
         (peak, last)
-        if fell and clearly_faster(_scaled(peak.seconds, growth), last.seconds)
+        if fell and clearly_faster(scaled(peak.seconds, growth), last.seconds)
         else None
     )

@@ -21,7 +21,7 @@ from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Measurement
 from gradwire.units import DTYPE_BYTES
 
 # A longer message gains nothing by being whole, and would need room for all of it.
-_LARGEST_WHOLE = 64 * 2**20
+_LARGEST_WHOLE = 128 * 2**20
 
 
 @dataclass

@@ -44,8 +44,9 @@ def _break_evens(found: dict[str, list[Overhead]]) -> Table:
     table = new_table(["backend", "measured", "estimated"], left=1)
     for name, series in found.items():
         measured, estimate = measured_break_even(series), estimated_break_even(series)
+        beyond = f"above {series[-1].batch:,}" if series[-1].clearly_matters else "unclear"
         cells = [
-            f"{measured:,}" if measured else f"above {series[-1].batch:,}",
+            f"{measured:,}" if measured else beyond,
             f"{float(f'{estimate:.2g}'):,.0f}" if estimate else "",
         ]
         table.add_row(*map(Text, [name, *cells]))

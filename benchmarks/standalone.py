@@ -151,6 +151,8 @@ def ray() -> None:
             assert self.own[-1] == 1 + CALLS
             return statistics.median(times[CALLS // 4 :])
 
+    # Ray would ask the cloud's metadata address where it runs.
+    ray._private.node.Node.start_api_server = lambda *_, **__: None
     ray.init(include_dashboard=False)
     server, fetcher = (ray.remote(Holder).remote() for _ in range(2))
     print(ray.get(fetcher.time.remote(server)))

@@ -121,30 +121,28 @@ void Collectives::broadcast(char* data, size_t count, Type type, int root) {
       });
 }
 
-void Collectives::reduce_scatter(char* out, char* in, size_t count, Type type, Op op) {
-  const size_t share = count * width(type), chunk = segment_.slot_bytes / size_ / kLine * kLine;
+void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op) {
+  const size_t chunk = segment_.slot_bytes / size_ / kLine * kLine;
   stream(
       {Collective::reduce_scatter, type, op, 0, count, 0}, chunk,
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
-          if (r != rank_) kernels_.copy(steps_.outgoing() + r * chunk, in + r * share + at, bytes);
+          if (r != rank_) kernels_.copy(steps_.outgoing() + r * chunk, in[r] + at, bytes);
       },
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
-          parts_[r] = r == rank_ ? in + r * share + at : steps_.incoming(r) + rank_ * chunk;
+          parts_[r] = r == rank_ ? in[r] + at : steps_.incoming(r) + rank_ * chunk;
         kernels_.reduce(type, op, {parts_.data(), size_, bytes / width(type), out + at, 0});
       });
 }
 
-void Collectives::all_gather(char* out, const char* in, size_t count, Type type) {
-  const size_t share = count * width(type);
+void Collectives::all_gather(char* const* out, const char* in, size_t count, Type type) {
   stream(
       {Collective::all_gather, type, {}, 0, count, 0}, segment_.slot_bytes,
       [&](size_t at, size_t bytes) { kernels_.copy(steps_.outgoing(), in + at, bytes); },
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
-          if (r != rank_ || out + r * share != in)
-            kernels_.copy(out + r * share + at, steps_.incoming(r), bytes);
+          if (r != rank_ || out[r] != in) kernels_.copy(out[r] + at, steps_.incoming(r), bytes);
       });
 }
 

@@ -15,16 +15,17 @@ struct Buffer : Mapping {
 
 class Collectives {
  public:
-  Collectives(Segment& segment, Watch& watch, const Kernels& kernels, double timeout)
-      : segment_(segment), steps_(segment, watch, timeout), kernels_(kernels),
+  Collectives(Segment& segment, Watch& watch, const Kernels& kernels)
+      : segment_(segment), steps_(segment, watch), kernels_(kernels),
         rank_(segment.rank), size_(segment.size), parts_(size_) {}
 
+  bool muster(double patience) { return steps_.muster(patience); }
   void barrier();
   void all_reduce(char* data, size_t count, Type type, Op op);
   void broadcast(char* data, size_t count, Type type, int root);
-  // `count` is one rank's share, in both.
-  void reduce_scatter(char* out, char* in, size_t count, Type type, Op op);
-  void all_gather(char* out, const char* in, size_t count, Type type);
+  // In both, the list has one share of `count` elements for each rank.
+  void reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op);
+  void all_gather(char* const* out, const char* in, size_t count, Type type);
   // Fails on every rank if it fails on one, or if one passes `fits = false`.
   std::shared_ptr<Buffer> allocate(size_t count, Type type, bool fits);
 

@@ -37,6 +37,8 @@ struct Kernels {
   void (*copy)(char* to, const char* from, size_t bytes);
   // Inverts every bit in place: the least that an all-reduce can do, and so its limit.
   void (*rewrite)(int kernel, char* data, size_t bytes);
+  // Only reads: the least that the server of a fetch can do. The result keeps the loop alive.
+  uint8_t (*scan)(const char* data, size_t bytes);
 };
 
 extern const Kernels kPortable;

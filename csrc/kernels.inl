@@ -170,3 +170,18 @@ void rewrite(int kernel, char* data, size_t bytes) {
     default: return rewrite_with<4, true>(data, bytes);
   }
 }
+
+uint8_t scan(const char* data, size_t bytes) {
+  const size_t half = bytes / (2 * kLine) * kLine;
+  Bytes seen{};
+  for (size_t at = 0; at < half; at += kLine) {
+    for (size_t start = at; start < 2 * half; start += half) {
+      fetch_from_memory(data + start);
+      for (size_t v = 0; v < kLine; v += kWidth) seen |= load<Bytes>(data + start + v);
+    }
+  }
+  uint8_t all = 0;
+  for (size_t v = 0; v < kWidth; ++v) all |= seen[v];
+  for (size_t at = 2 * half; at < bytes; ++at) all |= static_cast<uint8_t>(data[at]);
+  return all;
+}

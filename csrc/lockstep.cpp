@@ -37,16 +37,36 @@ void Lockstep::begin(const Call& call) {
   }
 }
 
-void Lockstep::step() try {
+void Lockstep::publish(uint32_t mark) const {
   Header& own = segment_.header(segment_.rank);
-  own.step.store(++step_);
+  own.step.store(mark);
   Signal{own.step, own.step_sleepers}.wake();
+}
+
+bool Lockstep::muster(double patience) {
+  const uint32_t mark = 2 * step_ + 1;
+  publish(mark);
+  const auto start = Clock::now();
+  for (int r = 0; r < segment_.size; ++r) {
+    Header& peer = segment_.header(r);
+    // A lost peer is left for the collective itself to report.
+    watch_.until(
+        {peer.step, peer.step_sleepers}, 2 * patience + 1, "a collective",
+        [&] { return reached(r, mark) || Clock::now() - start >= Seconds(patience); }, [] {},
+        [&] { return segment_.name(r); });
+    if (!reached(r, mark)) return false;
+  }
+  return true;
+}
+
+void Lockstep::step() try {
+  publish(2 * ++step_);
   for (int r = 0; r < segment_.size; ++r) {
     if (r == segment_.rank) continue;
     Header& peer = segment_.header(r);
     watch_.until(
-        {peer.step, peer.step_sleepers}, timeout_, what_, [&] { return arrived(r); },
-        [&] { check_peers(); }, [&] { return absent(); });
+        {peer.step, peer.step_sleepers}, watch_.timeout.load(std::memory_order_relaxed), what_,
+        [&] { return arrived(r); }, [&] { check_peers(); }, [&] { return absent(); });
   }
 } catch (...) {
   watch_.abandon(what_);

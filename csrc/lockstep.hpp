@@ -11,13 +11,15 @@ namespace gradwire {
 
 class Lockstep {
  public:
-  Lockstep(const Segment& segment, Watch& watch, double timeout)
-      : segment_(segment), watch_(watch), timeout_(timeout) {}
+  Lockstep(const Segment& segment, Watch& watch) : segment_(segment), watch_(watch) {}
 
   // The first step of a collective. If the ranks disagree on the call, all of them throw, and
   // the group stays usable.
   void begin(const Call& call);
   void step();
+  // Says that this rank's next collective is on its way. True if all ranks have said so, or begun
+  // it, within `patience` seconds: it can then finish without anything more from their users.
+  bool muster(double patience);
   // Throws if a peer gave up. Its user has its buffer back then, and may have changed it.
   void confirm();
 
@@ -27,16 +29,17 @@ class Lockstep {
   const Call& call_of(int r) const { return segment_.header(r).calls[step_ & 1]; }
 
  private:
-  bool arrived(int r) const {
+  void publish(uint32_t mark) const;
+  bool reached(int r, uint32_t mark) const {
     uint32_t theirs = segment_.header(r).step.load(std::memory_order_acquire);
-    return static_cast<int32_t>(theirs - step_) >= 0;
+    return static_cast<int32_t>(theirs - mark) >= 0;
   }
+  bool arrived(int r) const { return reached(r, 2 * step_); }
   std::string absent() const;
   void check_peers();
 
   const Segment& segment_;
   Watch& watch_;
-  const double timeout_;
   uint32_t step_ = 0;
   const char* what_ = "";
 };

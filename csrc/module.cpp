@@ -21,14 +21,20 @@ void raise_if_interrupted() {
 
 char* at(uintptr_t address) { return reinterpret_cast<char*>(address); }
 
+std::vector<char*> at(const std::vector<uintptr_t>& addresses) {
+  std::vector<char*> pointers;
+  for (uintptr_t address : addresses) pointers.push_back(at(address));
+  return pointers;
+}
+
 class Group {
  public:
   Group(int fd, int rank, std::vector<int> names, double timeout, size_t chunk_bytes, bool portable)
       : kernels(portable ? kPortable : best_kernels()),
         segment(fd, rank, std::move(names), chunk_bytes),
-        watch(segment, raise_if_interrupted),
+        watch(segment, raise_if_interrupted, timeout),
         mailbox(std::make_unique<Mailbox>(segment, watch, kernels)),
-        collectives_(segment, watch, kernels, timeout) {}
+        collectives_(segment, watch, kernels) {}
 
   ~Group() {
     // The helper thread was not copied by fork, so there is nothing that could be joined.
@@ -92,6 +98,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate(Group& g, size_t count, in
 }  // namespace
 
 NB_MODULE(_core, m) {
+  using Addresses = const std::vector<uintptr_t>&;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   // A group that is still open at exit is no leak worth a page of warnings.
   nb::set_leak_warnings(false);
@@ -103,6 +110,7 @@ NB_MODULE(_core, m) {
   m.def("rewrite", [](int kernel, uintptr_t data, size_t bytes) {
     best_kernels().rewrite(kernel, at(data), bytes);
   });
+  m.def("scan", [](uintptr_t data, size_t bytes) { return best_kernels().scan(at(data), bytes); });
 
   nb::class_<Request>(m, "Request").def_prop_ro("done", [](Request& r) { return r.done.load(); });
 
@@ -110,6 +118,16 @@ NB_MODULE(_core, m) {
       .def(nb::init<int, int, std::vector<int>, double, size_t, bool>())
       .def_prop_ro("instructions", [](Group& g) { return g.kernels.name; })
       .def("close", &Group::close, Unlocked())
+      .def("give_up",
+           [](Group& g, bool late, const std::string& reason) {
+             g.watch.give_up({late ? Fault::timeout : Fault::rank, reason});
+           })
+      .def("set_timeout", [](Group& g, double seconds) { g.watch.timeout = seconds; })
+      .def("set_beside_compute", [](Group& g, bool beside) { g.watch.beside_compute = beside; })
+      .def("muster",
+           [](Group& g, double patience) {
+             return g.run([&](Collectives& c) { return c.muster(patience); });
+           })
       .def("allocate", allocate)
       .def("barrier", [](Group& g) { g.run([](Collectives& c) { c.barrier(); }); })
       .def("all_reduce",
@@ -121,14 +139,14 @@ NB_MODULE(_core, m) {
              g.run([&](Collectives& c) { c.broadcast(at(data), count, Type(type), root); });
            })
       .def("reduce_scatter",
-           [](Group& g, uintptr_t out, uintptr_t in, size_t count, int type, int op) {
+           [](Group& g, uintptr_t out, Addresses in, size_t count, int type, int op) {
              g.run([&](Collectives& c) {
-               c.reduce_scatter(at(out), at(in), count, Type(type), Op(op));
+               c.reduce_scatter(at(out), at(in).data(), count, Type(type), Op(op));
              });
            })
       .def("all_gather",
-           [](Group& g, uintptr_t out, uintptr_t in, size_t count, int type) {
-             g.run([&](Collectives& c) { c.all_gather(at(out), at(in), count, Type(type)); });
+           [](Group& g, Addresses out, uintptr_t in, size_t count, int type) {
+             g.run([&](Collectives& c) { c.all_gather(at(out).data(), at(in), count, Type(type)); });
            })
       .def("post",
            [](Group& g, int motion, uintptr_t data, size_t count, int type, int peer, int64_t tag) {

@@ -34,7 +34,8 @@ struct Call {
 enum class State : uint32_t { open, closed, failed };
 
 struct Header {
-  // Steps taken. The calls share the flag's line so that one miss fetches both.
+  // Twice the steps taken, plus 1 once the next is on its way. The calls share the flag's line so
+  // that one miss fetches both.
   alignas(kApart) std::atomic<uint32_t> step;
   Call calls[2];
   alignas(kApart) std::atomic<uint32_t> step_sleepers;

@@ -36,7 +36,13 @@ struct Signal {
 class Watch {
  public:
   // `interrupt` throws if the user has asked to stop.
-  Watch(const Segment& segment, void (*interrupt)()) : segment_(segment), interrupt_(interrupt) {}
+  Watch(const Segment& segment, void (*interrupt)(), double timeout)
+      : timeout(timeout), segment_(segment), interrupt_(interrupt) {}
+
+  // Of one step of a collective, in seconds.
+  std::atomic<double> timeout;
+  // Set while the waiting thread works in the background of one that computes.
+  std::atomic<bool> beside_compute{false};
 
   // Returns once `ready()`. `check()` runs between naps and throws to give up;
   // `late()` names the ranks at fault when `timeout` has passed.
@@ -48,8 +54,12 @@ class Watch {
       relax();
     }
     // Yielding hands the core to a peer that shares it, and costs little where none does.
-    for (auto end = Clock::now() + kYieldFor; Clock::now() < end; sched_yield())
+    // A computing thread would keep it for a whole time slice, though, at every chunk.
+    const bool yields = !beside_compute.load(std::memory_order_relaxed);
+    for (auto end = Clock::now() + (yields ? kYieldFor : kSpinFor); Clock::now() < end;) {
       if (ready()) return;
+      yields ? void(sched_yield()) : relax();
+    }
     for (Seconds waited{0};;) {
       auto start = Clock::now();
       uint32_t seen = signal.word.load();
@@ -74,13 +84,14 @@ class Watch {
   }
   // Ends this rank's part, tells the peers why, and throws.
   [[noreturn]] void fail(const Failure& failure);
+  void give_up(const Failure& failure) { end(State::failed, failure); }
   void close();
   // A close that cuts a collective short is a failure: the peers may still be reading.
   void abandon(const char* what);
 
  private:
   static constexpr int kSpins = 48;
-  static constexpr std::chrono::microseconds kYieldFor{500};
+  static constexpr std::chrono::microseconds kYieldFor{500}, kSpinFor{50};
 
   static void relax() {
 #if defined(__x86_64__)

@@ -21,7 +21,7 @@ OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
 PRIVATE_NETWORK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "pytest", "gradwire.comm.engine", "support"])
+_context.set_forkserver_preload(["torch", "pytest", "gradwire.backend.group", "support"])
 
 
 def _rank_main(function, rank, size, folder, timeout, args, pipe):
@@ -111,7 +111,7 @@ def reference(tensors, op):
     for tensor in tensors[1:]:
         total = step(total, tensor.to(wide))
     if op == "avg":
-        count = torch.tensor([len(tensors)], dtype=wide, device=total.device).expand_as(total)
+        count = torch.full_like(total, len(tensors))
         total = total.div(count, rounding_mode=None if dtype.is_floating_point else "trunc")
     return total.to(dtype)
 

@@ -106,7 +106,8 @@ def _exposed(processes):
         for process in processes
         if Path(f"/proc/{process.pid}/ns/net").readlink() == ours
         for connection in process.net_connections("inet")
-        if not connection.raddr and not ipaddress.ip_address(connection.laddr.ip).is_loopback
+        if not connection.raddr
+        and not ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
     ]
 
 
@@ -190,12 +191,13 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         ("--colour", "No such option"),
         ("--backend tf-grpc", "this command has no backend 'tf-grpc'"),
         ("--logdir /dev/null/logs", "cannot write --logdir"),
+        ("--out a --logdir a/b", "in the way of --logdir"),
         ("transfer --ranks 1", "use 2 ranks or more"),
         ("transfer --sizes 1TB", "use a smaller size"),
         ("transfer --sizes 6", "use 8"),
         ("transfer --data_mb many", "is not a number"),
         ("transfer --data_mb 1 --sizes 2MB", "give one"),
-        ("transfer --dtype int8 --iters_per_step 200", "use at most 126"),
+        ("transfer --dtype int8 --iters_per_step 200", "use at most 14"),
         ("matmul --batch_size 0", "--batch-size: '0' has a size of 0"),
         ("matmul --num_hidden 1.5", "not a whole number"),
         ("matmul --num_hidden 999999 --num_features 999999", "use a smaller size"),

@@ -156,4 +156,4 @@ def test_where_namespaces_are_forbidden_tensorflow_runs_only_by_name(tmp_path):
     run = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stderr
     assert "warning: TensorFlow's servers listen on every interface" in run.stderr
-    assert "Only tf-grpc was measured" in run.stdout
+    assert "tf-grpc had no other backend" in run.stdout

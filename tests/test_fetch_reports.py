@@ -102,3 +102,18 @@ def test_noise_at_the_largest_batch_does_not_move_the_break_even():
 
     lines = screen(*matmul("local", 0), *noisy("gradwire", 2e-4), *noisy("tcp", 2e-3))
     assert {"gradwire 100 20", "tcp unclear 200"} <= set(lines)
+
+
+def test_no_estimate_that_the_measurements_contradict_or_cannot_support():
+    growing = [
+        replace(each, seconds=row("tcp", seconds).seconds)
+        for each, seconds in zip(matmul("tcp", 0), (3e-4, 0.014, 0.12), strict=True)
+    ]
+    assert "tcp above 1,000" in screen(*matmul("local", 0), *growing)
+    assert "tcp above 1,000" in screen(*matmul("local", 2e-6, 1e-10), *matmul("tcp", 1e-4, 1e-10))
+
+
+def test_no_cost_from_a_difference_that_is_noise():
+    rows = transfer("tcp", lambda size: 17e-6 + size * 3e-9, [1024, 8192], spread=0.6)
+    found = costs(series(standings(rows))["tcp"])
+    assert (found.fixed, found.per_byte) == (None, None)

@@ -161,7 +161,8 @@ def test_embedded_ray(on_hosts, tmp_path):
 
 def test_two_node_ray_cluster(on_hosts, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        start = "ray start --object-store-memory 100000000 --disable-usage-stats"
+        start = "python -m gradwire.launch.raysession start --disable-usage-stats"
+        start += " --object-store-memory 100000000"
         head = f"{start} --head --num-cpus 2 --node-ip-address {HEAD} --temp-dir {folder}"
         other = f"{start} --address {HEAD}:6379 --num-cpus 1 --node-ip-address {OTHER}"
         wait = "until [ -e {} ]; do sleep 0.2; done"

@@ -68,7 +68,7 @@ def test_the_winner_is_among_ordinary_tensors():
     assert said(*rows, row("gloo", 9), row("mpi", 3)) == (
         "gradwire won: 1.50x as fast as mpi and 4.5x as fast as gloo."
     )
-    assert said(*rows) == "Only gradwire was measured on ordinary tensors: 2.00 s."
+    assert said(*rows) == "gradwire had no other backend to be compared with: 2.00 s."
 
 
 def test_no_winner_within_the_noise():

@@ -9,6 +9,8 @@ from gradwire.analysis.statistics import clearly_faster, scaled
 from gradwire.results.schema import Measurement
 
 NEGLIGIBLE = 0.1
+# Between two batches whose local times differ by less, the call itself is most of the time.
+_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -71,15 +73,17 @@ def estimated_break_even(series: list[Overhead]) -> int | None:
     """The batch whose local time dwarfs the fetch, on straight lines between the batches measured.
 
     The fetch does not depend on the batch, and is taken from the smallest, where the noise of
-    the multiplication is least. Past the largest, time is taken to grow with the batch.
+    the multiplication is least. None if the batches do not show how the local time grows, or if
+    the answer would contradict them.
     """
     first = series[0]
     needed = first.seconds / NEGLIGIBLE
-    if not first.clear or needed <= first.local.seconds.median:
+    if not first.clear or needed <= first.local.seconds.median or len(series) < 2:
         return None
-    points = [(each.batch, each.local.seconds.median) for each in series]
-    for (low, before), (high, after) in pairwise(points):
-        if before < needed <= after:
-            return math.ceil(low + (high - low) * (needed - before) / (after - before))
-    batch, seconds = points[-1]
-    return math.ceil(batch * needed / seconds)
+    spans = [*pairwise(series)]
+    low, high = next((span for span in spans if span[1].local.seconds.median >= needed), spans[-1])
+    if not clearly_faster(scaled(low.local.seconds, _GROWTH), high.local.seconds):
+        return None
+    before, after = low.local.seconds.median, high.local.seconds.median
+    batch = math.ceil(low.batch + (high.batch - low.batch) * (needed - before) / (after - before))
+    return None if any(each.clearly_matters for each in series if each.batch >= batch) else batch

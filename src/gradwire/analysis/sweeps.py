@@ -37,6 +37,8 @@ def costs(entries: list[Entry]) -> Costs:
         # The bytes hardly show. Near the largest size that proves nothing.
         flat = large.measurement.bytes >= 8 * small.measurement.bytes
         return Costs(small.seconds.median if flat else None, None)
+    if not clearly_faster(small.seconds, large.seconds):
+        return Costs(None, None)
     per_byte = (large.seconds.median - small.seconds.median) / (
         large.measurement.bytes - small.measurement.bytes
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwire.bench import tensorflow
 from gradwire.bench.arena import carve
-from gradwire.bench.limit import limit_ending, limit_kernels
+from gradwire.bench.limit import limit_ending, limit_kernels, reading_kernel
 from gradwire.bench.pair import Idle, Pair, Server, arena_of
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Timed, Trial, time_trial
@@ -78,7 +78,7 @@ class _Limit(Trial):
         own, self.path = rank.group.rank, f"memory, kernel {setup.kernel}"
         self._vectors = _vectors(rank, setup) if own in setup.pair else []
         self._before = self._after = _pattern(rank, setup, 1, 0)
-        self._calls: list[Call] = [(torch.amax, each.view(torch.uint8)) for each in self._vectors]
+        self._calls: list[Call] = [(reading_kernel(), each) for each in self._vectors]
         if own == setup.pair.fetcher:
             self._calls = [(limit_kernels()[setup.kernel], each) for each in self._vectors]
             self._after = self._before.inverted() if setup.repeats % 2 else self._before

@@ -41,6 +41,15 @@ def limit_kernels() -> list[Callable[[Tensor], None]]:
     return [*map(native, range(REWRITE_KERNELS)), _invert_in_torch]
 
 
+def reading_kernel() -> Callable[[Tensor], object]:
+    """A way to read a tensor once, and no more."""
+    if core_missing():
+        return lambda tensor: tensor.view(torch.uint8).amax()
+    from gradwire._core import scan
+
+    return lambda tensor: scan(tensor.data_ptr(), tensor.nbytes)
+
+
 def limit_ending(rank: Rank, crowded: bool) -> list[Call]:
     """Ranks that take turns on a core would each time only their own turn, without this."""
     barrier = common_barrier(rank)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradwire.errors import UnavailableError
+from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
 from gradwire.results.files import write_in_folder
@@ -58,7 +58,10 @@ class _Spy:
 
     def finish(self) -> bytes:
         self._process.send_signal(signal.SIGINT)
-        self._process.wait(self._timeout)
+        try:
+            self._process.wait(self._timeout)
+        except subprocess.TimeoutExpired:
+            raise WaitTimeoutError("py-spy did not finish its graph; raise --timeout") from None
         return self._graph.read()
 
     def close(self) -> None:

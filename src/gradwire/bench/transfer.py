@@ -35,7 +35,8 @@ class Transfer(PairBench):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        most = exact_up_to(getattr(torch, self.dtype)) - 1
+        # With fewer than 8 values to choose from, the test data would prove little.
+        most = exact_up_to(getattr(torch, self.dtype)) // 8 - 1
         if (self.per_step or 1) > most:
             raise UsageError(
                 f"{self.per_step} additions cannot be checked in {self.dtype}; "
@@ -60,9 +61,11 @@ class Transfer(PairBench):
         most = batch_for(count * self._width)
         return max(n for n in range(1, most + 1) if (self.per_step or most) % n == 0)
 
-    def _pieces(self, backend: str, count: int) -> list[int]:
+    def _pieces(self, backend: str, count: int, layout: Layout) -> list[int]:
         """The lengths of message to try."""
         table = {name: each.pieces for name, each in BACKENDS.items()}
+        if len(layout.hosts) > 1:
+            table["gradwire"] = table["gloo"]  # which is what it uses there
         sizes = (table | {LOCAL: (), TF_GRPC: tensorflow.PIECES})[backend]
         shorter = [size // self._width for size in sizes if size < count * self._width]
         return shorter if shorter and count * self._width > _LARGEST_WHOLE else [count, *shorter]
@@ -98,7 +101,9 @@ class Transfer(PairBench):
             for entrant, in_tensorflow in self._contenders():
                 name = entrant.backend
                 setup = replace(common, backend=name, in_tensorflow=in_tensorflow)
-                setups = [replace(setup, piece=piece) for piece in self._pieces(name, count)]
+                setups = [
+                    replace(setup, piece=piece) for piece in self._pieces(name, count, layout)
+                ]
                 samplers = [on_pool(sample_transfer, each) for each in setups]
                 cases.append(Case(row(name, **entrant.settings), entrant.source, samplers))
                 cases[-1].must_cross = 0 if name == LOCAL else nbytes

@@ -81,7 +81,9 @@ def allreduce(
 
         launch = site.launch
         out, trace_file, graph_file = checked_outputs(
-            {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file}, model
+            {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file},
+            model,
+            request.logdir,
         )
         texts = flags.listed("--algorithm", algorithm)
         parse = partial(parse_spec, ranks=launch.ranks)

@@ -29,7 +29,7 @@ def matmul(
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import Run, schedule_of
 
-        (out,) = checked_outputs({"--out": rank_flags.out})
+        (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         shapes = [Shape(*each) for each in product(*lists)]
         lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
         bench = Matmul(site.launch, lineup, shapes)

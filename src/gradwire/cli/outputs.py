@@ -30,7 +30,9 @@ def checked_folder(given: Path, flag: str) -> Path:
     return folder
 
 
-def checked_outputs(paths: dict[str, Path | None], model: str | None = None) -> list[Path | None]:
+def checked_outputs(
+    paths: dict[str, Path | None], model: str | None = None, logdir: Path | None = None
+) -> list[Path | None]:
     """By flag. Made absolute, since the user's code may change the working folder."""
     taken = dict.fromkeys(_sources(model) if model else (), "the model's file")
     checked: list[Path | None] = []
@@ -39,6 +41,8 @@ def checked_outputs(paths: dict[str, Path | None], model: str | None = None) -> 
         checked.append(path)
         if path:
             check_writable(path, flag)
+            if logdir and user_path(os.fspath(logdir)).resolve().is_relative_to(path.resolve()):
+                raise UsageError(f"{flag} {given} is in the way of --logdir; name another file")
             if (other := taken.setdefault(path.resolve(), flag)) != flag:
                 raise UsageError(f"{flag} {given} would replace {other}; name another file")
     return checked

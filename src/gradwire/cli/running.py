@@ -144,8 +144,10 @@ class Run:
                 show(render(result))
                 if self.logdir:
                     write_events(result, self.logdir)
-        if self.profiles:
-            print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
+            if self.profiles and self.profiles.exists():
+                print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
+            elif self.profiles and result.measurements:
+                print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
         if save.error:
             raise save.error
         return int(any(each.status == "failed" for each in result.measurements))

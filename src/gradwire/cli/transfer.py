@@ -25,7 +25,7 @@ def transfer(
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import Run, schedule_of
 
-        (out,) = checked_outputs({"--out": rank_flags.out})
+        (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         counts = [count for (count,) in sizes_workload(size_list, dtype).operations]
         lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
         bench = Transfer(site.launch, lineup, dtype, counts, site.link, iters_per_step)

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,9 @@ from gradwire.comm.tcp import Tcp
 from gradwire.errors import UnavailableError
 from gradwire.system.cgroup import read
 from gradwire.system.imports import missing
+
+if TYPE_CHECKING:
+    from gradwire.comm.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,18 @@ def core_missing() -> str | None:
     return None
 
 
-def engine_problem(group: Group) -> str | None:
-    """Why these ranks cannot use the engine, if so. A collective call, with one answer for all."""
+def core_problem(group: Group) -> str | None:
+    """Why a rank has no core, if so. A collective call, with one answer for all."""
     for rank, reason in enumerate(Roll(group.within("core")).exchange(core_missing() or "", str)):
         if reason:
-            return f"on rank {rank}, {reason}"
+            return f"on rank {group.name_of(rank)}, {reason}"
+    return None
+
+
+def engine_problem(group: Group) -> str | None:
+    """Why these ranks cannot use the engine, if so. A collective call, with one answer for all."""
+    if problem := core_problem(group):
+        return problem
     from gradwire.comm.engine import join_host
 
     try:
@@ -55,7 +66,7 @@ def engine_problem(group: Group) -> str | None:
     return None
 
 
-def _gradwire(group: Group) -> Comm:
+def join_engine(group: Group) -> "Engine | Spanning":
     from gradwire.comm.engine import join_host
 
     engine, hosts = join_host(group)
@@ -93,12 +104,12 @@ def _mpi_missing() -> str | None:
 _PIECES = (2**18, 2**20, 8 * 2**20)
 
 BACKENDS = {
-    "gradwire": Backend((_gradwire,), ("cpu",), core_missing),
+    "gradwire": Backend((join_engine,), ("cpu",), core_missing),
     "tcp": Backend((Tcp,), ("cpu",), lambda: None, _PIECES),
     "gloo": Backend(
         (Gloo, lambda group: Gloo(group, 2)), ("cpu", "cuda"), _gloo_missing, _PIECES[1:]
     ),
-    "nccl": Backend((Nccl,), ("cuda",), _nccl_missing),
+    "nccl": Backend((Nccl,), ("cuda",), _nccl_missing, (32 * 2**20,)),
     "mpi": Backend((_mpi,), ("cpu",), _mpi_missing, _PIECES),
     "grpc": Backend((_grpc,), ("cpu",), lambda: missing("grpc", "grpcio", "grpc")),
     "ray": Backend((Ray,), ("cpu",), lambda: missing("ray", "Ray", "ray"), (8 * 2**20, 32 * 2**20)),

@@ -32,7 +32,8 @@ class Group:
     store: Store
     timeout: float
     device: torch.device
-    # Where this rank can be reached, and the interfaces if the user named them.
+    # Where this rank can be reached, and the interfaces if the user named them. With neither,
+    # Gloo chooses as it does for torch.
     address: str = LOOPBACK
     interfaces: tuple[str, ...] = ()
     # Each rank's number among all that the launcher started, if this is not all of them.
@@ -40,13 +41,17 @@ class Group:
     # The Ray actor that this rank lives in, if it does.
     actor: "RayHost | None" = None
 
+    def name_of(self, rank: int) -> int:
+        """The number by which the user knows a rank."""
+        return self.members[rank] if self.members else rank
+
     def within(self, name: str) -> "Group":
         """The same ranks, with keys of their own."""
         return replace(self, store=PrefixStore(name, self.store))
 
     def subset(self, ranks: list[int]) -> "Group":
         """Some of the ranks, this one among them, numbered from 0."""
-        members = tuple((self.members or range(self.size))[rank] for rank in ranks)
+        members = tuple(map(self.name_of, ranks))
         own = self.within(f"{len(ranks)} from {ranks[0]}")
         return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
 
@@ -89,6 +94,11 @@ def unpack(tensor: Tensor, dense: Tensor) -> None:
 def flat_view(tensor: Tensor) -> Tensor:
     """Of a contiguous tensor. Not view(-1), which keeps the stride of a lone element."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def shares_of(whole: Tensor, count: int) -> list[Tensor]:
+    """A contiguous tensor in `count` equal, flat parts."""
+    return [*flat_view(whole).view(count, whole.numel() // count)]
 
 
 def check_op(op: str) -> None:
@@ -156,7 +166,8 @@ class Comm(ABC):
             return view  # making a view costs as much as a short message
         nbytes = count * dtype.itemsize
         if memory is None or len(memory) < nbytes:
-            memory = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
+            with torch.inference_mode(False):  # or it could be written only in that mode
+                memory = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
         view = memory[:nbytes].view(dtype)
         self._scratch[use] = memory, view
         return view
@@ -181,6 +192,30 @@ class Comm(ABC):
         dense = packed(whole)
         self._all_gather(dense, packed(share))
         unpack(whole, dense)
+
+    def reduce_scatter_parts(self, share: Tensor, parts: Sequence[Tensor], op: Op = "sum") -> None:
+        """As `reduce_scatter`, with the whole as a list."""
+        check_op(op)
+        self._check_parts(share, parts)
+        dense = packed(share)
+        self._reduce_scatter_parts(dense, [*map(packed, parts)], op)
+        unpack(share, dense)
+
+    def all_gather_parts(self, parts: Sequence[Tensor], share: Tensor) -> None:
+        self._check_parts(share, parts)
+        dense = [*map(packed, parts)]
+        self._all_gather_parts(dense, packed(share))
+        for part, each in zip(parts, dense, strict=True):
+            unpack(part, each)
+
+    def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
+        self._reduce_scatter(share, torch.cat([*map(flat_view, parts)]), op)
+
+    def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
+        whole = share.new_empty(self.size, share.numel())
+        self._all_gather(whole, share)
+        for part, row in zip(parts, whole, strict=True):
+            flat_view(part).copy_(row)
 
     def isend(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         self._check_address(peer, tag)
@@ -268,6 +303,13 @@ class Comm(ABC):
             raise UsageError(
                 f"the whole must hold {self.size} shares of {share.numel()} x {share.dtype}, "
                 f"but holds {whole.numel()} x {whole.dtype}"
+            )
+
+    def _check_parts(self, share: Tensor, parts: Sequence[Tensor]) -> None:
+        kinds = {(part.numel(), part.dtype, part.device) for part in parts}
+        if len(parts) != self.size or kinds != {(share.numel(), share.dtype, share.device)}:
+            raise UsageError(
+                f"the list must hold {self.size} tensors of {share.numel()} x {share.dtype}"
             )
 
     def __enter__(self) -> Self:

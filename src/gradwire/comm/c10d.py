@@ -57,8 +57,13 @@ class TorchComm(LibraryComm):
             self._open: Any = connect()
         except RuntimeError as error:
             raise _translated("connecting", error) from None
+        self._name_of = group.name_of
         self._message_timeout: float | None = group.timeout
         self._options = {op: self._with(dist.AllreduceOptions(), op) for op in _OPS}
+
+    def set_timeout(self, seconds: float) -> None:
+        """Of messages. A collective keeps the one that the backend was made with."""
+        self._message_timeout = seconds
 
     @staticmethod
     def _with(options: Any, op: str) -> Any:
@@ -79,7 +84,7 @@ class TorchComm(LibraryComm):
             raise _translated(method.strip("_"), error) from None
 
     def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Handle:
-        what = f"{method} with rank {peer}"
+        what = f"{method} with rank {self._name_of(peer)}"
         try:
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:

@@ -12,10 +12,10 @@ from torch import Tensor
 from gradwire import _core
 from gradwire.comm.base import Comm, Group, Handle, Op, host_of
 from gradwire.comm.meeting import Meeting
-from gradwire.errors import UnavailableError, UsageError
+from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
 from gradwire.system.cgroup import free_memory
 
-_TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
+TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
 _OPS = {name: code for code, name in enumerate(_core.OPS)}
 _MOTIONS = {name: code for code, name in enumerate(_core.MOTIONS)}
 
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 128 * 1024
 
 def _code(tensor: Tensor) -> int:
     """The core trusts the addresses that it gets, so every tensor passes through here."""
-    code = _TYPES.get(tensor.dtype)
+    code = TYPES.get(tensor.dtype)
     if code is None or not tensor.is_cpu:
         raise UsageError(
             f"the gradwire engine cannot take {tensor.dtype} on {tensor.device}; "
@@ -65,6 +65,22 @@ class Engine(Comm):
     def barrier(self) -> None:
         self._open.barrier()
 
+    def muster(self, patience: float) -> bool:
+        """Whether all ranks are at their next collective within `patience` seconds."""
+        return self._open.muster(patience)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        self._open.set_timeout(seconds)
+
+    def set_beside_compute(self, beside: bool) -> None:
+        """Whether calls now come from a thread in the background of one that computes."""
+        self._open.set_beside_compute(beside)
+
+    def give_up(self, error: RankError) -> None:
+        """Ends the group, and tells the other ranks why."""
+        self._open.give_up(isinstance(error, WaitTimeoutError), str(error))
+
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         code = _code(torch.empty(0, dtype=dtype))
         if count < 0:
@@ -80,15 +96,25 @@ class Engine(Comm):
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._open.broadcast(tensor.data_ptr(), tensor.numel(), _code(tensor), root)
 
-    def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+    def _starts(self, whole: Tensor) -> list[int]:
         _code(whole)
-        self._open.reduce_scatter(
-            share.data_ptr(), whole.data_ptr(), share.numel(), _code(share), _OPS[op]
-        )
+        start, each = whole.data_ptr(), whole.nbytes // self.size
+        return [start + rank * each for rank in range(self.size)]
+
+    def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        starts = self._starts(whole)
+        self._open.reduce_scatter(share.data_ptr(), starts, share.numel(), _code(share), _OPS[op])
+
+    def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
+        starts = [part.data_ptr() for part in parts]
+        self._open.reduce_scatter(share.data_ptr(), starts, share.numel(), _code(share), _OPS[op])
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
-        _code(whole)
-        self._open.all_gather(whole.data_ptr(), share.data_ptr(), share.numel(), _code(share))
+        self._open.all_gather(self._starts(whole), share.data_ptr(), share.numel(), _code(share))
+
+    def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
+        starts = [part.data_ptr() for part in parts]
+        self._open.all_gather(starts, share.data_ptr(), share.numel(), _code(share))
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         return self._post("send", tensor, peer, tag)
@@ -133,7 +159,7 @@ def _together(meeting: Meeting, step: Callable[[], None]) -> None:
         problem = str(error)
     for rank, text in enumerate(meeting.exchange(problem, str)):
         if text:
-            raise UnavailableError(f"rank {rank} cannot share memory: {text}")
+            raise UnavailableError(f"rank {meeting.name_of(rank)} cannot share memory: {text}")
 
 
 def join_host(
@@ -157,7 +183,8 @@ def join_host(
 
         def attach() -> None:
             fd, place = fds.pop() if fds else meeting.take(), members.index(group.rank)
-            cores.append(_core.Group(fd, place, members, group.timeout, chunk_bytes, portable))
+            names = [*map(group.name_of, members)]
+            cores.append(_core.Group(fd, place, names, group.timeout, chunk_bytes, portable))
 
         try:
             _together(meeting, offer)

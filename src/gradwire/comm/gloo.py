@@ -1,5 +1,6 @@
 """The `gloo` backend: torch.distributed's own, over TCP."""
 
+import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle, Then
+from gradwire.comm.base import MAX_TAG, Group, Handle, Then
 from gradwire.comm.c10d import TorchComm
+from gradwire.errors import GradwireError
 from gradwire.system.network import addresses
 
 
@@ -22,7 +24,10 @@ class Gloo(TorchComm):
 
         def connect() -> Any:
             options = gloo._Options()
-            options._devices = [gloo.create_device(**place) for place in places]
+            options._devices = [
+                gloo.create_device(**place) if any(place.values()) else gloo.create_default_device()
+                for place in places
+            ]
             options._threads = 2 * len(places)  # as torch sets it
             options._timeout = timedelta(seconds=group.timeout)
             return gloo(group.store, group.rank, group.size, options)
@@ -38,7 +43,14 @@ class Gloo(TorchComm):
         self._run("barrier")
 
     def pulls_from(self, peer: int) -> bool:
-        return True
+        return self.device.type == "cpu"  # a GPU's tensor is staged as soon as it is posted
+
+    def sever(self) -> None:
+        """Closes the sockets even while transfers hold them, as Gloo does when a wait times out."""
+        for peer in set(range(self.size)) - {self.rank}:
+            with contextlib.suppress(GradwireError):
+                self.irecv(torch.zeros(1), peer, MAX_TAG - 1).wait(0)
+        self.close()
 
     # Gloo's collectives stage CUDA tensors through the host, but its messages do not.
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:

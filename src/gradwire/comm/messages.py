@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Op, flat_view
+from gradwire.comm.base import Op, flat_view, shares_of
 from gradwire.comm.library import LibraryComm
 from gradwire.comm.stepping import run_steps
 from gradwire.errors import MismatchError, UsageError
@@ -73,15 +73,12 @@ class MessageComm(LibraryComm):
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._run(tree(self.rank, self.size, tensor.numel(), root), flat_view(tensor))
 
-    def _own_share(self, flat: Tensor) -> Tensor:
-        return flat.view(self.size, len(flat) // self.size)[self.rank]
-
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
         flat = flat_view(whole).clone()  # the caller's must stay as it is
         self._run(servers(self.rank, self.size, len(flat), self.size, 0)[:1], flat, op)
-        flat_view(share).copy_(self._own_share(flat))
+        flat_view(share).copy_(shares_of(flat, self.size)[self.rank])
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
         flat = flat_view(whole)
-        self._own_share(flat).copy_(flat_view(share))
+        shares_of(flat, self.size)[self.rank].copy_(flat_view(share))
         self._run(servers(self.rank, self.size, len(flat), self.size, 0)[1:], flat)

@@ -1,23 +1,46 @@
-"""The `gradwire` backend on several hosts: the engine inside each, and Gloo between them."""
+"""The `gradwire` backend on several hosts: the engine inside each, and Gloo between them.
+
+In every collective, a byte crosses to a host once, however many ranks are there.
+"""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Group, Handle, Op, flat_view, host_of
+from gradwire.comm.base import Comm, Group, Handle, Op, flat_view, host_of, shares_of
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.library import LibraryComm
 from gradwire.comm.messages import algorithm_for
+from gradwire.comm.stepping import COMBINE, run_steps
 from gradwire.comm.twolevel import TwoLevel
+from gradwire.errors import RankError
+from gradwire.plan.steps import tree
+
+if TYPE_CHECKING:
+    from gradwire.comm.engine import Engine
+
+# Apart from users' tags and from the algorithms'.
+_TAG = 16383
+# A broadcast moves in pieces, so that a host passes one on while the next arrives.
+_PIECE_BYTES = 4 * 2**20
 
 
 class Spanning(LibraryComm):
-    def __init__(self, group: Group, engine: Comm, hosts: list[list[int]]) -> None:
+    def __init__(self, group: Group, engine: "Engine", hosts: list[list[int]]) -> None:
         super().__init__(group)
         self._engine, self._hosts = engine, hosts
         self._host = hosts[host_of(hosts, self.rank)]
+        self._strangers = [rank for rank in range(self.size) if rank not in self._host]
+        # On every other host, one rank deals with this one's share.
+        self._agents = [
+            host[(self.rank - sum(rank < self.rank for rank in host)) % len(host)]
+            for host in hosts
+            if host is not self._host
+        ]
         self._gloo = Gloo(group.within("gloo"))
+        self.set_timeout(group.timeout)
 
     def path(self, dtype: torch.dtype) -> str:
         return f"{self._engine.path(dtype)}; between hosts, Gloo's {self._gloo.path(torch.uint8)}"
@@ -29,6 +52,19 @@ class Spanning(LibraryComm):
         self._gloo.barrier()
         self._engine.barrier()  # Gloo lets ranks go up to milliseconds apart
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        # A neighbour may only be waiting for another host, and then it knows better who is late.
+        self._engine.set_timeout(seconds + 1)
+        self._gloo.set_timeout(seconds)
+
+    def set_beside_compute(self, beside: bool) -> None:
+        self._engine.set_beside_compute(beside)
+
+    def give_up(self, error: RankError) -> None:
+        self._engine.give_up(error)
+        self._gloo.sever()
+
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self.all_reduce_as(flat_view(tensor), op, None)
 
@@ -36,14 +72,53 @@ class Spanning(LibraryComm):
         between = algorithm_for(flat.nbytes)
         TwoLevel(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
-    def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
-        self._gloo.reduce_scatter(share, whole, op)
-
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        self._gloo.broadcast(tensor, root)
+        envoys = [root if root in host else host[0] for host in self._hosts]
+        place, first = host_of(self._hosts, self.rank), host_of(self._hosts, root)
+        for piece in flat_view(tensor).split(_PIECE_BYTES // tensor.itemsize):
+            if self.rank == envoys[place]:
+                run_steps(self, envoys, tree(place, len(envoys), len(piece), first), piece, "sum")
+            self._engine.broadcast(piece, self._host.index(envoys[place]))
+
+    def _clients(self) -> list[int]:
+        """The ranks of other hosts for which this one is the agent here."""
+        return self._strangers[self._engine.rank :: len(self._host)]
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
-        self._gloo.all_gather(whole, share)
+        self._all_gather_parts(shares_of(whole, self.size), share)
+
+    def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
+        """Each share goes to its agents, and they pass it on inside their hosts."""
+        arrivals = {rank: self.irecv(parts[rank], rank, _TAG) for rank in self._clients()}
+        sends = [self.isend(share, agent, _TAG) for agent in self._agents]
+        self._engine.all_gather_parts([parts[rank] for rank in self._host], share)
+        for index, rank in enumerate(self._strangers):
+            if rank in arrivals:
+                arrivals[rank].wait()
+            self._engine.broadcast(parts[rank], index % len(self._host))
+        for send in sends:
+            send.wait()
+
+    def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        """A host reduces each share onto its agent, which sends that to the share's owner."""
+        parts, own, local = shares_of(whole, self.size), flat_view(share), len(self._host)
+        batches = range(0, len(self._strangers), local)
+        rows = len(self._agents) + len(batches)
+        room = shares_of(self.scratch("partial sums", rows * len(own), own.dtype), rows)
+        arriving = [self.irecv(room[i], agent, _TAG) for i, agent in enumerate(self._agents)]
+        sends = []
+        for start, partial in zip(batches, room[len(arriving) :], strict=True):
+            owners = self._strangers[start : start + local]
+            padded = [parts[rank] for rank in owners + owners[:1] * (local - len(owners))]
+            self._engine.reduce_scatter_parts(partial, padded, op)
+            if self._engine.rank < len(owners):
+                sends.append(self.isend(partial, owners[self._engine.rank], _TAG))
+        self._engine.reduce_scatter_parts(own, [parts[rank] for rank in self._host], op)
+        for handle, partial in zip(arriving, room, strict=False):
+            handle.wait()
+            COMBINE[op](own, partial, out=own)
+        for send in sends:
+            send.wait()
 
     def _route(self, peer: int) -> tuple[Comm, int]:
         return (self._engine, self._host.index(peer)) if peer in self._host else (self._gloo, peer)

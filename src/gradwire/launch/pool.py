@@ -26,7 +26,7 @@ def silence(frozen: list[int], silent: list[int]) -> WaitTimeoutError:
     """A frozen rank is the cause, where one is known; the others only wait for it."""
     return WaitTimeoutError(
         f"{ranks_text(frozen or silent)} {'was stopped and ' if frozen else ''}"
-        "did not answer in time; if one call can take that long, raise --timeout"
+        "did not answer in time; if one whole sample can take that long, raise --timeout"
     )
 
 

@@ -6,7 +6,6 @@ The command itself is outside the emulated network, so it cannot be that driver.
 import os
 import secrets
 import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from gradwire.errors import UnavailableError
 from gradwire.launch.emulation import host_address
+from gradwire.launch.kept import python_module
 from gradwire.launch.local import LocalPool
 from gradwire.launch.pool import START_SECONDS, Launch, Pool
 from gradwire.launch.rank import Rank
@@ -31,7 +31,7 @@ def start_node(rank: Rank, launch: Launch, token: str, head: bool) -> None:
         return
     os.environ |= {"RAY_AUTH_TOKEN": token, **OWN_RAY}
     os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
+    command = [*python_module("gradwire.launch.raysession"), "start", "--disable-usage-stats"]
     command += ["--head", "--include-dashboard=false"] if head else [f"--address={_HEAD}"]
     command += [
         f"--node-ip-address={host_address(host)}",

@@ -1,4 +1,7 @@
-"""Connecting to a Ray cluster, or to an embedded Ray. Run as a program, this is that Ray's head."""
+"""Connecting to a Ray cluster, or to an embedded Ray.
+
+Run as a program, this is that Ray's head, or `ray start`.
+"""
 
 import contextlib
 import logging
@@ -36,13 +39,20 @@ def store_bytes(nodes: int = 1) -> int:
     return max(_SMALLEST_STORE, room_for_objects() // nodes)
 
 
-def _head(folder: Path, cpus: int) -> None:
-    import ray
+def keep_ray_quiet() -> None:
+    """In a process that starts a head.
+
+    Even with the dashboard and usage reports off, Ray's API server asks the cloud's metadata
+    address where it runs. No setting stops that, and actors do not need the server.
+    """
     from ray._private.node import Node
 
-    # Even with the dashboard and usage reports off, this server asks the cloud's metadata
-    # address where it runs. No setting stops that, and actors do not need it.
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def _head(folder: Path, cpus: int) -> None:
+    import ray
+
     ray.init(
         "local",
         num_cpus=cpus,
@@ -115,4 +125,10 @@ def ray_session(launch: Launch) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    _head(Path(sys.argv[1]), int(sys.argv[2]))
+    keep_ray_quiet()
+    if sys.argv[1] == "start":
+        from ray.scripts.scripts import main
+
+        main()
+    else:
+        _head(Path(sys.argv[1]), int(sys.argv[2]))

@@ -29,7 +29,7 @@ def _sentence(run: list[Standing], where: str) -> str:
     best, *others = run[0].rivals
     if rivals == 1:
         time = f": {format_seconds(best.seconds.median)}" if len(run) == 1 else ""
-        return f"Only {best.name} was measured on ordinary tensors{where}{time}."
+        return f"{best.name} had no other backend to be compared with{where}{time}."
     if len(leaders) > 1 and not all(usable(entry.seconds) for entry in run[0].leaders):
         return f"Too few samples to tell {listed(leaders)} apart{where}."
     if len(leaders) > 1:
@@ -61,4 +61,4 @@ def verdict(standings: list[Standing]) -> str:
     """A lossy wire type gives another sum, so each type has a contest of its own."""
     wires = dict.fromkeys(standing.wire for standing in standings)
     said = [_sentences([each for each in standings if each.wire == wire]) for wire in wires]
-    return "\n".join(" ".join(each) for each in said if each) or "No backend was measured."
+    return "\n".join(" ".join(each) for each in said if each) or "There is no backend to compare."

@@ -1,0 +1,175 @@
+"""A group's collectives, one at a time and in order, on whichever thread is best.
+
+With every core computing, the caller's own thread is the fastest place for a collective. But an
+asynchronous one must not block for long: the peer may be waiting for what the caller does next.
+So it runs in place if all ranks turn up soon, and otherwise on a thread in the background.
+"""
+
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.backend.work import Work
+from gradwire.comm.engine import Engine
+from gradwire.comm.spanning import Spanning
+from gradwire.errors import GradwireError, UsageError
+
+Job = Callable[[], object]
+
+# Long enough for ranks that are merely out of step, and short enough for those that are not.
+_PATIENT_SECONDS, _BRIEF_SECONDS = 0.25, 2e-4
+# Each callback that waits for a later collective holds a thread. They are made as needed.
+_MOST_CALLBACKS = 1024
+# At exit, a collective that no peer joins would otherwise hold the process for its whole timeout.
+_EXIT_SECONDS = 5.0
+
+
+class _Background:
+    """The thread, apart from its owner so that the owner can be collected."""
+
+    def __init__(self, comm: Engine | Spanning, turn: threading.Lock) -> None:
+        self._comm, self._turn = comm, turn
+        self.jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
+        self._callbacks = ThreadPoolExecutor(_MOST_CALLBACKS, "gradwire-callback")
+        self.thread = threading.Thread(target=self._serve, name="gradwire", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        while item := self.jobs.get():
+            self._run(*item)
+            del item  # or its tensors would live until the next
+
+    def _run(self, job: Job, work: Work) -> None:
+        try:
+            # Only that mode may write to every kind of tensor that a caller can have.
+            with self._turn, torch.inference_mode():
+                self._comm.set_beside_compute(True)
+                try:
+                    job()
+                finally:
+                    self._comm.set_beside_compute(False)
+        except Exception as error:
+            work.error = error
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no callback
+            work.finish(self._callbacks.submit)
+
+    def stop(self, seconds: float) -> None:
+        self.jobs.put(None)
+        self.thread.join(seconds)
+        self._comm.close()
+        self.thread.join(1)
+        self._callbacks.shutdown(wait=False)
+
+
+class Ordering:
+    def __init__(self, comm: Engine | Spanning) -> None:
+        self._comm = comm
+        # Held by whoever is running a collective.
+        self._turn = threading.Lock()
+        self._queueing = threading.Lock()
+        self._background: _Background | None = None
+        self._last: Work | None = None
+        # Gloo's collectives that may still be running.
+        self._gloos: list[Any] = []
+        # How many more asynchronous calls wait only briefly. It grows if patience does not pay.
+        self._impatient = self._penalty = 0
+        self._closed = False
+
+    def _queue_is_empty(self) -> bool:
+        if self._last is not None and self._last.is_completed():
+            self._last = None
+        return self._last is None
+
+    def _all_turn_up(self) -> bool:
+        if not isinstance(self._comm, Engine):
+            return False  # a wait for the network is worth overlapping
+        if self._impatient:
+            self._impatient -= 1
+            return self._comm.muster(_BRIEF_SECONDS)
+        if self._comm.muster(_PATIENT_SECONDS):
+            self._penalty -= self._penalty > 0
+            return True
+        self._impatient = self._penalty = 4 * self._penalty + 4
+        return False
+
+    def run(self, job: Job, outputs: list[Tensor], asynchronous: bool) -> Work:
+        """A collective of the engine."""
+        with self._queueing:
+            earlier, self._gloos = [w for w in self._gloos if not w.is_completed()], []
+            in_place = not earlier and self._queue_is_empty() and self._turn.acquire(False)
+            if not in_place:
+                work = self._enqueue(lambda: ([each.wait() for each in earlier], job()), outputs)
+            elif asynchronous and not self._turn_up_or_release():
+                in_place, work = False, self._enqueue(job, outputs)
+        if not in_place:
+            if not asynchronous:
+                work.wait()
+            return work
+        work = Work(outputs)
+        try:
+            job()
+        except GradwireError as error:
+            if not asynchronous:
+                raise
+            work.error = error
+        finally:
+            self._turn.release()
+        return work
+
+    def _turn_up_or_release(self) -> bool:
+        keep = False
+        try:
+            keep = self._all_turn_up()
+        except GradwireError:
+            keep = True  # the job meets the same error, and reports it properly
+        finally:
+            if not keep:
+                self._turn.release()
+        return keep
+
+    def take_turn(self) -> bool:
+        """The short way for a blocking call. If true, the caller runs it and calls `end_turn`."""
+        return self._last is None and not self._gloos and self._turn.acquire(False)
+
+    def end_turn(self) -> None:
+        self._turn.release()
+
+    def run_on_gloo(self, start: Callable[[], Any], on_cpu: bool) -> Any:
+        """A collective of Gloo's, which `start` begins once the engine's earlier ones are over."""
+        with self._queueing:
+            if not on_cpu and self._last:  # it must start from the caller's own stream
+                self._last.wait()
+            if self._queue_is_empty():
+                self._gloos = [*(w for w in self._gloos if not w.is_completed()), start()]
+                return self._gloos[-1]
+            outputs: list[Tensor] = []
+
+            def job() -> None:
+                (work := start()).wait()
+                outputs.extend(work.result())
+
+            return self._enqueue(job, outputs)
+
+    def _enqueue(self, job: Job, outputs: list[Tensor]) -> Work:
+        if self._closed:
+            raise UsageError("the group is closed")
+        if self._background is None:
+            self._background = _Background(self._comm, self._turn)
+            self._at_exit = weakref.finalize(self, self._background.stop, _EXIT_SECONDS)
+        self._last = Work(outputs, pending=True)
+        self._background.jobs.put((job, self._last))
+        return self._last
+
+    def close(self, patience: float) -> None:
+        """Gives what is queued `patience` seconds to finish."""
+        self._closed = True
+        if self._background and self._at_exit.detach():
+            self._background.stop(patience)
+        self._comm.close()

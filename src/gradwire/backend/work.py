@@ -1,0 +1,72 @@
+"""What a collective returns."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from gradwire.errors import WaitTimeoutError
+
+
+class Work(dist.Work):
+    def __init__(self, outputs: list[Tensor], pending: bool = False) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.error: Exception | None = None
+        self._done = threading.Event() if pending else None
+        self._lock = threading.Lock()
+        self._source: Future[Any] | None = None
+        self._future: Future[Any] | None = None
+
+    def finish(self, elsewhere: Callable[[Callable[[], None]], object]) -> None:
+        """A future's callbacks may wait for later collectives, so they run `elsewhere`."""
+        with self._lock:
+            if self._done:
+                self._done.set()
+            if self._source is not None:
+                elsewhere(self._settle)
+
+    def _settle(self) -> None:
+        assert self._source is not None
+        if self.error:
+            self._source.set_exception(self.error)
+        else:
+            self._source.set_result(self.outputs)
+
+    def get_future(self) -> Future[Any]:
+        with self._lock:
+            if self._future is None:
+                self._source = self._future = Future()
+                done = self.is_completed()
+                if self.error or not done:
+                    # To C++, set_exception is just a value. One raised in a callback is an error.
+                    self._future = self._source.then(lambda source: source.value())
+                if done:
+                    self._settle()
+            return self._future
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # With no timeout, the collective's own deadline ends the wait.
+        seconds = timeout.total_seconds() if timeout else None
+        if self._done and not self._done.wait(seconds):
+            raise WaitTimeoutError(f"the collective did not finish in {seconds:g} s; wait longer")
+        if self.error:
+            raise self.error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done is None or self._done.is_set()
+
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def exception(self) -> BaseException | None:
+        return self.error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.outputs

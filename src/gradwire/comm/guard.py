@@ -1,0 +1,64 @@
+"""Across hosts, the checks that the core makes by itself inside one."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import torch
+from torch.distributed import DistError
+
+from gradwire.comm.base import Group
+from gradwire.comm.spanning import Spanning
+from gradwire.errors import MismatchError, RankError, WaitTimeoutError
+
+_CALL_BYTES = 128
+_BENEFIT_OF_DOUBT_SECONDS = 0.2
+
+
+class Guard:
+    def __init__(self, group: Group, comm: Spanning) -> None:
+        self._group, self._comm = group, comm
+        self._failure: RankError | None = None
+
+    @contextlib.contextmanager
+    def around(self, call: str) -> Iterator[None]:
+        """The body runs only if all ranks make this `call`. A failure reaches all of them."""
+        if self._failure:
+            raise type(self._failure)(f"the group failed earlier ({self._failure}); make a new one")
+        try:
+            self._agree(call)
+            yield
+        except MismatchError:
+            raise
+        except BaseException as error:
+            self._failure = self._first(call.partition("(")[0], error)
+            self._comm.give_up(self._failure)
+            if not isinstance(error, RankError):
+                raise
+            raise self._failure from None
+
+    def _agree(self, call: str) -> None:
+        """Gloo would end the process over a message that is too long, and accept a short one."""
+        group = self._group
+        own = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.uint8)
+        calls = torch.empty(group.size, _CALL_BYTES, dtype=torch.uint8)
+        self._comm.all_gather(calls, own)
+        for rank, row in enumerate(calls.numpy()):
+            if (theirs := row.tobytes().decode().rstrip()) != call:
+                raise MismatchError(
+                    f"the ranks disagree: rank {group.name_of(group.rank)} called {call} but rank "
+                    f"{group.name_of(rank)} called {theirs}; every rank must make the same calls "
+                    "in the same order"
+                )
+
+    def _first(self, operation: str, error: BaseException) -> RankError:
+        """A rank that gives up looks dead to other hosts, so the first cause is left for them."""
+        own = f"rank {self._group.name_of(self._group.rank)}"
+        text = str(error) if isinstance(error, RankError) else f"{own} gave up ({error!r})"
+        text = text if text.startswith(operation) else f"{operation}: {text}"
+        note = f"{isinstance(error, WaitTimeoutError):d}{text}"
+        if note[0] == "0":  # a rank that times out loses its sockets before it can say why
+            time.sleep(_BENEFIT_OF_DOUBT_SECONDS)
+        with contextlib.suppress(DistError):  # the store may have died with its rank
+            note = self._group.store.compare_set("first failure", "", note).decode()
+        return (WaitTimeoutError if note[0] == "1" else RankError)(note[1:])

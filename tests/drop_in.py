@@ -1,0 +1,302 @@
+"""Programs for torch.distributed. Each runs on every rank of a world that is already made."""
+
+import itertools
+import random
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same, random_tensor, reference
+from torch.distributed import ReduceOp
+
+PROGRAMS = {}
+OPS = {"sum": ReduceOp.SUM, "min": ReduceOp.MIN, "max": ReduceOp.MAX, "product": ReduceOp.PRODUCT}
+NUMBERS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+NUMBERS += [torch.int8, torch.uint8, torch.int32, torch.int64]
+# Newer names, where this torch has them.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+def _inputs(size, count, dtype=torch.float32):
+    return [random_tensor(count + r, count, dtype) for r in range(size)]
+
+
+def _every_collective(group, rank, size, dtype, asynchronous):
+    """What each leaves on this rank, by name."""
+    first, last = dist.get_global_rank(group, 0), dist.get_global_rank(group, size - 1)
+    out = {}
+
+    def fresh(count=6):
+        values = random_tensor(rank + count, 2 * count, torch.float32)
+        return (
+            torch.view_as_complex(values.view(-1, 2))
+            if dtype.is_complex
+            else values[:count].to(dtype)
+        )
+
+    def blanks(count=6):
+        return [torch.zeros(count, dtype=dtype) for _ in range(size)]
+
+    def run(name, result, function, *args, **options):
+        work = function(*args, group=group, async_op=asynchronous, **options)
+        if asynchronous:
+            work.wait()
+        out[name] = result
+
+    ops = {"sum": ReduceOp.SUM} if dtype.is_complex else dict(OPS)
+    if dtype in (torch.int32, torch.int64, torch.uint8):
+        ops |= {"and": ReduceOp.BAND, "or": ReduceOp.BOR, "xor": ReduceOp.BXOR}
+    for name, op in ops.items():
+        run(f"all_reduce {name}", t := fresh(), dist.all_reduce, t, op)
+        run(f"coalesced {name}", ts := [fresh(), fresh(3)], dist.all_reduce_coalesced, ts, op)
+        t = fresh()
+        run(f"reduce {name}", t if rank == 0 else None, dist.reduce, t, first, op)
+        if not dtype.is_complex:
+            parts = [*fresh(6 * size).split(6)]
+            run(f"reduce_scatter {name}", t := fresh(), dist.reduce_scatter, t, parts, op)
+            run(f"flat scatter {name}", t := fresh(), reduce_scatter_single, t, fresh(6 * size), op)
+    run("broadcast", t := fresh(), dist.broadcast, t, last)
+    run("all_gather", ts := blanks(), dist.all_gather, ts, fresh())
+    run("flat gather", t := torch.cat(blanks()), all_gather_single, t, fresh())
+    lists = [[*pair] for pair in zip(blanks(), blanks(3), strict=True)]
+    run("gather coalesced", lists, dist.all_gather_coalesced, lists, [fresh(), fresh(3)])
+    run(
+        "scatter",
+        t := fresh(),
+        dist.scatter,
+        t,
+        [*fresh(6 * size).split(6)] * (rank == 0) or None,
+        first,
+    )
+    run("all_to_all", t := torch.cat(blanks()), dist.all_to_all_single, t, fresh(6 * size))
+    if not dtype.is_complex:
+        run("gather", ts := blanks() if rank == 0 else None, dist.gather, fresh(), ts, first)
+    run("barrier", None, dist.barrier)
+    return out
+
+
+@program
+def the_same_answers_as_gloo(rank, size):
+    gloo = dist.new_group(backend="gloo")
+    for index, dtype in enumerate([*NUMBERS, torch.bool, torch.complex64]):
+        theirs = _every_collective(gloo, rank, size, dtype, False)
+        ours = _every_collective(dist.group.WORLD, rank, size, dtype, index % 2 == 0)
+        assert_same(ours, theirs, dtype)
+    dist.destroy_process_group(gloo)
+
+
+@program
+def layouts_and_odd_types(rank, size):
+    views = [lambda t: t[:, ::2], lambda t: t.t(), lambda t: t[5:6, 7], lambda t: t[3, 4]]
+    for view, asynchronous in itertools.product(views, (False, True)):
+        inputs = [tensor.view(100, 101) for tensor in _inputs(size, 10100)]
+        mine, expected = inputs[rank].clone(), inputs[rank].clone()
+        view(expected).copy_(reference([view(tensor) for tensor in inputs], "avg"))
+        work = dist.all_reduce(view(mine), ReduceOp.AVG, async_op=asynchronous)
+        assert work is None or work.wait()
+        assert_same(mine, expected)
+        outputs = [torch.zeros(100, 101) for _ in range(size)]
+        dist.all_gather([*map(view, outputs)], view(inputs[rank]))
+        assert_same([*map(view, outputs)], [*map(view, inputs)])
+    for dtype in (torch.float8_e4m3fn, torch.int16, torch.complex128):
+        mine = torch.full((3,), rank + 1.0).to(dtype)
+        dist.broadcast(mine, size - 1)
+        assert mine.to(torch.complex128).tolist() == [size] * 3
+    sparse = torch.sparse_coo_tensor([[rank]], [1.0], (size + 1,), check_invariants=True)
+    dist.all_reduce(sparse)
+    assert sparse.to_dense().tolist() == [1] * size + [0]
+    weight = torch.nn.Parameter(torch.ones(4, 4))
+    dist.all_reduce(weight)
+    with torch.inference_mode():
+        dist.all_reduce(made_there := torch.ones(300, 2).t(), async_op=True).wait()
+    dist.all_reduce(afterwards := torch.ones(600))
+    assert {*weight.flatten().tolist(), *made_there.flatten().tolist(), *afterwards.tolist()} == {
+        size
+    }
+    halves = torch.tensor([65504, 2**-24, float("inf") if rank == 0 else 1], dtype=torch.float16)
+    dist.all_reduce(halves, ReduceOp.AVG)
+    assert halves.tolist() == [65504, 2**-24, float("inf")]
+
+
+@program
+def objects(rank, size):
+    everyone = [None] * size
+    dist.all_gather_object(everyone, {"rank": rank, "text": "x" * rank})
+    assert everyone == [{"rank": r, "text": "x" * r} for r in range(size)]
+    dist.broadcast_object_list(box := [rank, "a" * (rank + 1)], size - 1)
+    assert box == [size - 1, "a" * size]
+    dist.gather_object(rank, everyone if rank == 0 else None)
+    assert rank or everyone == [*range(size)]
+    dist.scatter_object_list(box := [None], [-r for r in range(size)])
+    assert box == [-rank]
+    if size > 1 and rank == 0:
+        dist.send_object_list(["hello"], 1)
+    elif rank == 1:
+        dist.recv_object_list(box, 0)
+        assert box == ["hello"]
+
+
+@program
+def messages(rank, size):
+    if size == 1:
+        return
+    after, before = (rank + 1) % size, (rank - 1) % size
+    sends = [dist.isend(torch.full((3,), 10.0 * rank + tag), after, tag=tag) for tag in (1, 2**20)]
+    for tag in (2**20, 1):
+        assert dist.recv(got := torch.zeros(3), before if tag == 1 else None, tag=tag) == before
+        assert got[0] == 10 * before + tag
+    both = [dist.P2POp(dist.isend, torch.tensor([rank]), after)]
+    both.append(dist.P2POp(dist.irecv, got := torch.tensor([-1]), before))
+    for work in sends + dist.batch_isend_irecv(both):
+        work.wait()
+    assert got == before
+
+
+@program
+def works_and_futures(rank, size):
+    work = dist.all_reduce(tensor := torch.ones(5), async_op=True)
+    doubled = work.get_future().then(lambda done: done.value()[0] * 2)
+    assert doubled.wait().tolist() == [2 * size] * 5
+    assert (work.wait(), work.is_completed(), work.result()[0] is tensor) == (True, True, True)
+    with dist._coalescing_manager(async_ops=True) as manager:
+        for each in (tensors := [torch.ones(2), torch.ones(70_000)]):
+            dist.all_reduce(each)
+    manager.wait()
+    assert torch.cat(tensors).unique().tolist() == [size]
+    world = dist.group.WORLD
+    for form in ([[tensor]], [tensor], [[tensor], ReduceOp.MAX], [tensor, ReduceOp.MAX]):
+        tensor.fill_(1)
+        world.allreduce(*form).wait()
+        assert tensor[0] == (size if len(form) == 1 else 1)
+    world.broadcast(tensor.fill_(rank), size - 1).wait()
+    world.allgather(rows := [torch.zeros(5) for _ in range(size)], tensor).wait()
+    world.reduce_scatter(tensor, rows).wait()
+    world.barrier().wait()
+    assert tensor[0] == size * (size - 1)
+    assert (dist.get_backend(), world.name(), world.rank()) == ("gradwire", "gradwire", rank)
+    dist.monitored_barrier(timeout=timedelta(seconds=30))
+
+
+@program
+def an_asynchronous_call_does_not_wait_for_a_peer_that_waits_for_us(rank, size):
+    other = dist.new_group()
+    for _ in range(3 * (size > 1)):
+        first, second = torch.ones(50_000), torch.ones(7)
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        calls = [(first, None), (second, other)][:: -1 if rank % 2 else 1]
+        works = [dist.all_reduce(t, group=group, async_op=True) for t, group in calls]
+        if rank == 0:
+            assert not works[0].is_completed()
+            with pytest.raises(TimeoutError):
+                works[0].wait(timedelta(milliseconds=5))
+            dist.send(torch.zeros(1), 1)
+        assert all(work.wait() for work in works)
+        assert (first[-1], second[0]) == (size, size)
+    dist.destroy_process_group(other)
+
+
+@program
+def a_callback_may_wait_for_a_later_collective(rank, size):
+    def again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    time.sleep(0.4 * (rank == 1))
+    chained = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
+    assert chained.wait().tolist() == [size**2] * 3
+
+
+@program
+def calls_keep_their_order_across_the_engine_and_gloo(rank, size):
+    for late in range(min(size, 2)):
+        time.sleep(0.3 * (rank == late))
+        tensor = torch.full((100_000,), 1 << rank)
+        dist.all_reduce(tensor, ReduceOp.BOR, async_op=True)
+        dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(tensor, ReduceOp.BAND, async_op=True)
+        dist.all_reduce(tensor, async_op=True)
+        dist.barrier()
+        assert tensor.unique().tolist() == [(2**size - 1) * size**2]
+
+
+@program
+def a_random_mix_on_three_groups(rank, size, rounds=500):
+    """Every rank draws the same calls from the seed, and its own delays."""
+    draw, delays = random.Random(size), random.Random(rank)
+    members = [[*range(size)], [*range(0, size, 2)], [*range(size // 2, size)]]
+    groups = [dist.new_group(each) for each in members]
+    pending = []
+    for _ in range(rounds):
+        index, dtype, op = draw.randrange(3), draw.choice(NUMBERS), draw.choice([*OPS])
+        count = draw.choice([0, 1, size - 1, 1021, 32769, draw.randrange(200_000)])
+        kind, root, settle = draw.randrange(6), draw.choice(members[index]), draw.random() < 0.1
+        if rank in (ranks := members[index]):
+            time.sleep(delays.choice([0] * 20 + [0.001, 0.01]))
+            call = {"group": groups[index], "async_op": delays.random() < 0.6}
+            pending.append(_random_call(kind, ranks, rank, count, dtype, op, root, call))
+        if settle:
+            _settle(pending)
+    _settle(pending)
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+def _random_call(kind, ranks, rank, count, dtype, op, root, call):
+    size, place = len(ranks), ranks.index(rank)
+    inputs = _inputs(size, count * (size if kind == 3 else 1), dtype)
+    mine = inputs[place].clone()
+    if kind == 0:
+        return dist.all_reduce(mine, OPS[op], **call), mine, reference(inputs, op)
+    if kind == 1:
+        return dist.broadcast(mine, root, **call), mine, inputs[ranks.index(root)]
+    if kind == 2:
+        whole = torch.empty(size * count, dtype=dtype)
+        return all_gather_single(whole, mine, **call), whole, torch.cat(inputs)
+    if kind == 3:
+        share, right = torch.empty(count, dtype=dtype), reference(inputs, op)
+        return (
+            reduce_scatter_single(share, mine, OPS[op], **call),
+            share,
+            right.view(size, count)[place],
+        )
+    if kind == 4:
+        work = dist.reduce(mine, root, OPS[op], **call)
+        return (work, mine, reference(inputs, op)) if rank == root else (work, None, None)
+    return dist.barrier(**call), None, None
+
+
+def _settle(pending):
+    while pending:
+        work, actual, expected = pending.pop()
+        assert work is None or work.wait()
+        assert_same(actual, expected)
+
+
+@program
+def disagreement_shows_both_sides_and_the_group_goes_on(rank, size):
+    odd = rank == size - 1
+    cases = [
+        (lambda: dist.all_reduce(torch.ones(900_000 if odd else 5)), "900000 x float32", "5 x"),
+        (lambda: dist.all_reduce(torch.ones(5).to(int if odd else float)), "int64", "float64"),
+        (lambda: dist.all_reduce(torch.ones(5), OPS["max" if odd else "sum"]), "max", "sum"),
+        (lambda: dist.barrier() if odd else dist.broadcast(torch.ones(1), 0), "barrier", "broadc"),
+    ]
+    for call, *words in cases * (size > 1):
+        with pytest.raises(RuntimeError, match="the ranks disagree") as raised:
+            call()
+        assert all(word in str(raised.value) for word in (*words, f"rank {size - 1}"))
+    if size > 1:
+        failed = dist.all_reduce(torch.ones(2 + odd), async_op=True)
+        for wait in (failed.wait, failed.get_future().wait):
+            with pytest.raises(RuntimeError, match="the ranks disagree"):
+                wait()
+    dist.all_reduce(tensor := torch.ones(3))
+    assert tensor[0] == size

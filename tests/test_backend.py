@@ -1,0 +1,96 @@
+"""The backend "gradwire", through torch.distributed alone."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from drop_in import PROGRAMS
+from on_top import TRAINERS
+
+import gradwire.backend  # noqa: F401
+
+LAYOUTS = [(1, ()), (2, ()), (3, ()), (5, (2, 1, 2))]
+
+
+def _join(rank):
+    group = rank.group
+    if not dist.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        where = {"store": group.within("torch").store, "rank": group.rank, "world_size": group.size}
+        dist.init_process_group("gradwire", timeout=timedelta(seconds=40), **where)
+    assert type(dist.group.WORLD).__name__ == "GradwireGroup"
+    return group.rank, group.size
+
+
+def run_program(rank, name):
+    PROGRAMS[name](*_join(rank))
+    return rank.group.rank
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(("ranks", "hosts"), LAYOUTS)
+def test_programs(pools, ranks, hosts, name):
+    assert pools(ranks, emulated=hosts).call(run_program, name) == list(range(ranks))
+
+
+def train_on_both(rank, name):
+    _join(rank)
+    gloo = rank.keep("gloo", lambda: dist.new_group(backend="gloo"))
+    ours, theirs = TRAINERS[name](dist.group.WORLD), TRAINERS[name](gloo)
+    # Three ranks may add in another order than Gloo's, and 16 bits round once and not twice.
+    rounding = 0 if rank.group.size == 2 else 1e-3 if "16" in name else 1e-5
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=rounding)
+    return len(ours)
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.parametrize(("ranks", "hosts"), [(2, ()), (3, (2, 1))])
+def test_training_matches_gloo(pools, ranks, hosts, name):
+    assert min(pools(ranks, emulated=hosts).call(train_on_both, name)) >= 4
+
+
+def who_carries(rank):
+    """The collectives that reached the inner Gloo."""
+    from torch.profiler import profile
+
+    _, size = _join(rank)
+    one, whole = torch.ones(4), torch.ones(4 * size)
+    with profile() as trace:
+        dist.all_reduce(one)
+        dist.broadcast(one, 0)
+        dist.all_gather([*whole.split(4)], one)
+        dist.reduce_scatter(one, [*whole.split(4)])
+        dist.barrier()
+        dist.all_to_all_single(whole, whole.clone())
+    return sorted({event.name for event in trace.events() if event.name.startswith("c10d::")})
+
+
+@pytest.mark.parametrize(("ranks", "hosts"), [(2, ()), (3, (2, 1))])
+def test_the_five_collectives_go_through_the_engine(pools, ranks, hosts):
+    assert pools(ranks, emulated=hosts).call(who_carries) == [["c10d::alltoall_base_"]] * ranks
+
+
+def bytes_on_links(rank):
+    from gradwire.system.network import bytes_sent
+
+    _, size = _join(rank)
+    one, whole = torch.ones(250_000), torch.ones(250_000 * size)
+    sent = []
+    for call in (
+        lambda: dist.broadcast(one, 1),
+        lambda: dist.all_gather([*whole.chunk(size)], one),
+        lambda: dist.reduce_scatter(one, [*whole.chunk(size)]),
+    ):
+        before = bytes_sent("eth0")
+        dist.barrier()
+        call()
+        dist.barrier()
+        sent.append(round((bytes_sent("eth0") - before) / one.nbytes))
+    return sent
+
+
+def test_a_byte_crosses_to_each_host_once(pools):
+    sent = pools(5, emulated=(2, 1, 2)).call(bytes_on_links)
+    assert [sent[0], sent[2], sent[3]] == [[2, 4, 3], [0, 2, 4], [0, 4, 3]]

@@ -29,9 +29,13 @@ inline void store(char* p, V v, size_t bytes = sizeof(V)) {
 template <Op op, class V>
 inline V apply(V a, V b) {
   // `a != a` keeps a NaN in `a`; one in `b` fails the comparison and is chosen.
+  using Words [[maybe_unused]] = Vector<uint64_t, sizeof(V) / 8>;
   if constexpr (op == Op::min) return ((a < b) | (a != a)) ? a : b;
   else if constexpr (op == Op::max) return ((a > b) | (a != a)) ? a : b;
   else if constexpr (op == Op::product) return a * b;
+  // The sum on the way to an integer average wraps too, where a signed one would be undefined.
+  else if constexpr (std::is_same_v<V, Vector<int64_t, sizeof(V) / 8>>)
+    return bits<V>(bits<Words>(a) + bits<Words>(b));
   else return a + b;
 }
 

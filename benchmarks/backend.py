@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import gradwire.backend  # noqa: F401
 from gradwire.models.builtin import MODULES
@@ -27,6 +28,8 @@ Case = tuple[Callable[[], object], Callable[[], object], Callable[[], bool]]
 
 INPUTS = {"mlp": (64, 784), "mlp-small": (64, 784), "transformer": (1, 128, 512)}
 IMAGE = (1, 3, 224, 224)
+# DDP that sends nothing, which no backend can beat.
+FLOOR = "no exchange"
 
 
 class Nothing(dist.ProcessGroup):
@@ -50,12 +53,13 @@ def race(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: 
                 assert right(), f"{name} gave a wrong result in {title}"
                 times[name] += [seconds.item() / calls] * (number >= 0)
     medians = {name: statistics.median(each) for name, each in times.items()}
-    ours = medians.pop("gradwire")
+    ours, floor = medians.pop("gradwire"), medians.pop(FLOOR, None)
     rival = min(medians, key=medians.__getitem__)
     if dist.get_rank() == 0:
         print(
             f"{title:24} gradwire {1e3 * ours:9.4f} ms   {rival:12} {1e3 * medians[rival]:9.4f} ms"
             f"   {medians[rival] / ours:5.2f}x",
+            f"  ({FLOOR} {1e3 * floor:.2f} ms, {medians[rival] / floor:.2f}x)" if floor else "",
             flush=True,
         )
 
@@ -88,9 +92,11 @@ def others(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
     yield "broadcast", (prepare, partial(dist.broadcast, whole, 0, group), lambda: not whole.any())
 
 
-def training(group: Any, name: str) -> Case:
+def training(group: Any, name: str, exchanges: bool = True) -> Case:
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(MODULES[name](), process_group=group)
+    if not exchanges:
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     torch.manual_seed(dist.get_rank())
     inputs = torch.empty(INPUTS.get(name, IMAGE))
@@ -104,7 +110,7 @@ def training(group: Any, name: str) -> Case:
     def agree() -> bool:
         first = next(model.parameters()).detach()
         dist.broadcast(theirs := first.clone(), 0)
-        return torch.equal(first, theirs)
+        return torch.equal(first, theirs) == exchanges or not dist.get_rank()
 
     return inputs.normal_, step, agree
 
@@ -142,6 +148,7 @@ def main(chosen: list[str]) -> None:
     for name in chosen:
         if name in MODULES:
             cases = {backend: training(group, name) for backend, group in groups.items()}
+            cases[FLOOR] = training(dist.group.WORLD, name, exchanges=False)
             race(f"DDP {name}", cases, 20 if "mlp" in name else 8, 10 if "small" in name else 1)
         else:
             calls(groups) if name == "calls" else wait()

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
-from gradwire.backend.operands import OPS, alike, moving, reducing
+from gradwire.backend.operands import alike, moving, reducing
 from gradwire.backend.ordering import Ordering
 from gradwire.backend.work import Work
 from gradwire.comm.base import Group
-from gradwire.comm.engine import TYPES, Engine
+from gradwire.comm.engine import Engine
 from gradwire.comm.guard import Guard
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import UsageError
@@ -23,6 +23,9 @@ from gradwire.errors import UsageError
 Tensors = list[Tensor]
 # A collective of the engine: its name, its function, and its arguments.
 Step = tuple[str, Callable[..., None], tuple[Any, ...]]
+
+_AllreduceOptions = dist.AllreduceOptions
+_SUM: Any = dist.ReduceOp.SUM
 
 
 def _hold(group: dist.ProcessGroup, gloo: Any) -> None:
@@ -64,6 +67,7 @@ class GradwireGroup(dist.ProcessGroup):
         _hold(self._rest, gloo)
         self._comm, self._ordering = comm, Ordering(comm)
         self._guard = Guard(group, comm) if isinstance(comm, Spanning) else None
+        self._sum_at_once = self._ordering.sum_at_once
         self._finished = Work([])
 
     def getBackendName(self) -> str:
@@ -101,23 +105,16 @@ class GradwireGroup(dist.ProcessGroup):
         """Such as `allreduce(tensor)`. The base class fills in the rest, and calls us again."""
         return getattr(dist.ProcessGroup, name)(self, *args, **kwargs)
 
-    def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        if type(opts) is not dist.AllreduceOptions:
-            if type(tensors) is list and opts is None and not named:
-                return self.allreduce(tensors, dist.AllreduceOptions())
-            given = [each for each in (tensors, opts) if each is not None]
-            return self._short_form("allreduce", *given, *more, **named)
-        op = OPS.get(opts.reduceOp.op)  # type: ignore[attr-defined]
-        if len(tensors) != 1 or op is None:
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
+        if type(opts) is not _AllreduceOptions:
+            options: Any = _AllreduceOptions()
+            options.reduceOp = next(each for each in (opts, op, _SUM) if each is not None)
+            options.timeout = timeout or options.timeout
+            return self.allreduce([tensors] if isinstance(tensors, Tensor) else [*tensors], options)
+        if len(tensors) != 1:
             return self._on_gloo("allreduce", tensors, opts)
-        # The commonest call of all, whose time on a short tensor is mostly Python's.
-        tensor, ordering = tensors[0], self._ordering
-        usual = type(tensor) is Tensor and tensor.dtype in TYPES and tensor.is_cpu
-        if usual and not (opts.asyncOp or self._guard or tensor.is_sparse) and ordering.take_turn():
-            try:
-                self._comm.all_reduce(tensor, op)
-            finally:
-                ordering.end_turn()
+        # A blocking sum is the commonest call, and on a short tensor its time is all Python's.
+        if not opts.asyncOp and opts.reduceOp == _SUM and self._sum_at_once(tensors[0]):
             return self._finished
         return self._all_reduce_each("allreduce", tensors, opts)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradwire.comm.base import Op
 from gradwire.comm.engine import TYPES
 
-OPS: dict[Any, Op] = {
+_OPS: dict[Any, Op] = {
     dist.ReduceOp.SUM: "sum",
     dist.ReduceOp.AVG: "avg",
     dist.ReduceOp.MIN: "min",
@@ -32,7 +32,7 @@ def _plain(tensor: Tensor) -> bool:
 
 
 def _ready(tensors: Sequence[Tensor]) -> bool:
-    return all(_plain(each) and each.dtype == tensors[0].dtype for each in tensors)
+    return all(map(_plain, tensors)) and len({each.dtype for each in tensors}) == 1
 
 
 def alike(tensors: Sequence[Tensor]) -> bool:
@@ -52,7 +52,7 @@ def moving(tensors: Sequence[Tensor]) -> list[Tensor] | None:
 
 
 def reducing(tensors: Sequence[Tensor], opts: Any) -> tuple[list[Tensor], Op] | None:
-    op, views = OPS.get(opts.reduceOp.op), moving(tensors)
+    op, views = _OPS.get(opts.reduceOp.op), moving(tensors)
     if op is None or views is None:
         return None
     dtype = tensors[0].dtype

@@ -71,6 +71,7 @@ class _Background:
 class Ordering:
     def __init__(self, comm: Engine | Spanning) -> None:
         self._comm = comm
+        self._engine = comm if isinstance(comm, Engine) else None
         # Held by whoever is running a collective.
         self._turn = threading.Lock()
         self._queueing = threading.Lock()
@@ -81,6 +82,8 @@ class Ordering:
         # How many more asynchronous calls wait only briefly. It grows if patience does not pay.
         self._impatient = self._penalty = 0
         self._closed = False
+        # True only while nothing is queued or running on Gloo: the turn is then all that it takes.
+        self._idle = True
 
     def _queue_is_empty(self) -> bool:
         if self._last is not None and self._last.is_completed():
@@ -88,12 +91,12 @@ class Ordering:
         return self._last is None
 
     def _all_turn_up(self) -> bool:
-        if not isinstance(self._comm, Engine):
+        if self._engine is None:
             return False  # a wait for the network is worth overlapping
         if self._impatient:
             self._impatient -= 1
-            return self._comm.muster(_BRIEF_SECONDS)
-        if self._comm.muster(_PATIENT_SECONDS):
+            return self._engine.muster(_BRIEF_SECONDS)
+        if self._engine.muster(_PATIENT_SECONDS):
             self._penalty -= self._penalty > 0
             return True
         self._impatient = self._penalty = 4 * self._penalty + 4
@@ -104,6 +107,7 @@ class Ordering:
         with self._queueing:
             earlier, self._gloos = [w for w in self._gloos if not w.is_completed()], []
             in_place = not earlier and self._queue_is_empty() and self._turn.acquire(False)
+            self._idle = in_place
             if not in_place:
                 work = self._enqueue(lambda: ([each.wait() for each in earlier], job()), outputs)
             elif asynchronous and not self._turn_up_or_release():
@@ -134,16 +138,19 @@ class Ordering:
                 self._turn.release()
         return keep
 
-    def take_turn(self) -> bool:
-        """The short way for a blocking call. If true, the caller runs it and calls `end_turn`."""
-        return self._last is None and not self._gloos and self._turn.acquire(False)
-
-    def end_turn(self) -> None:
-        self._turn.release()
+    def sum_at_once(self, tensor: Tensor) -> bool:
+        """A blocking all-reduce by the shortest way, or nothing if that way is not open."""
+        if not (self._idle and self._engine and self._turn.acquire(False)):
+            return False
+        try:
+            return self._engine.sum_if_plain(tensor)
+        finally:
+            self._turn.release()
 
     def run_on_gloo(self, start: Callable[[], Any], on_cpu: bool) -> Any:
         """A collective of Gloo's, which `start` begins once the engine's earlier ones are over."""
         with self._queueing:
+            self._idle = False
             if not on_cpu and self._last:  # it must start from the caller's own stream
                 self._last.wait()
             if self._queue_is_empty():
@@ -163,7 +170,7 @@ class Ordering:
         if self._background is None:
             self._background = _Background(self._comm, self._turn)
             self._at_exit = weakref.finalize(self, self._background.stop, _EXIT_SECONDS)
-        self._last = Work(outputs, pending=True)
+        self._last, self._idle = Work(outputs, pending=True), False
         self._background.jobs.put((job, self._last))
         return self._last
 

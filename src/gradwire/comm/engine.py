@@ -17,6 +17,7 @@ from gradwire.system.cgroup import free_memory
 
 TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
 _OPS = {name: code for code, name in enumerate(_core.OPS)}
+_SUM = _OPS["sum"]
 _MOTIONS = {name: code for code, name in enumerate(_core.MOTIONS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
@@ -92,6 +93,18 @@ class Engine(Comm):
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._open.all_reduce(tensor.data_ptr(), tensor.numel(), _code(tensor), _OPS[op])
+
+    def sum_if_plain(self, tensor: Tensor) -> bool:
+        """All-reduce with the fewest calls, or nothing if the tensor needs more care than that."""
+        code = TYPES.get(tensor.dtype)
+        if (
+            code is None
+            or type(tensor) is not Tensor
+            or not (tensor.is_cpu and tensor.is_contiguous())
+        ):
+            return False
+        self._open.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
+        return True
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._open.broadcast(tensor.data_ptr(), tensor.numel(), _code(tensor), root)

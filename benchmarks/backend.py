@@ -6,6 +6,7 @@ A figure is the median of the slowest rank's times. Inputs are rewritten before 
 results are checked. Gloo gets the faster of one and two connections per pair.
 """
 
+import gc
 import os
 import random
 import statistics
@@ -127,6 +128,14 @@ def calls(groups: dict[str, Any]) -> None:
         race(f"{title} 16 MiB", {name: each[title] for name, each in rest.items()}, 20, 3)
 
 
+def ddp(groups: dict[str, Any], name: str) -> None:
+    gc.collect()  # VGG-16 takes 3 GB per rank and backend
+    cases = {backend: training(group, name) for backend, group in groups.items()}
+    if "mlp" in name:
+        cases[FLOOR] = training(dist.group.WORLD, name, exchanges=False)
+    race(f"DDP {name}", cases, 30 if "mlp" in name else 8, 10 if "small" in name else 1)
+
+
 def wait() -> None:
     for asynchronous in (False, True):
         dist.barrier()
@@ -147,9 +156,7 @@ def main(chosen: list[str]) -> None:
     groups["gloo, twice"] = dist.new_group(backend="gloo")
     for name in chosen:
         if name in MODULES:
-            cases = {backend: training(group, name) for backend, group in groups.items()}
-            cases[FLOOR] = training(dist.group.WORLD, name, exchanges=False)
-            race(f"DDP {name}", cases, 20 if "mlp" in name else 8, 10 if "small" in name else 1)
+            ddp(groups, name)
         else:
             calls(groups) if name == "calls" else wait()
     dist.destroy_process_group()

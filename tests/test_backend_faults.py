@@ -239,7 +239,9 @@ def test_the_example_learns_the_same_with_either_name_while_both_run_at_once(tmp
 
 
 LARGE = """
-import torch, torch.distributed as dist, gradwire.backend
+import torch, torch.distributed as dist
+if torch.__version__ < "2.14":
+    import gradwire.backend
 dist.init_process_group("gradwire")
 dist.all_reduce(tensor := torch.ones(125_000_000))
 assert type(dist.group.WORLD).__name__ == "GradwireGroup" and tensor.min() == tensor.max() == 2

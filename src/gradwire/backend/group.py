@@ -239,6 +239,7 @@ class GradwireGroup(dist.ProcessGroup):
     reduce_scatter_single = _reduce_scatter_base
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
+    gather_single = _gloos("gather_single")
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.set_timeout(timeout.total_seconds())

@@ -57,7 +57,7 @@ def _create(options: Any, _: object) -> Any:
 
 
 def _allow_monitored_barrier() -> None:
-    """torch refuses it for any backend that is not called "gloo", though ours holds one."""
+    """Before 2.14, torch refuses it for any backend that is not called "gloo", though ours has one."""
     stock = distributed_c10d.monitored_barrier
 
     @functools.wraps(stock)
@@ -82,4 +82,5 @@ def register() -> None:
     # Parts of torch put tensors on the first accelerator that a backend lists.
     devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
-    _allow_monitored_barrier()
+    if torch.__version__ < "2.14":
+        _allow_monitored_barrier()

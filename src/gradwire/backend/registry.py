@@ -57,7 +57,7 @@ def _create(options: Any, _: object) -> Any:
 
 
 def _allow_monitored_barrier() -> None:
-    """Before 2.14, torch refuses it for any backend that is not called "gloo", though ours has one."""
+    """Before 2.14, torch refuses it unless the backend is called "gloo"."""
     stock = distributed_c10d.monitored_barrier
 
     @functools.wraps(stock)

@@ -228,6 +228,59 @@ def calls_keep_their_order_across_the_engine_and_gloo(rank, size):
 
 
 @program
+def an_input_may_overlap_the_output_anywhere(rank, size):
+    count = 100_000
+    for start, as_list in itertools.product((0, 1000), (False, True)):
+        inputs = _inputs(size, count * size + 1000)
+        mine = inputs[rank].clone()
+        whole, share = mine[: count * size], mine[start:][:count]
+        dist.reduce_scatter(share, [*whole.chunk(size)]) if as_list else reduce_scatter_single(
+            share, whole
+        )
+        assert_same(share, reference(inputs, "sum")[rank * count :][:count])
+        mine.copy_(inputs[rank])
+        dist.all_gather([*whole.chunk(size)], share) if as_list else all_gather_single(whole, share)
+        assert_same(whole, torch.cat([each[start:][:count] for each in inputs]))
+    dist.all_gather([last := torch.zeros(3)] * size, torch.full((3,), float(rank)))
+    assert last.tolist() == [size - 1] * 3
+
+
+@program
+def gloos_calls_are_safe_among_the_engines(rank, size):
+    reduce_scatter_single(
+        share := torch.zeros(2, dtype=int), torch.ones(2 * size, dtype=int), ReduceOp.BOR
+    )
+    share *= 100
+    dist.barrier()
+    assert share.tolist() == [100] * 2
+
+    time.sleep(0.4 * (rank == 1))  # so that the next calls are queued on some ranks only
+    dist.all_reduce(torch.ones(3), async_op=True)
+    passed = [torch.zeros(1) for _ in range(size)]
+    reused = [*passed]
+    works = [dist.gather(torch.ones(1), reused if rank == 0 else None, 0, async_op=True)]
+    reused[:] = [torch.zeros(1) for _ in range(size)]
+    ones = torch.ones(2 * size, dtype=int)
+    works.append(reduce_scatter_single(share, ones, ReduceOp.BOR, async_op=True))
+    dist.monitored_barrier(timeout=timedelta(seconds=30))
+    assert all(work.wait() for work in works)
+    assert (share.tolist(), torch.cat(passed).tolist()) == ([1, 1], [rank == 0] * size)
+
+
+@program
+def what_one_ranks_tensor_is_does_not_change_the_call(rank, size):
+    from torch.distributed import _functional_collectives as functional
+
+    summed = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD)
+    dist.broadcast(mine := summed if rank == 0 else torch.zeros(3), 0)
+    assert mine.tolist() == [size] * 3
+    strided = torch.ones(4, 5).t()
+    dist.broadcast(strided, 0)
+    dist.all_reduce(strided, ReduceOp.AVG)
+    assert strided._version == 0
+
+
+@program
 def a_random_mix_on_three_groups(rank, size, rounds=500):
     """Every rank draws the same calls from the seed, and its own delays."""
     draw, delays = random.Random(size), random.Random(rank)

@@ -4,8 +4,8 @@ import os
 import pytest
 
 import gradwire
-from gradwire.results.files import check_writable, save_json
 from gradwire.results.schema import Interval, Measurement, Result
+from gradwire.system.files import check_writable, save_json
 
 # Only the fields that every writer must give.
 SMALLEST = {

@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Everything else is internal.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import (
@@ -15,23 +16,37 @@ from gradwire.errors import (
 )
 
 if TYPE_CHECKING:
-    from gradwire.results.files import load_result
+    from gradwire.plan.plan import Plan
+    from gradwire.results.loading import load_result
+    from gradwire.sgd import DistributedSGD
+    from gradwire.sync.optimizer import DistributedOptimizer
+    from gradwire.sync.replica import Replica
 
 __all__ = [
+    "DistributedOptimizer",
+    "DistributedSGD",
     "GradwireError",
     "MismatchError",
+    "Plan",
     "RankError",
+    "Replica",
     "UnavailableError",
     "UsageError",
     "WaitTimeoutError",
     "load_result",
 ]
 
+# Loaded on first use, so that `gradwire --help` starts at once.
+_HOMES = {
+    "DistributedOptimizer": "sync.optimizer",
+    "DistributedSGD": "sgd",
+    "Plan": "plan.plan",
+    "Replica": "sync.replica",
+    "load_result": "results.loading",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `gradwire --help` starts at once.
-    if name == "load_result":
-        from gradwire.results.files import load_result
-
-        return load_result
+    if name in _HOMES:
+        return getattr(import_module(f"gradwire.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

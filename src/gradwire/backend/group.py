@@ -45,10 +45,15 @@ def _describe(name: str, arguments: tuple[Any, ...]) -> str:
     return f"{name}({', '.join([contents, *words])})"
 
 
-def _on_cpu(value: object) -> bool:
+def _tensors_in(value: object) -> Tensors:
     if isinstance(value, list | tuple):
-        return all(map(_on_cpu, value))
-    return not isinstance(value, Tensor) or value.is_cpu
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _copied(value: object) -> object:
+    """The caller may reuse its lists while a call waits its turn."""
+    return [*map(_copied, value)] if isinstance(value, list) else value
 
 
 def _gloos(name: str) -> Callable[..., Any]:
@@ -77,8 +82,9 @@ class GradwireGroup(dist.ProcessGroup):
         return self._rest.get_group_store()
 
     def _on_gloo(self, name: str, *args: object, **kwargs: object) -> Any:
-        start = partial(getattr(self._rest, name), *args, **kwargs)
-        return self._ordering.run_on_gloo(start, _on_cpu(args))
+        start = partial(getattr(self._rest, name), *map(_copied, args), **kwargs)
+        on_cpu = all(tensor.is_cpu for tensor in _tensors_in(args))
+        return self._ordering.run_on_gloo(start, _tensors_in(args[:1]), on_cpu)
 
     def _on_engine(self, steps: Sequence[Step], outputs: Tensors, opts: Any) -> Work:
         timeout = opts.timeout.total_seconds()  # negative unless the caller set one
@@ -99,7 +105,7 @@ class GradwireGroup(dist.ProcessGroup):
                     with contextlib.suppress(UsageError):
                         self._comm.set_timeout(usual)
 
-        return self._ordering.run(job, outputs, getattr(opts, "asyncOp", True))
+        return self._ordering.run(job, [*outputs], getattr(opts, "asyncOp", True))
 
     def _short_form(self, name: str, *args: object, **kwargs: object) -> Any:
         """Such as `allreduce(tensor)`. The base class fills in the rest, and calls us again."""
@@ -240,6 +246,11 @@ class GradwireGroup(dist.ProcessGroup):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
     gather_single = _gloos("gather_single")
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        timeout = timeout or timedelta(seconds=self._comm.timeout)
+        self._ordering.drain(timeout)
+        self._rest.monitored_barrier(timeout, wait_all_ranks)  # type: ignore[attr-defined]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.set_timeout(timeout.total_seconds())

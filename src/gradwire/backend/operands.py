@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradwire.comm.base import Op
 from gradwire.comm.engine import TYPES
+from gradwire.errors import UsageError
 
 _OPS: dict[Any, Op] = {
     dist.ReduceOp.SUM: "sum",
@@ -24,10 +25,19 @@ _ON_TRUTHS: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min":
 _BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """What is true of one rank's tensor alone must not decide which way a call goes."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":  # its module is slow to import
+        tensor = tensor.wait()  # type: ignore[attr-defined]
+    if tensor.is_conj() or tensor.is_neg():
+        raise UsageError("a lazily conjugated view cannot be sent; call resolve_conj() first")
+    return tensor
+
+
 def _plain(tensor: Tensor) -> bool:
     """Whether its values are simply the memory that it points to."""
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    odd = wrapper or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    odd = wrapper or tensor.is_quantized or tensor.is_nested
     return tensor.is_cpu and tensor.layout == torch.strided and not odd
 
 
@@ -41,6 +51,7 @@ def alike(tensors: Sequence[Tensor]) -> bool:
 
 def moving(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """For a copy, any type will do that has the same width."""
+    tensors = [*map(_unwrapped, tensors)]
     if not tensors or not _ready(tensors):
         return None
     dtype = tensors[0].dtype

@@ -5,18 +5,18 @@ asynchronous one must not block for long: the peer may be waiting for what the c
 So it runs in place if all ranks turn up soon, and otherwise on a thread in the background.
 """
 
-import contextlib
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire.backend.work import Work
+from gradwire.backend.work import GlooWork, Work
 from gradwire.comm.engine import Engine
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import GradwireError, UsageError
@@ -45,6 +45,7 @@ class _Background:
         while item := self.jobs.get():
             self._run(*item)
             del item  # or its tensors would live until the next
+        self._callbacks.shutdown(wait=False)
 
     def _run(self, job: Job, work: Work) -> None:
         try:
@@ -57,15 +58,13 @@ class _Background:
                     self._comm.set_beside_compute(False)
         except Exception as error:
             work.error = error
-        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no callback
-            work.finish(self._callbacks.submit)
+        work.finish(self._callbacks.submit)
 
     def stop(self, seconds: float) -> None:
         self.jobs.put(None)
         self.thread.join(seconds)
         self._comm.close()
         self.thread.join(1)
-        self._callbacks.shutdown(wait=False)
 
 
 class Ordering:
@@ -75,6 +74,8 @@ class Ordering:
         # Held by whoever is running a collective.
         self._turn = threading.Lock()
         self._queueing = threading.Lock()
+        # Keeps a job from being queued behind the end of the queue.
+        self._closing = threading.Lock()
         self._background: _Background | None = None
         self._last: Work | None = None
         # Gloo's collectives that may still be running.
@@ -147,36 +148,42 @@ class Ordering:
         finally:
             self._turn.release()
 
-    def run_on_gloo(self, start: Callable[[], Any], on_cpu: bool) -> Any:
+    def run_on_gloo(self, start: Callable[[], Any], outputs: list[Tensor], on_cpu: bool) -> Any:
         """A collective of Gloo's, which `start` begins once the engine's earlier ones are over."""
         with self._queueing:
             self._idle = False
             if not on_cpu and self._last:  # it must start from the caller's own stream
                 self._last.wait()
             if self._queue_is_empty():
-                self._gloos = [*(w for w in self._gloos if not w.is_completed()), start()]
+                self._gloos = [*(w for w in self._gloos if not w.is_completed()), GlooWork(start())]
                 return self._gloos[-1]
-            outputs: list[Tensor] = []
+            return self._enqueue(lambda: start().wait(), outputs)
 
-            def job() -> None:
-                (work := start()).wait()
-                outputs.extend(work.result())
-
-            return self._enqueue(job, outputs)
+    def drain(self, timeout: timedelta) -> None:
+        """Until all that is queued has run. How it went is for its own callers to hear."""
+        if last := self._last:
+            try:
+                last.wait(timeout)
+            except Exception:
+                if not last.is_completed():
+                    raise
 
     def _enqueue(self, job: Job, outputs: list[Tensor]) -> Work:
-        if self._closed:
-            raise UsageError("the group is closed")
-        if self._background is None:
-            self._background = _Background(self._comm, self._turn)
-            self._at_exit = weakref.finalize(self, self._background.stop, _EXIT_SECONDS)
-        self._last, self._idle = Work(outputs, pending=True), False
-        self._background.jobs.put((job, self._last))
-        return self._last
+        with self._closing:
+            if self._closed:
+                raise UsageError("the group is closed")
+            if self._background is None:
+                self._background = _Background(self._comm, self._turn)
+                self._at_exit = weakref.finalize(self, self._background.stop, _EXIT_SECONDS)
+            work = self._last = Work(outputs, pending=True)
+            self._idle = False
+            self._background.jobs.put((job, work))
+        return work
 
     def close(self, patience: float) -> None:
         """Gives what is queued `patience` seconds to finish."""
-        self._closed = True
+        with self._closing:
+            self._closed = True
         if self._background and self._at_exit.detach():
             self._background.stop(patience)
         self._comm.close()

@@ -1,7 +1,6 @@
 """How torch gets a group of ours, or a plain Gloo one where the engine cannot run."""
 
 import functools
-import os
 import warnings
 from datetime import timedelta
 from typing import Any
@@ -12,23 +11,10 @@ from torch.distributed import distributed_c10d
 
 from gradwire.comm.backends import core_problem, join_engine
 from gradwire.comm.base import Group
-from gradwire.comm.roll import with_fresh_keys
+from gradwire.comm.joining import beside_torch
 from gradwire.errors import UnavailableError
 
 NAME = "gradwire"
-
-
-def _group_of(options: Any) -> Group:
-    return Group(
-        options.group_rank,
-        options.group_size,
-        options.store,
-        options.timeout.total_seconds(),
-        torch.device("cpu"),
-        address="",
-        interfaces=tuple(filter(None, os.getenv("GLOO_SOCKET_IFNAME", "").split(","))),
-        members=tuple(options.global_ranks_in_group) or None,
-    )
 
 
 def _gloo(group: Group) -> Any:
@@ -42,7 +28,13 @@ def _world_fell_back() -> bool:
 
 
 def _create(options: Any, _: object) -> Any:
-    group = with_fresh_keys(_group_of(options))
+    group = beside_torch(
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        options.global_ranks_in_group,
+    )
     try:
         if problem := core_problem(group):
             raise UnavailableError(problem)

@@ -28,7 +28,10 @@ class Work(dist.Work):
             if self._done:
                 self._done.set()
             if self._source is not None:
-                elsewhere(self._settle)
+                try:
+                    elsewhere(self._settle)
+                except RuntimeError:  # Python is exiting, and its executors take no more
+                    threading.Thread(target=self._settle, daemon=True).start()
 
     def _settle(self) -> None:
         assert self._source is not None
@@ -70,3 +73,33 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return self.outputs
+
+
+class GlooWork(dist.Work):
+    """Waits for Gloo's only once. Its reduce-scatter would write the output again each time."""
+
+    def __init__(self, inner: dist.Work) -> None:
+        super().__init__()
+        self._inner, self._over, self._lock = inner, False, threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        with self._lock:
+            if not self._over:
+                self._inner.wait(timeout or timedelta(0))
+                self._over = True
+        return True
+
+    def is_completed(self) -> bool:
+        return self._over or self._inner.is_completed()
+
+    def is_success(self) -> bool:
+        return self._inner.is_success()
+
+    def exception(self) -> Any:
+        return self._inner.exception()
+
+    def get_future(self) -> Future[Any]:
+        return self._inner.get_future()
+
+    def result(self) -> list[Tensor]:
+        return self._inner.result()

@@ -12,8 +12,8 @@ from pathlib import Path
 from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
-from gradwire.results.files import write_in_folder
 from gradwire.system import linux
+from gradwire.system.files import write_in_folder
 
 # Native stacks are slow to unwind, and the rank stands still meanwhile.
 _SAMPLES_PER_SECOND = 40

@@ -77,7 +77,7 @@ def allreduce(
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import Run, schedule_of
         from gradwire.report.trace import Track, chrome_trace
-        from gradwire.results.files import save_json
+        from gradwire.system.files import save_json
 
         launch = site.launch
         out, trace_file, graph_file = checked_outputs(

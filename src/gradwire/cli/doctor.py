@@ -12,7 +12,7 @@ def doctor(*, given: RankFlags) -> int:
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import new_result, progress_bar, show
         from gradwire.report.doctor import render_doctor
-        from gradwire.results.files import save_json
+        from gradwire.system.files import save_json
 
         (out,) = checked_outputs({"--out": given.out})
         result = new_result(site)

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from gradwire.errors import UsageError
-from gradwire.results.files import check_writable, user_path
+from gradwire.system.files import check_writable, user_path
 
 
 def _sources(model: str) -> set[Path]:

@@ -26,8 +26,8 @@ from gradwire.errors import GradwireError, UnavailableError
 from gradwire.launch.layout import Layout
 from gradwire.report.events import write_events
 from gradwire.report.terminal import render
-from gradwire.results.files import save_json
 from gradwire.results.schema import Measurement, Result
+from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
 from gradwire.units import format_seconds

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, Protocol, Self, get_args
 
 import torch
@@ -88,17 +89,25 @@ def packed(tensor: Tensor) -> Tensor:
 
 def unpack(tensor: Tensor, dense: Tensor) -> None:
     if dense is not tensor:
-        tensor.detach().copy_(dense)
+        tensor.data.copy_(dense)  # as with Gloo, autograd does not count it as a change
 
 
 def flat_view(tensor: Tensor) -> Tensor:
     """Of a contiguous tensor. Not view(-1), which keeps the stride of a lone element."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
+    return tensor.data.as_strided((tensor.numel(),), (1,))
 
 
 def shares_of(whole: Tensor, count: int) -> list[Tensor]:
     """A contiguous tensor in `count` equal, flat parts."""
     return [*flat_view(whole).view(count, whole.numel() // count)]
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+
+
+def _overlap(spans: list[tuple[int, int]]) -> bool:
+    return any(a[1] > b[0] for a, b in pairwise(sorted(s for s in spans if s[1] > s[0])))
 
 
 def check_op(op: str) -> None:
@@ -183,30 +192,47 @@ class Comm(ABC):
         """Rank r's `share` becomes the r-th equal part of the reduced `whole`."""
         check_op(op)
         self._check_share(share, whole)
-        dense = packed(share)
-        self._reduce_scatter(dense, packed(whole), op)
+        whole = packed(whole)
+        dense = self._apart(packed(share), whole)
+        self._reduce_scatter(dense, whole, op)
         unpack(share, dense)
 
     def all_gather(self, whole: Tensor, share: Tensor) -> None:
         self._check_share(share, whole)
         dense = packed(whole)
-        self._all_gather(dense, packed(share))
+        self._all_gather(dense, self._apart(packed(share), dense))
         unpack(whole, dense)
 
     def reduce_scatter_parts(self, share: Tensor, parts: Sequence[Tensor], op: Op = "sum") -> None:
         """As `reduce_scatter`, with the whole as a list."""
         check_op(op)
         self._check_parts(share, parts)
-        dense = packed(share)
-        self._reduce_scatter_parts(dense, [*map(packed, parts)], op)
+        parts = [*map(packed, parts)]
+        dense = self._apart_from_each(packed(share), parts)
+        self._reduce_scatter_parts(dense, parts, op)
         unpack(share, dense)
 
     def all_gather_parts(self, parts: Sequence[Tensor], share: Tensor) -> None:
         self._check_parts(share, parts)
         dense = [*map(packed, parts)]
-        self._all_gather_parts(dense, packed(share))
+        if _overlap([*map(_span, dense)]):  # then the last rank's values stand, as with Gloo
+            dense = [*map(torch.empty_like, dense)]
+        self._all_gather_parts(dense, self._apart_from_each(packed(share), dense))
         for part, each in zip(parts, dense, strict=True):
             unpack(part, each)
+
+    def _apart(self, share: Tensor, whole: Tensor) -> Tensor:
+        """`share`, or a copy if it lies in the whole anywhere but in this rank's own place."""
+        (start, stop), (first, last) = _span(share), _span(whole)
+        in_place = start == first + self.rank * share.nbytes
+        return share.detach().clone() if start < last and first < stop and not in_place else share
+
+    def _apart_from_each(self, share: Tensor, parts: Sequence[Tensor]) -> Tensor:
+        start, stop = span = _span(share)
+        for rank, (first, last) in enumerate(map(_span, parts)):
+            if start < last and first < stop and (rank != self.rank or span != (first, last)):
+                return share.detach().clone()
+        return share
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
         self._reduce_scatter(share, torch.cat([*map(flat_view, parts)]), op)

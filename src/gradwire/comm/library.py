@@ -14,7 +14,7 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def divide_(total: Tensor, count: int) -> Tensor:
-    return total.detach().div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
+    return total.data.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class LibraryComm(Comm):
         if op != "avg" and tensor.dtype not in self.missing_types:
             self._library_all_reduce(tensor, op)
             return
-        wide = tensor.detach().to(wide_type(tensor.dtype))
+        wide = tensor.data.to(wide_type(tensor.dtype))
         self._library_all_reduce(wide, "sum" if op == "avg" else op)
         self._narrow(tensor, wide, op)
 
@@ -48,10 +48,8 @@ class LibraryComm(Comm):
             self._library_reduce_scatter(share, whole, op)
             return
         wide = torch.empty_like(share, dtype=wide_type(share.dtype))
-        self._library_reduce_scatter(
-            wide, whole.detach().to(wide.dtype), "sum" if op == "avg" else op
-        )
+        self._library_reduce_scatter(wide, whole.data.to(wide.dtype), "sum" if op == "avg" else op)
         self._narrow(share, wide, op)
 
     def _narrow(self, tensor: Tensor, wide: Tensor, op: Op) -> None:
-        tensor.detach().copy_(divide_(wide, self.size) if op == "avg" else wide)
+        tensor.data.copy_(divide_(wide, self.size) if op == "avg" else wide)

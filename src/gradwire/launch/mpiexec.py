@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.errors import UnavailableError
-from gradwire.results.files import user_path
+from gradwire.system.files import user_path
 
 _FIX = "load your site's MPI, name its launcher with --mpiexec, or install gradwire's extra 'mpich'"
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradwire.errors import UnavailableError
+from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.keeper import Job
 from gradwire.launch.kept import Kept, python_module
 from gradwire.launch.pool import START_SECONDS, Launch
@@ -101,6 +101,11 @@ def ray_session(launch: Launch) -> Iterator[None]:
     address = launch.ray_address
     if reason := missing("ray", "Ray", "ray"):
         raise UnavailableError(reason)
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if address is None:
+            raise UsageError("this process is already on a Ray; use ray_address='auto' to share it")
+        yield  # the user's own, and theirs to shut down
+        return
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with contextlib.ExitStack() as stack:
         if address is None:

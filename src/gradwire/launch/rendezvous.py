@@ -14,9 +14,9 @@ from gradwire.comm.roll import Roll
 from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.detect import World
 from gradwire.launch.mpiworld import broadcast_from_first
-from gradwire.results.files import user_path
 from gradwire.system import network
 from gradwire.system.cgroup import read
+from gradwire.system.files import user_path
 
 
 def serve_store(listener: socket.socket, timeout: float) -> Store:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from gradwire.errors import UsageError
 from gradwire.models.shapes import Shapes, numbered
-from gradwire.results.files import read_json
+from gradwire.system.files import read_json
 
 _LIST_FIX = "write a list of shapes, such as [[256, 784], [256]]"
 _STATISTICS = ("running_mean", "running_var")

@@ -11,7 +11,7 @@ import torch
 
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.models.shapes import Shapes, one_line, shapes_of
-from gradwire.results.files import user_path
+from gradwire.system.files import user_path
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from gradwire.models.hub import hub_shapes
 from gradwire.models.shapes import Shapes, shapes_of
 from gradwire.models.tfcnn import tfcnn_names, tfcnn_shapes
 from gradwire.models.user import user_shapes
-from gradwire.results.files import user_path
+from gradwire.system.files import user_path
 
 
 def _unknown(name: str) -> UsageError:

@@ -17,7 +17,7 @@ from torch import nn
 
 from gradwire.errors import UsageError
 from gradwire.models.shapes import Shapes, one_line, shapes_of
-from gradwire.results.files import user_path
+from gradwire.system.files import user_path
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 
 from gradwire.analysis.standings import name_of
-from gradwire.results.files import write_in_folder
 from gradwire.results.schema import Measurement, Result
+from gradwire.system.files import write_in_folder
 
 
 def run_folder(row: Measurement) -> Path:

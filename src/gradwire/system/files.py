@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import GradwireError, UsageError
-from gradwire.results.schema import FORMAT, Result
 from gradwire.units import format_size
 
 _LARGEST_JSON = 256 * 2**20
@@ -34,19 +33,18 @@ def read_json(path: Path, fix: str) -> Any:
         raise UsageError(f"cannot read {path} as JSON: {error}; {fix}") from None
 
 
-def load_result(path: str | os.PathLike[str]) -> Result:
-    """Reads a file written with `--out`. The attributes are the file's fields."""
-    fix = "give a file that gradwire wrote with --out"
-    content = read_json(Path(path), fix)
-    version = content.get("format") if isinstance(content, dict) else None
+def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:
     if type(version) is not int or version < 1:
-        raise UsageError(f"{path} is not a result: it has no format number; {fix}")
-    if version > FORMAT:
-        raise UsageError(f"{path} has format {version}, newer than {FORMAT}; upgrade gradwire")
-    try:
-        return msgspec.convert(content, Result)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{path} is not a valid result: {error}; {fix}") from None
+        raise UsageError(f"{path} is not a {kind}: it has no format number; {fix}")
+    if version > newest:
+        raise UsageError(f"{path} has format {version}, newer than {newest}; upgrade gradwire")
+
+
+def read_versioned(path: Path, newest: int, kind: str, fix: str) -> dict[str, Any]:
+    content = read_json(path, fix)
+    fields = content if isinstance(content, dict) else {}
+    check_format(fields.get("format"), newest, path, kind, fix)
+    return fields
 
 
 def _beside(target: Path) -> Path:

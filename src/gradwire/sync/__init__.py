@@ -1,0 +1,1 @@
+"""Keeping replicas in step: strategies, the optimizer that runs one, and checkpoints."""

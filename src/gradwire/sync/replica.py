@@ -1,0 +1,111 @@
+"""One device's part in training, and its place in its data."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradwire.errors import UsageError
+
+_END = object()
+
+
+@dataclass
+class Replica:
+    """`batches` is started again when it ends. `loss(module, batch)` returns a scalar.
+
+    `scheduler` is stepped after every step, and `max_grad_norm` clips the mean gradient.
+    """
+
+    module: nn.Module
+    optimizer: Optimizer
+    batches: Iterable[Any]
+    loss: Callable[[Any, Any], Tensor]
+    scheduler: LRScheduler | None = None
+    max_grad_norm: float | None = None
+
+
+def random_state() -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+class Feed:
+    """Batches without end. A place is found again by replaying its pass with the same shuffle."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+        self._pass: Iterator[Any] | None = None
+        self._epoch = self._taken = 0
+        self._at_start: dict[str, Any] | None = None
+
+    def _samplers(self) -> list[Any]:
+        batcher = getattr(self._batches, "batch_sampler", None)
+        found = [self._batches, getattr(self._batches, "sampler", None), batcher]
+        return [*{id(each): each for each in [*found, getattr(batcher, "sampler", None)]}.values()]
+
+    def _generators(self) -> list[torch.Generator]:
+        found = (getattr(each, "generator", None) for each in self._samplers())
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _begin(self) -> Iterator[Any]:
+        for sampler in self._samplers():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._epoch)
+        self._taken = 0
+        own = [generator.get_state() for generator in self._generators()]
+        self._at_start = {"random": random_state(), "generators": own}
+        self._pass = iter(self._batches)
+        return self._pass
+
+    def take(self) -> Any:
+        batch = _END
+        if self._pass is not None:
+            batch = next(self._pass, _END)
+            self._epoch += batch is _END
+        if batch is _END and (batch := next(self._begin(), _END)) is _END:
+            raise UsageError(
+                "the replica's batches are empty or used up; give an iterable that can be started "
+                "again, such as a DataLoader or a list"
+            )
+        self._taken += 1
+        return batch
+
+    def place(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "taken": self._taken, "at_start": self._at_start}
+
+    def check_reachable(self, place: dict[str, Any]) -> None:
+        if isinstance(self._batches, Iterator) and self._taken > place["taken"]:
+            raise UsageError("an iterator cannot go back; restore into a new DistributedSGD")
+
+    def go_to(self, place: dict[str, Any]) -> None:
+        """It uses up random numbers, so set their state afterwards."""
+        passed = self._taken if isinstance(self._batches, Iterator) else 0
+        self._epoch, self._taken, self._pass, self._at_start = place["epoch"], 0, None, None
+        if start := place["at_start"]:
+            set_random_state(start["random"])
+            for generator, state in zip(self._generators(), start["generators"], strict=False):
+                generator.set_state(state)
+        if place["taken"]:
+            skipped = sum(1 for _ in islice(self._begin(), place["taken"] - passed))
+            self._taken = passed + skipped

@@ -1,0 +1,226 @@
+"""The strategy `ps`: each rank sums some of the gradients, and runs the optimizer on them alone.
+
+Gradients are reduced straight from where autograd left them, and weights are gathered straight
+into the parameters. Only short tensors are packed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.comm.base import flat_view
+from gradwire.errors import UsageError
+from gradwire.plan.buckets import Piece
+from gradwire.plan.plan import Plan
+from gradwire.plan.shards import SHARD_BYTES, Shard, length_of, split_shards, whole_shards
+from gradwire.sync.links import Links
+from gradwire.sync.placeholder import Placeholder
+from gradwire.sync.sharded import ShardedOptimizer, may_split
+from gradwire.sync.strategy import Strategy, by_type, weakly, wire_for
+
+
+class _Route:
+    """One shard on one rank: where its gradients arrive, and where its weights leave from."""
+
+    def __init__(self, shard: Shard, rank: int, weights: list[Tensor]) -> None:
+        self.own = shard[rank]
+        self.tensors = {piece.tensor for pieces in shard for piece in pieces}
+        like, length = weights[min(self.tensors)], max(map(length_of, shard))
+        self.mean = like.new_zeros(length)
+        self.means = self._slots(self.mean, self.own)
+        self.packed = any(len(pieces) != 1 or length_of(pieces) < length for pieces in shard)
+        self.pieces = [piece for pieces in shard for piece in pieces]
+        self.weights = [weights[tensor][start:stop] for tensor, start, stop in self.pieces]
+        self.rows = self.weights
+        if self.packed:
+            self.rows = [*like.new_zeros(len(shard), length)]
+            self.slots = [
+                s for row, ps in zip(self.rows, shard, strict=True) for s in self._slots(row, ps)
+            ]
+            self.own_weights = [weights[tensor][start:stop] for tensor, start, stop in self.own]
+            self.own_slots = self._slots(self.rows[rank], self.own)
+
+    @staticmethod
+    def _slots(row: Tensor, pieces: list[Piece]) -> list[Tensor]:
+        lengths = [piece.stop - piece.start for piece in pieces]
+        return [*row[: sum(lengths)].split_with_sizes(lengths)] if pieces else []
+
+
+class Servers(Strategy):
+    def __init__(
+        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
+    ) -> None:
+        comm, parameters = links.comm, [*named.values()]
+        cut = split_shards if may_split(optimizer) else whole_shards
+        size = SHARD_BYTES if plan.bucket_bytes is None else plan.bucket_bytes
+        shards = [
+            shard
+            for dtype, counts in by_type(parameters).items()
+            for shard in cut(counts, dtype.itemsize, comm.size, size)
+        ]
+        self._homes = [parameter.detach() for parameter in parameters]
+        weights = [*map(flat_view, self._homes)]
+        self._routes = [_Route(shard, comm.rank, weights) for shard in shards]
+        self._routes.sort(key=lambda route: min(route.tensors), reverse=True)
+        self._wire = plan.wire_dtype
+        self._served = [pair for r in self._routes for pair in zip(r.own, r.means, strict=True)]
+        self._sharded = ShardedOptimizer(optimizer, parameters, self._served)
+        self._placeholders = [*map(Placeholder.like, parameters)]
+        # Whether a parameter's mean from earlier rounds still counts.
+        self._carried = [False] * len(parameters)
+        super().__init__(links, optimizer, named, [route.tensors for route in self._routes])
+        # Kept, since autograd would otherwise drop these nodes and their hooks.
+        self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
+        self.hooks += [
+            node.register_prehook(weakly(self._make_room, index))
+            for index, node in enumerate(self._nodes)
+        ]
+
+    def _make_room(self, index: int) -> None:
+        """Before autograd adds to `.grad`."""
+        parameter = self.parameters[index]
+        if parameter.grad is self._placeholders[index]:
+            self._carried[index], parameter.grad = True, None
+        elif parameter.grad is None:
+            self._carried[index] = False
+
+    def _local_gradient(self, index: int) -> Tensor | None:
+        gradient = self.parameters[index].grad
+        if gradient is None or gradient is self._placeholders[index]:
+            self._carried[index] = gradient is not None
+            return None
+        return gradient
+
+    def _flat(self, index: int, gradient: Tensor | None) -> Tensor:
+        """In the order that the parameter has in memory."""
+        home = self._homes[index]
+        if gradient is None:
+            return home.new_zeros(1).expand(home.numel())
+        if gradient.stride() != home.stride():
+            gradient = torch.empty_like(home).copy_(gradient)
+        return flat_view(gradient)
+
+    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+        route = self._routes[bucket]
+        flats = {index: self._flat(index, gradient) for index, gradient in gradients.items()}
+        parts = [flats[tensor][start:stop] for tensor, start, stop in route.pieces]
+        if route.packed:
+            torch._foreach_copy_(route.slots, parts)
+        earlier = [
+            (mean, mean.clone())
+            for piece, mean in zip(route.own, route.means, strict=True)
+            if self._carried[piece.tensor]
+        ]
+        return partial(self._reduce, route, route.rows if route.packed else parts, earlier)
+
+    def _reduce(
+        self, route: _Route, rows: list[Tensor], earlier: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        comm = self.links.comm
+        if wire := wire_for(self._wire, route.mean.dtype):
+            # Divided first, as the sum might not fit the wire's type.
+            narrow = [(row / comm.size).to(wire) for row in rows]
+            comm.reduce_scatter_parts(narrow[comm.rank], narrow)
+            route.mean.copy_(narrow[comm.rank])
+        else:
+            comm.reduce_scatter_parts(route.mean, rows, "avg")
+        for mean, before in earlier:
+            mean.add_(before)
+
+    def _conclude(self, made: list[bool]) -> None:
+        for index, parameter in enumerate(self.parameters):
+            parameter.grad = (
+                self._placeholders[index] if made[index] or self._carried[index] else None
+            )
+
+    def _live(self) -> list[bool]:
+        """Which parameters have a gradient. The user may have cleared some since the round."""
+        self.complete()
+        live = []
+        for name, parameter, placeholder in zip(
+            self.names, self.parameters, self._placeholders, strict=True
+        ):
+            live.append(parameter.grad is placeholder)
+            if not live[-1] and parameter.grad is not None:
+                raise UsageError(
+                    f"the .grad of {name} was replaced after backward(), which the strategy ps "
+                    "cannot honour; use strategy='allreduce'"
+                )
+        return live
+
+    def _rehome(self) -> None:
+        """After `parameter.data = ...`, its values go back to the memory that we serve from."""
+        for name, parameter, home in zip(self.names, self.parameters, self._homes, strict=True):
+            if parameter.data_ptr() != home.data_ptr():
+                if (parameter.dtype, parameter.shape) != (home.dtype, home.shape):
+                    raise UsageError(
+                        f"{name} has changed its type or shape; do that before wrapping"
+                    )
+                parameter.data = home.copy_(parameter.detach())
+
+    def update(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        live = self._live()
+        self._rehome()
+        self._sharded.step(live)
+        self.links.run("step", self._hand_back)
+        return loss
+
+    def _hand_back(self) -> None:
+        comm = self.links.comm
+        for route in self._routes:
+            if route.packed and route.own:
+                torch._foreach_copy_(route.own_slots, route.own_weights)
+            comm.all_gather_parts(route.rows, route.rows[comm.rank])
+            if route.packed:
+                torch._foreach_copy_(route.weights, route.slots)
+        # The engine writes past autograd, which must still refuse a graph made with old weights.
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def clip(self, max_norm: float) -> Tensor:
+        live, comm = self._live(), self.links.comm
+        means = [mean for piece, mean in self._served if live[piece.tensor]]
+        square = torch.zeros((), dtype=torch.float64, device=comm.device)
+        for mean in means:
+            wide = torch.promote_types(mean.dtype, torch.float32)
+            square += torch.linalg.vector_norm(mean, dtype=wide).double().square()
+        self.links.run("clip_grad_norm_", partial(comm.all_reduce, square))
+        norm = square.sqrt()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
+        for mean in means:
+            mean.mul_(factor)
+        return norm.to(self.parameters[0].dtype)
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None and parameter.grad is not placeholder:
+                parameter.grad.detach_().zero_()
+        for route in () if set_to_none else self._routes:
+            route.mean.zero_()
+
+    def warm_up(self) -> None:
+        self.complete()
+        self._rehome()
+        self.links.run("step", self._hand_back)
+
+    def consolidate(self) -> None:
+        self.links.run(
+            "consolidate_state_dict", partial(self._sharded.consolidate, self.links.comm)
+        )
+
+    def require_whole_state(self) -> None:
+        if not self._sharded.whole:
+            raise UsageError(
+                "with the strategy ps the optimizer's state is spread over the ranks; call "
+                "optimizer.consolidate_state_dict() on every rank after the last step"
+            )
+
+    def take_state(self) -> None:
+        self._sharded.take_state()

@@ -1,0 +1,114 @@
+"""A user's optimizer, run on this rank's pieces of the parameters."""
+
+from collections import defaultdict
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.comm.base import Comm, flat_view
+from gradwire.errors import UsageError
+from gradwire.plan.buckets import Piece
+from gradwire.sync.strategy import laid_out_like
+
+_ELEMENTWISE = (
+    "SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop",
+    "ASGD",
+)  # fmt: skip
+_TENSORWISE = ("Adafactor", "Muon")
+# The state of those that is one number for a whole tensor.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+
+
+def may_split(optimizer: Optimizer) -> bool:
+    """By exact type: a subclass may look across elements, and then a piece gives another result."""
+    for name in (*_ELEMENTWISE, *_TENSORWISE):
+        if type(optimizer) is getattr(torch.optim, name, None):
+            return name in _ELEMENTWISE
+    raise UsageError(
+        f"the strategy ps cannot tell that {type(optimizer).__qualname__} gives the same result "
+        f"on shards; use strategy='allreduce', or torch's {', '.join(_ELEMENTWISE + _TENSORWISE)}"
+    )
+
+
+class ShardedOptimizer:
+    """The optimizer keeps its own groups, so schedulers and hooks work on it as ever."""
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: list[Tensor], served: list[tuple[Piece, Tensor]]
+    ) -> None:
+        """`served` has this rank's pieces, each with its mean gradient."""
+        self._optimizer, self._parameters = optimizer, parameters
+        self._split = may_split(optimizer)
+        groups = {p: number for number, g in enumerate(optimizer.param_groups) for p in g["params"]}
+        self._groups: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
+        self._pieces: list[tuple[Piece, Tensor, Tensor]] = []
+        for piece, mean in served:
+            parameter = parameters[piece.tensor]
+            weights = flat_view(parameter)[piece.start : piece.stop]
+            if not self._split:
+                weights, mean = parameter.detach(), laid_out_like(mean, parameter)
+            self._groups[groups[parameter]].append(weights)
+            self._pieces.append((piece, weights, mean))
+        self.take_state()
+
+    def take_state(self) -> None:
+        """Cuts this rank's part out of the optimizer's own, which stays whole until a step."""
+        self._state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        for (tensor, start, stop), weights, _ in self._pieces:
+            parameter = self._parameters[tensor]
+            for key, value in self._optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor) and self._split and key not in _SCALARS:
+                    ordered = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                    value = flat_view(ordered)[start:stop]
+                self._state[weights][key] = value.clone() if isinstance(value, Tensor) else value
+        served = set(self._parameters)
+        self._of_frozen = {p: each for p, each in self._optimizer.state.items() if p not in served}
+        self.whole = True
+
+    def step(self, live: list[bool]) -> None:
+        """`live` says which parameters have a gradient. The others skip decay and the count."""
+        optimizer = self._optimizer
+        for piece, weights, mean in self._pieces:
+            weights.grad = mean if live[piece.tensor] else None
+        theirs = [group["params"] for group in optimizer.param_groups]
+        self.whole = False
+        try:
+            optimizer.state = self._state
+            for group, ours in zip(optimizer.param_groups, self._groups, strict=True):
+                group["params"] = ours
+            optimizer.step()
+        finally:
+            optimizer.state = defaultdict(dict)
+            for group, parameters in zip(optimizer.param_groups, theirs, strict=True):
+                group["params"] = parameters
+
+    def consolidate(self, comm: Comm) -> None:
+        own = {
+            f"{piece.tensor} {piece.start} {key}": value.detach().contiguous().cpu()
+            for piece, weights, _ in self._pieces
+            for key, value in self._state.get(weights, {}).items()
+            if value is not None
+        }
+        state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict, self._of_frozen)
+        for rank in range(comm.size):
+            data = safetensors.torch.save(own) if rank == comm.rank else b""
+            for name, value in safetensors.torch.load(_broadcast_bytes(comm, data, rank)).items():
+                tensor, start, key = name.split()
+                parameter = self._parameters[int(tensor)]
+                if key in _SCALARS or not self._split:
+                    state[parameter][key] = value if key in _SCALARS else value.to(parameter.device)
+                    continue
+                if key not in state[parameter]:
+                    state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype)
+                flat_view(state[parameter][key])[int(start) :][: len(value)].copy_(value)
+        self._optimizer.state, self.whole = state, True
+
+
+def _broadcast_bytes(comm: Comm, data: bytes, root: int) -> bytes:
+    comm.broadcast(length := torch.tensor([len(data)], device=comm.device), root)
+    memory = torch.frombuffer(bytearray(data or int(length)), dtype=torch.uint8).to(comm.device)
+    comm.broadcast(memory, root)
+    return data or memory.cpu().numpy().tobytes()

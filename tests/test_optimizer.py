@@ -1,0 +1,325 @@
+"""DistributedOptimizer against one process on the joined batch, in float64."""
+
+import copy
+import gc
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_backend import _join
+from torch import nn
+
+from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
+from gradwire.sync.sharded import _ELEMENTWISE
+
+STRATEGIES = ["simple", "allreduce", "ps"]
+OPTIMIZERS = {
+    "SGD": partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01),
+    "AdamW": partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1),
+    "fused": partial(torch.optim.AdamW, lr=0.01, fused=True),
+    **{
+        name: partial(getattr(torch.optim, name), lr=0.001)
+        for name in (*_ELEMENTWISE, "Adafactor")
+        if name not in ("SGD", "AdamW")
+    },
+}
+
+
+class Net(nn.Module):
+    """With tied, frozen, unused, scalar, channels-last and large weights, and a rare branch."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+        self.up, self.down = nn.Linear(12, 2801), nn.Linear(2801, 12)
+        self.first, self.tied, self.frozen, self.unused, self.rare = (
+            nn.Linear(12, 12) for _ in range(5)
+        )
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.scale = nn.Parameter(torch.tensor(0.5))
+        self.double()
+
+    def forward(self, x, rare):
+        x = self.frozen(self.first(self.conv(x).flatten(1)).tanh())
+        x = self.tied(self.down(self.up(x).tanh())) * self.scale
+        return (self.rare(x) if rare else x).square().mean()
+
+
+def _loss(net, step, rank):
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    inputs = torch.randn(4, 2, 3, 3, dtype=torch.float64, generator=generator)
+    return net(inputs, rare=rank == 0 and step % 3 == 1)
+
+
+def _groups(net):
+    return [
+        {"params": [p for p in net.parameters() if p.dim() > 1]},
+        {"params": [p for p in net.parameters() if p.dim() <= 1], "lr": 0.02},
+    ]
+
+
+def _pair(rank, optimizer, plan, group=None):
+    """This rank's model and optimizer, and those of the one process."""
+    torch.manual_seed(0)
+    alone = Net()
+    torch.manual_seed(rank)
+    net = Net()
+    make = OPTIMIZERS[optimizer]
+    wrapped = DistributedOptimizer(make(_groups(net)), net, plan=plan, process_group=group)
+    return net, wrapped, alone, make(_groups(alone))
+
+
+def _joined_backward(alone, step, size):
+    (sum(_loss(alone, step, rank) for rank in range(size)) / size).backward()
+
+
+def _assert_in_step(net, alone, tolerance=1e-9):
+    torch.testing.assert_close(net.state_dict(), alone.state_dict(), rtol=0, atol=tolerance)
+    flat = torch.cat([each.flatten() for each in net.state_dict().values()])
+    dist.broadcast(first := flat.clone(), 0)
+    assert torch.equal(flat, first)
+
+
+def train(place, optimizer, fields, steps=20, tolerance=1e-9):
+    rank, size = _join(place)
+    net, wrapped, alone, plain = _pair(rank, optimizer, Plan(**fields))
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, 7, 0.5) for each in (wrapped, plain)]
+    for step in range(steps):
+        wrapped.zero_grad()
+        plain.zero_grad()
+        _loss(net, step, rank).backward()
+        _joined_backward(alone, step, size)
+        assert [p.grad is None for p in net.parameters()] == [
+            p.grad is None for p in alone.parameters()
+        ]
+        if fields["strategy"] != "ps" and "wire_dtype" not in fields:
+            torch.testing.assert_close(net.up.weight.grad, alone.up.weight.grad)
+        for each in (wrapped, plain, *schedulers):
+            each.step()
+    _assert_in_step(net, alone, tolerance)
+    wrapped.consolidate_state_dict()
+    ours, theirs = wrapped.state_dict(), plain.state_dict()
+    assert ours["param_groups"] == theirs["param_groups"]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-6, atol=20 * tolerance)
+    return rank
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("ranks", "hosts"), [(1, ()), (2, ()), (3, ()), (3, (2, 1))])
+def test_the_weights_match_one_process(pools, ranks, hosts, strategy, optimizer):
+    fields = {"strategy": strategy, "bucket_bytes": 100_000 if optimizer == "SGD" else None}
+    assert pools(ranks, emulated=hosts).call(train, optimizer, fields) == [*range(ranks)]
+
+
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS][2:])
+def test_every_optimizer_that_ps_takes(pools, optimizer):
+    assert pools(3).call(train, optimizer, {"strategy": "ps"}, 5) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "strategy": "allreduce",
+            "backend": "gloo",
+            "algorithm": "ps#1:2k:ring",
+            "bucket_bytes": 0,
+        },
+        {"strategy": "allreduce", "algorithm": "native/halving"},
+        {"strategy": "ps", "backend": "tcp", "bucket_bytes": 0},
+        {"strategy": "ps", "backend": "gloo"},
+        *({"strategy": strategy, "wire_dtype": "float16"} for strategy in STRATEGIES),
+    ],
+    ids=str,
+)
+def test_other_plans(pools, fields):
+    tolerance = 1e-3 if "wire_dtype" in fields else 1e-9
+    assert pools(3, emulated=(2, 1)).call(train, "SGD", fields, 4, tolerance) == [0, 1, 2]
+
+
+def as_people_write_loops(place, strategy):
+    rank, size = _join(place)
+    gloo = dist.new_group(backend="gloo")
+    net, wrapped, alone, plain = _pair(rank, "SGD", Plan(strategy=strategy), gloo)
+    comm = wrapped._links.comm
+    for step, quiet in enumerate([True, False, True, False, None, True]):
+        if step % 2:  # and the last step keeps the gradients of the one before
+            for each in (net, alone) if step == 1 else (wrapped, plain) if step == 3 else ():
+                each.zero_grad(set_to_none=step == 1)
+        else:
+            wrapped.zero_grad()
+            plain.zero_grad()
+        with mock.patch.object(comm, "all_reduce", wraps=comm.all_reduce) as calls:
+            with wrapped.no_sync() if quiet else nullcontext():
+                _loss(net, 10 + step, rank).backward()
+            assert calls.called == (not quiet)
+        _loss(net, step, rank).backward()
+        _joined_backward(alone, 10 + step, size)
+        _joined_backward(alone, step, size)
+        norms = wrapped.clip_grad_norm_(0.05), nn.utils.clip_grad_norm_(alone.parameters(), 0.05)
+        torch.testing.assert_close(*norms)
+        for each in (net, alone):
+            each.scale.data = each.scale.data + 0.1
+            with torch.no_grad():
+                each.up.weight.mul_(0.9)
+        wrapped.step()
+        plain.step()
+        _assert_in_step(net, alone)
+
+    wrapped.zero_grad()  # a rank may have nothing to do in a step
+    plain.zero_grad()
+    if rank == 0:
+        _loss(net, 0, 0).backward()
+    (_loss(alone, 0, 0) / size).backward()
+    wrapped.step()
+    plain.step()
+    _assert_in_step(net, alone)
+
+    del wrapped, each  # then its hooks go too, and a backward pass is local again
+    gc.collect()
+    net.zero_grad()
+    _loss(net, 0, rank).backward()
+    return net.scale.grad.item()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_accumulating_clipping_and_editing_weights(pools, strategy):
+    assert len({*pools(3).call(as_people_write_loops, strategy)}) == 3
+
+
+def with_batch_norm(place, strategy):
+    rank, _ = _join(place)
+    torch.manual_seed(rank)
+    net = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 1)).double()
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(net))
+    wrapped = DistributedOptimizer(OPTIMIZERS["SGD"](net.parameters()), net, strategy=strategy)
+    for inputs in torch.randn(20, 6, 4, dtype=torch.float64):
+        for model, optimizer in (
+            (net, wrapped),
+            (ddp, place.keep(strategy, partial(OPTIMIZERS["SGD"], ddp.parameters()))),
+        ):
+            optimizer.zero_grad()
+            model.train()(inputs).square().mean().backward()
+            optimizer.step()
+        if rank == 0:
+            net.eval()(inputs)
+    ddp.eval()(inputs)  # which is when DDP hands out rank 0's buffers
+    _assert_in_step(net, ddp.module)
+    return int(net[1].num_batches_tracked)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_batch_norm_matches_ddp_and_one_rank_may_evaluate(pools, strategy):
+    assert pools(2).call(with_batch_norm, strategy) == [20, 20]
+
+
+def whole_tensors_and_closures(place):
+    rank, size = _join(place)
+    for make, strategy in (
+        (partial(torch.optim.LBFGS, max_iter=4), "allreduce"),
+        (torch.optim.Muon, "ps"),
+    ):
+        torch.manual_seed(0)
+        net = nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(4))).double()
+        alone, inputs = copy.deepcopy(net), torch.randn(size, 5, 6, dtype=torch.float64)
+        wrapped = DistributedOptimizer(make(net.parameters()), net, strategy=strategy)
+        for model, optimizer, batch in (
+            (net, wrapped, inputs[rank]),
+            (alone, make(alone.parameters()), inputs),
+        ):
+
+            def closure(model=model, optimizer=optimizer, batch=batch):
+                optimizer.zero_grad()
+                (loss := (model(batch) - batch).square().mean()).backward()
+                return loss
+
+            for _ in range(3):
+                optimizer.step(closure)
+        _assert_in_step(net, alone)
+    return rank
+
+
+def test_muon_keeps_its_tensors_whole_and_lbfgs_sees_one_loss(pools):
+    assert pools(3).call(whole_tensors_and_closures) == [0, 1, 2]
+
+
+def state_held(place):
+    rank, size = _join(place)
+    net, wrapped, alone, plain = _pair(rank, "AdamW", Plan(strategy="ps"))
+    _loss(net, 1, rank).backward()
+    _joined_backward(alone, 1, size)
+    for use in (
+        lambda: net.scale.grad.item(),
+        partial(nn.utils.clip_grad_norm_, net.parameters(), 1),
+    ):
+        with pytest.raises(UsageError, match=r"optimizer\.clip_grad_norm_"):
+            use()
+    wrapped.step()
+    plain.step()
+    with pytest.raises(UsageError, match="consolidate_state_dict"):
+        wrapped.state_dict()
+    ours, whole = (
+        sum(value.nbytes for each in state.values() for value in each.values())
+        for state in (wrapped._strategy._sharded._state, plain.state)
+    )
+    return ours / whole
+
+
+def test_ps_divides_the_state_and_never_shows_a_part_as_the_whole(pools):
+    assert pools(3).call(state_held) == pytest.approx([1 / 3] * 3, rel=0.02)
+
+
+def refusals(place):
+    rank, _ = _join(place)
+    net = nn.Linear(2, 2)
+
+    class Lamb(torch.optim.AdamW):
+        pass
+
+    def wrap(module=net, parameters=None, kind=torch.optim.SGD, **options):
+        return DistributedOptimizer(kind(parameters or module.parameters()), module, **options)
+
+    for call, error, text in [
+        (lambda: wrap(kind=Lamb, strategy="ps"), UsageError, "Lamb .* strategy='allreduce'"),
+        (lambda: wrap(parameters=[net.bias], strategy="ps"), UsageError, "weight is trainable"),
+        (lambda: wrap(nn.Embedding(3, 2, sparse=True)), UsageError, "sparse=False"),
+        (lambda: wrap(strategy="ring"), UsageError, "use allreduce, ps, simple"),
+        (lambda: wrap(strategy="ps", plan=Plan()), UsageError, "give one"),
+        (lambda: wrap(nn.Linear(2, 2 + rank)), MismatchError, r"\[2, 2\].*rank 1 .*\[3, 2\]"),
+        (lambda: wrap().add_param_group({}), UsageError, "then wrap"),
+    ]:
+        with pytest.raises(error, match=text):
+            call()
+    frozen = nn.Linear(2, 2)
+    frozen.bias.requires_grad = False
+    wrapped = wrap(frozen)
+    frozen.bias.requires_grad = True
+    with pytest.raises(UsageError, match="bias was frozen"):
+        wrapped.step()
+    return rank
+
+
+def test_what_cannot_be_kept_in_step_is_refused(pools):
+    assert pools(2).call(refusals) == [0, 1]
+
+
+def test_a_plan_is_checked_and_survives_its_file(tmp_path):
+    plan = Plan(algorithm="ring", bucket_bytes=0, wire_dtype=torch.bfloat16)
+    plan.save(path := tmp_path / "plan.json")
+    assert Plan.load(path) == Plan(algorithm="ring", bucket_bytes=0, wire_dtype="bf16")
+    for text, refusal in [
+        ('{"format": 2}', "upgrade gradwire"),
+        ('{"format": 1, "measurements": []}', "not a plan"),
+        ('{"format": 1, "bucket_bytes": "1MB"}', "whole number"),
+        ('{"format": 1, "strategy": "ps", "algorithm": "ring"}', "its own algorithm"),
+        ('{"format": 1, "wire_dtype": "int8"}', "use float16"),
+        ("[", "cannot read"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(UsageError, match=refusal):
+            Plan.load(path)

@@ -51,5 +51,6 @@ def ray_pools():
             return started[ranks]
 
         yield pool
+    before["RAY_AUTH_TOKEN"] = os.environ["RAY_AUTH_TOKEN"]  # Ray keeps the first that it saw
     os.environ.clear()
     os.environ.update(before)

@@ -192,6 +192,13 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         ("--backend tf-grpc", "this command has no backend 'tf-grpc'"),
         ("--logdir /dev/null/logs", "cannot write --logdir"),
         ("--out a --logdir a/b", "in the way of --logdir"),
+        ("train --strategy sgd", "use ps, allreduce"),
+        ("train --model tfcnn:alexnet", "no module to train"),
+        ("train --num-workers 2 --devices-per-worker 2 --ranks 3", "leave it out"),
+        ("train --ranks 3 --devices-per-worker 2", "give --num-workers"),
+        ("train --algorithm ring", "add allreduce to --strategy"),
+        ("train --model mlp --strategy ddp --backend tcp", "ddp needs one of gloo"),
+        ("train --plan absent.json", "No such file"),
         ("transfer --ranks 1", "use 2 ranks or more"),
         ("transfer --sizes 1TB", "use a smaller size"),
         ("transfer --sizes 6", "use 8"),
@@ -218,7 +225,9 @@ def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, m
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("flags", ["--help", "allreduce --help", "doctor -h", "transfer -h"])
+@pytest.mark.parametrize(
+    "flags", ["--help", "allreduce --help", "doctor -h", "transfer -h", "train -h"]
+)
 def test_help_does_not_load_torch(flags):
     run = gradwire(*flags.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}

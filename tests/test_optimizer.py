@@ -265,7 +265,7 @@ def state_held(place):
         wrapped.state_dict()
     ours, whole = (
         sum(value.nbytes for each in state.values() for value in each.values())
-        for state in (wrapped._strategy._sharded._state, plain.state)
+        for state in (wrapped._strategy.held_state(), plain.state)
     )
     return ours / whole
 

@@ -67,8 +67,11 @@ def name_of(measurement: Measurement) -> str:
         details.insert(1, settings.get("algorithm"))
     if measurement.settings.get("buffers") == "shared":
         details.append("own buffers")
+    name = settings.get("strategy", measurement.backend)
+    if "strategy" in settings and measurement.backend != LOCAL:
+        details.insert(0, measurement.backend)
     detail = ", ".join(filter(None, details))
-    return f"{measurement.backend} ({detail})" if detail else measurement.backend
+    return f"{name} ({detail})" if detail else str(name)
 
 
 def standings(measurements: list[Measurement]) -> list[Standing]:

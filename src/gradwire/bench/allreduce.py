@@ -27,7 +27,7 @@ from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Launch, Pool
 from gradwire.plan.spec import Spec
 from gradwire.plan.traffic import bus_factor
-from gradwire.report.trace import Track
+from gradwire.report.trace import Event, Track
 from gradwire.results.schema import LIMIT, Measurement
 from gradwire.units import DTYPE_BYTES
 
@@ -158,4 +158,11 @@ class AllReduce:
         if self.tracks is not None:
             spans = pool.call(trace_calls, setup, self.per_step or 1)
             sizes = [count * DTYPE_BYTES[setup.dtype] for count in setup.counts]
-            self.tracks.append(Track(case.measurement, sizes, spans))
+            events = [
+                [
+                    Event(f"bucket {i % len(sizes)}", *span, sizes[i % len(sizes)])
+                    for i, span in enumerate(calls)
+                ]
+                for calls in spans
+            ]
+            self.tracks.append(Track(case.measurement, events))

@@ -29,7 +29,7 @@ class Schedule:
     warm_ups: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """How to start one pool, and check that it works."""
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradwire.analysis.standings import name_of
 from gradwire.analysis.statistics import is_tight, summarise
 from gradwire.bench.cases import Case, Schedule, Source
 from gradwire.bench.profiling import save_profiles, start_profile
@@ -76,7 +78,8 @@ class Coordinator:
         names: dict[Source, str] = {}
         for case in self._live() if folder else ():
             row = case.measurement
-            name = "-".join([row.backend, *row.settings.get("library", "").split()])
+            name = "-".join(re.findall(r"[\w.#]+", name_of(row)))
+            name += f"-on-{row.ranks}" * (row.benchmark == "train")
             names[case.source] = "main" if case.source is self.sources[0] else name
         for source in names:
             self._pools[source].call(start_profile)

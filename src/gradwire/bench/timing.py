@@ -46,6 +46,8 @@ class Timed(msgspec.Struct):
     path: str
     # What an emulated host's link sent meanwhile, from the first rank of each.
     link_bytes: int = 0
+    # Of training steps.
+    losses: list[float] = []
 
 
 def comm_of(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:

@@ -75,7 +75,7 @@ def allreduce(
         from gradwire.bench.lineup import line_up
         from gradwire.bench.workload import model_workload, sizes_workload
         from gradwire.cli.outputs import checked_outputs
-        from gradwire.cli.running import Run, schedule_of
+        from gradwire.cli.running import Run, print_steps, schedule_of
         from gradwire.report.trace import Track, chrome_trace
         from gradwire.system.files import save_json
 
@@ -95,7 +95,7 @@ def allreduce(
             workload = model_workload(model, dtype, packing)
         tracks: list[Track] | None = [] if trace_file else None
         bench = AllReduce(workload, launch, lineup, specs, wires, site.link, iters_per_step, tracks)
-        run = Run.checked(request, site, out, workload.facts, display_every)
+        run = Run.checked(request, site, out, workload.facts, partial(print_steps, display_every))
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)
 

@@ -59,7 +59,7 @@ Mpiexecs = Annotated[
     Option(metavar="LIST", help="The mpiexec of each MPI to run.  [default: the first found]"),
 ]
 Algorithms = Annotated[
-    str,
+    str | None,
     Option(
         metavar="LIST",
         help="Any of native, ring, halving, ps, simple, native/ring, native/halving, native/ps, "
@@ -126,6 +126,31 @@ Profile = Annotated[
     bool,
     Option("--profile", help="Write a flame graph of each rank, under --logdir or this folder."),
 ]
+TrainedModel = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="mlp, mlp-small, resnet18, resnet50, resnet101, resnet152, vgg16, transformer or "
+        "hf:NAME_OR_FOLDER, on synthetic data; or file.py:callable that returns a Replica.",
+    ),
+]
+BatchSize = Annotated[
+    int | None,
+    Option(min=1, max=10**7, metavar="N", help="Synthetic samples per rank.  [default: 1]"),
+]
+Strategies = Annotated[
+    str | None,
+    Option(
+        metavar="LIST", help="Any of ps, allreduce, simple, ddp, zero, none, single.  [default: ps]"
+    ),
+]
+Workers = Annotated[
+    str | None, Option(metavar="LIST", help="Workers; a list gives a scaling table.")
+]
+DevicesPerWorker = Annotated[int, Option(min=1, metavar="N", help="Ranks in each worker.")]
+PlanFile = Annotated[
+    Path | None, Option("--plan", metavar="FILE.json", readable=False, help="Run a saved Plan.")
+]
 BatchSizes = Annotated[str, Option(metavar="LIST", help="Rows of the input.")]
 Features = Annotated[str, Option(metavar="LIST", help="Rows of the weights.")]
 Hidden = Annotated[str, Option(metavar="LIST", help="Columns of the weights.")]
@@ -134,6 +159,7 @@ Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")
 # For flags of the old scripts, which stay out of --help.
 OldCount = Annotated[int | None, Option(min=1, max=10**5, hidden=True)]
 OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
+OldText = Annotated[str, Option(hidden=True)]
 OldSize = Annotated[str | None, Option(hidden=True)]
 
 

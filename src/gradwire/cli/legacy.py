@@ -105,6 +105,17 @@ _SCRIPTS = {
         no_effect=_OLD_RUNTIME,
         refused={"worker-hosts": _HOSTS, "ps-hosts": _HOSTS},
     ),
+    "train": _Script(
+        lambda _: None,
+        own=(),
+        renamed={
+            "num-iters": "iters", "grad-shard-bytes": "bucket-bytes",
+            "redis-address": "ray-address",
+        },
+        switches={"gpu": ("device", "cuda")},
+        no_effect={"object-store-memory"},
+        no_effect_switches={"warmup"},
+    ),
     "allreduce": _Script(
         _finish_allreduce,
         own={"data-name", "variable-update", "variable-consistency"},

@@ -17,6 +17,7 @@ from gradwire.cli.doctor import doctor
 from gradwire.cli.flags import spliced
 from gradwire.cli.legacy import translate
 from gradwire.cli.matmul import matmul
+from gradwire.cli.train import train
 from gradwire.cli.transfer import transfer
 from gradwire.errors import GradwireError, UnavailableError, UsageError
 from gradwire.launch.detect import detect
@@ -26,7 +27,7 @@ _RANK_0_GOES_FIRST_SECONDS = 5
 # Plain help: formatting it with Rich would double the time that it takes.
 _HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
-for _command in (transfer, matmul, allreduce, doctor):
+for _command in (transfer, matmul, allreduce, train, doctor):
     app.command(context_settings=_HELP)(spliced(_command))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,8 @@ from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
 from gradwire.units import format_seconds
+
+Sampled = Callable[[Measurement, int], None]
 
 
 class _Saver:
@@ -84,7 +85,7 @@ def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
 
 
-def _print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
+def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
     if every is None:
         return
     times = [time for turn in measurement.samples[-1] for time in turn]
@@ -106,7 +107,8 @@ class Run:
     out: Path | None
     logdir: Path | None
     profiles: Path | None
-    display_every: int | None
+    # Told of each case's new samples, and how many they are.
+    sampled: Sampled
 
     @classmethod
     def checked(
@@ -115,7 +117,7 @@ class Run:
         site: Site,
         out: Path | None,
         workload: dict[str, Any] | None = None,
-        display_every: int | None = None,
+        sampled: Sampled | None = None,
     ) -> "Run":
         logdir = profiles = None
         if request.logdir:
@@ -126,18 +128,17 @@ class Run:
             find_py_spy()
             name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
-        return cls(new_result(site, workload), out, logdir, profiles, display_every)
+        return cls(new_result(site, workload), out, logdir, profiles, sampled or (lambda *_: None))
 
     def show(
         self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
     ) -> int:
         """Runs the benchmark, and returns the exit status."""
         result, save = self.result, _Saver(self.out)
-        sampled = partial(_print_steps, self.display_every)
         try:
             with progress_bar() as progress:
                 Coordinator(
-                    result, sources, plan, schedule, save, progress, sampled, self.profiles
+                    result, sources, plan, schedule, save, progress, self.sampled, self.profiles
                 ).run()
         finally:
             if result.complete or any(row.samples and row.seconds for row in result.measurements):

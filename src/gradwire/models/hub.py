@@ -36,7 +36,7 @@ def _with_its_own_head(model: Any, name: str) -> torch.nn.Module:
     return module
 
 
-def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
+def _build(name: str, device: str = "meta") -> tuple[torch.nn.Module, list[str]]:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -47,11 +47,18 @@ def _build(name: str) -> tuple[torch.nn.Module, list[str]]:
     notes = []
     if getattr(config, "quantization_config", None):
         notes.append("The model is quantised; it is timed with every weight trainable.")
-    with torch.device("meta"):
+    with torch.device(device):
         if isinstance(model, type) and issubclass(model, transformers.PreTrainedModel):
             return _with_its_own_head(model(config), name), notes
         notes.append("The config names no architecture that transformers has, so no head is timed.")
         return transformers.AutoModel.from_config(config, trust_remote_code=False), notes
+
+
+def hub_module(name: str) -> torch.nn.Module:
+    """With random weights. `hub_shapes` has accepted the name."""
+    local = user_path(name)
+    with _quiet():
+        return _build(str(local) if local.exists() else name, "cpu")[0].float()
 
 
 def hub_shapes(name: str) -> Shapes:

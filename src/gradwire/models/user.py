@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
@@ -83,6 +84,18 @@ def _where(error: BaseException, folder: Path) -> str:
         and frame.filename != __file__
     ]
     return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+
+
+def user_replica(name: str, worker: int, device: int) -> object:
+    """On a rank, where the user's folder stays on the path. `user_shapes` has accepted the name."""
+    source, _, attribute = name.rpartition(":")
+    folder = user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
+    sys.path.insert(0, str(folder))
+    with _as_if_run_in(folder):
+        creator: Any = reduce(getattr, attribute.split("."), _import(source))
+        if isinstance(creator, nn.Module) or not _arguments(creator, name):
+            raise UsageError(f"{name} must take (worker, device) and return a gradwire.Replica")
+        return creator(worker, device)
 
 
 def user_shapes(name: str) -> Shapes:

@@ -17,6 +17,8 @@ def run_folder(row: Measurement) -> Path:
     size = f"{row.bytes}B"
     if row.benchmark == "matmul":
         size = f"{settings['batch_size']}x{settings['num_features']}x{settings['num_hidden']}"
+    elif row.benchmark == "train":
+        size = f"{row.ranks}-ranks"
     name = name_of(row) + (" profiled" if settings.get("profiled") else "")
     return Path(row.benchmark, re.sub(r"[^\w.#+]+", "-", name).strip("-"), size)
 
@@ -30,7 +32,7 @@ def _events(row: Measurement) -> bytes:
     samples = [seconds for rounds in row.samples for turn in rounds for seconds in turn]
     for step, seconds in enumerate(samples):
         scalars = {"seconds": seconds}
-        if row.benchmark != "matmul":  # whose time is mostly not that of moving bytes
+        if row.benchmark in ("transfer", "allreduce"):  # the others' time is mostly arithmetic
             scalars["rate"] = row.bytes / seconds / 1e6
         summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
         records.write(event(wall_time=now, step=step, summary=summary).SerializeToString())

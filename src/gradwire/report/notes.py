@@ -23,7 +23,7 @@ def _first_calls(found: list[Standing]) -> Iterator[str]:
 def _placement(result: Result, found: list[Standing]) -> Iterator[str]:
     machine, benchmark = result.environment, result.measurements[0].benchmark
     ranks, hosts = machine["ranks"], machine["hosts"]
-    if benchmark != "allreduce" and len(ranks) > 2:
+    if benchmark in ("transfer", "matmul") and len(ranks) > 2:
         fetcher = next(r["rank"] for r in ranks if r["host"] == 1) if len(hosts) > 1 else 1
         yield f"Rank {fetcher} fetched from rank 0, and the others were idle."
     if found and len(hosts) > 1 and not found[0].limit and benchmark != "matmul":

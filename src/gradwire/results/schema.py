@@ -8,6 +8,7 @@ FORMAT = 1
 LIMIT = "limit"
 # The backends of `transfer` and `matmul` that are not in comm/.
 LOCAL, TF_GRPC = "local", "tf-grpc"
+PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
 
 # The bounds keep out NaN and infinity too.
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
@@ -43,6 +44,10 @@ class Measurement(msgspec.Struct, kw_only=True):
     relative_error: float | None = None
     # What emulated hosts' links carried for one operation, all together, headers included.
     link_bytes: int | None = None
+    # Of training, by rank: seconds of a step for each of `PARTS`, and bytes held.
+    parts: list[dict[str, float]] = []
+    optimizer_bytes: list[int] = []
+    peak_bytes: list[int] = []
     # By launch, round and sample; `rank_samples` has one more level, the rank.
     samples: Samples = []
     rank_samples: list[list[list[list[float]]]] = []

@@ -19,6 +19,7 @@ from gradwire.comm.joining import beside_torch
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import UsageError
+from gradwire.sync.timeline import Timeline
 from gradwire.system import network
 
 
@@ -41,6 +42,7 @@ class Links:
     """Making one is a collective call."""
 
     def __init__(self, group: Group, backend: str, device: torch.device) -> None:
+        self.timeline = Timeline()
         self.hosts = find_hosts(group.within("hosts"))
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
         if backend == "auto":
@@ -81,7 +83,7 @@ class Links:
 
     def run(self, what: str, job: Callable[[], None]) -> None:
         """`job` makes collective calls. All ranks must be doing the same `what`."""
-        with torch.no_grad():
+        with torch.no_grad(), self.timeline.span("blocked", what):
             if self._guard is None:
                 job()
                 return
@@ -97,8 +99,10 @@ class Links:
 
     def finish(self) -> None:
         started, self._started = self._started, []
-        for each in started:
-            each.result()
+        if started:
+            with self.timeline.span("blocked", "the last buckets"):
+                for each in started:
+                    each.result()
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """Every rank's become rank 0's, in one call per type and 32 MiB."""

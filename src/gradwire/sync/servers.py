@@ -205,6 +205,9 @@ class Servers(Strategy):
         for route in () if set_to_none else self._routes:
             route.mean.zero_()
 
+    def held_state(self) -> dict[Tensor, Any]:
+        return self._sharded.state
+
     def warm_up(self) -> None:
         self.complete()
         self._rehome()

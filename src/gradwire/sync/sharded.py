@@ -56,14 +56,14 @@ class ShardedOptimizer:
 
     def take_state(self) -> None:
         """Cuts this rank's part out of the optimizer's own, which stays whole until a step."""
-        self._state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         for (tensor, start, stop), weights, _ in self._pieces:
             parameter = self._parameters[tensor]
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor) and self._split and key not in _SCALARS:
                     ordered = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                     value = flat_view(ordered)[start:stop]
-                self._state[weights][key] = value.clone() if isinstance(value, Tensor) else value
+                self.state[weights][key] = value.clone() if isinstance(value, Tensor) else value
         served = set(self._parameters)
         self._of_frozen = {p: each for p, each in self._optimizer.state.items() if p not in served}
         self.whole = True
@@ -76,7 +76,7 @@ class ShardedOptimizer:
         theirs = [group["params"] for group in optimizer.param_groups]
         self.whole = False
         try:
-            optimizer.state = self._state
+            optimizer.state = self.state
             for group, ours in zip(optimizer.param_groups, self._groups, strict=True):
                 group["params"] = ours
             optimizer.step()
@@ -89,7 +89,7 @@ class ShardedOptimizer:
         own = {
             f"{piece.tensor} {piece.start} {key}": value.detach().contiguous().cpu()
             for piece, weights, _ in self._pieces
-            for key, value in self._state.get(weights, {}).items()
+            for key, value in self.state.get(weights, {}).items()
             if value is not None
         }
         state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict, self._of_frozen)

@@ -70,6 +70,10 @@ class Strategy(ABC):
     def zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)
 
+    def held_state(self) -> dict[Tensor, Any]:
+        """What this rank keeps of the optimizer's state."""
+        return self.optimizer.state
+
     def warm_up(self) -> None:
         self.complete()
 

@@ -2,40 +2,32 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from gradwire.comm.base import Group
 from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.sync.optimizer import DistributedOptimizer
-from gradwire.sync.replica import Feed, Replica, random_state, set_random_state
+from gradwire.sync.replica import Replica, random_state, set_random_state
+from gradwire.sync.stepping import Stepper
 
 
-class Trainer:
+class Trainer(Stepper):
     def __init__(
         self, replica: Replica, group: Group, plan: Plan, devices: int, inside: str
     ) -> None:
         if not isinstance(replica, Replica):
             raise UsageError(f"model_creator returned {type(replica).__name__}; return a Replica")
-        self.replica, self._group = replica, group
+        super().__init__(replica)
+        self._group = group
         self.optimizer = DistributedOptimizer._among(
             group, replica.optimizer, replica.module, plan, devices, inside
         )
-        self._feed, self.steps = Feed(replica.batches), 0
+        self.timeline = self.optimizer._links.timeline
 
-    def step(self) -> Tensor:
-        replica, optimizer = self.replica, self.optimizer
-        optimizer.zero_grad()
-        loss = replica.loss(replica.module, self._feed.take())
-        torch.autograd.backward(loss)
-        if replica.max_grad_norm is not None:
-            optimizer.clip_grad_norm_(replica.max_grad_norm)
-        optimizer.step()
-        if replica.scheduler:
-            replica.scheduler.step()
-        self.steps += 1
-        return loss.detach()
+    def clip(self, max_norm: float) -> None:
+        self.optimizer.clip_grad_norm_(max_norm)
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [*self.optimizer._strategy.held_state().values()]
 
     def warm_up(self) -> None:
         self.optimizer.zero_grad()
@@ -43,7 +35,7 @@ class Trainer:
 
     def own_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""
-        return {"random": random_state(), "data": self._feed.place()}
+        return {"random": random_state(), "data": self.feed.place()}
 
     def common_state(self) -> dict[str, Any]:
         """Once the optimizer's state has been consolidated."""
@@ -89,7 +81,7 @@ class Trainer:
                     f"the checkpoint has {what} {theirs.get(what, 'missing')}, and the replica "
                     f"{ours.get(what, 'missing')}; restore into the model that saved it"
                 )
-        self._feed.check_reachable(self._place_in(state["ranks"]))
+        self.feed.check_reachable(self._place_in(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
         replica, ranks, before = self.replica, state["ranks"], random_state()
@@ -99,7 +91,7 @@ class Trainer:
         self.optimizer.load_state_dict({k: v for k, v in state["optimizer"].items() if k != "type"})
         if replica.scheduler:
             replica.scheduler.load_state_dict(state["scheduler"])
-        self._feed.go_to(self._place_in(ranks))
+        self.feed.go_to(self._place_in(ranks))
         known = self._group.rank < len(ranks)
         set_random_state(ranks[self._group.rank]["random"] if known else before)
 

@@ -53,6 +53,23 @@ def mount_private_memory(folder: bytes) -> None:
     _call("mount", b"tmpfs", folder, b"tmpfs", 0, 0)
 
 
+def reset_peak_memory() -> bool:
+    """Gives freed memory back, and starts `peak_memory` afresh. False where that is not allowed."""
+    with contextlib.suppress(AttributeError):  # glibc alone has it
+        ctypes.CDLL(None).malloc_trim(0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def peak_memory() -> int:
+    """Resident bytes."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def join_network(namespace: int) -> None:
     _call("setns", namespace, _CLONE_NEWNET)
 

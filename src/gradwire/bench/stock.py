@@ -1,0 +1,76 @@
+"""torch's own DistributedDataParallel, alone or with ZeroRedundancyOptimizer, as rivals."""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire.backend  # noqa: F401
+from gradwire.launch.rank import Rank
+from gradwire.sync.replica import Replica
+from gradwire.sync.stepping import Stepper
+from gradwire.sync.timeline import Span
+from gradwire.system.network import addresses
+
+
+def torch_group(rank: Rank, members: list[int], backend: str) -> Any:
+    """A call for all ranks, members or not."""
+    group, timeout = rank.group, timedelta(seconds=rank.group.timeout)
+    if not dist.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", addresses().get(group.address, "lo"))
+        where: Any = {"store": group.within("torch").store, "rank": group.rank}
+        dist.init_process_group("gloo", world_size=group.size, timeout=timeout, **where)
+    return dist.new_group(members, timeout, backend)
+
+
+class Stock(Stepper):
+    def __init__(
+        self, replica: Replica, group: Any, zero: bool, as_views: bool, bucket_bytes: int | None
+    ) -> None:
+        super().__init__(replica)
+        self._group, self._local = group, replica.optimizer
+        self.module = DistributedDataParallel(
+            replica.module,
+            process_group=group,
+            gradient_as_bucket_view=as_views,
+            bucket_cap_mb=bucket_bytes and bucket_bytes / 2**20,
+        )
+        if zero:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            groups = [{**each} for each in replica.optimizer.param_groups]
+            self.optimizer = ZeroRedundancyOptimizer(groups, type(replica.optimizer), group)
+            self._local = self.optimizer.optim
+        self._watching = False
+        for _ in range(2):  # it rebuilds its buckets in the second
+            self.step()
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [*self._local.state.values()]
+
+    def _watch(self) -> None:
+        """Only once a timeline is asked for, so that the timed steps are stock."""
+        self._watching, timed = True, self.timeline.timed
+        for parameter in filter(lambda each: each.requires_grad, self.module.parameters()):
+            parameter.register_post_accumulate_grad_hook(self._mark)
+        if type(self._group) is not dist.ProcessGroup:  # ours, which reduces inside the call
+            self._group.allreduce = timed("blocked", "bucket", self._group.allreduce)
+        if self._local is not self.optimizer:
+            self.optimizer._sync_params = timed("blocked", "weights", self.optimizer._sync_params)
+
+    def _mark(self, _: Tensor) -> None:
+        self._last_gradient = time.perf_counter()
+
+    def backward(self, loss: Tensor) -> None:
+        spans = self.timeline.spans
+        if spans is not None and not self._watching:
+            self._watch()
+        super().backward(loss)
+        if spans is not None:  # what follows the last gradient is DDP's wait for its buckets
+            self.timeline.settle()
+            start = max(self._last_gradient, *(span.end for span in spans))
+            spans.append(Span("blocked", "the last buckets", start, time.perf_counter()))

@@ -1,0 +1,153 @@
+"""`gradwire train`."""
+
+import dataclasses
+import sys
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradwire.cli import flags
+from gradwire.cli.request import Request
+from gradwire.errors import UsageError
+from gradwire.plan.spec import parse_spec
+from gradwire.units import figures, format_seconds, parse_counts, parse_size
+
+if TYPE_CHECKING:
+    from gradwire.bench.train import Train
+    from gradwire.plan.plan import Plan
+    from gradwire.results.schema import Measurement
+
+_STRATEGIES = ("ps", "allreduce", "simple", "ddp", "zero", "none", "single")
+
+
+def _counts(workers: str | None, devices: int, ranks: int | None) -> list[int]:
+    """The numbers of ranks to try. None are given if the launcher is to decide."""
+    if workers is None:
+        return []
+    counts = [n * devices for n in flags.parsed("--num-workers", workers, parse_counts)]
+    if ranks not in (None, max(counts)):
+        raise UsageError(f"the workers have {max(counts)} ranks, not --ranks {ranks}; leave it out")
+    return counts
+
+
+def _plans(
+    file: Path | None, given: dict[str, str | None], strategies: list[str], backends: list[str]
+) -> "tuple[list[Plan], list[str], list[str]]":
+    """With the strategies and backends. A file's strategy comes first, and others may be added."""
+    from gradwire.plan.plan import STRATEGIES, Plan
+
+    if file:
+        if flag := next((flag for flag, text in given.items() if text is not None), None):
+            raise UsageError(f"--plan sets what {flag} would; give one of them")
+        plan = Plan.load(file)
+        return (
+            [plan],
+            [plan.strategy, *strategies],
+            backends or [plan.backend] * (plan.backend != "auto"),
+        )
+    strategies = strategies or ["ps"]
+    if given["--algorithm"] not in (None, "native") and "allreduce" not in strategies:
+        raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
+    if given["--wire-dtype"] and not set(strategies) & set(STRATEGIES):
+        raise UsageError(f"--wire-dtype needs one of {', '.join(STRATEGIES)} in --strategy")
+    size = flags.optional("--bucket-bytes", given["--bucket-bytes"], parse_size)
+    algorithms = flags.listed("--algorithm", given["--algorithm"]) or ["native"]
+    wires = flags.listed("--wire-dtype", given["--wire-dtype"]) or ["none"]
+    plans = [
+        Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=None if wire == "none" else wire)
+        for algorithm, wire in product(algorithms, wires)
+    ]
+    return plans, strategies, backends
+
+
+def _print_steps(bench: "Train", every: int, row: "Measurement", fresh: int) -> None:
+    if row.settings["strategy"] == "none":
+        return
+    times = [time for turn in row.samples[-1] for time in turn]
+    steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[id(row)][-fresh:], strict=True)
+    for (number, seconds), loss in steps:
+        line = f"gradwire: step {number}: {format_seconds(seconds)}"
+        if batch := row.settings.get("batch_size"):
+            line += f", {figures(row.ranks * batch / seconds)} samples a second"
+        print(line + f", loss {loss:.4g}" * (number % every == 0), file=sys.stderr)
+
+
+def train(
+    *,
+    model: flags.TrainedModel = "resnet101",
+    batch_size: flags.BatchSize = None,
+    strategy: flags.Strategies = None,
+    num_workers: flags.Workers = None,
+    devices_per_worker: flags.DevicesPerWorker = 1,
+    bucket_bytes: flags.BucketBytes = None,
+    algorithm: flags.Algorithms = None,
+    wire_dtype: flags.WireDtypes = None,
+    plan: flags.PlanFile = None,
+    bench_flags: flags.BenchFlags,
+    rank_flags: flags.RankFlags,
+    trace_file: flags.TraceFile = None,
+    all_reduce_alg: flags.OldText = "simple",
+    stats_interval: flags.OldCount = None,
+) -> int:
+    """Time training steps under each strategy, and show where their time goes."""
+    counts = _counts(num_workers, devices_per_worker, rank_flags.ranks)
+    ranks = max(counts, default=rank_flags.ranks)
+    request = Request.of(dataclasses.replace(rank_flags, ranks=ranks), bench_flags)
+    given = {"--bucket-bytes": bucket_bytes, "--algorithm": algorithm, "--wire-dtype": wire_dtype}
+    plans, strategies, backends = _plans(
+        plan, given, flags.listed("--strategy", strategy), request.backends
+    )
+    if unknown := [each for each in strategies if each not in _STRATEGIES]:
+        raise UsageError(f"there is no strategy {unknown[0]!r}; use {', '.join(_STRATEGIES)}")
+    flags.parsed("--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker))
+    if all_reduce_alg != "simple" and "simple" not in strategies:
+        print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
+    request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
+    with request.site() as site:
+        from gradwire.bench.lineup import line_up
+        from gradwire.bench.train import Train
+        from gradwire.bench.workload import model_workload
+        from gradwire.cli.outputs import checked_outputs
+        from gradwire.cli.running import Run, schedule_of
+        from gradwire.comm.backends import core_missing
+        from gradwire.models.replicas import check_trainable, is_synthetic
+        from gradwire.plan.buckets import Packing
+        from gradwire.report.trace import Track, chrome_trace
+        from gradwire.system.files import save_json
+
+        launch, counts = site.launch, counts or [site.launch.ranks]
+        if launch.ranks % devices_per_worker:
+            raise UsageError(
+                f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
+            )
+        for each in plans:
+            flags.parsed("--algorithm", each.algorithm, partial(parse_spec, ranks=min(counts)))
+        check_trainable(model)
+        if batch_size and not is_synthetic(model):
+            raise UsageError(f"{model} has its own batches; leave out --batch-size")
+        files = {"--out": rank_flags.out, "--trace-file": trace_file}
+        if plan and plan.resolve() in {path.resolve() for path in files.values() if path}:
+            raise UsageError(f"an output would replace --plan {plan}; name another file")
+        out, trace_file = checked_outputs(files, model, request.logdir)
+        usual = "nccl" if launch.device == "cuda" else "gloo" if core_missing() else "gradwire"
+        tracks: list[Track] | None = [] if trace_file else None
+        bench = Train(
+            workload=model_workload(model, None, Packing()),
+            launch=launch,
+            lineup=line_up(launch, site.home, backends or [usual], request.mpiexecs),
+            named=bool(backends),
+            strategies=[*dict.fromkeys([*strategies, "none"])],
+            plans=plans,
+            counts=counts,
+            devices=devices_per_worker,
+            inside=all_reduce_alg,
+            batch=batch_size or 1,
+            tracks=tracks,
+        )
+        told = partial(_print_steps, bench, stats_interval or 10) if bench.cases == 2 else None
+        run = Run.checked(request, site, out, bench.workload.facts, told)
+        status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 8 * bench.cases, 1))
+        if trace_file and tracks:
+            save_json(chrome_trace(tracks), trace_file)
+        return status

@@ -1,0 +1,127 @@
+"""`gradwire train`, run as a user runs it."""
+
+import json
+import os
+
+import pytest
+from support import gradwire
+
+from gradwire import Plan, load_result
+from gradwire.bench.parts import step_parts
+from gradwire.sync.timeline import Span
+
+
+def _rows(path):
+    result = load_result(path)
+    assert result.complete
+    return {(row.settings["strategy"], row.backend, row.ranks): row for row in result.measurements}
+
+
+def test_every_strategy(tmp_path):
+    flags = ["--model", "mlp-small", "--strategy", "ps,allreduce,simple,ddp,zero,single"]
+    run = gradwire("train", *flags, "--iters", 3, "--out", tmp_path / "a.json")
+    assert run.returncode == 0, run.stderr
+    assert "synthetic data, batch 1 per rank" in run.stdout
+    rows = _rows(tmp_path / "a.json")
+    whole = 2 * 4 * 203_530
+    assert {key[:2]: round(sum(row.optimizer_bytes) / whole) for key, row in rows.items()} == {
+        ("ps", "gradwire"): 1,
+        ("allreduce", "gradwire"): 2,
+        ("simple", "gradwire"): 2,
+        ("ddp", "gloo"): 2,
+        ("zero", "gloo"): 1,
+        ("single", "local"): 1,
+        ("none", "local"): 2,
+    }
+    for (_, backend, _), row in rows.items():
+        assert (row.status, sum(map(len, row.samples[0]))) == ("ok", 3)
+        assert min(row.peak_bytes) > 10**8
+        assert all((parts["transfer"] > 0) == (backend != "local") for parts in row.parts)
+
+
+def test_the_old_flags_on_two_hosts(tmp_path):
+    flags = """--model=mlp-small --num-iters=6 --batch-size=4 --num-workers=2 --strategy=simple
+        --devices-per-worker=2 --grad-shard-bytes=100000 --all-reduce-alg=xring --stats-interval=3
+        --warmup --emulate-hosts=2 --trace-file=trace.json"""
+    run = gradwire("train", *flags.split(), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "--warmup has no effect" in run.stderr
+    assert (run.stderr.count("samples a second"), run.stderr.count(", loss ")) == (6, 2)
+    closing = [line.split(":")[0] for line in run.stdout.splitlines()[-2:]]
+    assert closing == ["Median throughput", "Peak throughput"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = [event["args"]["name"] for event in events if event["name"] == "thread_name"]
+    assert "rank 3, in the background" in lanes
+    assert {"data", "compute", "bucket(0)", "optimizer"} <= {event["name"] for event in events}
+
+
+OWN = """
+import time, torch, gradwire
+
+class Slow:
+    def __init__(self, seconds):
+        self.seconds = seconds
+    def __iter__(self):
+        time.sleep(self.seconds)
+        yield torch.ones(5, 3)
+
+def create(worker, device):
+    module = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    return gradwire.Replica(module, optimizer, Slow(0.1 * worker), lambda m, x: m(x).square().mean())
+"""
+
+
+def test_a_users_own_slow_loader_in_a_scaling_table_with_a_plan(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    Plan(backend="tcp", algorithm="ring").save(tmp_path / "plan.json")
+    flags = "--model own.py:create --num-workers 1,2 --plan plan.json --iters 2 --out a.json"
+    run = gradwire("train", *flags.split(), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "its own data, batch 5 per rank" in run.stdout
+    assert "scaling" in run.stdout
+    rows = _rows(tmp_path / "a.json")
+    assert rows["allreduce", "tcp", 1].settings["algorithm"] == "ring"
+    early, late = rows["allreduce", "tcp", 2].parts
+    assert late["data"] >= 0.1
+    assert early["waiting"] > max(late["waiting"], early["data"])
+
+
+def test_replicas_that_drift_apart_fail_the_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'gradwire.launch.worker' in sys.orig_argv:\n"
+        "    from gradwire.sync.servers import Servers\n"
+        "    Servers._hand_back = lambda self: None\n"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    run = gradwire("train", "--model", "mlp-small", "--iters", 1, env=env)
+    assert run.returncode == 1
+    assert "FAILED ps (gradwire) at 814.1 kB: the replicas' weights differ" in run.stdout
+
+
+def test_a_hub_model_under_ddp_on_our_backend(tmp_path):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 50}
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes))
+    flags = ["--model", f"hf:{tmp_path}", "--strategy", "ddp", "--backend", "gradwire"]
+    run = gradwire("train", *flags, "--iters", 1, "--out", tmp_path / "a.json")
+    assert run.returncode == 0, run.stderr
+    assert _rows(tmp_path / "a.json")["ddp", "gradwire", 2].status == "ok"
+
+
+def test_the_rank_that_comes_last_does_not_wait():
+    def step(data, entered):
+        return [
+            Span("data", "", 0, data),
+            Span("blocked", "", entered, 10),
+            Span("compute", "", data, 10),
+            Span("background", "", 2, 9),
+            Span("blocked", "", 12, 13),
+            Span("optimizer", "", 10, 13),
+        ]
+
+    assert step_parts([[step(1, 5)], [step(4, 8)]]) == [
+        pytest.approx({"data": 1, "compute": 4, "transfer": 3, "waiting": 3, "optimizer": 2}),
+        pytest.approx({"data": 4, "compute": 4, "transfer": 3, "waiting": 0, "optimizer": 2}),
+    ]

@@ -101,5 +101,8 @@ def test_no_verdict_from_one_sample_or_one_rank():
 def test_each_wire_type_has_its_own_limit_and_contest():
     rows = [row("gloo", 4), row("limit", 2)]
     rows += [row(name, time, wire_dtype="float16") for name, time in [("gloo", 3), ("limit", 1)]]
-    assert [line.split()[-1] for line in screen(*rows) if line.startswith("gloo")] == ["50%", "33%"]
-    assert said(*rows).count("Only") == 2
+    assert [line.split()[-1] for line in screen(*rows) if line[:4] == "gloo" and "%" in line] == [
+        "50%",
+        "33%",
+    ]
+    assert said(*rows).count("no other backend") == 2

@@ -68,7 +68,7 @@ class Slow:
 def create(worker, device):
     module = torch.nn.Linear(3, 1)
     optimizer = torch.optim.SGD(module.parameters(), 0.01)
-    return gradwire.Replica(module, optimizer, Slow(0.1 * worker), lambda m, x: m(x).square().mean())
+    return gradwire.Replica(module, optimizer, Slow(0.1 * worker), lambda m, x: m(x).square().sum())
 """
 
 

@@ -61,7 +61,7 @@ def _speeds(found: dict[int, Standing], batch: int | None) -> Table:
 
 
 def _parts(standing: Standing) -> Table:
-    titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer"]
+    titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "in all"]
     table = new_table(["strategy", "rank", *titles], left=1)
     for entry in standing.entries:
         ranks = [*enumerate(entry.measurement.parts)]
@@ -69,6 +69,7 @@ def _parts(standing: Standing) -> Table:
             ranks = sorted(ranks, key=lambda each: each[1]["waiting"])[:: len(ranks) - 1]
         for index, (rank, parts) in enumerate(ranks):
             times = [format_seconds(parts[part]) if parts[part] > 0 else "-" for part in PARTS]
+            times.append(format_seconds(sum(parts.values())))
             table.add_row(*map(Text, ["" if index else entry.name, str(rank), *times]))
     return table
 
@@ -100,7 +101,11 @@ def render_train(result: Result) -> list[Text | Table]:
     most = found[max(found)]
     parts += [_speeds(found, batch), Text()]
     if any(entry.measurement.parts for entry in most.entries):
-        parts += [Text(f"A step on {counted(max(found), 'rank')}:"), _parts(most), Text()]
+        parts += [
+            Text(f"Further steps on {counted(max(found), 'rank')}, taken apart:"),
+            _parts(most),
+            Text(),
+        ]
     closing = verdict([most])
     if len(most.rivals) == 1 and batch:
         closing = "\n".join(_throughput(most.rivals[0], batch))

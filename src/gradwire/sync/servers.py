@@ -99,7 +99,7 @@ class Servers(Strategy):
         """In the order that the parameter has in memory."""
         home = self._homes[index]
         if gradient is None:
-            return home.new_zeros(1).expand(home.numel())
+            return home.new_zeros(home.numel())
         if gradient.stride() != home.stride():
             gradient = torch.empty_like(home).copy_(gradient)
         return flat_view(gradient)
@@ -127,7 +127,8 @@ class Servers(Strategy):
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
             route.mean.copy_(narrow[comm.rank])
         else:
-            comm.reduce_scatter_parts(route.mean, rows, "avg")
+            # Past the checks, which a route has by construction and which cost a small model much.
+            comm._reduce_scatter_parts(route.mean, rows, "avg")
         for mean, before in earlier:
             mean.add_(before)
 
@@ -176,7 +177,7 @@ class Servers(Strategy):
         for route in self._routes:
             if route.packed and route.own:
                 torch._foreach_copy_(route.own_slots, route.own_weights)
-            comm.all_gather_parts(route.rows, route.rows[comm.rank])
+            comm._all_gather_parts(route.rows, route.rows[comm.rank])
             if route.packed:
                 torch._foreach_copy_(route.weights, route.slots)
         # The engine writes past autograd, which must still refuse a graph made with old weights.

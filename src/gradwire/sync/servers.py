@@ -66,6 +66,7 @@ class Servers(Strategy):
         weights = [*map(flat_view, self._homes)]
         self._routes = [_Route(shard, comm.rank, weights) for shard in shards]
         self._routes.sort(key=lambda route: min(route.tensors), reverse=True)
+        self._last_route = {t: i for i, route in enumerate(self._routes) for t in route.tensors}
         self._wire = plan.wire_dtype
         self._served = [pair for r in self._routes for pair in zip(r.own, r.means, strict=True)]
         self._sharded = ShardedOptimizer(optimizer, parameters, self._served)
@@ -110,6 +111,10 @@ class Servers(Strategy):
         parts = [flats[tensor][start:stop] for tensor, start, stop in route.pieces]
         if route.packed:
             torch._foreach_copy_(route.slots, parts)
+        for index, gradient in gradients.items():
+            # Let go at once, the next layer's gradient reuses the pages and need not fault in new.
+            if gradient is not None and self._last_route[index] == bucket:
+                self.parameters[index].grad = self._placeholders[index]
         earlier = [
             (mean, mean.clone())
             for piece, mean in zip(route.own, route.means, strict=True)

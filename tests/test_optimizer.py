@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -13,6 +14,7 @@ from test_backend import _join
 from torch import nn
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
+from gradwire.sync.checkpoint import decode, encode
 from gradwire.sync.sharded import _ELEMENTWISE
 
 STRATEGIES = ["simple", "allreduce", "ps"]
@@ -248,6 +250,33 @@ def test_muon_keeps_its_tensors_whole_and_lbfgs_sees_one_loss(pools):
     assert pools(3).call(whole_tensors_and_closures) == [0, 1, 2]
 
 
+def replacing_state_and_gradients(place, strategy):
+    rank, size = _join(place)
+    net, wrapped, alone, plain = _pair(rank, "fused", Plan(strategy=strategy))
+    for step in range(4):
+        for part in range(2):
+            _loss(net, step + part, rank).backward()
+            _joined_backward(alone, step + part, size)
+        wrapped.step()
+        plain.step()
+        _assert_in_step(net, alone)
+        for parameter in (*net.parameters(), *alone.parameters()):
+            parameter.grad = None if parameter.grad is None else torch.zeros_like(parameter)
+        if step == 0:
+            wrapped.state, plain.state = defaultdict(dict), defaultdict(dict)
+        if step == 1:  # through a file, which forgets that a weight was channels last
+            wrapped.consolidate_state_dict()
+            others = dict.fromkeys(("steps", "module", "scheduler", "ranks"))
+            data = encode({"optimizer": wrapped.state_dict(), **others})
+            wrapped.load_state_dict(decode(data, "it")["optimizer"])
+    return rank
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ps"])
+def test_state_and_gradients_that_the_user_replaces_count(pools, strategy):
+    assert pools(2).call(replacing_state_and_gradients, strategy) == [0, 1]
+
+
 def state_held(place):
     rank, size = _join(place)
     net, wrapped, alone, plain = _pair(rank, "AdamW", Plan(strategy="ps"))
@@ -263,6 +292,11 @@ def state_held(place):
     plain.step()
     with pytest.raises(UsageError, match="consolidate_state_dict"):
         wrapped.state_dict()
+    for use in (wrapped._optimizer.state_dict, wrapped.state.clear):
+        with pytest.raises(UsageError, match="consolidate_state_dict"):
+            use()
+    with pytest.raises(UsageError, match="cannot be used"):
+        net.scale.grad.data = torch.zeros(())
     ours, whole = (
         sum(value.nbytes for each in state.values() for value in each.values())
         for state in (wrapped._strategy.held_state(), plain.state)
@@ -295,6 +329,26 @@ def refusals(place):
     ]:
         with pytest.raises(error, match=text):
             call()
+    aliased = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    aliased[1].weight = nn.Parameter(aliased[0].weight.t())
+    with pytest.raises(UsageError, match="share memory"):
+        wrap(aliased, strategy="ps")
+    hooked, shrunk = (wrap(nn.Linear(2, 2), strategy="ps") for _ in range(2))
+    hooked.register_step_post_hook(lambda *_: None)
+    shrunk.param_groups[0]["params"].pop()
+    for each, text in ((hooked, "a step hook"), (shrunk, "cannot change")):
+        with pytest.raises(UsageError, match=text):
+            each.step()
+
+    uneven = wrap(layer := nn.Linear(2, 2))
+
+    def two_passes_or_none():
+        for _ in range(2):
+            uneven.step() if rank else layer(torch.ones(2)).sum().backward()
+
+    with pytest.raises(MismatchError, match="different steps"):
+        two_passes_or_none()
+
     frozen = nn.Linear(2, 2)
     frozen.bias.requires_grad = False
     wrapped = wrap(frozen)

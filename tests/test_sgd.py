@@ -107,6 +107,22 @@ def test_resuming_is_the_same_as_never_stopping(tmp_path):
         assert sgd.step(True)["loss"] > 0
 
 
+@pytest.mark.parametrize("saved_at", [2, 8])
+def test_the_place_is_found_with_persistent_workers(saved_at):
+    from gradwire.sync.replica import Feed
+
+    def feed():
+        return Feed(DataLoader(range(6), shuffle=True, num_workers=1, persistent_workers=True))
+
+    first, second = feed(), feed()
+    for _ in range(saved_at):
+        first.take()
+    place = first.place()
+    rest = [first.take() for _ in range(4)]
+    second.go_to(place)
+    assert [second.take() for _ in range(4)] == rest
+
+
 def _optimizer_in(path):
     from safetensors.torch import load_file
 
@@ -123,6 +139,14 @@ def test_a_mistake_costs_no_training_and_a_failure_names_its_rank(tmp_path):
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
     (tmp_path / "newer").write_bytes(path.read_bytes().replace(b'format\\": 1', b'format\\": 9'))
     torch.save({}, tmp_path / "pickle")
+
+    def other_scheduler(worker, device):
+        replica = _shuffling(worker, device)
+        replica.scheduler = torch.optim.lr_scheduler.ExponentialLR(replica.optimizer, 0.9)
+        return replica
+
+    with DistributedSGD(other_scheduler, 1) as sgd, pytest.raises(UsageError, match="MultiStepLR"):
+        sgd.restore_checkpoint(path)
 
     def creator(worker, _):
         return _replica([DATA[0, 0], DATA[0, 0, :, : 5 - worker]])

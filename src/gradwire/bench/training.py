@@ -129,14 +129,16 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
         return None
     peak = peak_memory() if resettable else None
     stepper = trial.stepper
-    sized = (
-        each for each in tree_leaves(stepper.feed.take()) if isinstance(each, Tensor) and each.dim()
-    )
+    # The longest of a few, since a pass may end with a short one. 0 if they hold no tensor.
+    leaves = [tree_leaves(stepper.feed.take()) for _ in range(3)]
+    sizes = [
+        next((len(t) for t in each if isinstance(t, Tensor) and t.dim()), 0) for each in leaves
+    ]
     states = tree_leaves(stepper.optimizer_states())
     return Examined(
         steps=found,
         weights=_fingerprint(stepper.replica.module),
-        batch=len(next(sized, [None])),
+        batch=max(sizes),
         state_bytes=sum(each.nbytes for each in states if isinstance(each, Tensor)),
         peak_bytes=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak,
     )

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, Self
 
 import torch
@@ -63,6 +63,13 @@ def _check(optimizer: Optimizer, module: nn.Module, named: dict[str, Tensor], pl
             raise UsageError(f"{name} has gaps in memory; clone it, or use strategy='allreduce'")
     if plan.strategy == "ps":
         may_split(optimizer)
+        spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
+        for (start, length, name), (following, _, other) in pairwise(spans):
+            if start + length > following:
+                raise UsageError(
+                    f"{name} and {other} share memory; tie them as one Parameter, "
+                    "or use strategy='allreduce'"
+                )
 
 
 def _agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
@@ -79,6 +86,10 @@ def _agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Te
                     f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
                     f"{group.name_of(rank)} has {b}; build the same on every rank"
                 )
+
+
+def _members(optimizer: Optimizer) -> list[list[int]]:
+    return [[*map(id, group["params"])] for group in optimizer.param_groups]
 
 
 def _end(links: Links, hooks: list[Any]) -> None:
@@ -133,7 +144,7 @@ class DistributedOptimizer(Optimizer):
         _check(optimizer, module, named, plan)
         self._optimizer, self._module = optimizer, module
         self._frozen = {name: p for name, p in everything.items() if not p.requires_grad}
-        self._group_count = len(optimizer.param_groups)
+        self._members = _members(optimizer)
         group, tensors = join(), everything | dict(module.named_buffers())
         _agree(group, plan, optimizer, tensors)
         self._links = links = Links(group, plan.backend, next(iter(named.values())).device)
@@ -154,6 +165,10 @@ class DistributedOptimizer(Optimizer):
             raise AttributeError(name)
         return getattr(self._optimizer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        theirs = name in ("param_groups", "state", "defaults")
+        object.__setattr__(self._optimizer if theirs else self, name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError(
             "a DistributedOptimizer cannot be pickled or copied; save its state_dict()"
@@ -161,7 +176,7 @@ class DistributedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Afterwards every rank has the same weights, and rank 0's buffers."""
-        if len(self._optimizer.param_groups) != self._group_count:
+        if _members(self._optimizer) != self._members:
             self.add_param_group({})
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
@@ -170,6 +185,7 @@ class DistributedOptimizer(Optimizer):
                 )
         loss = self._strategy.update(closure)
         self._strategy.expect_round()
+        self._strategy.steps += 1
         self._links.copy_from_first([*self._module.buffers()])
         return loss
 
@@ -197,12 +213,15 @@ class DistributedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In the wrapped optimizer's ordinary form. It never communicates."""
-        self._strategy.require_whole_state()
         return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state_dict)
-        self._strategy.take_state()
+        # Fused kernels pair elements by their order in memory, and a file does not keep that.
+        for parameter, state in self._optimizer.state.items():
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.dim() > 1 and value.shape == parameter.shape:
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise UsageError("parameters cannot be added to a wrapped optimizer; add them, then wrap")
+        raise UsageError("a wrapped optimizer's parameters cannot change; change them, then wrap")

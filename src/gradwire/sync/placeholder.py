@@ -28,5 +28,10 @@ class Placeholder(Tensor):
             "or use strategy='allreduce'"
         )
 
+    # Assigning to it would go past the dispatcher, and change nothing.
+    data = property(
+        lambda _: Placeholder.__torch_dispatch__(), lambda *_: Placeholder.__torch_dispatch__()
+    )
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<a gradient that is spread over the ranks>"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from gradwire.errors import UsageError
 
@@ -102,6 +103,11 @@ class Feed:
         """It uses up random numbers, so set their state afterwards."""
         passed = self._taken if isinstance(self._batches, Iterator) else 0
         self._epoch, self._taken, self._pass, self._at_start = place["epoch"], 0, None, None
+        if isinstance(self._batches, DataLoader) and self._batches.persistent_workers:
+            # Only its first pass draws a seed for the workers, and the replay has to draw alike.
+            self._batches._iterator = None
+            if self._epoch:
+                iter(self._batches)
         if start := place["at_start"]:
             set_random_state(start["random"])
             for generator, state in zip(self._generators(), start["generators"], strict=False):

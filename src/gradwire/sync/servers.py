@@ -142,6 +142,7 @@ class Servers(Strategy):
             parameter.grad = (
                 self._placeholders[index] if made[index] or self._carried[index] else None
             )
+        self._carried = [False] * len(self.parameters)  # from here on, the placeholder says it
 
     def _live(self) -> list[bool]:
         """Which parameters have a gradient. The user may have cleared some since the round."""
@@ -208,6 +209,8 @@ class Servers(Strategy):
                 parameter.grad = None
             elif parameter.grad is not None and parameter.grad is not placeholder:
                 parameter.grad.detach_().zero_()
+        if set_to_none:
+            self._carried = [False] * len(self.parameters)
         for route in () if set_to_none else self._routes:
             route.mean.zero_()
 
@@ -223,13 +226,3 @@ class Servers(Strategy):
         self.links.run(
             "consolidate_state_dict", partial(self._sharded.consolidate, self.links.comm)
         )
-
-    def require_whole_state(self) -> None:
-        if not self._sharded.whole:
-            raise UsageError(
-                "with the strategy ps the optimizer's state is spread over the ranks; call "
-                "optimizer.consolidate_state_dict() on every rank after the last step"
-            )
-
-    def take_state(self) -> None:
-        self._sharded.take_state()

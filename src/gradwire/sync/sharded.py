@@ -1,6 +1,7 @@
 """A user's optimizer, run on this rank's pieces of the parameters."""
 
 from collections import defaultdict
+from collections.abc import MutableMapping
 from typing import Any
 
 import safetensors.torch
@@ -33,8 +34,21 @@ def may_split(optimizer: Optimizer) -> bool:
     )
 
 
+class _Spread(MutableMapping[Tensor, Any]):
+    """An optimizer's `state` while the ranks hold it in pieces. An empty one would pass for it."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UsageError(
+            "with the strategy ps the optimizer's state is spread over the ranks; call the "
+            "wrapper's consolidate_state_dict() on every rank after the last step, or with "
+            "DistributedSGD use save_checkpoint"
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
+
+
 class ShardedOptimizer:
-    """The optimizer keeps its own groups, so schedulers and hooks work on it as ever."""
+    """The optimizer keeps its own groups, so schedulers work on it as ever."""
 
     def __init__(
         self, optimizer: Optimizer, parameters: list[Tensor], served: list[tuple[Piece, Tensor]]
@@ -52,10 +66,15 @@ class ShardedOptimizer:
                 weights, mean = parameter.detach(), laid_out_like(mean, parameter)
             self._groups[groups[parameter]].append(weights)
             self._pieces.append((piece, weights, mean))
-        self.take_state()
+        self._take_state()
 
-    def take_state(self) -> None:
-        """Cuts this rank's part out of the optimizer's own, which stays whole until a step."""
+    @property
+    def _whole(self) -> bool:
+        """Before the first step, and after the state was consolidated, loaded or replaced."""
+        return not isinstance(self._optimizer.state, _Spread)
+
+    def _take_state(self) -> None:
+        """Cuts this rank's part out of the optimizer's own."""
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         for (tensor, start, stop), weights, _ in self._pieces:
             parameter = self._parameters[tensor]
@@ -66,26 +85,33 @@ class ShardedOptimizer:
                 self.state[weights][key] = value.clone() if isinstance(value, Tensor) else value
         served = set(self._parameters)
         self._of_frozen = {p: each for p, each in self._optimizer.state.items() if p not in served}
-        self.whole = True
 
     def step(self, live: list[bool]) -> None:
         """`live` says which parameters have a gradient. The others skip decay and the count."""
-        optimizer = self._optimizer
+        optimizer: Any = self._optimizer
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise UsageError(
+                "with the strategy ps a step hook would see only pieces of the weights; run it "
+                "around step() yourself, or use strategy='allreduce'"
+            )
+        if self._whole:
+            self._take_state()
         for piece, weights, mean in self._pieces:
             weights.grad = mean if live[piece.tensor] else None
         theirs = [group["params"] for group in optimizer.param_groups]
-        self.whole = False
         try:
             optimizer.state = self.state
             for group, ours in zip(optimizer.param_groups, self._groups, strict=True):
                 group["params"] = ours
             optimizer.step()
         finally:
-            optimizer.state = defaultdict(dict)
+            optimizer.state = _Spread()
             for group, parameters in zip(optimizer.param_groups, theirs, strict=True):
                 group["params"] = parameters
 
     def consolidate(self, comm: Comm) -> None:
+        if self._whole:
+            return
         own = {
             f"{piece.tensor} {piece.start} {key}": value.detach().contiguous().cpu()
             for piece, weights, _ in self._pieces
@@ -104,7 +130,7 @@ class ShardedOptimizer:
                 if key not in state[parameter]:
                     state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype)
                 flat_view(state[parameter][key])[int(start) :][: len(value)].copy_(value)
-        self._optimizer.state, self.whole = state, True
+        self._optimizer.state = state
 
 
 def _broadcast_bytes(comm: Comm, data: bytes, root: int) -> bytes:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.errors import UsageError
+from gradwire.errors import MismatchError, UsageError
 from gradwire.sync.links import Links
 
 
@@ -36,7 +36,7 @@ class Strategy(ABC):
         """`named` has the trainable parameters, and `buckets` the numbers of those in each."""
         self.links, self.optimizer = links, optimizer
         self.names, self.parameters = [*named], [*named.values()]
-        self.enabled = True
+        self.enabled, self.steps = True, 0
         self._buckets = buckets
         # The parameters whose gradients have come in this round, if one is open.
         self._ready: set[int] | None = None
@@ -80,12 +80,6 @@ class Strategy(ABC):
     def consolidate(self) -> None:  # noqa: B027
         """Makes the optimizer's own state whole."""
 
-    def require_whole_state(self) -> None:  # noqa: B027
-        """Raises unless it is."""
-
-    def take_state(self) -> None:  # noqa: B027
-        """The optimizer's own state has been loaded."""
-
     def _on_gradient(self, index: int) -> None:
         if not self.enabled:
             self._reduced = False
@@ -126,12 +120,20 @@ class Strategy(ABC):
         try:
             while self._sent < len(self._buckets):
                 self._send_next()
-            made = torch.tensor(self._made, dtype=torch.uint8, device=self.links.comm.device)
+            # The largest of a count and of its complement add up to 255 only if all counts agree.
+            flags = [*self._made, self.steps % 256, 255 - self.steps % 256]
+            made = torch.tensor(flags, dtype=torch.uint8, device=self.links.comm.device)
             self.links.start("backward", partial(self.links.comm.all_reduce, made, "max"))
             self.links.finish()
         finally:
             self._ready, self._sent = None, 0
-        self._conclude([*map(bool, made.tolist())])
+        *found, most, complement = made.tolist()
+        if most + complement != 255:
+            raise MismatchError(
+                "the ranks are in different steps; make as many backward passes outside no_sync() "
+                "on every rank"
+            )
+        self._conclude([*map(bool, found)])
         self._reduced = True
 
     def complete(self) -> None:

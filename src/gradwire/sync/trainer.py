@@ -44,7 +44,8 @@ class Trainer(Stepper):
             "steps": self.steps,
             "module": replica.module.state_dict(),
             "optimizer": {"type": type(replica.optimizer).__name__, **self.optimizer.state_dict()},
-            "scheduler": replica.scheduler and replica.scheduler.state_dict(),
+            "scheduler": replica.scheduler
+            and {"type": type(replica.scheduler).__name__, "state": replica.scheduler.state_dict()},
         }
 
     def _place_in(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,16 +64,21 @@ class Trainer(Stepper):
                 **{f"{name} as": [*getattr(each, "shape", ())] for name, each in weights.items()},
                 "the optimizer": kind,
                 "parameter groups of": [len(group["params"]) for group in groups],
-                "a scheduler:": scheduler is not None,
+                "the scheduler": scheduler or "none",
             }
             for weights, kind, groups, scheduler in (
                 (
                     replica.module.state_dict(),
                     type(replica.optimizer).__name__,
                     replica.optimizer.param_groups,
-                    replica.scheduler,
+                    replica.scheduler and type(replica.scheduler).__name__,
                 ),
-                (state["module"], saved["type"], saved["param_groups"], state["scheduler"]),
+                (
+                    state["module"],
+                    saved["type"],
+                    saved["param_groups"],
+                    (state["scheduler"] or {}).get("type"),
+                ),
             )
         )
         for what in ours | theirs:
@@ -90,7 +96,7 @@ class Trainer(Stepper):
         replica.module.load_state_dict(state["module"])
         self.optimizer.load_state_dict({k: v for k, v in state["optimizer"].items() if k != "type"})
         if replica.scheduler:
-            replica.scheduler.load_state_dict(state["scheduler"])
+            replica.scheduler.load_state_dict(state["scheduler"]["state"])
         self.feed.go_to(self._place_in(ranks))
         known = self._group.rank < len(ranks)
         set_random_state(ranks[self._group.rank]["random"] if known else before)

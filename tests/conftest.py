@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import find_mpiexec
+from gradwire.launch.nursery import FOR_TRAINING, nursery
 from gradwire.launch.pool import Launch
 from gradwire.launch.ray import RayPool
 from gradwire.launch.raysession import ray_session
@@ -20,15 +21,31 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def warm_nursery():
+    with (
+        nursery([*FOR_TRAINING, "pytest"]) as address,
+        # It would start afresh whenever it had no pool.
+        LocalPool(Launch(ranks=1, timeout=60, nursery=address)),
+    ):
+        yield address
+
+
 @pytest.fixture(scope="module")
-def pools():
+def pools(warm_nursery):
     """Gives a pool of the wanted kind, started once, or again if a failed test ended it."""
     started = {}
 
     def pool(ranks, mpi=False, device="cpu", emulated=()):
         key = ranks, mpi, device, emulated
         if key not in started or started[key].ended:
-            launch = Launch(ranks=ranks, timeout=60, device=device, emulated=emulated)
+            launch = Launch(
+                ranks=ranks,
+                timeout=60,
+                device=device,
+                emulated=emulated,
+                nursery=warm_nursery if device == "cpu" else None,
+            )
             started[key] = LocalPool(launch, find_mpiexec() if mpi else None, open_network=True)
         return started[key]
 

@@ -67,7 +67,7 @@ def test_a_sweep_in_16_bits_on_three_ranks_launched_twice(tmp_path):
 def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'gradwire.launch.worker' in sys.orig_argv:\n"
+        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
         "    from gradwire.comm.gloo import Gloo\n"
         "    Gloo.all_reduce = lambda self, tensor: tensor.mul_(2)\n"
     )

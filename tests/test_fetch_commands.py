@@ -90,7 +90,7 @@ def test_matmul_on_every_backend_really_crosses_an_emulated_link(tmp_path):
 
 CACHE = """
 import sys
-if "gradwire.launch.worker" in sys.orig_argv:
+if "gradwire.launch.nursery" in sys.orig_argv:
     from gradwire.comm.tcp import Tcp
 
     def stale(self, like, peer, tag):

@@ -377,3 +377,32 @@ def test_a_plan_is_checked_and_survives_its_file(tmp_path):
         path.write_text(text)
         with pytest.raises(UsageError, match=refusal):
             Plan.load(path)
+
+
+def on_workers(place, strategy, optimizer, devices):
+    rank, size = _join(place)
+    torch.manual_seed(0)
+    alone = Net()
+    torch.manual_seed(rank)
+    net, make = Net(), OPTIMIZERS[optimizer]
+    group = place.group.within(f"{strategy} {optimizer} {devices}")
+    plan = Plan(strategy=strategy, bucket_bytes=50_000)
+    wrapped = DistributedOptimizer._among(group, make(_groups(net)), net, plan, devices, "simple")
+    plain = make(_groups(alone))
+    for step in range(20):
+        _loss(net, step, rank).backward()
+        _joined_backward(alone, step, size)
+        for each in (wrapped, plain):
+            each.step()
+            each.zero_grad()
+    _assert_in_step(net, alone)
+    return rank
+
+
+@pytest.mark.parametrize("hosts", [(2,), (4,), (6,), (1, 1), (2, 2), (4, 2)], ids=str)
+def test_workers_of_two_devices_on_one_host_and_two(pools, hosts):
+    pool = pools(sum(hosts), emulated=hosts * (len(hosts) > 1))
+    for strategy in STRATEGIES:
+        for optimizer in ("SGD", "AdamW"):
+            ranks = pool.call(on_workers, strategy, optimizer, min(2, *hosts))
+            assert ranks == [*range(sum(hosts))]

@@ -90,7 +90,7 @@ def test_a_users_own_slow_loader_in_a_scaling_table_with_a_plan(tmp_path):
 def test_replicas_that_drift_apart_fail_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'gradwire.launch.worker' in sys.orig_argv:\n"
+        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
         "    from gradwire.sync.servers import Servers\n"
         "    Servers._hand_back = lambda self: None\n"
     )
@@ -125,3 +125,21 @@ def test_the_rank_that_comes_last_does_not_wait():
         pytest.approx({"data": 1, "compute": 4, "transfer": 3, "waiting": 3, "optimizer": 2}),
         pytest.approx({"data": 4, "compute": 4, "transfer": 3, "waiting": 0, "optimizer": 2}),
     ]
+
+
+def test_gloo_stands_in_where_memory_cannot_be_shared(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\ndef refuse(*_): raise PermissionError('not here')\nos.memfd_create = refuse\n"
+    )
+    flags = ["--model", "mlp-small", "--iters", 1, "--out", tmp_path / "a.json"]
+    run = gradwire("train", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert run.returncode == 0, run.stderr
+    assert "falls back to Gloo" in run.stderr
+    assert [*_rows(tmp_path / "a.json")] == [("ps", "gloo", 2), ("none", "local", 2)]
+
+
+def test_gradients_through_mpi_and_rays_object_store(tmp_path):
+    flags = ["--model", "mlp-small", "--strategy", "ps,simple", "--backend", "mpi,ray"]
+    run = gradwire("train", *flags, "--iters", 2, "--out", tmp_path / "a.json")
+    assert run.returncode == 0, run.stderr
+    assert [row.status for row in _rows(tmp_path / "a.json").values()] == ["ok"] * 5

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gradwire.analysis.statistics import clearly_faster
 from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Interval, Measurement
+from gradwire.units import format_size
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def name_of(measurement: Measurement) -> str:
     name = settings.get("strategy", measurement.backend)
     if "strategy" in settings and measurement.backend != LOCAL:
         details.insert(0, measurement.backend)
+    if "strategy" in settings and settings.get("bucket_bytes") is not None:
+        details.append(f"buckets of {format_size(settings['bucket_bytes'])}")
     detail = ", ".join(filter(None, details))
     return f"{name} ({detail})" if detail else str(name)
 

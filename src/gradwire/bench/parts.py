@@ -31,3 +31,14 @@ def step_parts(timelines: list[list[list[Span]]]) -> list[dict[str, float]]:
         {part: median(step[rank][part] for step in steps) for part in PARTS}
         for rank in range(len(timelines))
     ]
+
+
+def _busy(spans: list[Span]) -> float:
+    if any(span.kind == "background" for span in spans):  # bytes move between its spans too
+        return max(span.end for span in spans) - min(span.start for span in spans)
+    return sum(span.end - span.start for span in spans)
+
+
+def exchange_time(timelines: list[list[list[Span]]]) -> float:
+    """From the spans of exchanges with no compute, by rank and repeat. No rank's wait counts."""
+    return median(min(map(_busy, ranks)) for ranks in zip(*timelines, strict=True))

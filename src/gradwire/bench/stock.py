@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
 from gradwire.launch.rank import Rank
+from gradwire.plan.buckets import assign_buckets
 from gradwire.sync.replica import Replica
 from gradwire.sync.stepping import Stepper
-from gradwire.sync.timeline import Span
+from gradwire.sync.timeline import Span, Timeline
 from gradwire.system.network import addresses
 
 
@@ -32,7 +33,7 @@ class Stock(Stepper):
         self, replica: Replica, group: Any, zero: bool, as_views: bool, bucket_bytes: int | None
     ) -> None:
         super().__init__(replica)
-        self._group, self._local = group, replica.optimizer
+        self._group, self._local, self._bucket_bytes = group, replica.optimizer, bucket_bytes
         self.module = DistributedDataParallel(
             replica.module,
             process_group=group,
@@ -61,6 +62,23 @@ class Stock(Stepper):
             self._group.allreduce = timed("blocked", "bucket", self._group.allreduce)
         if self._local is not self.optimizer:
             self.optimizer._sync_params = timed("blocked", "weights", self.optimizer._sync_params)
+
+    def exchange(self) -> None:
+        sizes = [each.nbytes for each in self.module.parameters() if each.requires_grad]
+        like = next(self.module.parameters())
+        buckets = [
+            like.new_zeros(sum(sizes[index] for index in bucket) // like.itemsize)
+            for bucket in assign_buckets(sizes, self._bucket_bytes)
+        ]
+        whole = Timeline()  # or the calls that are watched would count twice
+        whole.start()
+        whole.settle = self.timeline.settle
+        with whole.span("blocked"):
+            for work in [dist.all_reduce(b, group=self._group, async_op=True) for b in buckets]:
+                work.wait()
+            if self._local is not self.optimizer:
+                self.optimizer._sync_params()
+        self.timeline.spans = whole.spans
 
     def _mark(self, _: Tensor) -> None:
         self._last_gradient = time.perf_counter()

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,16 +17,16 @@ from torch.utils._pytree import tree_leaves
 from gradwire.bench.pair import Idle
 from gradwire.bench.stock import Stock, torch_group
 from gradwire.bench.timing import Call, Timed, Trial, common_barrier, settle, time_trial
+from gradwire.errors import UsageError
 from gradwire.launch.rank import Rank
-from gradwire.models.replicas import make_replica
+from gradwire.models.replicas import is_synthetic, make_replica
 from gradwire.plan.plan import Plan
+from gradwire.results.schema import ALONE, STOCK
+from gradwire.sync.checks import checked_parameters
 from gradwire.sync.stepping import Stepper
 from gradwire.sync.timeline import Span
 from gradwire.sync.trainer import Trainer
 from gradwire.system.linux import peak_memory, reset_peak_memory
-
-STOCK = ("ddp", "zero")
-ALONE = ("none", "single")
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +37,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     members: tuple[int, ...]
     devices: int
     inside: str
+    stage: int
     # DDP's gradient_as_bucket_view.
     as_views: bool = True
 
@@ -45,6 +47,8 @@ class Examined(msgspec.Struct):
 
     # Of each of a few more steps, in seconds from its start.
     steps: list[list[Span]]
+    # Of a step's communication with no compute, a few times over.
+    exchanges: list[list[Span]]
     weights: bytes
     batch: int
     state_bytes: int
@@ -80,9 +84,16 @@ def _trials(rank: Rank) -> dict[Setup, Trial]:
     return rank.keep("training", dict)
 
 
+def _let_go(trial: Trial | None) -> None:
+    if isinstance(trial, _Training):
+        trial.stepper.close()
+
+
 def _trial(rank: Rank, setup: Setup) -> Trial:
     trials = _trials(rank)
     if setup not in trials:
+        for earlier in [each for each in trials if each.stage != setup.stage]:
+            _let_go(trials.pop(earlier))
         stock = setup.strategy in STOCK
         theirs = torch_group(rank, [*setup.members], setup.plan.backend) if stock else None
         trials[setup] = (
@@ -113,21 +124,29 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
     resettable = reset_peak_memory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    found = []
-    for _ in range(steps):
-        align()
-        align()
-        if isinstance(trial, _Training):
-            timeline, origin = trial.stepper.timeline, time.perf_counter()
-            timeline.settle = partial(settle, rank)
-            timeline.start()
-            trial.stepper.step()
-            spans = timeline.spans or []
-            found.append([s._replace(start=s.start - origin, end=s.end - origin) for s in spans])
+
+    def watch(action: Callable[[Stepper], object]) -> list[Span]:
         rank.beat()
+        align()
+        align()
+        if not isinstance(trial, _Training):
+            return []
+        timeline, origin = trial.stepper.timeline, time.perf_counter()
+        timeline.settle = partial(settle, rank)
+        timeline.start()
+        action(trial.stepper)
+        spans = timeline.spans or []
+        return [span._replace(start=span.start - origin, end=span.end - origin) for span in spans]
+
+    found = [watch(lambda stepper: stepper.step()) for _ in range(steps)]
+    peak = peak_memory() if resettable else None
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+    # Now, since an exchange would bring replicas that had drifted back together.
+    weights = _fingerprint(trial.stepper.replica.module) if isinstance(trial, _Training) else b""
+    exchanges = [watch(lambda stepper: stepper.exchange()) for _ in range(max(2, steps // 3))]
     if not isinstance(trial, _Training):
         return None
-    peak = peak_memory() if resettable else None
     stepper = trial.stepper
     # The longest of a few, since a pass may end with a short one. 0 if they hold no tensor.
     leaves = [tree_leaves(stepper.feed.take()) for _ in range(3)]
@@ -137,8 +156,21 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
     states = tree_leaves(stepper.optimizer_states())
     return Examined(
         steps=found,
-        weights=_fingerprint(stepper.replica.module),
+        exchanges=exchanges,
+        weights=weights,
         batch=max(sizes),
         state_bytes=sum(each.nbytes for each in states if isinstance(each, Tensor)),
-        peak_bytes=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak,
+        peak_bytes=peak,
     )
+
+
+def ps_refusal(rank: Rank, model: str) -> str | None:
+    """Why `ps` would not take this model and its optimizer, if so."""
+    if is_synthetic(model):
+        return None
+    replica = make_replica(model, rank.group.rank, 0, 1, rank.group.device)
+    try:
+        checked_parameters(replica.optimizer, replica.module, Plan(strategy="ps"))
+    except UsageError as error:
+        return str(error).partition(";")[0]
+    return None

@@ -46,6 +46,14 @@ BucketBytes = Annotated[
     str | None,
     Option(metavar="SIZE", help="A bucket's size; 0 is one call per tensor.  [default: as DDP]"),
 ]
+BucketSizes = Annotated[
+    str | None,
+    Option(
+        "--bucket-bytes",
+        metavar="LIST",
+        help="Bucket sizes to compare, as in default,4MiB; 0 is one call per tensor.",
+    ),
+]
 Backends = Annotated[
     str | None,
     Option(

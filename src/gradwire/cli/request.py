@@ -39,5 +39,7 @@ class Request:
             profile=given.profile,
         )
 
-    def site(self, placement: Placement = "PACK") -> AbstractContextManager[Site]:
-        return site_for(self.ranks, self.backends, self.launches, placement)
+    def site(
+        self, placement: Placement = "PACK", trains: bool = False
+    ) -> AbstractContextManager[Site]:
+        return site_for(self.ranks, self.backends, self.launches, placement, trains)

@@ -134,14 +134,31 @@ def _check_gpus(ranks: int) -> None:
 
 @contextmanager
 def site_for(
-    given: RankFlags, backends: list[str], launches: int = 1, placement: Placement = "PACK"
+    given: RankFlags,
+    backends: list[str],
+    launches: int = 1,
+    placement: Placement = "PACK",
+    trains: bool = False,
 ) -> Iterator[Site]:
     """Under an inherited launcher only rank 0 gets a site. The others serve it, and then exit."""
+    from msgspec.structs import replace
+
+    from gradwire.launch.nursery import FOR_TRAINING, nursery
+
     world = detect(os.environ)
     launch, link = _settle(given, world, backends, launches, placement)
-    site = partial(Site, launch, link=link, link_ports=link_ports(given.link or ""))
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # It starts first, and so loads torch while this process does.
+    forks = launch.launcher == "local" and launch.device == "cpu"
+    with nursery(FOR_TRAINING * trains) if forks else nullcontext() as address:
+        launch = replace(launch, nursery=address)
+        with _home(launch, world) as home:
+            yield Site(launch, home, link, link_ports(given.link or ""))
+
+
+@contextmanager
+def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
     with for_good():  # only now, since these load torch
         from gradwire.bench.cases import Source
         from gradwire.launch.emulation import find_tool
@@ -157,13 +174,10 @@ def site_for(
         if pool is None:
             sys.exit(0)
         with pool:
-            yield site(Source(lambda: nullcontext(pool)))
+            yield Source(lambda: nullcontext(pool))
         return
-    if launch.device == "cuda" and not given.ray_address:
+    if launch.device == "cuda" and not launch.ray_address:
         _check_gpus(launch.ranks)
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
-    if launch.launcher == "ray":
-        yield site(Source(partial(ray_pool, launch)))
-    else:
-        yield site(Source(partial(LocalPool, launch)))
+    yield Source(partial(ray_pool if launch.launcher == "ray" else LocalPool, launch))

@@ -51,12 +51,15 @@ def _plans(
         raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
     if given["--wire-dtype"] and not set(strategies) & set(STRATEGIES):
         raise UsageError(f"--wire-dtype needs one of {', '.join(STRATEGIES)} in --strategy")
-    size = flags.optional("--bucket-bytes", given["--bucket-bytes"], parse_size)
+    sizes = [
+        None if text == "default" else flags.parsed("--bucket-bytes", text, parse_size)
+        for text in flags.listed("--bucket-bytes", given["--bucket-bytes"]) or ["default"]
+    ]
     algorithms = flags.listed("--algorithm", given["--algorithm"]) or ["native"]
     wires = flags.listed("--wire-dtype", given["--wire-dtype"]) or ["none"]
     plans = [
         Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=None if wire == "none" else wire)
-        for algorithm, wire in product(algorithms, wires)
+        for algorithm, size, wire in product(algorithms, sizes, wires)
     ]
     return plans, strategies, backends
 
@@ -65,7 +68,7 @@ def _print_steps(bench: "Train", every: int, row: "Measurement", fresh: int) -> 
     if row.settings["strategy"] == "none":
         return
     times = [time for turn in row.samples[-1] for time in turn]
-    steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[id(row)][-fresh:], strict=True)
+    steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[-fresh:], strict=True)
     for (number, seconds), loss in steps:
         line = f"gradwire: step {number}: {format_seconds(seconds)}"
         if batch := row.settings.get("batch_size"):
@@ -80,7 +83,7 @@ def train(
     strategy: flags.Strategies = None,
     num_workers: flags.Workers = None,
     devices_per_worker: flags.DevicesPerWorker = 1,
-    bucket_bytes: flags.BucketBytes = None,
+    bucket_bytes: flags.BucketSizes = None,
     algorithm: flags.Algorithms = None,
     wire_dtype: flags.WireDtypes = None,
     plan: flags.PlanFile = None,
@@ -104,13 +107,13 @@ def train(
     if all_reduce_alg != "simple" and "simple" not in strategies:
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
     request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
-    with request.site() as site:
+    with request.site(trains=True) as site:
+        from gradwire.bench.contenders import auto_backend, contenders, stock_backend
         from gradwire.bench.lineup import line_up
         from gradwire.bench.train import Train
         from gradwire.bench.workload import model_workload
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import Run, schedule_of
-        from gradwire.comm.backends import core_missing
         from gradwire.models.replicas import check_trainable, is_synthetic
         from gradwire.plan.buckets import Packing
         from gradwire.report.trace import Track, chrome_trace
@@ -130,24 +133,25 @@ def train(
         if plan and plan.resolve() in {path.resolve() for path in files.values() if path}:
             raise UsageError(f"an output would replace --plan {plan}; name another file")
         out, trace_file = checked_outputs(files, model, request.logdir)
-        usual = "nccl" if launch.device == "cuda" else "gloo" if core_missing() else "gradwire"
         tracks: list[Track] | None = [] if trace_file else None
+        lineup = line_up(launch, site.home, backends or [auto_backend(launch)], request.mpiexecs)
+        stock = None if backends else stock_backend(launch)
+        tried = contenders(lineup, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
         bench = Train(
             workload=model_workload(model, None, Packing()),
             launch=launch,
-            lineup=line_up(launch, site.home, backends or [usual], request.mpiexecs),
+            home=site.home,
+            contenders=tried,
+            batch=batch_size or 1,
             named=bool(backends),
-            strategies=[*dict.fromkeys([*strategies, "none"])],
-            plans=plans,
-            counts=counts,
             devices=devices_per_worker,
             inside=all_reduce_alg,
-            batch=batch_size or 1,
+            apart=True,
             tracks=tracks,
         )
-        told = partial(_print_steps, bench, stats_interval or 10) if bench.cases == 2 else None
+        told = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
         run = Run.checked(request, site, out, bench.workload.facts, told)
-        status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 8 * bench.cases, 1))
+        status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 6 * len(tried), 1))
         if trace_file and tracks:
             save_json(chrome_trace(tracks), trace_file)
         return status

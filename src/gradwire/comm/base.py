@@ -79,6 +79,14 @@ class Then:
         self.finish()
 
 
+# Completes a collective that was started. All ranks finish them in the same order.
+Finish = Callable[[], None]
+
+
+def finished() -> None:
+    """For a collective that was over as soon as it had started."""
+
+
 def packed(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return tensor
@@ -220,6 +228,16 @@ class Comm(ABC):
         self._all_gather_parts(dense, self._apart_from_each(packed(share), dense))
         for part, each in zip(parts, dense, strict=True):
             unpack(part, each)
+
+    def start_averaging(self, share: Tensor, parts: list[Tensor], lane: int) -> Finish:
+        """`reduce_scatter_parts`, unchecked. Several under way at once need a `lane` each."""
+        self._reduce_scatter_parts(share, parts, "avg")
+        return finished
+
+    def start_gathering(self, parts: list[Tensor]) -> Finish:
+        """`all_gather_parts`, unchecked, of a share that is in its place among the parts."""
+        self._all_gather_parts(parts, parts[self.rank])
+        return finished
 
     def _apart(self, share: Tensor, whole: Tensor) -> Tensor:
         """`share`, or a copy if it lies in the whole anywhere but in this rank's own place."""

@@ -19,16 +19,25 @@ class Guard:
     def __init__(self, group: Group, comm: Spanning) -> None:
         self._group, self._comm = group, comm
         self._failure: RankError | None = None
+        self._mismatch: MismatchError | None = None
 
     @contextlib.contextmanager
-    def around(self, call: str) -> Iterator[None]:
-        """The body runs only if all ranks make this `call`. A failure reaches all of them."""
+    def around(self, call: str, follows: bool = False) -> Iterator[None]:
+        """The body runs only if all ranks make this `call`. A failure reaches all of them.
+
+        One that always `follows` the last shares its verdict, and saves the round trip.
+        """
+        if follows and self._mismatch:
+            raise self._mismatch
         if self._failure:
             raise type(self._failure)(f"the group failed earlier ({self._failure}); make a new one")
         try:
-            self._agree(call)
+            if not follows:
+                self._mismatch = None
+                self._agree(call)
             yield
-        except MismatchError:
+        except MismatchError as error:
+            self._mismatch = error
             raise
         except BaseException as error:
             self._failure = self._first(call.partition("(")[0], error)

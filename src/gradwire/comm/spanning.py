@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Group, Handle, Op, flat_view, host_of, shares_of
+from gradwire.comm.base import Comm, Finish, Group, Handle, Op, flat_view, host_of, shares_of
 from gradwire.comm.gloo import Gloo
-from gradwire.comm.library import LibraryComm
+from gradwire.comm.library import LibraryComm, wide_type
 from gradwire.comm.messages import algorithm_for
 from gradwire.comm.stepping import COMBINE, run_steps
 from gradwire.comm.twolevel import TwoLevel
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # Apart from users' tags and from the algorithms'.
 _TAG = 16383
+# For collectives that are finished later, so that no other call can take their messages.
+_STARTED_TAG = 16382
 # A broadcast moves in pieces, so that a host passes one on while the next arrives.
 _PIECE_BYTES = 4 * 2**20
 
@@ -88,37 +90,65 @@ class Spanning(LibraryComm):
         self._all_gather_parts(shares_of(whole, self.size), share)
 
     def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
+        self._gather(parts, share, _TAG)()
+
+    def start_gathering(self, parts: list[Tensor]) -> Finish:
+        return self._gather(parts, parts[self.rank], _STARTED_TAG)
+
+    def _gather(self, parts: list[Tensor], share: Tensor, tag: int) -> Finish:
         """Each share goes to its agents, and they pass it on inside their hosts."""
-        arrivals = {rank: self.irecv(parts[rank], rank, _TAG) for rank in self._clients()}
-        sends = [self.isend(share, agent, _TAG) for agent in self._agents]
-        self._engine.all_gather_parts([parts[rank] for rank in self._host], share)
-        for index, rank in enumerate(self._strangers):
-            if rank in arrivals:
-                arrivals[rank].wait()
-            self._engine.broadcast(parts[rank], index % len(self._host))
-        for send in sends:
-            send.wait()
+        arrivals = {rank: self.irecv(parts[rank], rank, tag) for rank in self._clients()}
+        sends = [self.isend(share, agent, tag) for agent in self._agents]
+
+        def finish() -> None:
+            self._engine.all_gather_parts([parts[rank] for rank in self._host], share)
+            for index, rank in enumerate(self._strangers):
+                if rank in arrivals:
+                    arrivals[rank].wait()
+                self._engine.broadcast(parts[rank], index % len(self._host))
+            for send in sends:
+                send.wait()
+
+        return finish
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        self._scatter(flat_view(share), shares_of(whole, self.size), op, _TAG, lane=-1)()
+
+    def start_averaging(self, share: Tensor, parts: list[Tensor], lane: int) -> Finish:
+        if wide_type(share.dtype) != share.dtype:  # the sum has to travel in a wider type
+            return super().start_averaging(share, parts, lane)
+        summed = self._scatter(share, parts, "sum", _STARTED_TAG, lane)
+
+        def finish() -> None:
+            summed()
+            share.div_(self.size)
+
+        return finish
+
+    def _scatter(self, own: Tensor, parts: list[Tensor], op: Op, tag: int, lane: int) -> Finish:
         """A host reduces each share onto its agent, which sends that to the share's owner."""
-        parts, own, local = shares_of(whole, self.size), flat_view(share), len(self._host)
+        local = len(self._host)
         batches = range(0, len(self._strangers), local)
         rows = len(self._agents) + len(batches)
-        room = shares_of(self.scratch("partial sums", rows * len(own), own.dtype), rows)
-        arriving = [self.irecv(room[i], agent, _TAG) for i, agent in enumerate(self._agents)]
+        room = shares_of(self.scratch(("partial sums", lane), rows * len(own), own.dtype), rows)
+        arriving = [self.irecv(room[i], agent, tag) for i, agent in enumerate(self._agents)]
         sends = []
         for start, partial in zip(batches, room[len(arriving) :], strict=True):
             owners = self._strangers[start : start + local]
             padded = [parts[rank] for rank in owners + owners[:1] * (local - len(owners))]
             self._engine.reduce_scatter_parts(partial, padded, op)
             if self._engine.rank < len(owners):
-                sends.append(self.isend(partial, owners[self._engine.rank], _TAG))
+                sends.append(self.isend(partial, owners[self._engine.rank], tag))
         self._engine.reduce_scatter_parts(own, [parts[rank] for rank in self._host], op)
-        for handle, partial in zip(arriving, room, strict=False):
-            handle.wait()
-            COMBINE[op](own, partial, out=own)
-        for send in sends:
-            send.wait()
+
+        def finish() -> None:
+            for handle, partial in zip(arriving, room, strict=False):
+                handle.wait()
+                COMBINE[op](own, partial, out=own)
+            for send in sends:
+                send.wait()
+
+        return finish
 
     def _route(self, peer: int) -> tuple[Comm, int]:
         return (self._engine, self._host.index(peer)) if peer in self._host else (self._gloo, peer)

@@ -6,6 +6,7 @@ reaches only the launcher, and it adopts orphans, so that none escapes.
 """
 
 import contextlib
+import multiprocessing
 import os
 import select
 import shutil
@@ -14,6 +15,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -24,10 +26,16 @@ from gradwire.launch.emulation import build_hosts
 from gradwire.system import linux
 
 _GRACE_SECONDS = 1.0
+_STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+# Gives a child's exit status, once it has one.
+Poll = Callable[[], int | None]
 
 
 class Job(msgspec.Struct, kw_only=True):
-    commands: list[list[str]]
+    commands: list[list[str]] = []
+    # Or how many ranks to start.
+    ranks: int = 0
     private_network: bool = False
     # Whether to go on in the machine's own network where a private one is forbidden.
     network_optional: bool = False
@@ -46,11 +54,20 @@ class Exited(msgspec.Struct, tag=True):
     status: int
 
 
+def python_module(name: str) -> list[str]:
+    """-P keeps a file in the user's folder, such as random.py, from shadowing a module."""
+    return [sys.executable, "-P", "-m", name]
+
+
+def worker_command(folder: Path) -> list[str]:
+    return [*python_module("gradwire.launch.worker"), str(folder)]
+
+
 def log_path(folder: Path, index: int) -> Path:
     return folder / f"{index}.log"
 
 
-def _spawn(command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
+def _spawn(command: list[str], log: Path | None) -> Poll:
     with log.open("wb") if log else contextlib.nullcontext(sys.stderr) as output:
         return subprocess.Popen(
             command,
@@ -58,10 +75,36 @@ def _spawn(command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
             stdout=output,
             stderr=output,
             preexec_fn=linux.die_with_parent,
-        )
+        ).poll
 
 
-def _watch(channel: Channel, children: list[subprocess.Popen[bytes]], launcher: int) -> None:
+def _become_rank(channel: Channel, folder: Path, index: int, log: Path | None) -> None:
+    import numpy
+    import torch
+
+    from gradwire.launch.worker import work
+
+    linux.die_with_parent()
+    channel.socket.close()
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_DFL)
+    if log:
+        with log.open("wb") as output:
+            os.dup2(output.fileno(), 2)
+    os.dup2(2, 1)
+    # Each would otherwise draw the same numbers.
+    torch.seed()
+    numpy.random.seed()
+    work(folder, index)
+
+
+def _fork(*arguments: object) -> Poll:
+    process = multiprocessing.get_context("fork").Process(target=_become_rank, args=arguments)
+    process.start()
+    return lambda: process.exitcode
+
+
+def _watch(channel: Channel, children: list[Poll], launcher: int) -> None:
     """Reports exits until the launcher hangs up. It sleeps, so as not to disturb the ranks."""
     running = dict(enumerate(children))
     woken, wake = os.pipe()
@@ -70,9 +113,10 @@ def _watch(channel: Channel, children: list[subprocess.Popen[bytes]], launcher: 
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A fork of the launcher can hold its end of the channel open, so the parent is checked too.
     while os.getppid() == launcher:
-        for index, child in list(running.items()):
-            if child.poll() is not None:
-                channel.post(Exited(index, running.pop(index).returncode))
+        for index, poll in list(running.items()):
+            if (status := poll()) is not None:
+                del running[index]
+                channel.post(Exited(index, status))
         ready, _, _ = select.select([channel.fileno(), woken], [], [], 1.0)
         if channel.fileno() in ready:
             return
@@ -105,7 +149,7 @@ def _hide_shared_files(folder: Path) -> None:
             linux.mount_private_memory(b"/dev/shm")
 
 
-def _run(channel: Channel, folder: Path, launcher: int) -> None:
+def _run(channel: Channel, folder: Path, launcher: int, forks: bool) -> None:
     job = msgspec.msgpack.decode(channel.receive(), type=Job)
     forbidden = None
     try:
@@ -120,28 +164,32 @@ def _run(channel: Channel, folder: Path, launcher: int) -> None:
     channel.post(Started(forbidden))
     if forbidden and not job.network_optional:
         return
-    children = [
-        _spawn(command, None if job.verbose else log_path(folder, index))
-        for index, command in enumerate(job.commands)
-    ]
+    children = []
+    for index in range(job.ranks or len(job.commands)):
+        log = None if job.verbose else log_path(folder, index)
+        if job.ranks and forks:
+            children.append(_fork(channel, folder, index, log))
+        elif job.ranks:
+            children.append(_spawn([*worker_command(folder), str(index)], log))
+        else:
+            children.append(_spawn(job.commands[index], log))
     _watch(channel, children, launcher)
 
 
-def main() -> None:
-    folder, launcher = Path(sys.argv[1]), int(sys.argv[2])
-    stops = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-    for number in stops:
+def keep(channel: Channel, folder: Path, parent: int, forks: bool = False) -> None:
+    """It `forks` its ranks if it has torch loaded already."""
+    for number in _STOPS:
         signal.signal(number, lambda *_: sys.exit(1))
     linux.adopt_orphans()
     try:
         with contextlib.suppress(EOFError, ConnectionError):
-            _run(Channel(socket.socket(fileno=os.dup(0))), folder, launcher)
+            _run(channel, folder, parent, forks)
     finally:
-        for number in stops:
+        for number in _STOPS:
             signal.signal(number, signal.SIG_IGN)
         _end_descendants()
         shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    main()
+    keep(Channel(socket.socket(fileno=os.dup(0))), Path(sys.argv[1]), int(sys.argv[2]))

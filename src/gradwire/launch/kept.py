@@ -5,27 +5,34 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from gradwire.errors import RankError
 from gradwire.launch.channel import Channel, readable
-from gradwire.launch.keeper import Exited, Job, Started, log_path
+from gradwire.launch.keeper import Exited, Job, Started, log_path, python_module
 from gradwire.launch.pool import START_SECONDS
 
 # A Unix socket's path holds about 100 bytes, and MPI and Ray make folders below ours.
 _LONGEST_TEMP_PATH = 20
 
 
-def python_module(name: str) -> list[str]:
-    """-P keeps a file in the user's folder, such as random.py, from shadowing a module."""
-    return [sys.executable, "-P", "-m", name]
+class Order(msgspec.Struct):
+    """What a nursery's keeper has to take over from the launcher."""
+
+    environment: dict[bytes, bytes]
+    working_folder: bytes
+
+
+def private_folder() -> Path:
+    base = tempfile.gettempdir()
+    short = base if len(os.fsencode(base)) <= _LONGEST_TEMP_PATH else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="gradwire-", dir=short))
 
 
 def describe_status(status: int) -> str:
@@ -36,28 +43,39 @@ def describe_status(status: int) -> str:
 
 
 class Kept:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        base = tempfile.gettempdir()
-        short = base if len(os.fsencode(base)) <= _LONGEST_TEMP_PATH else "/tmp"
-        self.folder = Path(tempfile.mkdtemp(prefix="gradwire-", dir=short))
+    def __init__(self, environment: Mapping[str, str], nursery: str | None = None) -> None:
+        self.folder = private_folder()
         self.statuses: dict[int, int] = {}
         self.gone = False
-        ours, theirs = socket.socketpair()
-        ours.settimeout(START_SECONDS)
-        self.channel = Channel(ours)
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [*python_module("gradwire.launch.keeper"), str(self.folder), str(os.getpid())],
-                stdin=theirs.fileno(),
-                env={**environment, "TMPDIR": str(self.folder)},
-                start_new_session=True,
-            )
+        self._environment, self._nursery = {**environment, "TMPDIR": str(self.folder)}, nursery
+        self._keeper: psutil.Process | None = None
+        if nursery:
+            self.channel = Channel(socket.socket(socket.AF_UNIX))
+        else:
+            ours, theirs = socket.socketpair()
+            self.channel = Channel(ours)
+            with theirs:
+                self._keeper = psutil.Popen(
+                    [*python_module("gradwire.launch.keeper"), str(self.folder), str(os.getpid())],
+                    stdin=theirs.fileno(),
+                    env=self._environment,
+                    start_new_session=True,
+                )
+        self.channel.socket.settimeout(START_SECONDS)
+
+    def _order_keeper(self, nursery: str) -> None:
+        self.channel.socket.connect(nursery)
+        raw = {os.fsencode(name): os.fsencode(text) for name, text in self._environment.items()}
+        self.channel.post(Order(raw, bytes(Path.cwd())))
+        self._keeper = psutil.Process(msgspec.msgpack.decode(self.channel.receive(), type=int))
 
     def start(self, job: Job) -> Started:
         try:
+            if self._nursery:
+                self._order_keeper(self._nursery)
             self.channel.post(job)
             return msgspec.msgpack.decode(self.channel.receive(), type=Started)
-        except (EOFError, OSError):
+        except (EOFError, OSError, psutil.Error):
             raise RankError("the process that starts the ranks failed; see above") from None
 
     def read_exit(self) -> None:
@@ -87,8 +105,7 @@ class Kept:
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         self.channel.socket.close()
         self.gone = True
-        try:
-            self._keeper.wait(40)
-        except subprocess.TimeoutExpired:
-            self._keeper.kill()
+        if self._keeper:
+            for stuck in psutil.wait_procs([self._keeper], 40)[1]:
+                stuck.kill()
         shutil.rmtree(self.folder, ignore_errors=True)

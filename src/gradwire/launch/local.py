@@ -13,8 +13,8 @@ import psutil
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.channel import Channel, readable
 from gradwire.launch.channelpool import ChannelPool
-from gradwire.launch.keeper import Job
-from gradwire.launch.kept import Kept, describe_status, python_module
+from gradwire.launch.keeper import Job, worker_command
+from gradwire.launch.kept import Kept, describe_status
 from gradwire.launch.mpiexec import Mpiexec
 from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.launch.worker import Seat
@@ -43,7 +43,8 @@ class LocalPool(ChannelPool):
         defaults = mpi.environment(launch.ranks > capacity()) if mpi else {}
         # A shell that srun started has these, and our ranks would take them for their own.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI_", "PMIX_"))}
-        self._kept = Kept({**defaults, **inherited, "NCCL_SOCKET_IFNAME": "lo"})
+        environment = {**defaults, **inherited, "NCCL_SOCKET_IFNAME": "lo"}
+        self._kept = Kept(environment, None if mpi else launch.nursery)
         try:
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(str(self._kept.folder / "control"))
@@ -56,13 +57,10 @@ class LocalPool(ChannelPool):
 
     def _start(self, open_network: bool) -> None:
         launch = self._launch
-        worker = [*python_module("gradwire.launch.worker"), str(self._kept.folder)]
-        if self._mpi:
-            commands = [[*self._mpi.command(launch.emulated or (launch.ranks,)), *worker]]
-        else:
-            commands = [[*worker, str(index)] for index in range(launch.ranks)]
+        mpiexec = self._mpi and self._mpi.command(launch.emulated or (launch.ranks,))
         job = Job(
-            commands=commands,
+            commands=[[*mpiexec, *worker_command(self._kept.folder)]] if mpiexec else [],
+            ranks=0 if mpiexec else launch.ranks,
             private_network=self._exposure is not None,
             network_optional=open_network,
             links=[*(launch.links or [None] * len(launch.emulated))],

@@ -48,6 +48,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     ray_address: str | None = None
     # Ray's strategy. STRICT_SPREAD puts one rank on every node, whatever `ranks` says.
     placement: str = "PACK"
+    # Where local ranks can be had without importing torch for each.
+    nursery: str | None = None
 
     def emulation(self) -> dict[str, Any]:
         """The settings that keep an emulated figure from being taken for a real one."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gradwire.errors import UnavailableError
 from gradwire.launch.emulation import host_address
-from gradwire.launch.kept import python_module
+from gradwire.launch.keeper import python_module
 from gradwire.launch.local import LocalPool
 from gradwire.launch.pool import START_SECONDS, Launch, Pool
 from gradwire.launch.rank import Rank

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.launch.keeper import Job
-from gradwire.launch.kept import Kept, python_module
+from gradwire.launch.keeper import Job, python_module
+from gradwire.launch.kept import Kept
 from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import missing

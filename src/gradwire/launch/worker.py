@@ -51,18 +51,22 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
     serve(channel, lambda beat: Rank(launch, group, index, threads, beat, host))
 
 
+def work(folder: Path, index: int) -> None:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(START_SECONDS)
+        connection.connect(str(folder / "control"))
+        channel = Channel(connection)
+        channel.post((index, os.getpid()))
+        seat = msgspec.msgpack.decode(channel.receive(), type=Seat)
+        _serve(channel, folder, index, seat)
+
+
 def main() -> None:
     folder, *given = sys.argv[1:]
     told = given or [os.environ[name] for name in _MPI_RANK_VARIABLES if name in os.environ]
     if not told:
         sys.exit(f"mpiexec set none of {', '.join(_MPI_RANK_VARIABLES)}")
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(START_SECONDS)
-        connection.connect(str(Path(folder, "control")))
-        channel = Channel(connection)
-        channel.post((int(told[0]), os.getpid()))
-        seat = msgspec.msgpack.decode(channel.receive(), type=Seat)
-        _serve(channel, Path(folder), int(told[0]), seat)
+    work(Path(folder), int(told[0]))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ def _speeds(found: dict[int, Standing], batch: int | None) -> Table:
 
 def _parts(standing: Standing) -> Table:
     titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "in all"]
+    titles.append("all transfer,\non its own")
     table = new_table(["strategy", "rank", *titles], left=1)
     for entry in standing.entries:
         ranks = [*enumerate(entry.measurement.parts)]
@@ -70,6 +71,8 @@ def _parts(standing: Standing) -> Table:
         for index, (rank, parts) in enumerate(ranks):
             times = [format_seconds(parts[part]) if parts[part] > 0 else "-" for part in PARTS]
             times.append(format_seconds(sum(parts.values())))
+            whole = entry.measurement.exchange_seconds
+            times.append(format_seconds(whole) if whole and not index else "")
             table.add_row(*map(Text, ["" if index else entry.name, str(rank), *times]))
     return table
 

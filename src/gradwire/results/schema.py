@@ -8,10 +8,13 @@ FORMAT = 1
 LIMIT = "limit"
 # The backends of `transfer` and `matmul` that are not in comm/.
 LOCAL, TF_GRPC = "local", "tf-grpc"
+# The strategies of `train` that are torch's own, and those with no synchronisation.
+STOCK, ALONE = ("ddp", "zero"), ("none", "single")
 PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
 
 # The bounds keep out NaN and infinity too.
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Samples = list[list[list[Seconds]]]
 
 
@@ -46,6 +49,8 @@ class Measurement(msgspec.Struct, kw_only=True):
     link_bytes: int | None = None
     # Of training, by rank: seconds of a step for each of `PARTS`, and bytes held.
     parts: list[dict[str, float]] = []
+    # What a step's communication takes with no compute beside it.
+    exchange_seconds: Amount | None = None
     optimizer_bytes: list[int] = []
     peak_bytes: list[int] = []
     # By launch, round and sample; `rank_samples` has one more level, the rank.

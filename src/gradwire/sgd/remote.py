@@ -61,7 +61,7 @@ def step(rank: Rank, fetch_loss: bool) -> float:
 
 
 def warm_up(rank: Rank) -> None:
-    _trainer(rank).warm_up()
+    _trainer(rank).exchange()
 
 
 def apply(rank: Rank, function: list[bytes], every: int) -> Answer:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ from gradwire.errors import UsageError
 from gradwire.sync.timeline import Timeline
 from gradwire.system import network
 
+T = TypeVar("T")
+
 
 def group_like(theirs: dist.ProcessGroup | None) -> Group:
     """A collective call, among the ranks of a torch group of any backend."""
@@ -36,6 +39,14 @@ def group_like(theirs: dist.ProcessGroup | None) -> Group:
     store = dist.PrefixStore("gradwire", dist.distributed_c10d._get_process_group_store(theirs))
     members = dist.get_process_group_ranks(theirs)
     return beside_torch(store, theirs.rank(), theirs.size(), timeout, members)
+
+
+def without_autograd(job: Callable[[], T]) -> T:
+    """`no_grad` costs a small model's step a percent, and a backward pass seldom needs it."""
+    if not torch.is_grad_enabled():
+        return job()
+    with torch.no_grad():
+        return job()
 
 
 class Links:
@@ -81,21 +92,24 @@ class Links:
     def inside_host(self) -> Comm:
         return self.among(self.hosts[host_of(self.hosts, self.group.rank)])
 
-    def run(self, what: str, job: Callable[[], None]) -> None:
-        """`job` makes collective calls. All ranks must be doing the same `what`."""
-        with torch.no_grad(), self.timeline.span("blocked", what):
-            if self._guard is None:
-                job()
-                return
-            with self._guard.around(what):
-                job()
+    def run(self, what: str, job: Callable[[], None], follows: bool = False) -> None:
+        """`job` makes collective calls. All ranks must be doing the same `what`.
 
-    def start(self, what: str, job: Callable[[], None]) -> None:
+        That goes without saying for one that always `follows` the last.
+        """
+        with self.timeline.span("blocked", what):
+            if self._guard is None:
+                without_autograd(job)
+                return
+            with self._guard.around(what, follows):
+                without_autograd(job)
+
+    def start(self, what: str, job: Callable[[], None], follows: bool) -> None:
         """As `run`, but it may return early. Call `finish` before any other call."""
         if self._thread:
-            self._started.append(self._thread.submit(self.run, what, job))
+            self._started.append(self._thread.submit(self.run, what, job, follows))
         else:
-            self.run(what, job)
+            self.run(what, job, follows)
 
     def finish(self) -> None:
         started, self._started = self._started, []
@@ -106,6 +120,8 @@ class Links:
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """Every rank's become rank 0's, in one call per type and 32 MiB."""
+        if not tensors or self.comm.size == 1:
+            return
         packs: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
         passed = 0
         for tensor in tensors:
@@ -120,8 +136,7 @@ class Links:
                     parts = zip(flat.split([each.numel() for each in pack]), pack, strict=True)
                     torch._foreach_copy_(pack, [part.view(each.shape) for part, each in parts])
 
-        if packs and self.comm.size > 1:
-            self.run(f"broadcast({passed} bytes)", job)
+        self.run(f"broadcast({passed} bytes)", job)
 
     def close(self) -> None:
         while self._open:

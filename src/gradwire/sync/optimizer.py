@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise, zip_longest
 from typing import Any, Self
 
 import torch
@@ -12,80 +11,15 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from gradwire.comm.base import Group
-from gradwire.comm.roll import Roll
-from gradwire.errors import MismatchError, UsageError
+from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.sync.averaging import AllReduce, Simple
+from gradwire.sync.checks import agree, all_parameters, checked_parameters
 from gradwire.sync.links import Links, group_like
 from gradwire.sync.servers import Servers
-from gradwire.sync.sharded import may_split
 from gradwire.sync.strategy import Strategy
 
-
-def _everything(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
-    """Tied weights appear once. The optimizer may have more, such as a loss's own."""
-    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
-        raise UsageError("the first argument must be a plain torch optimizer, and the module next")
-    if not isinstance(module, nn.Module) or isinstance(module, nn.parallel.DistributedDataParallel):
-        raise UsageError("the second argument must be the module itself, without DDP around it")
-    named: dict[str, Tensor] = dict(module.named_parameters())
-    known = set(named.values())
-    others = [p for group in optimizer.param_groups for p in group["params"] if p not in known]
-    return named | {f"the optimizer's parameter {i}": each for i, each in enumerate(others)}
-
-
-def _check(optimizer: Optimizer, module: nn.Module, named: dict[str, Tensor], plan: Plan) -> None:
-    if len({each.device for each in named.values()}) != 1:
-        raise UsageError("the module needs trainable parameters, all on one device; move it first")
-    for name, layer in module.named_modules():
-        if (
-            isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-            and layer.sparse
-            and layer.weight.requires_grad
-        ):
-            raise UsageError(
-                f"{name or 'the module'} has sparse gradients; make it with sparse=False, "
-                "or use DistributedDataParallel"
-            )
-    held = {p for group in optimizer.param_groups for p in group["params"]}
-    for name, parameter in named.items():
-        if type(parameter) not in (nn.Parameter, Tensor) or not parameter.is_floating_point():
-            raise UsageError(f"{name} is not a plain, real tensor; use DistributedDataParallel")
-        if plan.strategy != "ps":
-            continue
-        if parameter not in held:
-            raise UsageError(
-                f"{name} is trainable but not in the optimizer; freeze it, or use "
-                "strategy='allreduce'"
-            )
-        dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
-        if not dense and not parameter.is_contiguous():
-            raise UsageError(f"{name} has gaps in memory; clone it, or use strategy='allreduce'")
-    if plan.strategy == "ps":
-        may_split(optimizer)
-        spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
-        for (start, length, name), (following, _, other) in pairwise(spans):
-            if start + length > following:
-                raise UsageError(
-                    f"{name} and {other} share memory; tie them as one Parameter, "
-                    "or use strategy='allreduce'"
-                )
-
-
-def _agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
-    lines = [repr(plan), type(optimizer).__name__] + [
-        f"{name} of {[*each.shape]} x {each.dtype}{', trainable' * each.requires_grad}"
-        f"{'' if each.is_contiguous() else f', with strides {each.stride()}'}"
-        for name, each in tensors.items()
-    ]
-    first, *others = Roll(group.within("agreement")).exchange(lines, list[str])
-    for rank, theirs in enumerate(others, start=1):
-        for a, b in zip_longest(first, theirs, fillvalue="nothing more"):
-            if a != b:
-                raise MismatchError(
-                    f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
-                    f"{group.name_of(rank)} has {b}; build the same on every rank"
-                )
+_FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
 
 
 def _members(optimizer: Optimizer) -> list[list[int]]:
@@ -139,14 +73,13 @@ class DistributedOptimizer(Optimizer):
         devices: int = 1,
         inside: str = "simple",
     ) -> None:
-        everything = _everything(optimizer, module)
-        named = {name: p for name, p in everything.items() if p.requires_grad and p.numel()}
-        _check(optimizer, module, named, plan)
+        everything = all_parameters(optimizer, module)
+        named = checked_parameters(optimizer, module, plan)
         self._optimizer, self._module = optimizer, module
         self._frozen = {name: p for name, p in everything.items() if not p.requires_grad}
         self._members = _members(optimizer)
         group, tensors = join(), everything | dict(module.named_buffers())
-        _agree(group, plan, optimizer, tensors)
+        agree(group, plan, optimizer, tensors)
         self._links = links = Links(group, plan.backend, next(iter(named.values())).device)
         hooks: list[Any] = []
         self._close = weakref.finalize(self, _end, links, hooks)
@@ -177,7 +110,7 @@ class DistributedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Afterwards every rank has the same weights, and rank 0's buffers."""
         if _members(self._optimizer) != self._members:
-            self.add_param_group({})
+            raise UsageError(_FIXED)
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
                 raise UsageError(
@@ -224,4 +157,4 @@ class DistributedOptimizer(Optimizer):
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise UsageError("a wrapped optimizer's parameters cannot change; change them, then wrap")
+        raise UsageError(_FIXED)

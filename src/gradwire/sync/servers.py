@@ -4,6 +4,7 @@ Gradients are reduced straight from where autograd left them, and weights are ga
 into the parameters. Only short tensors are packed.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,42 +13,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.comm.base import flat_view
+from gradwire.comm.base import Finish, finished
 from gradwire.errors import UsageError
-from gradwire.plan.buckets import Piece
 from gradwire.plan.plan import Plan
-from gradwire.plan.shards import SHARD_BYTES, Shard, length_of, split_shards, whole_shards
+from gradwire.plan.shards import SHARD_BYTES, split_shards, whole_shards
 from gradwire.sync.links import Links
 from gradwire.sync.placeholder import Placeholder
+from gradwire.sync.route import route_for
 from gradwire.sync.sharded import ShardedOptimizer, may_split
 from gradwire.sync.strategy import Strategy, by_type, weakly, wire_for
 
-
-class _Route:
-    """One shard on one rank: where its gradients arrive, and where its weights leave from."""
-
-    def __init__(self, shard: Shard, rank: int, weights: list[Tensor]) -> None:
-        self.own = shard[rank]
-        self.tensors = {piece.tensor for pieces in shard for piece in pieces}
-        like, length = weights[min(self.tensors)], max(map(length_of, shard))
-        self.mean = like.new_zeros(length)
-        self.means = self._slots(self.mean, self.own)
-        self.packed = any(len(pieces) != 1 or length_of(pieces) < length for pieces in shard)
-        self.pieces = [piece for pieces in shard for piece in pieces]
-        self.weights = [weights[tensor][start:stop] for tensor, start, stop in self.pieces]
-        self.rows = self.weights
-        if self.packed:
-            self.rows = [*like.new_zeros(len(shard), length)]
-            self.slots = [
-                s for row, ps in zip(self.rows, shard, strict=True) for s in self._slots(row, ps)
-            ]
-            self.own_weights = [weights[tensor][start:stop] for tensor, start, stop in self.own]
-            self.own_slots = self._slots(self.rows[rank], self.own)
-
-    @staticmethod
-    def _slots(row: Tensor, pieces: list[Piece]) -> list[Tensor]:
-        lengths = [piece.stop - piece.start for piece in pieces]
-        return [*row[: sum(lengths)].split_with_sizes(lengths)] if pieces else []
+# Shards under way at once between hosts, so that the link stays busy during the work inside them.
+_LANES = 4
 
 
 class Servers(Strategy):
@@ -63,11 +40,12 @@ class Servers(Strategy):
             for shard in cut(counts, dtype.itemsize, comm.size, size)
         ]
         self._homes = [parameter.detach() for parameter in parameters]
-        weights = [*map(flat_view, self._homes)]
-        self._routes = [_Route(shard, comm.rank, weights) for shard in shards]
+        self._routes = [route_for(shard, comm.rank, self._homes) for shard in shards]
         self._routes.sort(key=lambda route: min(route.tensors), reverse=True)
         self._last_route = {t: i for i, route in enumerate(self._routes) for t in route.tensors}
         self._wire = plan.wire_dtype
+        self._last_gradients: dict[int, Tensor | None] = {}
+        self._under_way: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._served = [pair for r in self._routes for pair in zip(r.own, r.means, strict=True)]
         self._sharded = ShardedOptimizer(optimizer, parameters, self._served)
         self._placeholders = [*map(Placeholder.like, parameters)]
@@ -96,21 +74,11 @@ class Servers(Strategy):
             return None
         return gradient
 
-    def _flat(self, index: int, gradient: Tensor | None) -> Tensor:
-        """In the order that the parameter has in memory."""
-        home = self._homes[index]
-        if gradient is None:
-            return home.new_zeros(home.numel())
-        if gradient.stride() != home.stride():
-            gradient = torch.empty_like(home).copy_(gradient)
-        return flat_view(gradient)
-
     def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
         route = self._routes[bucket]
-        flats = {index: self._flat(index, gradient) for index, gradient in gradients.items()}
-        parts = [flats[tensor][start:stop] for tensor, start, stop in route.pieces]
-        if route.packed:
-            torch._foreach_copy_(route.slots, parts)
+        rows = route.gradient_rows(gradients)
+        # No layer follows the last. Freed now, its pages would only go back to the system.
+        self._last_gradients = gradients if route is self._routes[-1] else {}
         for index, gradient in gradients.items():
             # Let go at once, the next layer's gradient reuses the pages and need not fault in new.
             if gradient is not None and self._last_route[index] == bucket:
@@ -120,22 +88,26 @@ class Servers(Strategy):
             for piece, mean in zip(route.own, route.means, strict=True)
             if self._carried[piece.tensor]
         ]
-        return partial(self._reduce, route, route.rows if route.packed else parts, earlier)
+        return partial(self._reduce, bucket, rows, earlier)
 
     def _reduce(
-        self, route: _Route, rows: list[Tensor], earlier: list[tuple[Tensor, Tensor]]
+        self, bucket: int, rows: list[Tensor], earlier: list[tuple[Tensor, Tensor]]
     ) -> None:
-        comm = self.links.comm
+        comm, route = self.links.comm, self._routes[bucket]
+        finish: Finish = finished
         if wire := wire_for(self._wire, route.mean.dtype):
             # Divided first, as the sum might not fit the wire's type.
             narrow = [(row / comm.size).to(wire) for row in rows]
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
             route.mean.copy_(narrow[comm.rank])
         else:
-            # Past the checks, which a route has by construction and which cost a small model much.
-            comm._reduce_scatter_parts(route.mean, rows, "avg")
-        for mean, before in earlier:
-            mean.add_(before)
+            finish = comm.start_averaging(route.mean, rows, bucket % _LANES)
+        self._under_way.append((finish, earlier))
+        while len(self._under_way) > (_LANES - 1) * (route is not self._routes[-1]):
+            finish, earlier = self._under_way.popleft()
+            finish()
+            for mean, before in earlier:
+                mean.add_(before)
 
     def _conclude(self, made: list[bool]) -> None:
         for index, parameter in enumerate(self.parameters):
@@ -170,8 +142,7 @@ class Servers(Strategy):
                 parameter.data = home.copy_(parameter.detach())
 
     def update(self, closure: Callable[[], Any] | None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = torch.enable_grad()(closure)() if closure else None
         live = self._live()
         self._rehome()
         self._sharded.step(live)
@@ -179,13 +150,10 @@ class Servers(Strategy):
         return loss
 
     def _hand_back(self) -> None:
-        comm = self.links.comm
-        for route in self._routes:
-            if route.packed and route.own:
-                torch._foreach_copy_(route.own_slots, route.own_weights)
-            comm._all_gather_parts(route.rows, route.rows[comm.rank])
-            if route.packed:
-                torch._foreach_copy_(route.weights, route.slots)
+        started = [self.links.comm.start_gathering(route.weight_rows()) for route in self._routes]
+        for route, finish in zip(self._routes, started, strict=True):
+            finish()
+            route.take_weights()
         # The engine writes past autograd, which must still refuse a graph made with old weights.
         torch.autograd.graph.increment_version(self.parameters)
 
@@ -204,6 +172,7 @@ class Servers(Strategy):
         return norm.to(self.parameters[0].dtype)
 
     def zero_grad(self, set_to_none: bool) -> None:
+        self._last_gradients = {}
         for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
             if set_to_none:
                 parameter.grad = None

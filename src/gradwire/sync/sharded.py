@@ -66,6 +66,7 @@ class ShardedOptimizer:
                 weights, mean = parameter.detach(), laid_out_like(mean, parameter)
             self._groups[groups[parameter]].append(weights)
             self._pieces.append((piece, weights, mean))
+        self._live: list[bool] = []
         self._take_state()
 
     @property
@@ -96,8 +97,10 @@ class ShardedOptimizer:
             )
         if self._whole:
             self._take_state()
-        for piece, weights, mean in self._pieces:
-            weights.grad = mean if live[piece.tensor] else None
+        if live != self._live:
+            self._live = live
+            for piece, weights, mean in self._pieces:
+                weights.grad = mean if live[piece.tensor] else None
         theirs = [group["params"] for group in optimizer.param_groups]
         try:
             optimizer.state = self.state

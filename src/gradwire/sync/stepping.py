@@ -44,5 +44,8 @@ class Stepper:
         self.steps += 1
         return loss.detach()
 
+    def exchange(self) -> None:
+        """A step's communication and nothing else. It changes no weight."""
+
     def close(self) -> None:
         """Lets go of any connections."""

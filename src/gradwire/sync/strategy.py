@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.errors import MismatchError, UsageError
-from gradwire.sync.links import Links
+from gradwire.sync.links import Links, without_autograd
 
 
 def weakly(method: Callable[[int], None], index: int) -> Callable[[Any], None]:
@@ -42,7 +42,9 @@ class Strategy(ABC):
         self._ready: set[int] | None = None
         self._sent = 0
         self._reduced = False
-        self._made = [False] * len(named)
+        # Whether each gradient was made, and then the step count and its complement.
+        self._flags = bytearray(len(named) + 2)
+        self._flag_tensor = torch.frombuffer(self._flags, dtype=torch.uint8)
         self.hooks = [
             parameter.register_post_accumulate_grad_hook(weakly(self._on_gradient, index))
             for index, parameter in enumerate(self.parameters)
@@ -103,15 +105,15 @@ class Strategy(ABC):
         bucket, gradients = self._sent, {}
         for index in self._buckets[bucket]:
             gradients[index] = gradient = self._local_gradient(index)
-            self._made[index] = gradient is not None
+            self._flags[index] = gradient is not None
             if gradient is not None and gradient.layout != torch.strided:
                 raise UsageError(
                     f"{self.names[index]} has a sparse gradient; make its layer with sparse=False, "
                     "or use DistributedDataParallel"
                 )
         self._sent += 1
-        with torch.no_grad():
-            self.links.start(f"bucket({bucket})", self._prepare(bucket, gradients))
+        job = without_autograd(partial(self._prepare, bucket, gradients))
+        self.links.start(f"bucket({bucket})", job, bucket > 0)
 
     def close_round(self) -> None:
         """Ends the round that is open, if one is."""
@@ -121,13 +123,13 @@ class Strategy(ABC):
             while self._sent < len(self._buckets):
                 self._send_next()
             # The largest of a count and of its complement add up to 255 only if all counts agree.
-            flags = [*self._made, self.steps % 256, 255 - self.steps % 256]
-            made = torch.tensor(flags, dtype=torch.uint8, device=self.links.comm.device)
-            self.links.start("backward", partial(self.links.comm.all_reduce, made, "max"))
+            self._flags[-2:] = self.steps % 256, 255 - self.steps % 256
+            made = self._flag_tensor.to(self.links.comm.device)
+            self.links.start("backward", partial(self.links.comm.all_reduce, made, "max"), True)
             self.links.finish()
         finally:
             self._ready, self._sent = None, 0
-        *found, most, complement = made.tolist()
+        *found, most, complement = self._flags if made is self._flag_tensor else made.tolist()
         if most + complement != 255:
             raise MismatchError(
                 "the ranks are in different steps; make as many backward passes outside no_sync() "

@@ -29,7 +29,7 @@ class Trainer(Stepper):
     def optimizer_states(self) -> list[dict[str, Any]]:
         return [*self.optimizer._strategy.held_state().values()]
 
-    def warm_up(self) -> None:
+    def exchange(self) -> None:
         self.optimizer.zero_grad()
         self.optimizer._strategy.warm_up()
 

@@ -1,0 +1,111 @@
+"""A process that imports torch once, and forks a keeper for each pool, which forks its ranks.
+
+Importing takes each rank seconds, and a run has many. Ranks of one nursery share its layout in
+memory and its hash seed, so it starts afresh once all its pools have ended: launches must differ
+as separate runs do.
+"""
+
+import importlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from gradwire.launch import keeper
+from gradwire.launch.channel import Channel, readable
+from gradwire.launch.kept import Order, private_folder
+from gradwire.system.imports import for_good
+
+# With these, OpenMP would bind every rank to the cores that the nursery had.
+_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+# torch's optimizers load this when the first is made.
+FOR_TRAINING = ("torch._dynamo",)
+
+
+@contextmanager
+def nursery(modules: Sequence[str] = ()) -> Iterator[str | None]:
+    """Its address, for `Launch.nursery`. None where forking is not safe."""
+    if sys.platform != "linux" or any(name in os.environ for name in _BINDING):
+        yield None
+        return
+    folder = private_folder()
+    address = str(folder / "nursery")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        process = subprocess.Popen(
+            [*keeper.python_module("gradwire.launch.nursery"), str(os.getpid()), *modules],
+            stdin=listener.fileno(),
+            # No pool of threads may start before a fork. Each rank sets its own number.
+            env={**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)},
+            start_new_session=True,
+        )
+    try:
+        yield address
+    finally:
+        process.kill()
+        process.wait(30)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _become_keeper(channel: Channel, parent: int) -> None:
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    order = msgspec.msgpack.decode(channel.receive(), type=Order)
+    os.environ.clear()
+    os.environb.update(order.environment)
+    os.chdir(order.working_folder)
+    tempfile.tempdir = None
+    channel.post(os.getpid())
+    keeper.keep(channel, Path(os.environ["TMPDIR"]), parent, forks=True)
+
+
+def _serve(listener: socket.socket, owner: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no keeper lingers as a zombie
+    own, used = os.getpid(), False
+    while os.getppid() == owner:
+        if not readable([listener], time.monotonic() + 0.5):
+            continue
+        if used and not psutil.Process().children():
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.execv(sys.executable, sys.orig_argv)
+        used = True
+        with listener.accept()[0] as connection:
+            if os.fork():
+                continue
+            try:
+                listener.close()
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                _become_keeper(Channel(connection), own)
+            except (EOFError, ConnectionError):
+                pass  # the launcher has given up
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+
+
+def main() -> None:
+    owner, *modules = sys.argv[1:]
+    listener = socket.socket(fileno=os.dup(0))
+    folder = Path(listener.getsockname()).parent
+    with for_good():
+        for module in ("gradwire.launch.worker", "gradwire.launch.rank", *modules):
+            importlib.import_module(module)
+    _serve(listener, int(owner))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -104,12 +104,17 @@ class Links:
             with self._guard.around(what, follows):
                 without_autograd(job)
 
-    def start(self, what: str, job: Callable[[], None], follows: bool) -> None:
+    def announce(self, what: str) -> None:
+        """Opens a series of `start`s. Hosts agree on it while its first bucket is still filling."""
+        if self._guard and self._thread:
+            self._started.append(self._thread.submit(self.run, what, lambda: None))
+
+    def start(self, what: str, job: Callable[[], None]) -> None:
         """As `run`, but it may return early. Call `finish` before any other call."""
         if self._thread:
-            self._started.append(self._thread.submit(self.run, what, job, follows))
+            self._started.append(self._thread.submit(self.run, what, job, follows=True))
         else:
-            self.run(what, job, follows)
+            self.run(what, job)
 
     def finish(self) -> None:
         started, self._started = self._started, []

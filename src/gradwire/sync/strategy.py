@@ -88,6 +88,7 @@ class Strategy(ABC):
             return
         if self._ready is None:
             self._ready = set()
+            self.links.announce("backward")
             torch.autograd.Variable._execution_engine.queue_callback(self.close_round)
         if index in self._ready and any(index in each for each in self._buckets[: self._sent]):
             raise UsageError(
@@ -113,7 +114,7 @@ class Strategy(ABC):
                 )
         self._sent += 1
         job = without_autograd(partial(self._prepare, bucket, gradients))
-        self.links.start(f"bucket({bucket})", job, bucket > 0)
+        self.links.start(f"bucket({bucket})", job)
 
     def close_round(self) -> None:
         """Ends the round that is open, if one is."""
@@ -125,7 +126,7 @@ class Strategy(ABC):
             # The largest of a count and of its complement add up to 255 only if all counts agree.
             self._flags[-2:] = self.steps % 256, 255 - self.steps % 256
             made = self._flag_tensor.to(self.links.comm.device)
-            self.links.start("backward", partial(self.links.comm.all_reduce, made, "max"), True)
+            self.links.start("backward", partial(self.links.comm.all_reduce, made, "max"))
             self.links.finish()
         finally:
             self._ready, self._sent = None, 0
@@ -142,6 +143,7 @@ class Strategy(ABC):
         """The others have had their round even if this rank's backward pass met no parameter."""
         if not self._reduced and self._ready is None:
             self._ready = set()
+            self.links.announce("backward")
         self.close_round()
 
     def expect_round(self) -> None:

@@ -11,7 +11,7 @@ CHECK_FLAGS := -std=c++17 -O1 -g -Wall -Wextra -pthread -Wl,--wrap=mmap,--wrap=m
 .PHONY: run test lint setup sanitize arm
 
 run: $(INSTALLED)
-	$(BIN)/gradwire allreduce --model resnet50
+	$(BIN)/gradwire survey
 
 test: $(INSTALLED) $(OPENMPI)
 	$(BIN)/python -m pytest

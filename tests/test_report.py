@@ -2,8 +2,7 @@ import contextlib
 import io
 
 from gradwire.analysis.standings import standings
-from gradwire.cli.running import show
-from gradwire.report.terminal import render
+from gradwire.report.terminal import render, show
 from gradwire.report.verdict import verdict
 from gradwire.results.schema import Interval, Measurement, Result
 
@@ -12,7 +11,7 @@ MACHINE = {
     "cpu_quota": None,
     "launcher": "local",
     "hosts": ["a"],
-    "ranks": [{"affinity": [0, 1], "gpu": None}] * 4,
+    "ranks": [{"affinity": [0, 1, 2, 3], "gpu": None}] * 4,
 }
 
 

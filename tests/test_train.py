@@ -47,7 +47,8 @@ def test_the_old_flags_on_two_hosts(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "--warmup has no effect" in run.stderr
     assert (run.stderr.count("samples a second"), run.stderr.count(", loss ")) == (6, 2)
-    closing = [line.split(":")[0] for line in run.stdout.splitlines()[-2:]]
+    closing = run.stdout.partition("\n\nFindings")[0].splitlines()[-2:]
+    closing = [line.split(":")[0] for line in closing]
     assert closing == ["Median throughput", "Peak throughput"]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = [event["args"]["name"] for event in events if event["name"] == "thread_name"]

@@ -26,7 +26,7 @@ for _power, _letter in enumerate("kmgt", start=1):
     # A bare letter is binary, as in nccl-tests.
     _SIZE_UNITS[f"{_letter}ib"] = _SIZE_UNITS[_letter] = 1024**_power
 
-_DURATION_UNITS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_DURATION_UNITS = {"": 1.0, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _LONGEST_SECONDS = 7 * 86400
 
 _QUANTITY = re.compile(r"([0-9]{1,24}(?:\.[0-9]{1,24})?(?:e[+-]?[0-9]{1,2})?|\.[0-9]+)\s*([a-z/]*)")
@@ -88,6 +88,30 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_latency(text: str) -> float:
+    number, unit = _quantity(text)
+    seconds = float(number) * _DURATION_UNITS.get(unit, 0)
+    # A bare 50 would mean seconds, as elsewhere, and nobody means that.
+    if unit not in _DURATION_UNITS or seconds > 10 or (number and not unit):
+        raise UsageError(f"{text!r} is not a latency; write it like 5us or 0.2ms")
+    return seconds
+
+
+def parse_percentage(text: str) -> float:
+    number, unit = _quantity(text.strip().removesuffix("%"))
+    if unit or not text.strip().endswith("%"):
+        raise UsageError(f"{text!r} is not a percentage; write it like 10%")
+    return float(number) / 100
+
+
+def parse_parameters(text: str) -> int:
+    number, unit = _quantity(text)
+    count = number * {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}.get(unit, 0)
+    if not 1 <= count <= 10**15 or count != int(count):
+        raise UsageError(f"{text!r} is not a number of parameters; write it like 7e9, 7B or 125M")
+    return int(count)
+
+
 def parse_rate(text: str) -> float:
     """Bytes a second, from `10gbit`, `25Gbps` or `8x400gbit`. Not `10gb`, which is ambiguous."""
     lanes, _, each = text.lower().rpartition("x")
@@ -111,6 +135,11 @@ def format_rate(rate: float) -> str:
     """Bytes a second, in the bits that links are sold by."""
     bits = rate * 8
     return f"{figures(bits / 1e9)} Gbit/s" if bits >= 1e9 else f"{figures(bits / 1e6)} Mbit/s"
+
+
+def format_gigabytes(rate: float) -> str:
+    """Bytes a second, in GB/s but without that unit."""
+    return figures(rate / 1e9) if rate >= 1e7 else f"{rate / 1e9:.4f}"
 
 
 def parse_dtype(text: str) -> str:
@@ -152,6 +181,21 @@ def format_seconds(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:,.1f}x"
+
+
+def listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def printable(text: str) -> str:
+    """With control characters, and halves of characters, spelt out as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def spans_text(numbers: list[int]) -> str:

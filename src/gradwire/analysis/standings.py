@@ -66,7 +66,7 @@ def name_of(measurement: Measurement) -> str:
     details = [settings.get("library"), settings.get("wire_dtype")]
     if settings.get("algorithm") != "native":
         details.insert(1, settings.get("algorithm"))
-    if measurement.settings.get("buffers") == "shared":
+    if settings.get("buffers") == "shared":
         details.append("own buffers")
     name = settings.get("strategy", measurement.backend)
     if "strategy" in settings and measurement.backend != LOCAL:

@@ -1,7 +1,7 @@
 """The median of a case, and how far to trust it."""
 
 import math
-from statistics import NormalDist
+from functools import cache
 
 import numpy as np
 
@@ -10,12 +10,24 @@ from gradwire.results.schema import Interval, Samples
 _RESAMPLES = 500
 
 
-def _student_95(freedom: int) -> float:
-    """The 97.5% point of Student's t. SciPy is too large a dependency for one number."""
-    if freedom <= 3:
-        return (12.706, 4.303, 3.182)[freedom - 1]
-    z = NormalDist().inv_cdf(0.975)  # the series is within 1% from here on
-    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+@cache
+def student(tail: float, freedom: float) -> float:
+    """The point of Student's t with `tail` above it. SciPy is too large a dependency for this.
+
+    With t = sqrt(freedom) tan(angle), the angle's density is cos^(freedom - 1).
+    """
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    density = np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)
+    above = np.concatenate([[0], np.cumsum(density[::-1])]) / density.sum() / 2
+    return math.sqrt(freedom) * math.tan(np.interp(tail, above, edges[::-1]))
+
+
+def round_medians(samples: Samples) -> list[float]:
+    return [float(np.median(turn)) for rounds in samples for turn in rounds if turn]
+
+
+def launch_medians(samples: Samples) -> list[float]:
+    return [float(np.median(np.concatenate(rounds))) for rounds in samples if any(rounds)]
 
 
 def summarise(samples: Samples) -> Interval | None:
@@ -37,7 +49,7 @@ def summarise(samples: Samples) -> Interval | None:
     logs = np.log([np.median(unit) for unit in units])
     draws = np.random.default_rng(0).choice(logs, (_RESAMPLES, count))
     spread = float(np.median(draws, axis=1).std())
-    factor = math.exp(min(_student_95(count - 1) * spread, 20))
+    factor = math.exp(min(student(0.025, count - 1) * spread, 20))
     return Interval(median, median / factor, median * factor)
 
 

@@ -1,7 +1,7 @@
 """What a benchmark hands to the coordinator."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from gradwire.bench.timing import Timed
@@ -37,6 +37,11 @@ class Source:
     check: Callable[[Pool], object] = lambda _: None
     # If it cannot start, its cases are skipped, as the user did not ask for them by name.
     optional: bool = False
+
+    @classmethod
+    def holding(cls, pool: Pool) -> "Source":
+        """For ranks that outlive a benchmark. Whoever started them ends them."""
+        return cls(lambda: nullcontext(pool))
 
 
 @dataclass(eq=False)

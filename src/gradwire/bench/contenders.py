@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from gradwire.bench.cases import Source
-from gradwire.bench.lineup import Lineup
+from gradwire.bench.lineup import Entrant, Lineup
 from gradwire.comm.backends import core_missing
 from gradwire.errors import UsageError
 from gradwire.launch.pool import Launch
@@ -58,8 +58,8 @@ def contenders(
         forced = stock if strategy in STOCK else None
         tried = [
             Contender(strategy, plan, ranks, entrant.source, entrant.settings)
-            for entrant in lineup.entrants[: 1 if forced else None]
-            for plan in dict.fromkeys(_plans_for(strategy, forced or entrant.backend, plans))
+            for entrant in ([Entrant(forced, lineup.home)] if forced else lineup.entrants)
+            for plan in dict.fromkeys(_plans_for(strategy, entrant.backend, plans))
         ]
         if not tried:
             raise UsageError(f"{strategy} needs one of {', '.join(TORCH_BACKENDS)} in --backend")

@@ -42,6 +42,8 @@ class Coordinator:
     sampled: Callable[[Measurement, int], None] = lambda *_: None
     # Where to write flame graphs, which are of the last launch.
     profiles: Path | None = None
+    # Whether the result is complete after this run. Earlier runs add their rows to the same one.
+    final: bool = True
     _cases: list[Case] = field(default_factory=list)
     _pools: dict[Source, Pool] = field(default_factory=dict)
     _launch: int = 0
@@ -60,7 +62,7 @@ class Coordinator:
                         self._measure()
                     for case in self._live() if last else ():
                         case.finish(self._pools[case.source])
-            self.result.complete = True
+            self.result.complete = self.final
         finally:
             for case in self._live():
                 if case.measurement.seconds is None:
@@ -117,8 +119,10 @@ class Coordinator:
             return
         layout = Layout.of(self._pools[self.sources[0]])
         self._cases = self.plan(layout)
-        self.result.environment |= layout.for_result() | {"profiled": bool(self.profiles)}
-        self.result.measurements = [case.measurement for case in self._cases]
+        known = self.result.environment  # to which the doctor may have added
+        self.result.environment = known | layout.for_result() | known
+        self.result.environment["profiled"] = bool(self.profiles)
+        self.result.measurements += [case.measurement for case in self._cases]
         for case in self._cases:
             if self.profiles:
                 case.measurement.settings["profiled"] = True

@@ -159,20 +159,21 @@ def _measure_links(
 
 def examine(
     pool: Pool, launch: Launch, result: Result, progress: Callable[[str, float], None]
-) -> None:
+) -> bool:
+    """Returns whether every host could be reached."""
     layout = Layout.of(pool)
     result.environment |= layout.for_result()
     # A rank that offers a loopback address cannot be reached. That is reported, not tried.
     if len(layout.hosts) > 1 and any(is_loopback(facts.address) for facts in layout.ranks):
-        return
+        return False
     # Timing needs a barrier among all ranks, which one broken link would hang.
     result.measurements = _broken_links(pool, launch, layout)
     if result.measurements:
-        return
+        return False
     if launch.device == "cuda":
         pool.call(start_nccl)
     result.measurements = _measure_links(pool, launch, layout, progress)
     if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used
-    result.complete = True
+    return True

@@ -1,5 +1,6 @@
 """Which backends take part in a run, on which pool, and why the others do not."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -54,6 +55,14 @@ class Lineup:
         if self.named:
             raise UnavailableError(f"cannot run {backend}: {reason}")
         return Lineup(self.home, rest, {**self.skipped, backend: reason}, named=False)
+
+    def at(self, home: Source) -> "Lineup":
+        """With other ranks in the place of the home pool's."""
+        moved = [
+            dataclasses.replace(each, source=home) if each.source is self.home else each
+            for each in self.entrants
+        ]
+        return dataclasses.replace(self, home=home, entrants=moved)
 
     def on(self, layout: Layout) -> "Lineup":
         problem = layout.ranks[0].engine_problem

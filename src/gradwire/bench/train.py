@@ -45,6 +45,8 @@ class Train:
     views: tuple[bool, ...] = (True, False)
     # Ranks let go of the models of an earlier stage.
     stage: int = 0
+    # Whether to take the steps apart and check the replicas, once the timing is over.
+    examined: bool = True
     tracks: list[Track] | None = None
     # The ranks' mean losses in the latest turn of any case.
     losses: list[float] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Train:
         self._model = self.workload.settings["model"]
         self._bytes = self.workload.bytes_of(self.workload.operations[0])
         self.contenders = [self._housed(each, i == 0) for i, each in enumerate(self.contenders)]
-        self._check_memory(None)
+        self.check_memory(None)
 
     def _housed(self, each: Contender, first: bool) -> Contender:
         local, source = self.launch.launcher == "local", each.source
@@ -73,7 +75,7 @@ class Train:
     def _variants(self, each: Contender) -> tuple[bool, ...]:
         return self.views[: None if each.strategy in STOCK else 1]
 
-    def _check_memory(self, layout: Layout | None) -> None:
+    def check_memory(self, layout: Layout | None) -> None:
         models = sum(len(self._variants(each)) * each.ranks for each in self.contenders)
         each = self._bytes * _COPIES * models // self.launch.ranks
         check_memory(self.launch, layout, len(self.sources), self._bytes, each)
@@ -89,7 +91,7 @@ class Train:
     def plan(self, layout: Layout) -> list[Case]:
         if problem := layout.ranks[0].engine_problem:
             self.contenders = [self._without_engine(each, problem) for each in self.contenders]
-        self._check_memory(layout)
+        self.check_memory(layout)
         in_order = [facts for host in layout.hosts for facts in host]
         tenants = Counter(each.source for each in self.contenders)
         cases = []
@@ -110,7 +112,8 @@ class Train:
             setups = [replace(setup, as_views=views) for views in self._variants(each)]
             case = Case(row, each.source, [partial(self._sample, one) for one in setups])
             alone = self.apart and tenants[each.source] == 1
-            case.finish = partial(self._finish, case, setups, alone)
+            if self.examined:
+                case.finish = partial(self._finish, case, setups, alone)
             cases.append(case)
         return cases
 

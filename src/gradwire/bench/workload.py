@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import UsageError
+from gradwire.models.replicas import check_trainable, is_synthetic
 from gradwire.models.resolve import load_shapes
 from gradwire.plan.buckets import Packing, Piece
 from gradwire.units import DTYPE_BYTES, parse_dtype
@@ -21,6 +22,7 @@ class Workload:
     # For a model: its tensors, and what each call of its one operation holds.
     tensors: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
     buckets: list[list[Piece]] = field(default_factory=list)
+    trainable: bool = False
 
     def bytes_of(self, operation: tuple[int, ...]) -> int:
         return sum(operation) * DTYPE_BYTES[self.dtype]
@@ -55,4 +57,12 @@ def model_workload(model: str, dtype: str | None, packing: Packing) -> Workload:
         "notes": list(shapes.notes),
     }
     settings = {"model": model, **packing.settings()}
-    return Workload(dtype, [operation], settings, facts, tensors, buckets)
+    return Workload(dtype, [operation], settings, facts, tensors, buckets, shapes.trainable)
+
+
+def training_workload(model: str, batch: int | None) -> Workload:
+    workload = model_workload(model, None, Packing())
+    check_trainable(model, workload.trainable)
+    if batch and not is_synthetic(model):
+        raise UsageError(f"{model} has its own batches; leave out --batch-size")
+    return workload

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Argument, Option
 
 from gradwire.errors import UsageError
 
@@ -162,6 +162,65 @@ PlanFile = Annotated[
 BatchSizes = Annotated[str, Option(metavar="LIST", help="Rows of the input.")]
 Features = Annotated[str, Option(metavar="LIST", help="Rows of the weights.")]
 Hidden = Annotated[str, Option(metavar="LIST", help="Columns of the weights.")]
+TunedStrategies = Annotated[
+    str, Option("--strategy", metavar="LIST", help="The strategies to try.")
+]
+PlanOut = Annotated[
+    Path | None,
+    Option(metavar="FILE.json", readable=False, help="Write the best plan, for plan= and --plan."),
+]
+Parameters = Annotated[
+    str | None, Option(metavar="N", help="In place of --model: this many, as in 7e9 or 125M.")
+]
+HostCounts = Annotated[str, Option(metavar="LIST", help="As in 1,2,8,64, or 1..4096.")]
+RanksPerHost = Annotated[int, Option(min=1, max=4096, metavar="N", help="Devices on each host.")]
+Latency = Annotated[
+    str | None,
+    Option(metavar="TIME", help="A link's, one way.  [default: as measured, or 50us]"),
+]
+ComputeMs = Annotated[
+    float | None,
+    Option(metavar="MS", help="Forward plus backward for one micro-batch, in milliseconds."),
+]
+Accumulate = Annotated[int, Option(min=1, max=10**6, metavar="N", help="Micro-batches a step.")]
+From = Annotated[
+    list[str] | None,
+    Option("--from", metavar="FILES", help="Measured or imported results, as in a.json,b.json."),
+]
+PredictedStrategies = Annotated[
+    str, Option("--strategy", metavar="LIST", help="The strategies to predict.")
+]
+PredictedDevice = Annotated[
+    DeviceKind | None,
+    Option("--device", help="With cuda, all go through NCCL.  [default: as --from, or cpu]"),
+]
+WireDtype = Annotated[
+    str | None, Option(metavar="TYPE", help="Send our strategies' gradients in 16 bits.")
+]
+Log = Annotated[
+    str, Argument(metavar="[LOG]", show_default=False, help="A file, or - for standard input.")
+]
+LoggedRanks = Annotated[
+    int | None, Option("--ranks", min=1, max=10**7, metavar="N", help="If the log does not say.")
+]
+LoggedHosts = Annotated[
+    int | None, Option("--hosts", min=1, max=10**7, metavar="N", help="If the log does not say.")
+]
+ResultFile = Annotated[Path, Argument(readable=False, help="A file written with --out.")]
+ResultFiles = Annotated[list[Path], Argument(readable=False, help="Files written with --out.")]
+ReportOut = Annotated[
+    Path | None,
+    Option(
+        "--out",
+        metavar="FILE",
+        readable=False,
+        help="A .html, .md or .csv file.  [default: the first result's name, with .html]",
+    ),
+]
+FailSlower = Annotated[
+    str | None,
+    Option(metavar="N%", help="Exit with 1 if a row is clearly slower by more, failed or is gone."),
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")]
 
 # For flags of the old scripts, which stay out of --help.
@@ -238,3 +297,10 @@ def listed(flag: str, text: str | None) -> list[str]:
     if not all(items):
         raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
     return list(dict.fromkeys(items))
+
+
+def chosen(flag: str, text: str | None, known: Sequence[str]) -> list[str]:
+    items = listed(flag, text)
+    if unknown := [item for item in items if item not in known]:
+        raise UsageError(f"there is no {flag[2:]} {unknown[0]!r}; use {', '.join(known)}")
+    return items

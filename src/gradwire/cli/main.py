@@ -13,12 +13,18 @@ from typing import Annotated, Any
 import typer
 
 from gradwire.cli.allreduce import allreduce
+from gradwire.cli.compare import compare
 from gradwire.cli.doctor import doctor
 from gradwire.cli.flags import spliced
+from gradwire.cli.importing import import_
 from gradwire.cli.legacy import translate
 from gradwire.cli.matmul import matmul
+from gradwire.cli.predict import predict
+from gradwire.cli.report import report
+from gradwire.cli.survey import survey
 from gradwire.cli.train import train
 from gradwire.cli.transfer import transfer
+from gradwire.cli.tune import tune
 from gradwire.errors import GradwireError, UnavailableError, UsageError
 from gradwire.launch.detect import detect
 
@@ -27,8 +33,11 @@ _RANK_0_GOES_FIRST_SECONDS = 5
 # Plain help: formatting it with Rich would double the time that it takes.
 _HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
-for _command in (transfer, matmul, allreduce, train, doctor):
-    app.command(context_settings=_HELP)(spliced(_command))
+_COMMANDS = (
+    survey, transfer, matmul, allreduce, train, doctor, tune, predict, import_, compare, report,
+)  # fmt: skip
+for _command in _COMMANDS:
+    app.command(_command.__name__.rstrip("_"), context_settings=_HELP)(spliced(_command))
 
 
 def _show_version(asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from gradwire.errors import UsageError
@@ -31,10 +32,14 @@ def checked_folder(given: Path, flag: str) -> Path:
 
 
 def checked_outputs(
-    paths: dict[str, Path | None], model: str | None = None, logdir: Path | None = None
+    paths: dict[str, Path | None],
+    model: str | None = None,
+    logdir: Path | None = None,
+    inputs: Sequence[Path] = (),
 ) -> list[Path | None]:
     """By flag. Made absolute, since the user's code may change the working folder."""
     taken = dict.fromkeys(_sources(model) if model else (), "the model's file")
+    taken |= {path.resolve(): f"the input {path}" for path in inputs}
     checked: list[Path | None] = []
     for flag, given in paths.items():
         path = given and user_path(os.fspath(given)).absolute()

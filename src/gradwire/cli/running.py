@@ -11,8 +11,6 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 from gradwire.analysis.standings import name_of
 from gradwire.bench.cases import Case, Schedule, Source
@@ -24,8 +22,8 @@ from gradwire.cli.starting import Site
 from gradwire.errors import GradwireError, UnavailableError
 from gradwire.launch.layout import Layout
 from gradwire.report.events import write_events
-from gradwire.report.terminal import render
-from gradwire.results.schema import Measurement, Result
+from gradwire.report.terminal import render, show
+from gradwire.results.schema import Measurement, Result, has_failed
 from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
@@ -34,7 +32,7 @@ from gradwire.units import format_seconds
 Sampled = Callable[[Measurement, int], None]
 
 
-class _Saver:
+class Saver:
     """A disk that fills up costs the file, but not the run or its table."""
 
     def __init__(self, path: Path | None) -> None:
@@ -65,24 +63,21 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     if not console.is_terminal:
         yield log
         return
-    columns = TextColumn("{task.description:<22}"), BarColumn(), TimeElapsedColumn()
+    columns = TextColumn("{task.description:<22}", markup=False), BarColumn(), TimeElapsedColumn()
     # Redrawn between turns only: a thread of its own would take a core from the ranks.
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
         task = bar.add_task("", total=1)
         yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
-def show(parts: list[Text | Table]) -> None:
-    # A table is never squeezed to fit the terminal: a number cut short is another number.
-    console = Console(highlight=False, width=10_000)
-    for part in parts:
-        console.print(part)
-
-
 def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
     started = datetime.now(UTC).isoformat(timespec="seconds")
     environment = {"started": started, **describe_machine(), **site.for_result()}
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
+
+
+def is_worth_showing(result: Result) -> bool:
+    return result.complete or any(row.samples and row.seconds for row in result.measurements)
 
 
 def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
@@ -134,14 +129,14 @@ class Run:
         self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
     ) -> int:
         """Runs the benchmark, and returns the exit status."""
-        result, save = self.result, _Saver(self.out)
+        result, save = self.result, Saver(self.out)
         try:
             with progress_bar() as progress:
                 Coordinator(
                     result, sources, plan, schedule, save, progress, self.sampled, self.profiles
                 ).run()
         finally:
-            if result.complete or any(row.samples and row.seconds for row in result.measurements):
+            if is_worth_showing(result):
                 show(render(result))
                 if self.logdir:
                     write_events(result, self.logdir)
@@ -151,4 +146,4 @@ class Run:
                 print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
         if save.error:
             raise save.error
-        return int(any(each.status == "failed" for each in result.measurements))
+        return int(has_failed(result))

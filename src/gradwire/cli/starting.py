@@ -174,7 +174,7 @@ def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
         if pool is None:
             sys.exit(0)
         with pool:
-            yield Source(lambda: nullcontext(pool))
+            yield Source.holding(pool)
         return
     if launch.device == "cuda" and not launch.ray_address:
         _check_gpus(launch.ranks)

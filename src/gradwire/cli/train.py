@@ -99,10 +99,8 @@ def train(
     request = Request.of(dataclasses.replace(rank_flags, ranks=ranks), bench_flags)
     given = {"--bucket-bytes": bucket_bytes, "--algorithm": algorithm, "--wire-dtype": wire_dtype}
     plans, strategies, backends = _plans(
-        plan, given, flags.listed("--strategy", strategy), request.backends
+        plan, given, flags.chosen("--strategy", strategy, _STRATEGIES), request.backends
     )
-    if unknown := [each for each in strategies if each not in _STRATEGIES]:
-        raise UsageError(f"there is no strategy {unknown[0]!r}; use {', '.join(_STRATEGIES)}")
     flags.parsed("--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker))
     if all_reduce_alg != "simple" and "simple" not in strategies:
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
@@ -111,11 +109,9 @@ def train(
         from gradwire.bench.contenders import auto_backend, contenders, stock_backend
         from gradwire.bench.lineup import line_up
         from gradwire.bench.train import Train
-        from gradwire.bench.workload import model_workload
+        from gradwire.bench.workload import training_workload
         from gradwire.cli.outputs import checked_outputs
         from gradwire.cli.running import Run, schedule_of
-        from gradwire.models.replicas import check_trainable, is_synthetic
-        from gradwire.plan.buckets import Packing
         from gradwire.report.trace import Track, chrome_trace
         from gradwire.system.files import save_json
 
@@ -126,19 +122,15 @@ def train(
             )
         for each in plans:
             flags.parsed("--algorithm", each.algorithm, partial(parse_spec, ranks=min(counts)))
-        check_trainable(model)
-        if batch_size and not is_synthetic(model):
-            raise UsageError(f"{model} has its own batches; leave out --batch-size")
+        workload = training_workload(model, batch_size)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
-        if plan and plan.resolve() in {path.resolve() for path in files.values() if path}:
-            raise UsageError(f"an output would replace --plan {plan}; name another file")
-        out, trace_file = checked_outputs(files, model, request.logdir)
+        out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])
         tracks: list[Track] | None = [] if trace_file else None
         lineup = line_up(launch, site.home, backends or [auto_backend(launch)], request.mpiexecs)
         stock = None if backends else stock_backend(launch)
         tried = contenders(lineup, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
         bench = Train(
-            workload=model_workload(model, None, Packing()),
+            workload=workload,
             launch=launch,
             home=site.home,
             contenders=tried,

@@ -15,33 +15,11 @@ from gradwire.comm.nccl import nccl_version
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
+from gradwire.results.facts import RankFacts
 from gradwire.system import network
 from gradwire.system.cgroup import cpu_quota, free_memory
 from gradwire.system.cores import usable_cores
 from gradwire.system.machine import versions
-
-
-class RankFacts(msgspec.Struct):
-    rank: int
-    # Ranks with the same number have proved that they can share memory.
-    host: int
-    host_name: str
-    interface: str
-    address: str
-    # Whether the user chose the interface, and where Gloo's own default would have led.
-    interface_named: bool
-    name_resolves_to: str | None
-    pid: int
-    affinity: list[int]
-    threads: int
-    cpu_quota: float | None
-    free_memory: int
-    rdma_ports: list[str]
-    versions: dict[str, str]
-    engine_problem: str | None
-    gpu: str | None = None
-    gpu_id: str | None = None
-    gpu_free_memory: int | None = None
 
 
 def describe_rank(rank: Rank) -> RankFacts:
@@ -58,6 +36,7 @@ def describe_rank(rank: Rank) -> RankFacts:
         name_resolves_to=next(iter(network.resolve(name)), None) if distant else None,
         pid=os.getpid(),
         affinity=usable_cores(),
+        machine_cores=os.cpu_count() or 0,
         threads=torch.get_num_threads(),
         cpu_quota=cpu_quota(),
         free_memory=free_memory(),

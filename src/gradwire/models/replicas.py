@@ -22,11 +22,12 @@ def is_synthetic(name: str) -> bool:
     return name in MODULES or name.startswith("hf:")
 
 
-def check_trainable(name: str) -> None:
-    user_code = ":" in name and not name.startswith("tfcnn:")
-    if not is_synthetic(name) and not user_code:
+def check_trainable(name: str, trainable: bool) -> None:
+    """`trainable` is that of the model's shapes."""
+    if not trainable:
         raise UsageError(
-            f"{name} is no module to train; use {', '.join(MODULES)}, hf:NAME, or FILE.py:CALLABLE"
+            f"{name} is no module to train with data and a loss; use {', '.join(MODULES)}, "
+            "hf:NAME, or a FILE.py:CALLABLE of (worker, device) that returns a gradwire.Replica"
         )
 
 

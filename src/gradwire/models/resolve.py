@@ -1,6 +1,7 @@
 """What `--model` means."""
 
 import difflib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,11 +36,11 @@ def _find(name: str) -> Shapes:
     scheme, colon, rest = name.partition(":")
     if name in MODULES:
         with torch.device("meta"):
-            return shapes_of(MODULES[name]())
+            return replace(shapes_of(MODULES[name]()), trainable=True)
     if colon and scheme == "tfcnn":
         return tfcnn_shapes(rest)
     if colon and scheme == "hf":
-        return hub_shapes(rest)
+        return replace(hub_shapes(rest), trainable=True)
     if name.lower().endswith(".safetensors"):
         return safetensors_shapes(user_path(name))
     if name.lower().endswith(".json"):

@@ -18,6 +18,8 @@ class Shapes:
     dtype: str | None = None
     # What the user should know about how these were found.
     notes: tuple[str, ...] = ()
+    # Whether the source also gives a module, data and a loss.
+    trainable: bool = False
 
     @property
     def counts(self) -> list[int]:

@@ -1,6 +1,7 @@
 """The user's own `package.module:callable` or `file.py:callable`."""
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
 import inspect
@@ -18,6 +19,7 @@ from torch import nn
 
 from gradwire.errors import UsageError
 from gradwire.models.shapes import Shapes, one_line, shapes_of
+from gradwire.sync.replica import Replica
 from gradwire.system.files import user_path
 
 
@@ -119,4 +121,4 @@ def user_shapes(name: str) -> Shapes:
     module = created if isinstance(created, nn.Module) else getattr(created, "module", None)
     if not isinstance(module, nn.Module):
         raise UsageError(f"{name} returned {type(created).__name__}; return a torch.nn.Module")
-    return shapes_of(module)
+    return dataclasses.replace(shapes_of(module), trainable=isinstance(created, Replica))

@@ -9,33 +9,31 @@ from gradwire.report.notes import notes
 from gradwire.report.tables import interval, new_table, of_limit, style_of, where
 from gradwire.report.verdict import verdict
 from gradwire.results.schema import Result
-from gradwire.units import counted, figures, format_seconds, format_size
+from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
 
 def _heading(result: Result) -> str:
     first, workload = result.measurements[0], result.workload
-    subject = first.settings["dtype"]
-    if "model" in first.settings:
-        subject = (
-            f"{first.settings['model']}: {counted(workload['parameters'], 'parameter')}, "
-            f"{format_size(first.bytes)} of {subject} in {counted(workload['tensors'], 'tensor')}, "
-            f"{counted(len(workload['bucket_bytes']), 'bucket')}"
-        )
+    subject = first.settings.get("dtype", "tensors")
+    if model := first.settings.get("model"):
+        subject = f"{format_size(first.bytes)} of {subject}"
+        if {"parameters", "tensors", "bucket_bytes"} <= workload.keys():
+            subject = (
+                f"{counted(workload['parameters'], 'parameter')}, {subject} in "
+                f"{counted(workload['tensors'], 'tensor')}, "
+                f"{counted(len(workload['bucket_bytes']), 'bucket')}"
+            )
+        subject = f"{model}: {subject}"
     return f"All-reduce of {subject}\n{where(result)}"
 
 
-def _bandwidth(rate: float) -> str:
-    return figures(rate) if rate >= 0.01 else f"{rate:.4f}"
-
-
 def _cells(entry: Entry, standing: Standing) -> list[str]:
-    rate = entry.rate / 1e9
     return [
         entry.name,
         format_seconds(entry.seconds.median),
         interval(entry),
-        _bandwidth(rate),
-        _bandwidth(rate * bus_factor(entry.measurement.ranks)),
+        format_gigabytes(entry.rate),
+        format_gigabytes(entry.rate * bus_factor(entry.measurement.ranks)),
         of_limit(entry, standing),
     ]
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from rich.table import Table
 from rich.text import Text
 
-from gradwire.analysis.health import Facts, faults
-from gradwire.report.tables import new_table, where
+from gradwire.analysis.health import faults
+from gradwire.report.tables import Part, add_row, new_table, where
+from gradwire.results.facts import Environment, RankFacts, environment_of
 from gradwire.results.schema import Result
 from gradwire.units import format_rate, format_seconds, spans_text
 
@@ -15,67 +15,77 @@ from gradwire.units import format_rate, format_seconds, spans_text
 _MOST_PAIRS = 28
 
 
-def _about(facts: Facts, names: list[str]) -> list[str]:
-    versions = facts["versions"]
-    cells = [
-        names[facts["host"]],
-        f"{facts['interface']} {facts['address']}",
-        spans_text(facts["affinity"]),
-        str(facts["threads"]),
-        f"{facts['cpu_quota']:g}" if facts["cpu_quota"] else "none",
-        versions.get("python", ""),
-        versions.get("torch", ""),
+def _about(facts: RankFacts, machine: Environment) -> list[str]:
+    return [
+        machine.name_of_host(facts.host),
+        f"{facts.interface} {facts.address}",
+        spans_text(facts.affinity),
+        str(facts.threads),
+        f"{facts.cpu_quota:g}" if facts.cpu_quota else "none",
+        facts.versions.get("python", ""),
+        facts.versions.get("torch", ""),
+        *([facts.gpu or "", facts.nccl_transport] if machine.ranks[0].gpu else []),
     ]
-    return cells + ([facts["gpu"], facts.get("nccl_transport", "")] if facts["gpu"] else [])
 
 
-def _ranks(result: Result) -> Table:
-    names, ranks = result.environment["hosts"], result.environment["ranks"]
+def render_ranks(result: Result) -> list[Part]:
+    machine = environment_of(result)
+    if not machine.ranks:
+        return []
     titles = ["rank", "host", "interface", "cores", "threads", "quota", "python", "torch"]
-    titles += ["GPU", "NCCL transport"] if ranks[0]["gpu"] else []
+    titles += ["GPU", "NCCL transport"] if machine.ranks[0].gpu else []
     table = new_table(titles, left=len(titles))
-    for cells, alike in groupby(ranks, lambda facts: _about(facts, names)):
-        table.add_row(*map(Text, [spans_text([facts["rank"] for facts in alike]), *cells]))
-    return table
+    for cells, alike in groupby(machine.ranks, lambda facts: _about(facts, machine)):
+        add_row(table, [spans_text([facts.rank for facts in alike]), *cells])
+    return [table, Text()]
 
 
-def _links(result: Result) -> Iterator[Text | Table]:
-    times = {
-        (row.benchmark, row.settings["from"], row.settings["to"]): (row.bytes, row.seconds.median)
+def link_rates(result: Result) -> dict[tuple[str, str], float]:
+    return {
+        (row.settings["from"], row.settings["to"]): row.bytes / row.seconds.median
         for row in result.measurements
-        if row.seconds
+        if row.seconds and row.benchmark == "bandwidth"
     }
-    rates = {key[1:]: size / time for key, (size, time) in times.items() if key[0] == "bandwidth"}
-    pairs = [key[1:] for key in times if key[0] == "latency"]
-    slowest = sorted(pairs, key=lambda pair: min(rates[pair], rates[pair[::-1]]))[:_MOST_PAIRS]
+
+
+def _links(result: Result) -> Iterator[Part]:
+    rates = link_rates(result)
+    latencies = {
+        frozenset((row.settings["from"], row.settings["to"])): format_seconds(row.seconds.median)
+        for row in result.measurements
+        if row.seconds and row.benchmark == "latency"
+    }
+    # Each pair stands where its slower direction does.
+    pairs = [*dict.fromkeys(tuple(sorted(pair)) for pair in sorted(rates, key=rates.__getitem__))]
     table = new_table(["host A", "host B", "latency", "A to B", "B to A"], left=2)
-    for a, b in sorted(slowest):
-        latency = format_seconds(times["latency", a, b][1])
-        table.add_row(
-            *map(Text, [a, b, latency, format_rate(rates[a, b]), format_rate(rates[b, a])])
-        )
+    for a, b in sorted(pairs[:_MOST_PAIRS]):
+        ways = [format_rate(rates[way]) if way in rates else "" for way in ((a, b), (b, a))]
+        add_row(table, [a, b, latencies.get(frozenset((a, b)), ""), *ways])
     if pairs:
         yield from (table, Text())
-    if len(pairs) > len(slowest):
-        yield Text(f"These are the slowest {len(slowest)} of {len(pairs)} pairs.")
+    if len(pairs) > _MOST_PAIRS:
+        yield Text(f"These are the slowest {_MOST_PAIRS} of {len(pairs)} pairs.")
 
 
-def render_doctor(result: Result) -> list[Text | Table]:
-    environment = result.environment
-    parts: list[Text | Table] = [Text(where(result) + "\n"), _ranks(result), Text()]
-    parts += _links(result)
+def render_links(result: Result) -> list[Part]:
+    return [Text("Links between hosts\n"), *_links(result)]
+
+
+def render_doctor(result: Result) -> list[Part]:
+    machine = environment_of(result)
+    parts = [Text(where(result) + "\n"), *render_ranks(result), *_links(result)]
     hosts = [
-        spans_text([facts["rank"] for facts in environment["ranks"] if facts["host"] == host])
-        for host in range(len(environment["hosts"]))
+        spans_text([facts.rank for facts in machine.ranks if facts.host == host])
+        for host in range(len(machine.hosts))
     ]
     parts.append(Text(f"Ranks that share memory: {' | '.join(hosts)}."))
-    if problem := environment["ranks"][0]["engine_problem"]:
+    if problem := machine.ranks[0].engine_problem:
         parts.append(Text(f"The gradwire backend cannot run: {problem}."))
     if len(hosts) == 1:
         parts.append(Text("There is one host, so no link was tested."))
     elif not result.complete:
         parts.append(Text("Links are timed only once every host can be reached."))
-    elif len(hosts) == 2 and not environment.get("link_bytes_per_second"):
+    elif len(hosts) == 2 and not machine.link_bytes_per_second:
         parts.append(Text("One link has no other to be judged by; give its rate with --link."))
     found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."]
     return parts + [Text(line, style="bold") for line in found]

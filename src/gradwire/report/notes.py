@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.analysis.standings import Standing, name_of
+from gradwire.results.facts import environment_of
 from gradwire.results.schema import LOCAL, Result
 from gradwire.units import format_seconds, format_size
 
@@ -21,16 +22,14 @@ def _first_calls(found: list[Standing]) -> Iterator[str]:
 
 
 def _placement(result: Result, found: list[Standing]) -> Iterator[str]:
-    machine, benchmark = result.environment, result.measurements[0].benchmark
-    ranks, hosts = machine["ranks"], machine["hosts"]
+    machine, benchmark = environment_of(result), result.measurements[0].benchmark
+    ranks, hosts = machine.ranks, machine.hosts
     if benchmark in ("transfer", "matmul") and len(ranks) > 2:
-        fetcher = next(r["rank"] for r in ranks if r["host"] == 1) if len(hosts) > 1 else 1
+        fetcher = next((facts.rank for facts in ranks if facts.host == 1), 1)
         yield f"Rank {fetcher} fetched from rank 0, and the others were idle."
     if found and len(hosts) > 1 and not found[0].limit and benchmark != "matmul":
         yield "A socket is no limit for GPUs or RDMA; give the link's rate with --link."
-    if machine["launcher"] == "mpirun" and {len(r["affinity"]) for r in ranks} == {1}:
-        yield "Each rank had one core. If mpirun bound them so, `--bind-to none` frees the rest."
-    if len(hosts) == 1 and machine.get("link_bytes_per_second"):
+    if ranks and len(hosts) == 1 and machine.link_bytes_per_second:
         yield "All ranks were on one host, so --link was not used."
 
 

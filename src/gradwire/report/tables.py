@@ -2,11 +2,16 @@
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
-from gradwire.analysis.standings import Entry, Standing
+from gradwire.analysis.standings import Entry, Standing, name_of
 from gradwire.analysis.statistics import usable
-from gradwire.results.schema import Result
-from gradwire.units import counted, figures, format_rate, time_unit
+from gradwire.results.facts import environment_of
+from gradwire.results.schema import Measurement, Result
+from gradwire.units import counted, figures, format_rate, format_size, time_unit
+
+# What a report is made of, on a terminal, on a page or in Markdown.
+Part = Text | Table
 
 
 def new_table(titles: list[str], left: int) -> Table:
@@ -15,6 +20,30 @@ def new_table(titles: list[str], left: int) -> Table:
     for index, title in enumerate(titles):
         table.add_column(title, justify="left" if index < left else "right", no_wrap=True)
     return table
+
+
+def add_row(table: Table, cells: list[str]) -> None:
+    """As text, since Rich would read a name such as [red] as markup."""
+    table.add_row(*map(Text, cells))
+
+
+def case_of(row: Measurement) -> str:
+    """What tells a row from the others of its benchmark, its backend aside."""
+    settings, size = row.settings, format_size(row.bytes)
+    if "from" in settings:
+        return f"{settings['from']} to {settings.get('to')}"
+    words = [settings.get("model", size), settings.get("placement"), settings.get("stage")]
+    if row.benchmark == "matmul":
+        words.append(f"batch {settings.get('batch_size')}")
+    if row.benchmark in ("train", "exchange") or row.statistic == "mean_rank":
+        words.append(counted(row.ranks, "rank"))
+    if "run" in settings:
+        words.append(f"run {settings['run']}")
+    return ", ".join(filter(None, words))
+
+
+def full_name(row: Measurement) -> str:
+    return f"{row.benchmark} of {case_of(row)} with {name_of(row)}"
 
 
 def interval(entry: Entry) -> str:
@@ -40,26 +69,22 @@ def style_of(entry: Entry, standing: Standing) -> str:
 
 def where(result: Result) -> str:
     """One line on the ranks and what they ran on."""
-    machine = result.environment
-    ranks, hosts = machine["ranks"], counted(len(machine["hosts"]), "host")
-    used = {core for facts in ranks for core in facts["affinity"]}
-    cores = f"{counted(len(used), 'core')} of {machine['processor']}"
-    if machine["cpu_quota"]:
-        cores += f", limited to {machine['cpu_quota']:g}"
-    if emulated := machine.get("emulated"):
-        rates = [format_rate(rate) for rate in sorted(emulated["link_bytes_per_second"])] or [
-            "unshaped"
-        ]
-        links = (
-            rates[0]
-            if len(set(rates)) == 1
-            else "links of " + " to ".join(rates[:: len(rates) - 1])
-        )
-        place = f"{hosts.replace('host', 'emulated host')} ({links}), all on {cores}"
-    elif len(machine["hosts"]) > 1:
-        interfaces = dict.fromkeys(facts["interface"] for facts in ranks)
-        place = f"{hosts}, over {', '.join(interfaces)}"
+    machine = environment_of(result)
+    ranks, hosts = machine.ranks, counted(len(machine.hosts), "host")
+    if not ranks:
+        count, places = max(((row.ranks, row.hosts) for row in result.measurements), default=(0, 0))
+        return counted(count, "rank") + f" on {counted(places, 'host')}" * bool(places)
+    used = {core for facts in ranks for core in facts.affinity}
+    cores = f"{counted(len(used), 'core')} of {machine.processor}"
+    if machine.cpu_quota:
+        cores += f", limited to {machine.cpu_quota:g}"
+    if machine.emulated:
+        rates = [*dict.fromkeys(map(format_rate, sorted(machine.emulated.link_bytes_per_second)))]
+        links = f"links of {rates[0]} to {rates[-1]}" if len(rates) > 1 else "".join(rates)
+        place = f"{hosts.replace('host', 'emulated host')} ({links or 'unshaped'}), all on {cores}"
+    elif len(machine.hosts) > 1:
+        place = f"{hosts}, over {', '.join(dict.fromkeys(facts.interface for facts in ranks))}"
     else:
-        place = ranks[0]["gpu"] or (cores if machine["launcher"] != "ray" else hosts)
-    launcher = "" if machine["launcher"] == "local" else f", under {machine['launcher']}"
+        place = ranks[0].gpu or (cores if machine.launcher != "ray" else hosts)
+    launcher = "" if machine.launcher == "local" else f", under {machine.launcher}"
     return f"{counted(len(ranks), 'rank')} on {place}{launcher}"

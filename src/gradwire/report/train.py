@@ -17,7 +17,7 @@ _WINDOW = 5
 _MOST_RANKS = 4
 
 
-def _by_ranks(result: Result) -> dict[int, Standing]:
+def by_ranks(result: Result) -> dict[int, Standing]:
     found: dict[int, Standing] = {}
     for row in sorted(
         result.measurements, key=lambda row: row.seconds.median if row.seconds else 0
@@ -67,9 +67,9 @@ def _parts(standing: Standing) -> Table:
     for entry in standing.entries:
         ranks = [*enumerate(entry.measurement.parts)]
         if len(ranks) > _MOST_RANKS:
-            ranks = sorted(ranks, key=lambda each: each[1]["waiting"])[:: len(ranks) - 1]
+            ranks = sorted(ranks, key=lambda each: each[1].get("waiting", 0))[:: len(ranks) - 1]
         for index, (rank, parts) in enumerate(ranks):
-            times = [format_seconds(parts[part]) if parts[part] > 0 else "-" for part in PARTS]
+            times = [format_seconds(parts[part]) if parts.get(part) else "-" for part in PARTS]
             times.append(format_seconds(sum(parts.values())))
             whole = entry.measurement.exchange_seconds
             times.append(format_seconds(whole) if whole and not index else "")
@@ -91,13 +91,15 @@ def _throughput(entry: Entry, batch: int) -> Iterator[str]:
 
 
 def render_train(result: Result) -> list[Text | Table]:
-    found, settings = _by_ranks(result), result.measurements[0].settings
+    found, settings = by_ranks(result), result.measurements[0].settings
     batch = settings.get("batch_size") or result.workload.get("batch_size")
-    data = "synthetic data" if settings["data"] == "synthetic" else "its own data"
-    heading = (
-        f"Training {settings['model']}: {counted(result.workload['parameters'], 'parameter')}, "
-        f"{data}{f', batch {batch} per rank' if batch else ''}\n{where(result)}\n"
-    )
+    about = [
+        counted(count, "parameter") if (count := result.workload.get("parameters")) else "",
+        {"synthetic": "synthetic data", "own": "its own data"}.get(settings.get("data", "")),
+        batch and f"batch {batch} per rank",
+    ]
+    subject = ": ".join(filter(None, [settings.get("model"), ", ".join(filter(None, about))]))
+    heading = f"Training {subject}\n{where(result)}\n"
     parts: list[Text | Table] = [Text(heading)]
     if not found:
         return [*parts, *notes(result, [])]

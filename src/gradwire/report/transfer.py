@@ -9,9 +9,9 @@ from gradwire.analysis.standings import Entry, Standing, standings
 from gradwire.analysis.sweeps import costs, fall, series
 from gradwire.report.notes import notes
 from gradwire.report.tables import interval, new_table, of_limit, percent, style_of, where
-from gradwire.report.verdict import listed, verdict
+from gradwire.report.verdict import verdict
 from gradwire.results.schema import LOCAL, Result
-from gradwire.units import figures, format_seconds, format_size
+from gradwire.units import figures, format_seconds, format_size, listed
 
 
 def _rate(entry: Entry) -> str:
@@ -82,7 +82,8 @@ def render_transfer(result: Result) -> list[Text | Table]:
     found, first = standings(result.measurements), result.measurements[0]
     sizes = {each.bytes for each in result.measurements}
     amount = f"{format_size(first.bytes)} of " if len(sizes) == 1 else ""
-    heading = f"Transfer: fetch {amount}{first.settings['dtype']} and add it\n{where(result)}\n"
+    dtype = first.settings.get("dtype", "data")
+    heading = f"Transfer: fetch {amount}{dtype} and add it\n{where(result)}\n"
     parts: list[Text | Table] = [Text(heading)]
     if found:
         parts += [_table(found), Text()]

@@ -4,19 +4,11 @@ from itertools import groupby
 
 from gradwire.analysis.standings import Entry, Standing
 from gradwire.analysis.statistics import usable
-from gradwire.units import format_seconds, format_size
-
-
-def listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+from gradwire.units import format_seconds, format_size, listed, times
 
 
 def _ratio(slow: Entry, fast: Entry) -> float:
     return slow.seconds.median / fast.seconds.median
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
 
 
 def _outcome(standing: Standing) -> tuple[int, list[str]]:

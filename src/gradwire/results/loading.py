@@ -2,12 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from gradwire.errors import UsageError
+from gradwire.results.facts import check_types
 from gradwire.results.schema import FORMAT, Result
 from gradwire.system.files import read_versioned
+from gradwire.units import printable
+
+_DEEPEST = 20
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -15,6 +20,30 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     fix = "give a file that gradwire wrote with --out"
     content = read_versioned(Path(path), FORMAT, "result", fix)
     try:
-        return msgspec.convert(content, Result)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{path} is not a valid result: {error}; {fix}") from None
+        result = msgspec.convert(content, Result)
+        check_types(result)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(f"{path} is not a valid result: {printable(str(error))}; {fix}") from None
+    return result
+
+
+def _tamed(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, str):
+        return printable(value)
+    if isinstance(value, dict | list) and depth > _DEEPEST:
+        return "..."
+    if isinstance(value, dict):
+        return {printable(key): _tamed(each, depth + 1) for key, each in value.items()}
+    return [_tamed(each, depth + 1) for each in value] if isinstance(value, list) else value
+
+
+def load_for_display(path: Path) -> Result:
+    """No name in it can move a terminal's cursor, or start a new line of a report."""
+    result = load_result(path)
+    result.environment, result.workload = _tamed(result.environment), _tamed(result.workload)
+    for row in result.measurements:
+        for name in ("benchmark", "backend", "settings", "reason", "path"):
+            setattr(row, name, _tamed(getattr(row, name)))
+        if row.status != "ok":
+            row.seconds = None
+    return result

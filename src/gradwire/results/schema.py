@@ -13,8 +13,12 @@ STOCK, ALONE = ("ddp", "zero"), ("none", "single")
 PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
 
 # The bounds keep out NaN and infinity too.
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Seconds = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+# Bytes a second.
+Rate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e30)]
 Samples = list[list[list[Seconds]]]
 
 
@@ -26,36 +30,55 @@ class Interval(msgspec.Struct, frozen=True):
     high: Seconds | None = None
 
 
+class Prediction(msgspec.Struct, frozen=True, kw_only=True):
+    """What `predict` gives beside a step's time."""
+
+    # The step with no communication, and with nothing sharded. None if no compute was given.
+    alone_seconds: Seconds | None = None
+    exposed_seconds: Amount | None = None
+    # Weights, gradients and Adam's state, on one rank.
+    state_bytes: Count = 0
+    # Above this rate, these hosts get through more samples than one does.
+    break_even_bytes_per_second: Rate | None = None
+    # The compute of one micro-batch at which the efficiency would be 90%.
+    needed_compute_seconds: Amount | None = None
+    # What lies beyond the measurements: any of `hosts`, `ranks_per_host` and `link`.
+    extrapolated: list[str] = []
+
+
 class Measurement(msgspec.Struct, kw_only=True):
     """One case. Its first six fields identify it."""
 
     benchmark: str
     backend: str
-    ranks: int
-    hosts: int
-    bytes: int
+    ranks: Positive
+    # 0 where an imported log does not say.
+    hosts: Count
+    bytes: Count
     settings: dict[str, Any] = {}
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
     seconds: Interval | None = None
     statistic: Literal["slowest_rank", "mean_rank"] = "slowest_rank"
-    first_call_seconds: float | None = None
+    first_call_seconds: Amount | None = None
     calls_per_sample: int = 1
     # The way that the bytes really took, as the backend reported it.
     path: str | None = None
     # Of a sum against the same in float64, where a lossy wire type is in the run.
     relative_error: float | None = None
     # What emulated hosts' links carried for one operation, all together, headers included.
-    link_bytes: int | None = None
+    link_bytes: Count | None = None
     # Of training, by rank: seconds of a step for each of `PARTS`, and bytes held.
-    parts: list[dict[str, float]] = []
+    parts: list[dict[str, Amount]] = []
     # What a step's communication takes with no compute beside it.
     exchange_seconds: Amount | None = None
-    optimizer_bytes: list[int] = []
-    peak_bytes: list[int] = []
+    optimizer_bytes: list[Count] = []
+    peak_bytes: list[Count] = []
+    predicted: bool = False
+    prediction: Prediction | None = None
     # By launch, round and sample; `rank_samples` has one more level, the rank.
     samples: Samples = []
-    rank_samples: list[list[list[list[float]]]] = []
+    rank_samples: list[list[list[list[Amount]]]] = []
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -65,3 +88,7 @@ class Result(msgspec.Struct, kw_only=True):
     # What was reduced: a model's counts and buckets, and any doubts about them.
     workload: dict[str, Any] = {}
     measurements: list[Measurement]
+
+
+def has_failed(result: Result) -> bool:
+    return any(row.status == "failed" for row in result.measurements)

@@ -19,18 +19,32 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def read_at_most(path: Path | None, most: int, fix: str) -> bytes:
+    """All of a user's file, or of standard input if `path` is None."""
+    name = path or "standard input"
+    try:
+        with path.open("rb") if path else open(0, "rb", closefd=False) as file:
+            known = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if known > most else file.read(most + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}; {fix}") from None
+    if max(known, len(data)) > most:
+        raise UsageError(f"cannot read {name}: it is larger than {format_size(most)}; {fix}")
+    return data
+
+
+def parse_json(data: bytes | str, name: object, fix: str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"cannot read {name} as JSON, so it may be truncated: {error}; {fix}"
+        ) from None
+
+
 def read_json(path: Path, fix: str) -> Any:
     """A user's JSON file, in whichever Unicode encoding their editor saved it."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_JSON + 1)
-        if len(data) > _LARGEST_JSON:
-            raise ValueError(f"it is larger than {format_size(_LARGEST_JSON)}")
-        return json.loads(data)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; {fix}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {path} as JSON: {error}; {fix}") from None
+    return parse_json(read_at_most(path, _LARGEST_JSON, fix), path, fix)
 
 
 def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:

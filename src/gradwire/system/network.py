@@ -20,7 +20,10 @@ _GREETING_SECONDS = 2.0
 
 
 def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:  # a result may hold any text
+        return False
 
 
 def addresses() -> dict[str, str]:

@@ -1,0 +1,72 @@
+"""The rate at which an imported sweep levels off, and the rate that its link should allow."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from gradwire.analysis.sections import Section
+from gradwire.plan.traffic import bus_factor
+from gradwire.results.facts import environment_of
+from gradwire.results.schema import Measurement
+
+NORMAL = 0.75
+# A rate has levelled off if doubling the size adds less than this.
+_FLAT = 1.1
+# One size alone shows no slope, but this one is past any network's latency.
+_LARGE = 256 * 2**20
+_OVER_ONE_PORT = ("sendrecv", "stream", "pingpong")
+_OVER_ALL_PORTS = ("allreduce", "allgather", "reduce_scatter", "broadcast", "reduce", "alltoall")
+
+
+def bus_rate(row: Measurement) -> float:
+    assert row.seconds
+    return row.bytes / row.seconds.median * bus_factor(row.ranks, row.benchmark)
+
+
+@dataclass(frozen=True)
+class Plateau:
+    # busbw, in bytes a second.
+    rate: float
+    smallest: int
+    largest: int
+    reached: bool
+    # The busbw that `--link` allows, if it was given and the run crossed it.
+    allowed: float | None
+
+    @property
+    def is_normal(self) -> bool:
+        return self.allowed is not None and self.rate >= NORMAL * self.allowed
+
+
+def _allowed(section: Section) -> float | None:
+    machine, row = environment_of(section.result), section.timed[0]
+    link = machine.link_bytes_per_second
+    if not link or row.hosts == 1 or row.ranks == 1:
+        return None
+    if row.benchmark in (*_OVER_ONE_PORT, "duplex"):
+        return link / machine.link_ports * (2 if row.benchmark == "duplex" else 1)
+    if row.benchmark not in _OVER_ALL_PORTS or not row.hosts:
+        return None
+    each = row.ranks / row.hosts
+    # Each rank drives at most one port, and groups that ran side by side share the host's.
+    sharing = max(1, each * row.settings.get("groups", 1) / machine.link_ports)
+    rate: float = link / machine.link_ports * each / sharing
+    if row.benchmark == "alltoall":  # every rank's data crosses, where a ring enters a host once
+        rate *= (row.ranks - 1) / (each * (row.ranks - each))
+    return rate
+
+
+def plateau(section: Section) -> Plateau | None:
+    """From the largest sizes alone, so that where a sweep starts does not matter."""
+    rates: dict[int, float] = {}
+    for row in section.timed:
+        if row.settings.get("clock") != "cpu":
+            rates[row.bytes] = max(bus_rate(row), rates.get(row.bytes, 0))
+    if not any(rates.values()):
+        return None
+    largest = max(rates)
+    before = max((size for size in rates if 2 * size <= largest), default=None)
+    reached = rates[largest] < _FLAT * rates[before] if before else largest >= _LARGE
+    top = [size for size in rates if size >= (largest / 2 if reached else largest)]
+    return Plateau(
+        median(rates[size] for size in top), min(top), largest, reached, _allowed(section)
+    )

@@ -1,0 +1,1 @@
+"""Step times on hardware that is not at hand."""

@@ -1,0 +1,43 @@
+"""What a tuning run recommends, from its rows alone."""
+
+from dataclasses import dataclass
+
+from gradwire.analysis.ratios import within_run
+from gradwire.results.schema import STOCK, Measurement
+
+CONFIRMATION = "confirmation"
+# A smaller gain is not worth a change, and would not last until the next launch.
+WORTHWHILE = 1.03
+
+
+def beats(challenger: Measurement, holder: Measurement, tail: float = 0.05) -> bool:
+    ratio = within_run(holder, challenger, tail)
+    return ratio.value >= WORTHWHILE and (ratio.low or 0) > 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    default: Measurement
+    best: Measurement
+
+    @classmethod
+    def among(cls, rows: list[Measurement]) -> "Choice | None":
+        """The rows go from the default to the most changed. Each change has to earn its place."""
+        if not rows:
+            return None
+        best = rows[0]
+        for row in rows[1:]:
+            if beats(row, best):
+                best = row
+        return cls(rows[0], best)
+
+
+def choices(rows: list[Measurement]) -> tuple[Choice | None, Choice | None]:
+    """For those who stay on DDP, and among plans. None where the default was not confirmed."""
+    confirmed = [row for row in rows if row.settings.get("stage") == CONFIRMATION]
+    sides = []
+    for stock in (True, False):
+        side = [row for row in confirmed if (row.settings["strategy"] in STOCK) == stock]
+        timed = [row for row in side if row.status == "ok" and row.seconds]
+        sides.append(Choice.among(timed) if timed and timed[0] is side[0] else None)
+    return sides[0], sides[1]

@@ -1,0 +1,35 @@
+"""`gradwire compare`."""
+
+from gradwire.cli import flags
+from gradwire.errors import GradwireError, UsageError
+from gradwire.units import counted, parse_percentage
+
+
+def compare(
+    old: flags.ResultFile, new: flags.ResultFile, *, fail_slower: flags.FailSlower = None
+) -> int:
+    """Set two results side by side, and say what changed."""
+    from gradwire.analysis import comparison
+    from gradwire.report.comparison import defects, render_comparison, render_gate
+    from gradwire.report.terminal import show
+    from gradwire.results.loading import load_for_display
+
+    allowed = flags.optional("--fail-slower", fail_slower, parse_percentage)
+    before, after = load_for_display(old), load_for_display(new)
+    found = comparison.compare(before, after)
+    show(render_comparison(found, before, after))
+    if allowed is None:
+        return 0
+    enough = found.fewest_launches >= comparison.FEWEST_LAUNCHES
+    slower = found.slower_than(allowed) if enough else []
+    if enough:
+        show(render_gate(found, slower, allowed))
+    if wrong := defects(found, {"old": before, "new": after}):
+        raise GradwireError(f"the gate fails. {wrong[0]}")
+    if not enough:
+        raise UsageError(
+            f"--fail-slower cannot judge a row of {counted(found.fewest_launches, 'launch')}, as "
+            f"launches differ by more than rounds do; measure both with --launches "
+            f"{comparison.FEWEST_LAUNCHES} or more"
+        )
+    return int(bool(slower))

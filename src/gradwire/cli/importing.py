@@ -1,0 +1,38 @@
+"""`gradwire import`."""
+
+import os
+from pathlib import Path
+
+from gradwire.cli import flags
+from gradwire.errors import UsageError
+from gradwire.units import link_ports, parse_rate
+
+
+def import_(
+    log: flags.Log = "-",
+    *,
+    ranks: flags.LoggedRanks = None,
+    hosts: flags.LoggedHosts = None,
+    link: flags.Link = None,
+    out: flags.Out = None,
+) -> int:
+    """Read a log of nccl-tests, rccl-tests or OSU, and say whether its bandwidth is normal."""
+    from gradwire.cli.outputs import checked_outputs
+    from gradwire.report.terminal import render, show
+    from gradwire.results.importing.logs import import_log
+    from gradwire.results.schema import has_failed
+    from gradwire.system.files import save_json
+
+    rate = flags.optional("--link", link, parse_rate)
+    if ranks and hosts and hosts > ranks:
+        raise UsageError(f"{ranks} ranks cannot be on {hosts} hosts; --ranks is all of them")
+    path = None if log == "-" else Path(log)
+    if path is None and os.isatty(0):
+        raise UsageError("there is no log to read; name a file, or pipe one in")
+    (out,) = checked_outputs({"--out": out}, inputs=[path or Path("/dev/stdin")])
+    result = import_log(path, ranks, hosts)
+    result.environment |= {"link_bytes_per_second": rate, "link_ports": link_ports(link or "")}
+    if out:
+        save_json(result, out)
+    show(render(result))
+    return int(has_failed(result))

@@ -1,0 +1,137 @@
+"""`gradwire predict`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gradwire.cli import flags
+from gradwire.errors import UsageError
+from gradwire.plan.steps import cut
+from gradwire.system.imports import for_good
+from gradwire.units import (
+    DTYPE_BYTES,
+    parse_counts,
+    parse_dtype,
+    parse_latency,
+    parse_parameters,
+    parse_rate,
+    parse_size,
+)
+
+if TYPE_CHECKING:
+    from gradwire.results.schema import Result
+
+_MOST_HOSTS = 10**6
+# About as many tensors as a large transformer has.
+_TENSORS = 256
+
+
+class _Subject(NamedTuple):
+    name: str
+    shapes: list[tuple[int, ...]]
+    dtype: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _named(model: str) -> _Subject:
+    with for_good():
+        from gradwire.models.resolve import load_shapes
+
+    found = load_shapes(model)
+    return _Subject(model, [*filter(all, found.tensors.values())], found.dtype, found.notes)
+
+
+def _counted(parameters: int) -> _Subject:
+    pieces = min(parameters, _TENSORS)
+    spans = (cut(parameters, pieces, index) for index in range(pieces))
+    return _Subject(f"{parameters:,} parameters", [(stop - start,) for start, stop in spans])
+
+
+def _measured(results: "list[Result]") -> _Subject:
+    """From its buckets. Its name might be code, and reading a result must run none."""
+    for result in reversed(results):
+        rows = [row for row in result.measurements if "model" in row.settings]
+        sizes, count = result.workload.get("bucket_bytes"), result.workload.get("parameters")
+        if rows and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
+            shapes: list[tuple[int, ...]] = [(size // width,) for size in sizes if size >= width]
+            dtype = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
+            note = "A result knows its model's buckets but not its layers; --model is more exact."
+            return _Subject(rows[0].settings["model"], shapes[::-1], dtype, (note,))
+    raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
+
+
+def _paths(texts: list[str]) -> list[Path]:
+    """A file's own name may have a comma."""
+    lists = ([text] if Path(text).is_file() else flags.listed("--from", text) for text in texts)
+    return [Path(name) for names in lists for name in names]
+
+
+def predict(
+    *,
+    model: flags.Model = None,
+    params: flags.Parameters = None,
+    hosts: flags.HostCounts = "1,2,8,64",
+    ranks_per_host: flags.RanksPerHost = 1,
+    link: flags.Link = None,
+    latency: flags.Latency = None,
+    compute_ms: flags.ComputeMs = None,
+    measured: flags.From = None,
+    dtype: flags.Dtype = None,
+    accumulate: flags.Accumulate = 1,
+    strategy: flags.PredictedStrategies = "ps,allreduce,simple,ddp,zero,fsdp",
+    bucket_bytes: flags.BucketBytes = None,
+    wire_dtype: flags.WireDtype = None,
+    device: flags.PredictedDevice = None,
+    out: flags.Out = None,
+) -> int:
+    """Predict step times on hosts and links that you do not have."""
+    from gradwire.analysis.prediction.fitting import fit_to
+    from gradwire.analysis.prediction.forecast import Question, forecast
+    from gradwire.analysis.prediction.playing import STRATEGIES, Model
+    from gradwire.cli.outputs import checked_outputs
+    from gradwire.plan.plan import Plan
+    from gradwire.report.terminal import render, show
+    from gradwire.results.loading import load_for_display
+    from gradwire.system.files import save_json
+
+    if model is not None and params is not None:
+        raise UsageError("--model and --params both choose the model; give one of them")
+    if compute_ms is not None and not 1e-3 <= compute_ms <= 1e9:
+        raise UsageError(f"--compute-ms {compute_ms:g} is no time for a micro-batch; write 200")
+    counts = flags.parsed("--hosts", hosts, parse_counts)
+    if max(counts) > _MOST_HOSTS:
+        raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
+    given: dict[str, Any] = {
+        "strategies": flags.chosen("--strategy", strategy, STRATEGIES),
+        "link": flags.optional("--link", link, parse_rate),
+        "latency": flags.optional("--latency", latency, parse_latency),
+    }
+    size = flags.optional("--bucket-bytes", bucket_bytes, parse_size)
+    wire = Plan(wire_dtype=None if wire_dtype == "none" else wire_dtype).wire_dtype
+    count = flags.optional("--params", params, parse_parameters)
+    paths = _paths(measured or [])
+    (out,) = checked_outputs({"--out": out}, model, inputs=paths)
+    results = [*map(load_for_display, paths)]
+    subject = _counted(count) if count else _named(model) if model else _measured(results)
+    dtype = flags.parsed("--dtype", dtype or subject.dtype or "float32", parse_dtype)
+    if "float" not in dtype:
+        raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
+    fit = fit_to(results)
+    shaped = Model(subject.shapes, DTYPE_BYTES[dtype], size, DTYPE_BYTES[wire] if wire else None)
+    settings = {"model": subject.name, "dtype": dtype, "accumulate": accumulate}
+    optional = {"bucket_bytes": size, "wire_dtype": wire}
+    question = Question(
+        model=shaped,
+        settings=settings | {name: each for name, each in optional.items() if each is not None},
+        hosts=counts,
+        ranks_per_host=ranks_per_host,
+        device=device.value if device else "cuda" if fit.on_gpus else "cpu",
+        fit=fit,
+        compute=compute_ms and compute_ms / 1e3,
+        accumulate=accumulate,
+        **given,
+    )
+    result = forecast(question, {"parameters": sum(shaped.counts), "notes": [*subject.notes]})
+    if out:
+        save_json(result, out)
+    show(render(result))
+    return 0

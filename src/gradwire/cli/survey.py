@@ -1,0 +1,84 @@
+"""`gradwire survey`."""
+
+import dataclasses
+import os
+from datetime import datetime
+from pathlib import Path
+
+from gradwire.cli import flags
+from gradwire.cli.report import write_report
+from gradwire.cli.request import Request
+from gradwire.errors import UsageError
+
+_SECONDS = 75
+
+
+def survey(
+    *,
+    model: flags.Model = "resnet50",
+    batch_size: flags.BatchSize = None,
+    backend: flags.Backends = None,
+    budget: flags.Budget = None,
+    launches: flags.Launches = 1,
+    rank_flags: flags.RankFlags,
+) -> int:
+    """Start here: check the machine, run every benchmark briefly, and write a report."""
+    request = Request.of(
+        rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
+    )
+    given = rank_flags.out or Path(f"survey-{datetime.now():%Y%m%d-%H%M%S}.json")
+    with request.site("SPREAD", trains=True) as site:
+        from gradwire.analysis.health import faults
+        from gradwire.bench import survey
+        from gradwire.bench.lineup import line_up
+        from gradwire.bench.workload import model_workload
+        from gradwire.cli.outputs import checked_outputs
+        from gradwire.cli.running import (
+            Saver,
+            is_worth_showing,
+            new_result,
+            progress_bar,
+            schedule_of,
+        )
+        from gradwire.comm.backends import BACKENDS
+        from gradwire.models.replicas import is_synthetic
+        from gradwire.plan.buckets import Packing
+        from gradwire.report.survey import render_survey
+        from gradwire.report.terminal import show
+        from gradwire.results.schema import has_failed
+
+        beside = Path(os.path.splitext(given)[0] + ".html")  # noqa: PTH122
+        out, page = checked_outputs({"--out": given, "the report": beside}, model)
+        assert model and out and page  # noqa: PT018
+        if batch_size and not is_synthetic(model):
+            raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
+        launch = site.launch
+        usual = [name for name in survey.BACKENDS if launch.device in BACKENDS[name].devices]
+        lineup = line_up(launch, site.home, request.backends, [], [*BACKENDS] if backend else usual)
+        workload = model_workload(model, None, Packing())
+        result, save = new_result(site, workload.facts), Saver(out)
+        schedule = dataclasses.replace(schedule_of(request, _SECONDS), fewest_rounds=4)
+        ended = False
+        try:
+            with progress_bar() as progress:
+                survey.Survey(
+                    workload,
+                    launch,
+                    lineup,
+                    batch_size or 1,
+                    site.link,
+                    result,
+                    schedule,
+                    save,
+                    progress,
+                ).run()
+            ended = True
+        finally:
+            if ended or is_worth_showing(result):
+                show(render_survey(result))
+                save(result)
+        if save.error:
+            raise save.error
+        write_report({out.name: result}, page)
+        print(f"\nThe result is in {given}, and its report in {beside}")
+        return int(has_failed(result) or bool(faults(result)))

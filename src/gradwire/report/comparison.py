@@ -1,0 +1,77 @@
+"""Two results side by side, and what the gate makes of them."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from gradwire.analysis.comparison import Comparison, Match, differences
+from gradwire.analysis.standings import name_of
+from gradwire.report.tables import Part, add_row, case_of, full_name, new_table
+from gradwire.results.schema import Measurement, Result
+from gradwire.units import counted, format_seconds
+
+_MOST_NAMED = 10
+
+
+def _cells(match: Match) -> list[str]:
+    assert match.old.seconds
+    assert match.new.seconds
+    value, low, high = match.ratio
+    span, word = "unknown", ""
+    if low and high and high < 100 * low:
+        span, word = f"{low:.2f}-{high:.2f}", "slower" if low > 1 else "faster" if high < 1 else ""
+    medians = [format_seconds(each.median) for each in (match.old.seconds, match.new.seconds)]
+    return [*medians, f"{value:.2f}", span, word]
+
+
+def _some(lead: str, rows: list[Measurement]) -> Iterator[str]:
+    for row in rows[:_MOST_NAMED]:
+        yield f"{lead}: {full_name(row)}{f' ({row.reason})' if row.reason else ''}."
+    if len(rows) > _MOST_NAMED:
+        yield f"{lead}: {len(rows) - _MOST_NAMED} more rows."
+
+
+def defects(found: Comparison, files: dict[str, Result]) -> list[str]:
+    """What fails a gate, however fast the rows are."""
+    return [
+        *(f"Incomplete: the {age} run did not finish." for age in files if not files[age].complete),
+        *_some("FAILED", found.failed),
+        *_some("Missing now", found.missing),
+        *["No row of one file matches a row of the other."] * (not found.gated),
+    ]
+
+
+def render_comparison(found: Comparison, old: Result, new: Result) -> list[Part]:
+    parts: list[Part] = []
+    if found.matches:
+        titles = ["benchmark", "case", "backend", "old", "new", "new\n/ old", "95%\ninterval", ""]
+        table = new_table(titles, left=3)
+        for match in found.matches:
+            row = match.new
+            add_row(table, [row.benchmark, case_of(row), name_of(row), *_cells(match)])
+        parts += [table, Text()]
+    if changes := [*differences(old, new)]:
+        table = new_table(["what differs", "old", "new"], left=3)
+        for change in changes:
+            add_row(table, [*change])
+        parts += [table, Text()]
+    said = ["The two environments do not differ."] * (not changes)
+    said += _some("Only in the new file", found.added)
+    said += defects(found, {"old": old, "new": new})
+    if found.gated and found.fewest_launches < 2:
+        said.append(
+            "A run with one launch has intervals that are too narrow for comparing runs; measure "
+            "both with --launches 5."
+        )
+    return [*parts, *map(Text, said)]
+
+
+def render_gate(found: Comparison, slower: list[Match], allowed: float) -> list[Part]:
+    limit = f"{allowed * 100:g}%"
+    said = [f"SLOWER: {full_name(each.new)}, by {each.ratio.value - 1:.0%}." for each in slower]
+    caught = {*map(id, slower)}
+    unsure = [e.new for e in found.gated if e.ratio.value > 1 + allowed and id(e) not in caught]
+    said[:0] = _some(f"Too noisy to tell whether it is over {limit}; add --launches", unsure)
+    rows = counted(len(found.gated), "row")
+    closing = f"{len(slower) or 'None'} of {rows} clearly slower by more than {limit}."
+    return [*map(Text, said), Text(closing, style="bold")]

@@ -1,0 +1,1 @@
+"""Results as one file to keep or send: a page, Markdown or CSV."""

@@ -1,0 +1,83 @@
+"""A tuning run: what was tried, what was confirmed, and what to change."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from gradwire.analysis.advice import change_to
+from gradwire.analysis.ratios import within_run
+from gradwire.analysis.standings import Entry, name_of
+from gradwire.analysis.tuning import CONFIRMATION, Choice, beats, choices
+from gradwire.report.notes import notes
+from gradwire.report.tables import Part, add_row, interval, new_table, where
+from gradwire.results.schema import STOCK, Measurement, Result
+from gradwire.units import format_seconds, format_size, listed, times
+
+
+def _table(rows: list[Measurement]) -> Part:
+    table = new_table(["heat", "candidate", "step", "95%\ninterval"], left=2)
+    for stage in dict.fromkeys(row.settings["stage"] for row in rows):
+        entries = [
+            Entry(name_of(row), row.seconds, row)
+            for row in rows
+            if row.seconds and row.settings["stage"] == stage
+        ]
+        for index, entry in enumerate(sorted(entries, key=lambda entry: entry.seconds.median)):
+            step = format_seconds(entry.seconds.median)
+            add_row(table, ["" if index else stage, entry.name, step, interval(entry)])
+        table.add_section()
+    return table
+
+
+def _gain(row: Measurement, base: Measurement) -> str:
+    ratio = within_run(base, row, 0.05)
+    return f"{times(ratio.value)} as fast as {name_of(base)}"
+
+
+def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
+    best = choice.best
+    tried = {
+        size
+        for row in rows
+        if (row.settings["strategy"] in STOCK) == (best.settings["strategy"] in STOCK)
+        and (size := row.settings.get("bucket_bytes")) is not None
+    }
+    if tried and best.settings.get("bucket_bytes") is None:
+        sizes = listed([*map(format_size, sorted(tried))])
+        yield f"  Bucket size: no clear difference from the default, or worse, at {sizes}."
+
+
+def _advice(rows: list[Measurement]) -> Iterator[str]:
+    stock, plans = choices(rows)
+    if stock and stock.best is stock.default:
+        yield f"Staying on DDP: keep the default. Nothing clearly beat {name_of(stock.default)}."
+    elif stock:
+        yield f"Staying on DDP: {name_of(stock.best)} is {_gain(stock.best, stock.default)}."
+        yield f"  {change_to(stock.best)}"
+    yield from _buckets(rows, stock) if stock else ()
+    if not plans:
+        yield "No plan was confirmed, so there is none to recommend."
+        return
+    best = plans.best
+    if best is plans.default:
+        yield f"Best plan: keep the default. Nothing clearly beat {name_of(best)}."
+    else:
+        yield f"Best plan: {name_of(best)} is {_gain(best, plans.default)}."
+    yield f"  {change_to(best)}"
+    yield from _buckets(rows, plans)
+    if stock and beats(best, stock.best):
+        yield f"That plan is {_gain(best, stock.default)}."
+    elif stock:
+        yield f"That plan does not clearly beat {name_of(stock.best)}, so you may stay on DDP."
+
+
+def render_tuning(result: Result) -> list[Part]:
+    rows = result.measurements
+    settings = rows[0].settings
+    data = " on synthetic data" * (settings.get("data") == "synthetic")
+    heading = f"Tuning {settings.get('model')}{data}\n{where(result)}\n"
+    said = notes(result, [])
+    if any(row.settings["stage"] == CONFIRMATION for row in rows):
+        said.append(Text("Compare steps only within a heat. The advice rests on the last alone.\n"))
+    advice = [Text(line, style="" if line[0] == " " else "bold") for line in _advice(rows)]
+    return [Text(heading), _table(rows), Text(), *said, *advice]

@@ -1,0 +1,107 @@
+"""Typed views of a result's open-ended parts. A file may lack any of these fields, or have more."""
+
+from typing import TypedDict
+
+import msgspec
+
+from gradwire.results.schema import Amount, Count, Positive, Rate, Result
+
+
+class RankFacts(msgspec.Struct, kw_only=True):
+    rank: Count = 0
+    # Ranks with the same number have proved that they can share memory.
+    host: Count = 0
+    host_name: str = ""
+    interface: str = "unknown"
+    address: str = ""
+    # Whether the user chose the interface, and where Gloo's own default would have led.
+    interface_named: bool = False
+    name_resolves_to: str | None = None
+    pid: Count = 0
+    affinity: list[Count] = []
+    # All that its machine has, which is more than its affinity if a launcher bound it.
+    machine_cores: Count = 0
+    threads: Count = 1
+    cpu_quota: Amount | None = None
+    free_memory: Count = 0
+    rdma_ports: list[str] = []
+    versions: dict[str, str] = {}
+    engine_problem: str | None = None
+    gpu: str | None = None
+    gpu_id: str | None = None
+    gpu_free_memory: Count | None = None
+    nccl_transport: str = ""
+
+
+class Emulation(msgspec.Struct):
+    """By host. There are no rates if the links were not shaped."""
+
+    ranks: list[Count] = []
+    link_bytes_per_second: list[Rate] = []
+
+
+class Job(msgspec.Struct):
+    """One run in an imported log."""
+
+    hosts: list[str] = []
+    nccl_transport: str = ""
+
+
+class Environment(msgspec.Struct, kw_only=True):
+    started: str = ""
+    launcher: str = "local"
+    system: str = ""
+    processor: str = ""
+    cores: Count = 0
+    cpu_quota: Amount | None = None
+    memory_bytes: Count = 0
+    versions: dict[str, str] = {}
+    hosts: list[str] = []
+    ranks: list[RankFacts] = []
+    link_bytes_per_second: Rate | None = None
+    link_ports: Positive = 1
+    emulated: Emulation | None = None
+    profiled: bool = False
+    jobs: list[Job] = []
+
+    def name_of_host(self, host: int) -> str:
+        return self.hosts[host] if host < len(self.hosts) else f"host {host}"
+
+    @property
+    def link(self) -> float | None:
+        """The nominal rate of the slowest link, if it is known."""
+        shaped = self.emulated.link_bytes_per_second if self.emulated else []
+        return min(shaped, default=self.link_bytes_per_second)
+
+
+class _Workload(TypedDict, total=False):
+    parameters: Count
+    tensors: Count
+    bucket_bytes: list[Count]
+    batch_size: Count
+    notes: list[str]
+
+
+_Settings = TypedDict(
+    "_Settings",
+    {
+        "model": str, "dtype": str, "device": str, "buffers": str, "algorithm": str,
+        "strategy": str, "data": str, "library": str, "wire_dtype": str | None, "stage": str,
+        "bucket_bytes": Count | None, "iters_per_step": Count, "batch_size": Count,
+        "num_features": Count, "num_hidden": Count, "accumulate": Count, "from": str, "to": str,
+        "emulated": Emulation, "tool": str, "op": str, "placement": str, "run": Count,
+        "clock": str, "groups": Positive, "link_bytes_per_second": Rate,
+    },
+    total=False,
+)  # fmt: skip
+
+
+def environment_of(result: Result) -> Environment:
+    return msgspec.convert(result.environment, Environment)
+
+
+def check_types(result: Result) -> None:
+    """Raises msgspec's ValidationError if a field that reports read has the wrong type."""
+    environment_of(result)
+    msgspec.convert(result.workload, _Workload)
+    msgspec.convert([row.settings for row in result.measurements], list[_Settings])

@@ -1,0 +1,80 @@
+"""What nccl-tests writes with -J. Its `env` holds the user's secrets, and is never read."""
+
+import msgspec
+
+from gradwire.errors import UsageError
+from gradwire.results.importing.nccl import Device, Hint, Table, program_in, row_settings
+from gradwire.results.importing.runs import Log, Row
+
+_NEWEST = 3
+
+
+class _Device(msgspec.Struct):
+    rank: int
+    hostname: str
+    group: int = 0
+
+
+class _Config(msgspec.Struct):
+    devices: list[_Device] = []
+
+
+class _Timing(msgspec.Struct):
+    time: float | None = None
+    cpu_time: float | None = None
+    alg_bw: float | None = None
+    bus_bw: float | None = None
+    nwrong: float | None = None
+
+
+class _Row(msgspec.Struct):
+    size: int
+    type: str = ""
+    redop: str = ""
+    # Printed with a width, so it may be text with spaces.
+    root: int | str = -1
+    out_of_place: _Timing | None = None
+    in_place: _Timing | None = None
+
+
+class _File(msgspec.Struct):
+    results: list[_Row]
+    version: int = 1
+    args: list[str] = []
+    config: _Config = msgspec.field(default_factory=_Config)
+
+
+def read_nccl_json(
+    content: object, name: str, log: Log, ranks: int | None, hosts: int | None
+) -> None:
+    if isinstance(content, dict) and "measurements" in content:
+        raise UsageError(f"{name} is a result of gradwire already; give it to `gradwire report`")
+    try:
+        file = msgspec.convert(content, _File, strict=False)  # NaN comes as text
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(f"{name} is not nccl-tests' JSON: {error}; write it with -J") from None
+    if file.version > _NEWEST:
+        raise UsageError(
+            f"{name} has version {file.version}, newer than {_NEWEST}; upgrade gradwire, or "
+            "import the text that the run printed"
+        )
+    table = Table()
+    table.collective = program_in(" ".join(file.args[:1]))
+    table.devices = [Device(each.rank, each.group, each.hostname) for each in file.config.devices]
+    for each in file.results:
+        groups = {"out-of-place": each.out_of_place, "in-place": each.in_place}
+        timings = {placement: timing for placement, timing in groups.items() if timing}
+        table.cpu_time |= any(t.time is None and t.cpu_time is not None for t in timings.values())
+        rows = [
+            Row(
+                each.size,
+                (timing.time or timing.cpu_time or 0) * 1e-6,
+                row_settings(each.type.strip(), each.redop.strip(), placement),
+                f"{timing.nwrong:g} values were wrong" if (timing.nwrong or 0) > 0 else None,
+            )
+            for placement, timing in timings.items()
+        ]
+        first = next(iter(timings.values()), _Timing())
+        reduces, rooted = each.redop.strip() not in ("", "none"), str(each.root).strip().isdecimal()
+        table.add(rows, Hint(first.alg_bw or 0, first.bus_bw or 0, reduces, rooted), log)
+    table.close(log, ranks, hosts)

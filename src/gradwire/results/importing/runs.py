@@ -1,0 +1,99 @@
+"""What every importer comes down to, and how that becomes a result."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gradwire.results.facts import Job
+from gradwire.results.schema import Interval, Measurement, Result
+from gradwire.units import counted
+
+# A size or count that fits a result, and a number that may be in exponent form.
+WHOLE = r"[0-9]{1,18}"
+NUMBER = r"[0-9]{1,18}(?:\.[0-9]{0,18})?(?:[eE][+-]?[0-9]{1,2})?"
+
+
+class Row(NamedTuple):
+    size: int
+    seconds: float
+    settings: tuple[tuple[str, str], ...] = ()
+    # What was wrong with the values, if anything.
+    fault: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return 0 < self.size < 2**62 and 1e-12 <= self.seconds <= 1e9
+
+
+@dataclass
+class Run:
+    """One table."""
+
+    tool: str
+    backend: str
+    benchmark: str
+    ranks: int
+    # 0 if unknown.
+    hosts: int
+    rows: list[Row]
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Log:
+    runs: list[Run] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+    # Rows of size 0, and those that cannot be read.
+    empty: int = 0
+    broken: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def _measurements(run: Run, number: int | None) -> list[Measurement]:
+    repeats: dict[tuple[Any, ...], list[Row]] = {}
+    for row in run.rows:
+        repeats.setdefault((row.size, row.settings), []).append(row)
+    found = []
+    for (size, own), rows in repeats.items():
+        fault = next((row.fault for row in rows if row.fault), None)
+        times = [row.seconds for row in rows]
+        settings = {"tool": run.tool, "buffers": "ordinary", **dict(own), **run.settings}
+        found.append(
+            Measurement(
+                benchmark=run.benchmark,
+                backend=run.backend,
+                ranks=run.ranks,
+                hosts=run.hosts,
+                bytes=size,
+                settings=settings | ({"run": number} if number else {}),
+                status="failed" if fault else "ok",
+                reason=fault,
+                seconds=None if fault else Interval(median(times)),
+                statistic="mean_rank",
+                samples=[] if fault else [[[time] for time in times]],
+            )
+        )
+    return found
+
+
+def as_result(log: Log) -> Result:
+    runs = [run for run in log.runs if run.rows]
+    rows = [
+        row
+        for number, run in enumerate(runs, start=1)
+        for row in _measurements(run, number if len(runs) > 1 else None)
+    ]
+    notes = [*dict.fromkeys(log.notes)]
+    why = [f"{log.empty} of size 0"] * bool(log.empty)
+    why += [f"{log.broken} cut short, broken up by other output or untimed"] * bool(log.broken)
+    if why:
+        notes.insert(0, f"Dropped {counted(log.empty + log.broken, 'row')}: {'; '.join(why)}.")
+    hosts = [*dict.fromkeys(host for job in log.jobs for host in job.hosts)]
+    return Result(
+        complete=True,
+        environment={"hosts": hosts, "jobs": msgspec.to_builtins(log.jobs)},
+        workload={"notes": notes},
+        measurements=rows,
+    )

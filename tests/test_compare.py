@@ -1,0 +1,98 @@
+"""`gradwire compare`, on runs whose true difference is known."""
+
+import pytest
+from made_up import command, made, saved, timed
+
+from gradwire.analysis.comparison import compare
+from gradwire.analysis.ratios import across_runs
+from gradwire.analysis.statistics import student
+
+
+def run(seed, slower=1, rows=3, launches=5, noise=0.02, link=125e6, **environment):
+    shaped = {"ranks": [1, 1], "link_bytes_per_second": [link] * 2}
+    options = {"launches": launches, "noise": noise, "emulated": shaped}
+    cases = [
+        timed("allreduce", "gloo", slower, size=2**n, seed=1000 * seed + n, **options)
+        for n in range(rows)
+    ]
+    return made(*cases, emulated=shaped, **environment)
+
+
+def gate(old, new, tmp_path, *flags):
+    files = saved(old, tmp_path / "old.json"), saved(new, tmp_path / "new.json")
+    return command("compare", *files, *(flags or ("--fail-slower", "10%")))
+
+
+@pytest.mark.parametrize(
+    ("tail", "freedom", "point"),
+    [(0.025, 1, 12.706), (0.025, 4, 2.776), (0.0005, 8, 5.041), (0.05, 120, 1.658)],
+)
+def test_students_t_matches_its_tables(tail, freedom, point):
+    assert student(tail, freedom) == pytest.approx(point, rel=1e-3)
+
+
+def test_the_interval_covers_the_true_ratio():
+    def one(seed, time):
+        return timed("allreduce", "gloo", time, launches=5, noise=0.1, seed=seed)
+
+    ratios = [across_runs(one(2 * n, 1.2), one(2 * n + 1, 1)) for n in range(200)]
+    assert 0.92 <= sum(each.low <= 1.2 <= each.high for each in ratios) / 200 <= 0.99
+
+
+def test_many_noisy_rows_raise_few_false_alarms():
+    pairs = [
+        compare(run(2 * n, rows=30, noise=0.2), run(2 * n + 1, rows=30, noise=0.2))
+        for n in range(20)
+    ]
+    assert sum(bool(each.slower_than(0.1)) for each in pairs) <= 1
+
+
+def test_a_slowed_link_fails_the_gate_and_is_named_as_the_difference(tmp_path):
+    new = run(2, 1 / 0.75, link=93.75e6, versions={"torch": "2.14"})
+    status, out, _ = gate(run(1, versions={"torch": "2.13"}), new, tmp_path)
+    assert (status, out.count("SLOWER: allreduce")) == (1, 3)
+    assert "link 1.00 Gbit/s (emulated) 750 Mbit/s (emulated)\ntorch 2.13 2.14" in out
+    assert gate(new, run(1), tmp_path)[0] == gate(run(1), run(2, 1.05), tmp_path)[0] == 0
+    assert gate(run(1), new, tmp_path, "--")[0] == 0
+
+
+def test_a_row_that_may_be_slower_is_pointed_out(tmp_path):
+    status, out, _ = gate(run(1, noise=0.5), run(2, 1.5, noise=0.5), tmp_path)
+    assert (status, "Too noisy to tell" in out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda r: setattr(r.measurements[0], "status", "failed"), "FAILED: allreduce of 1 B"),
+        (
+            lambda r: setattr(r.measurements[0], "status", "skipped"),
+            "Missing now: allreduce of 1 B",
+        ),
+        (lambda r: r.measurements.pop(), "Missing now: allreduce of 4 B"),
+        (lambda r: setattr(r, "complete", False), "Incomplete: the new run"),
+        (lambda r: [setattr(row, "ranks", 9) for row in r.measurements], "No row of one file"),
+    ],
+)
+def test_the_gate_fails_on_what_it_cannot_compare(spoil, said, tmp_path):
+    spoil(new := run(2))
+    status, out, errors = gate(run(1), new, tmp_path)
+    assert (status, said in out, "the gate fails" in errors) == (1, True, True)
+
+
+def test_the_gate_asks_for_five_launches_and_a_percentage(tmp_path):
+    status, _, errors = gate(run(1), run(2, launches=4), tmp_path)
+    assert (status, "--launches 5" in errors) == (2, True)
+    status, _, errors = gate(run(1), run(2), tmp_path, "--fail-slower", "0.1")
+    assert (status, "like 10%" in errors) == (2, True)
+
+
+def test_an_upgraded_library_still_matches_and_two_libraries_stay_apart():
+    def mpis(*libraries):
+        return made(*(timed("allreduce", "mpi", 1, library=each) for each in libraries))
+
+    found = compare(mpis("MPICH 4.3", "Open MPI 5.0"), mpis("Open MPI 5.1", "MPICH 5.0.2"))
+    assert [each.new.settings["library"] for each in found.matches] == [
+        "MPICH 5.0.2",
+        "Open MPI 5.1",
+    ]

@@ -1,0 +1,144 @@
+"""What is said about results whose faults are known."""
+
+import re
+
+import pytest
+from made_up import GIGABIT, linked, made, timed, trained
+from support import gradwire
+
+from gradwire.analysis.findings import findings
+
+
+def steps(*strategies, **options):
+    return [trained(strategy, **options) for strategy in (*strategies, "none")]
+
+
+def test_nothing_is_said_when_nothing_is_wrong():
+    assert findings(made(*steps("ps", "ddp"))) == []
+    assert findings(made(*steps("ddp", hosts=2), link_bytes_per_second=1000 * GIGABIT)) == []
+    assert findings(made(*linked("abcd"))) == []
+    assert (
+        findings(
+            made(timed("allreduce", "gloo", 1, hosts=2), timed("allreduce", "limit", 0.9, hosts=2))
+        )
+        == []
+    )
+
+
+@pytest.mark.parametrize("part", ["data", "compute"])
+def test_a_rank_that_is_30_ms_late_is_named(part):
+    (said,) = findings(made(*steps("ddp", hosts=2, late=(2, part, 0.03))))
+    assert said.startswith("Rank 2 on node1 is late by 30.0 ms")
+    assert f"loses the time in {part}, not in the network" in said
+
+
+def test_a_rank_that_was_late_only_in_the_steps_taken_apart_is_not_named():
+    assert findings(made(trained("ddp", late=(2, "compute", 0.03)), trained("none"))) == []
+
+
+def test_a_slow_link_is_named():
+    (said,) = findings(made(*linked("abcd", lambda a, b: GIGABIT / (5 if a + b == "bd" else 1))))
+    assert said.startswith("The link from b to d is slow: 200 Mbit/s")
+    shaped = {"ranks": [1, 1], "link_bytes_per_second": [GIGABIT, GIGABIT / 5]}
+    (said,) = findings(made(timed("allreduce", "gloo", 1, hosts=2), emulated=shaped))
+    assert said.startswith("node1 has a slow link: 200 Mbit/s, against 1.00 Gbit/s")
+
+
+def test_waiting_is_not_taken_for_transfer_nor_hidden_transfer_for_exposed():
+    (said,) = findings(made(*steps("ddp", compute=0.005, transfer=5e-5, late=(1, "compute", 4e-3))))
+    assert said.startswith("Rank 1 is late by 4.00 ms")
+    assert findings(made(*steps("ddp", transfer=0.002, whole=0.06))) == []
+    (said,) = findings(made(*steps("ddp", transfer=0.05, whole=0.08)))
+    assert "holds up ddp (gloo) for 50.0 ms" in said
+    assert "another 30.0 ms hidden behind compute" in said
+
+
+def test_a_slow_loader_is_named_and_the_network_is_not():
+    (said,) = findings(made(*steps("ddp", hosts=2, data=0.5, transfer=0.2)))
+    assert said.startswith("The data loader is the slow part: 500 ms")
+    assert "num_workers" in said
+
+
+def test_nccl_on_sockets_beside_an_rdma_port():
+    facts = {"nccl_transport": "NET/Socket", "rdma_ports": ["mlx5_0:1"]}
+    said = findings(made(*steps("ddp", hosts=2), each_rank=facts))
+    assert said[0].startswith("NCCL uses sockets on node0, although RDMA port mlx5_0:1 is active")
+
+
+def test_what_the_link_does_not_explain_is_called_unexplained():
+    def said(link):
+        rows = steps("ddp", ranks=2, hosts=2, compute=2, transfer=1)
+        return " ".join(findings(made(*rows, link_bytes_per_second=link)))
+
+    assert "unexplained" not in said(GIGABIT)
+    assert re.search(r"at most 80.0 ms; the other 92\d ms is unexplained", said(10 * GIGABIT))
+    rows = [timed("allreduce", name, time, hosts=2) for name, time in (("gloo", 1), ("limit", 0.1))]
+    assert re.search(r"the other (899|90\d) ms is unexplained", findings(made(*rows))[0])
+
+
+def test_one_host_is_faster_and_from_which_link_two_would_win():
+    rows = steps("ddp", ranks=2, hosts=2, data=0, compute=0.19, transfer=1.28)
+    said = findings(made(*rows, link_bytes_per_second=625e6 / 8))[0]
+    assert said.startswith("One host is faster than 2")
+    # The transfer has to shrink from 1.28 s to the 0.2 s of compute.
+    assert float(re.search(r"link of (\S+) Gbit/s", said)[1]) == pytest.approx(4, rel=0.02)
+
+
+def test_a_faster_strategy_comes_with_its_line_of_code():
+    said = findings(made(trained("ddp", transfer=0.02), *steps("ps")))
+    assert said == [
+        "ps (gradwire) is 1.16x as fast as ddp (gloo). To use it: optimizer = "
+        'gradwire.DistributedOptimizer(optimizer, module, strategy="ps")  # in place of DDP'
+    ]
+
+
+def test_too_few_cores():
+    row = timed("allreduce", "gloo", 1, ranks=4)
+    (said,) = findings(made(row, each_rank={"affinity": [0, 1]}))
+    assert said.startswith("Too few cores: 4 ranks with 4 threads in all share 2 cores")
+    (said,) = findings(
+        made(row, each_rank={"affinity": [*range(64)], "threads": 16, "cpu_quota": 8})
+    )
+    assert "a CPU quota of 8" in said
+    assert "--threads 2" in said
+    (said,) = findings(made(row, each_rank={"machine_cores": 64}, launcher="mpirun"))
+    assert "compute, not communication. Start it with `--bind-to none`" in said
+    assert findings(made(row, each_rank={"machine_cores": 4}, launcher="mpirun")) == []
+
+
+def test_a_noisy_machine():
+    rows = [timed("allreduce", "gloo", 1, size=2**n, noise=0.5, seed=n) for n in range(5)]
+    (said,) = findings(made(*rows))
+    assert said.startswith("The machine is noisy")
+
+
+OWN = """
+import time, torch, gradwire
+
+class Slow:
+    def __init__(self, seconds):
+        self.seconds = seconds
+    def __iter__(self):
+        time.sleep(self.seconds)
+        yield torch.ones(5, 3)
+
+def replica(seconds):
+    module = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    return gradwire.Replica(module, optimizer, Slow(seconds), lambda m, x: m(x).square().sum())
+
+late = lambda worker, device: replica(0.03 * worker)
+loading = lambda worker, device: replica(0.1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("late", "- Rank 1 is late by"), ("loading", "- The data loader is the slow")],
+)
+def test_real_ranks_are_found_out(name, said, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    run = gradwire("train", "--model", f"own.py:{name}", "--iters", 4, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert said in run.stdout
+    assert "Communication holds up" not in run.stdout

@@ -53,13 +53,18 @@ class Tuning:
             self._search(pool)
         if self._untried:
             self._note(f"The budget left {counted(self._untried, 'candidate')} untried; raise it.")
-        # The first leaders are the least changed, and the last the fastest.
-        finalists = [each for side in self._leaders.values() for each in (*side[:2], side[-1])]
-        finalists = [*dict.fromkeys(finalists)]
-        if len(finalists) > self._room:
-            finalists = [*dict.fromkeys(s[i] for s in self._leaders.values() for i in (0, -1))]
+        finalists = self._finalists()
         schedule = replace(self.schedule, fewest_rounds=_CONFIRMING_ROUNDS)
         self._measure(self._bench(finalists, self.lineup, CONFIRMATION), CONFIRMATION, schedule)
+
+    def _finalists(self) -> list[Candidate]:
+        """From the least changed to the most. The first leaders are those, and the last fastest."""
+        stock, ours = self._leaders[True], self._leaders[False]
+        # Models that share a process share its heap, which costs `ps` some of its lead.
+        plain_ps = [Candidate.of("ps", self.space.auto)] * ("ps" in self.space.strategies)
+        found = [*dict.fromkeys([*stock[:2], stock[-1], ours[0], *plain_ps, *ours[1:2], ours[-1]])]
+        fewest = [*dict.fromkeys([stock[0], stock[-1], ours[0], ours[-1]])]
+        return found if len(found) <= self._room else fewest
 
     def _note(self, text: str) -> None:
         self.result.workload["notes"].append(text)
@@ -76,6 +81,7 @@ class Tuning:
         ):
             self._note(f"Left out ps: {why}.")
             space = replace(space, strategies=[each for each in space.strategies if each != "ps"])
+        self.space = space
         self._leaders = {each.is_stock: [each] for each in space.defaults}
         self._room = self._fitting(space.defaults[1], held, layout)
 
@@ -125,6 +131,7 @@ class Tuning:
             batch=self.batch,
             views=(True, False) if last and self._room > 4 else (False,),
             stage=self._heats + last,
+            apart=last,
             examined=last,
         )
 

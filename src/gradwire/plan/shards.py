@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from gradwire.plan.buckets import Piece
 
 SHARD_BYTES = 10_000_000
+# Shards under way at once between hosts, so that the link stays busy during the work inside them.
+LANES = 4
 # Below this, copying a tensor into a pack costs less than a call of its own.
 _OWN_SHARD_BYTES = 256 * 1024
 

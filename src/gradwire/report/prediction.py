@@ -32,7 +32,8 @@ def _heading(result: Result) -> str:
     settings, told = first.settings, first.prediction
     about = [f"{format_size(first.bytes)} of {settings.get('dtype', 'float32')} gradients"]
     about += [f"sent as {settings['wire_dtype']}"] if settings.get("wire_dtype") else []
-    lower = [f"{counted(first.ranks // max(first.hosts, 1), 'rank')} on each host"]
+    device = "GPU" if settings.get("device") == "cuda" else "CPU rank"
+    lower = [f"{counted(first.ranks // max(first.hosts, 1), device)} on each host"]
     if (accumulate := settings.get("accumulate", 1)) > 1:
         lower.append(f"{accumulate} micro-batches a step")
     if told and told.alone_seconds:

@@ -16,15 +16,12 @@ from torch.optim import Optimizer
 from gradwire.comm.base import Finish, finished
 from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
-from gradwire.plan.shards import SHARD_BYTES, split_shards, whole_shards
+from gradwire.plan.shards import LANES, SHARD_BYTES, split_shards, whole_shards
 from gradwire.sync.links import Links
 from gradwire.sync.placeholder import Placeholder
 from gradwire.sync.route import route_for
 from gradwire.sync.sharded import ShardedOptimizer, may_split
 from gradwire.sync.strategy import Strategy, by_type, weakly, wire_for
-
-# Shards under way at once between hosts, so that the link stays busy during the work inside them.
-_LANES = 4
 
 
 class Servers(Strategy):
@@ -101,9 +98,9 @@ class Servers(Strategy):
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
             route.mean.copy_(narrow[comm.rank])
         else:
-            finish = comm.start_averaging(route.mean, rows, bucket % _LANES)
+            finish = comm.start_averaging(route.mean, rows, bucket % LANES)
         self._under_way.append((finish, earlier))
-        while len(self._under_way) > (_LANES - 1) * (route is not self._routes[-1]):
+        while len(self._under_way) > (LANES - 1) * (route is not self._routes[-1]):
             finish, earlier = self._under_way.popleft()
             finish()
             for mean, before in earlier:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.plan.buckets import assign_buckets
-from gradwire.plan.shards import SHARD_BYTES, length_of, split_shards
+from gradwire.plan.shards import LANES, SHARD_BYTES, length_of, split_shards
 from gradwire.plan.traffic import bus_factor, crossing_factor
 
 STRATEGIES = ("ps", "allreduce", "simple", "ddp", "zero", "fsdp")
@@ -180,6 +180,7 @@ def play(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
     crossing = crossing_factor(strategy, cluster.backend, cluster.ranks, cluster.hosts)
     after, optimizer_share = 0.0, 1.0
     if strategy == "ps":
+        cluster = cluster._replace(latency=cluster.latency / min(LANES, len(sizes)))
         costs = cluster.seconds(sizes * narrow, crossing / 2, 1)
         after = float(cluster.seconds(sizes, crossing / 2, 1).sum())
         optimizer_share = 1 / cluster.ranks

@@ -43,7 +43,7 @@ class Own(torch.optim.SGD):
 def create(worker, device):
     module = torch.nn.Sequential(*(torch.nn.Linear(400, 400) for _ in range(4)))
     optimizer, batches = Own(module.parameters(), 1e-4), [torch.ones(2, 400)]
-    return gradwire.Replica(module, optimizer, batches, lambda m, x: m(x).sum())
+    return gradwire.Replica(module, optimizer, batches, lambda m, x: m(x).square().mean())
 """
 
 
@@ -54,9 +54,11 @@ def test_tuning_a_users_model_writes_a_plan_that_trains(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "Left out ps: the strategy ps cannot tell that Own" in run.stdout
     assert run.stdout.index("Staying on DDP") < run.stdout.index("Best plan")
-    rows = load_result(tmp_path / "a.json").measurements
+    rows = (result := load_result(tmp_path / "a.json")).measurements
     assert not any(row.settings.get("wire_dtype") or row.status != "ok" for row in rows)
-    stock, plans = choices(rows)
+    stock, plans = choices(result)
+    result.complete = False
+    assert choices(result) == (None, None)
     assert (stock.default.backend, plan_fields(plans.default)) == ("gloo", {})
     assert Plan.load(tmp_path / "p.json") == Plan(**plan_fields(plans.best))
     run = gradwire(

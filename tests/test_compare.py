@@ -56,6 +56,13 @@ def test_a_slowed_link_fails_the_gate_and_is_named_as_the_difference(tmp_path):
     assert gate(run(1), new, tmp_path, "--")[0] == 0
 
 
+def test_one_very_slow_launch_does_not_hide_that_all_are_slow():
+    new = run(2, 2)
+    for row in new.measurements:
+        row.samples[0] = [[4 * time for time in turn] for turn in row.samples[0]]
+    assert len(compare(run(1), new).slower_than(0.1)) == 3
+
+
 def test_a_row_that_may_be_slower_is_pointed_out(tmp_path):
     status, out, _ = gate(run(1, noise=0.5), run(2, 1.5, noise=0.5), tmp_path)
     assert (status, "Too noisy to tell" in out) == (0, True)

@@ -129,17 +129,38 @@ def test_broken_rows_are_dropped_and_counted_and_repeats_are_joined():
     assert result.workload["notes"][0].startswith("Dropped 3 rows: 1 of size 0; 2 cut short")
 
 
-def test_several_runs_stay_apart():
-    result = parsed(nccl([8]) + nccl([8], ("a", "b"), name="broadcast"))
-    found = [(row.benchmark, row.ranks, row.settings["run"]) for row in result.measurements[::2]]
-    assert found == [("allreduce", 4, 1), ("broadcast", 2, 2)]
+def test_several_runs_stay_apart_even_after_one_that_died():
+    runs = [nccl([]), nccl([8], ("a", "b"), name="broadcast"), nccl([8]), nccl([8])]
+    rows = parsed("".join(runs)).measurements[::2]
+    found = [(row.benchmark, row.ranks, row.settings.get("run")) for row in rows]
+    assert found == [("broadcast", 2, None), ("allreduce", 4, None), ("allreduce", 4, 2)]
+
+
+def test_a_run_that_crashed_or_failed_its_own_check_is_not_healthy(tmp_path):
+    status, out, _ = imported(nccl() + "a: Test NCCL failure common.cu:1005", tmp_path)
+    assert (status, "ends in a failure" in out) == (1, True)
+    assert imported(nccl().replace("0 OK", "3 FAILED"), tmp_path)[0] == 1
+
+
+def test_ranks_that_contradict_the_log_are_refused(tmp_path):
+    assert "is of 4 ranks, not 8" in imported(nccl(), tmp_path, "--ranks", 8, "--hosts", 4)[2]
+    cut = nccl().replace("Rank  2", "").replace("Rank  3", "")
+    assert "never tested" not in imported(cut, tmp_path, "--link", "1gbit")[1]
+    assert figures(parsed(cut, 4, 2)) == EXPECTED
+
+
+def test_json_lists_one_device_for_a_process_with_several():
+    config = {"ngpus": 8, "devices": [{"rank": 8 * n, "hostname": "ab"[n]} for n in (0, 1)]}
+    assert figures(parsed(json.dumps(JSON | {"config": config})))[0][1:3] == (16, 2)
 
 
 def test_an_unnamed_collective_is_guessed_and_said_to_be():
     result = parsed(nccl(name=None))
     assert figures(result) == EXPECTED
-    assert "its columns suggest allreduce" in result.workload["notes"][0]
-    assert parsed(nccl(name=None, layout="blank redop")).measurements[0].benchmark == "allgather"
+    assert result.measurements[0].settings["guessed"]
+    assert (
+        parsed(nccl([8], name=None, layout="blank redop")).measurements[0].benchmark == "allgather"
+    )
 
 
 def test_wrong_values_fail_the_command(tmp_path):

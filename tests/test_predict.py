@@ -86,7 +86,7 @@ def test_results_give_the_links_share_and_the_compute_and_the_rest_is_marked(pre
     assert "* Extrapolated: more hosts" in out
     rows, out = predict("--hosts 2 --strategy ddp --link 10gbit --latency 0", summed, alone)
     assert rows["ddp", 2].exchange_seconds == pytest.approx(0.1, rel=0.01)
-    assert (rows["ddp", 2].prediction.extrapolated, "80% of 10.0 Gbit/s" in out) == (["link"], True)
+    assert (rows["ddp", 2].prediction.extrapolated, "8.00 Gbit/s from" in out) == (["link"], True)
 
 
 def test_the_doctors_slowest_link_and_an_imported_log_serve_too(predict, tmp_path):
@@ -101,6 +101,23 @@ def test_the_doctors_slowest_link_and_an_imported_log_serve_too(predict, tmp_pat
     assert (rows["ddp", 2].backend, rows["ddp", 2].seconds.median) == (
         "nccl",
         pytest.approx(0.4, rel=0.01),
+    )
+
+
+def test_a_rank_drives_one_port_and_compute_belongs_to_its_device(predict):
+    def seconds(flags, *results):
+        rows = predict(f"--hosts 2 --strategy allreduce --latency 0 {flags}", *results)[0]
+        return rows["allreduce", 2].seconds.median
+
+    assert seconds("--params 25e6 --link 8x1gbit") == pytest.approx(0.8)
+    assert seconds("--params 25e6 --link 8x1gbit --ranks-per-host 8") == pytest.approx(0.1)
+    gpus = made(timed("allreduce", "nccl", 0.1875, ranks=16, hosts=2))
+    assert seconds("--params 25e6", gpus) == pytest.approx(0.1875, rel=0.01)
+    assert seconds("--params 25e6 --ranks-per-host 1", gpus) == pytest.approx(0.8, rel=0.01)
+    rows, out = predict("--hosts 2", gpus, made(trained("none")))
+    assert ({row.benchmark for row in rows.values()}, "so it is not used" in out) == (
+        {"exchange"},
+        True,
     )
 
 

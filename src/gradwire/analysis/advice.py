@@ -21,6 +21,10 @@ def plan_fields(row: Measurement) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value not in (None, default.get(name))}
 
 
+def uses_views(row: Measurement) -> bool:
+    return "gradient_as_bucket_view=True" in (row.path or "")
+
+
 def _for_ddp(row: Measurement) -> str:
     lines = [f'dist.init_process_group("{row.backend}")']
     if row.backend == "gradwire":
@@ -28,7 +32,7 @@ def _for_ddp(row: Measurement) -> str:
     options = []
     if (size := row.settings.get("bucket_bytes")) is not None:
         options.append(f"bucket_cap_mb={size / 2**20:g}")
-    if "gradient_as_bucket_view=True" in (row.path or ""):
+    if uses_views(row):
         options.append("gradient_as_bucket_view=True")
     if options:
         lines.append(f"DistributedDataParallel(module, {', '.join(options)})")

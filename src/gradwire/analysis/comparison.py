@@ -26,6 +26,12 @@ class Match:
         """Above 1 if the new one is slower."""
         return across_runs(self.new, self.old)
 
+    @property
+    def least_ratio(self) -> float:
+        """The fastest new launch over the slowest old one. One very slow launch widens the
+        interval, and must not hide that all are slow."""
+        return min(launch_medians(self.new.samples)) / max(launch_medians(self.old.samples))
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -52,6 +58,7 @@ class Comparison:
             each
             for each in gated
             if (across_runs(each.new, each.old, _RISK / len(gated)).low or 0) > 1 + allowed
+            or each.least_ratio > (1 + allowed) ** 2
         ]
 
 
@@ -62,7 +69,7 @@ def _identity(row: Measurement, loosely: bool = False) -> str:
             settings["emulated"] = settings["emulated"].get("ranks")
         if "library" in settings:
             settings["library"] = settings["library"].rstrip("0123456789. ")
-        for name in ("link_bytes_per_second", "run"):
+        for name in ("link_bytes_per_second", "guessed"):
             settings.pop(name, None)
     fields = [row.benchmark, row.backend, row.ranks, row.hosts, row.bytes, row.predicted, settings]
     return json.dumps([*fields, row.statistic], sort_keys=True)
@@ -98,6 +105,7 @@ def _described(result: Result) -> dict[str, str]:
     ranks, shaped = machine.ranks, machine.emulated and machine.emulated.link_bytes_per_second
     links = shaped or [*filter(None, [machine.link_bytes_per_second])]
     versions = [machine.versions, *(facts.versions for facts in ranks)]
+    transports = [e.nccl_transport for e in ranks] + [job.nccl_transport for job in machine.jobs]
     found: dict[str, list[object]] = {
         "system": [machine.system],
         "processor": [machine.processor],
@@ -111,7 +119,7 @@ def _described(result: Result) -> dict[str, str]:
         "cores per rank": [len(facts.affinity) for facts in ranks],
         "threads per rank": [facts.threads for facts in ranks],
         "GPU": [facts.gpu for facts in ranks],
-        "NCCL transport": [each.nccl_transport for each in ranks],
+        "NCCL transport": [*transports],
         "libraries": [row.settings.get("library") for row in result.measurements],
         "profiled": [machine.profiled and "yes"],
     }

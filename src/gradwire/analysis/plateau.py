@@ -9,9 +9,13 @@ from gradwire.results.facts import environment_of
 from gradwire.results.schema import Measurement
 
 NORMAL = 0.75
+# Two levels and switches that sum can double the busbw of a ring, and no more.
+_MOST = 2
 # A rate has levelled off if doubling the size adds less than this.
 _FLAT = 1.1
-# One size alone shows no slope, but this one is past any network's latency.
+# Below this size a rate may pause between protocols. Above this time, latency plays no part.
+_LEAST_BYTES, _LONG_SECONDS = 2**20, 0.1
+# One size alone shows no slope, but this one is past a small cluster's latency.
 _LARGE = 256 * 2**20
 _OVER_ONE_PORT = ("sendrecv", "stream", "pingpong")
 _OVER_ALL_PORTS = ("allreduce", "allgather", "reduce_scatter", "broadcast", "reduce", "alltoall")
@@ -20,6 +24,10 @@ _OVER_ALL_PORTS = ("allreduce", "allgather", "reduce_scatter", "broadcast", "red
 def bus_rate(row: Measurement) -> float:
     assert row.seconds
     return row.bytes / row.seconds.median * bus_factor(row.ranks, row.benchmark)
+
+
+def kind_of(row: Measurement) -> str:
+    return " ".join(filter(None, map(row.settings.get, ("dtype", "op"))))
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,21 @@ class Plateau:
     allowed: float | None
 
     @property
+    def is_low(self) -> bool:
+        return self.reached and self.rate < NORMAL * (self.allowed or 0)
+
+    @property
     def is_normal(self) -> bool:
-        return self.allowed is not None and self.rate >= NORMAL * self.allowed
+        return self.allowed is not None and NORMAL <= self.rate / self.allowed <= _MOST
 
 
 def _allowed(section: Section) -> float | None:
     machine, row = environment_of(section.result), section.timed[0]
     link = machine.link_bytes_per_second
     if not link or row.hosts == 1 or row.ranks == 1:
+        return None
+    # An all-to-all prints as an all-gather does, and puts far more on a link.
+    if row.settings.get("guessed") and row.benchmark == "allgather":
         return None
     if row.benchmark in (*_OVER_ONE_PORT, "duplex"):
         return link / machine.link_ports * (2 if row.benchmark == "duplex" else 1)
@@ -56,16 +71,22 @@ def _allowed(section: Section) -> float | None:
 
 
 def plateau(section: Section) -> Plateau | None:
-    """From the largest sizes alone, so that where a sweep starts does not matter."""
+    """From the largest sizes alone, so that where a sweep starts does not matter.
+
+    Of several types and operations, it is the first one's.
+    """
     rates: dict[int, float] = {}
     for row in section.timed:
-        if row.settings.get("clock") != "cpu":
+        first = section.timed[0]
+        if row.settings.get("clock") != "cpu" and kind_of(row) == kind_of(first):
             rates[row.bytes] = max(bus_rate(row), rates.get(row.bytes, 0))
     if not any(rates.values()):
         return None
     largest = max(rates)
     before = max((size for size in rates if 2 * size <= largest), default=None)
-    reached = rates[largest] < _FLAT * rates[before] if before else largest >= _LARGE
+    flat = rates[largest] < _FLAT * rates[before] if before else largest >= _LARGE
+    lasts = largest * bus_factor(first.ranks, first.benchmark) / rates[largest]
+    reached = largest >= _LEAST_BYTES and (flat or lasts >= _LONG_SECONDS)
     top = [size for size in rates if size >= (largest / 2 if reached else largest)]
     return Plateau(
         median(rates[size] for size in top), min(top), largest, reached, _allowed(section)

@@ -33,7 +33,7 @@ def _key(row: Measurement) -> tuple[object, ...]:
     if row.predicted:
         return ("prediction",) if row.prediction and "strategy" in settings else ("other",)
     if row.statistic == "mean_rank" and row.bytes:
-        return ("imported", row.benchmark, row.ranks, row.hosts, settings.get("run"))
+        return ("imported", row.backend, row.benchmark, row.ranks, row.hosts, settings.get("run"))
     kind, needed = _KINDS.get(row.benchmark, ("other", ()))
     if kind == "other" or not row.bytes or not all(settings.get(name) for name in needed):
         return ("other",)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradwire.analysis.ratios import within_run
-from gradwire.results.schema import STOCK, Measurement
+from gradwire.results.schema import STOCK, Measurement, Result
 
 CONFIRMATION = "confirmation"
 # A smaller gain is not worth a change, and would not last until the next launch.
@@ -32,8 +32,9 @@ class Choice:
         return cls(rows[0], best)
 
 
-def choices(rows: list[Measurement]) -> tuple[Choice | None, Choice | None]:
+def choices(result: Result) -> tuple[Choice | None, Choice | None]:
     """For those who stay on DDP, and among plans. None where the default was not confirmed."""
+    rows = result.measurements if result.complete else []
     confirmed = [row for row in rows if row.settings.get("stage") == CONFIRMATION]
     sides = []
     for stock in (True, False):

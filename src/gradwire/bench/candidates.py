@@ -53,6 +53,9 @@ class Space:
     def defaults(self) -> list[Candidate]:
         return [Candidate.of("ddp", self.stock), Candidate.of("allreduce", self.auto)]
 
+    def permits(self, each: Candidate) -> bool:
+        return each.strategy in self.strategies and each.plan.backend in self.backends
+
     def broadly(self) -> Iterator[Candidate]:
         pairs = sorted(
             product(self.strategies, self.backends),
@@ -80,10 +83,10 @@ class Space:
     def with_buckets(self, leader: Candidate) -> Iterator[Candidate]:
         """Sizes that give the same buckets could differ only by luck."""
         seen = [self._layout(leader.strategy, None)]
-        for size in self.buckets or _BUCKETS:
+        for size in self.buckets or _BUCKETS if self.permits(leader) else ():
             if (layout := self._layout(leader.strategy, size)) not in seen:
                 seen.append(layout)
                 yield leader.but(bucket_bytes=size)
 
     def with_wires(self, leader: Candidate) -> Iterator[Candidate]:
-        return (leader.but(wire_dtype=wire) for wire in self.wires)
+        return (leader.but(wire_dtype=wire) for wire in self.wires if self.permits(leader))

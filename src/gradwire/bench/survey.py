@@ -97,19 +97,18 @@ class Survey:
 
     def _stage(self, name: str, make: Callable[[], Bench]) -> None:
         """One that does not fit the ranks or the memory is left out, and the others still run."""
-        try:
-            bench = make()
-        except UsageError as error:
-            self._leave_out(name, error)
-            return
         now, whole = time.monotonic(), self.schedule
         budget = max(whole.started + whole.budget - now, 0) * _SHARES[name]
-        Coordinator(
-            self.result,
-            bench.sources if isinstance(bench, Train) else bench.lineup.sources,
-            bench.plan,
-            replace(whole, budget=budget, started=now),
-            self.save,
-            lambda doing, _: self._tell(name, doing),
-            final=False,
-        ).run()
+        try:
+            bench = make()
+            Coordinator(
+                self.result,
+                bench.sources if isinstance(bench, Train) else bench.lineup.sources,
+                bench.plan,
+                replace(whole, budget=budget, started=now),
+                self.save,
+                lambda doing, _: self._tell(name, doing),
+                final=False,
+            ).run()
+        except UsageError as error:
+            self._leave_out(name, error)

@@ -55,13 +55,21 @@ class Tuning:
             self._note(f"The budget left {counted(self._untried, 'candidate')} untried; raise it.")
         finalists = self._finalists()
         schedule = replace(self.schedule, fewest_rounds=_CONFIRMING_ROUNDS)
-        self._measure(self._bench(finalists, self.lineup, CONFIRMATION), CONFIRMATION, schedule)
+        try:
+            bench = self._bench(finalists, self.lineup, CONFIRMATION, apart=True)
+        except UsageError:  # there is room for their models, but not for a process for each
+            bench = self._bench(finalists, self.lineup, CONFIRMATION)
+        if self.launch.launcher not in ("local", "ray"):
+            self._note(
+                f"Under {self.launch.launcher} the confirmation has new models on the same ranks."
+            )
+        self._measure(bench, CONFIRMATION, schedule)
 
     def _finalists(self) -> list[Candidate]:
         """From the least changed to the most. The first leaders are those, and the last fastest."""
         stock, ours = self._leaders[True], self._leaders[False]
         # Models that share a process share its heap, which costs `ps` some of its lead.
-        plain_ps = [Candidate.of("ps", self.space.auto)] * ("ps" in self.space.strategies)
+        plain_ps = [*filter(self.space.permits, [Candidate.of("ps", self.space.auto)])]
         found = [*dict.fromkeys([*stock[:2], stock[-1], ours[0], *plain_ps, *ours[1:2], ours[-1]])]
         fewest = [*dict.fromkeys([stock[0], stock[-1], ours[0], ours[-1]])]
         return found if len(found) <= self._room else fewest
@@ -92,8 +100,7 @@ class Tuning:
         self._challenge("strategies", broad[:5], held)
         self._challenge("wire types", space.with_wires(leader(False)), held)
         self._challenge("buckets", space.with_buckets(leader(False)), held)
-        if "ddp" in space.strategies:
-            self._challenge("DDP's buckets", space.with_buckets(leader(True)), held)
+        self._challenge("DDP's buckets", space.with_buckets(leader(True)), held)
         others = [*broad[5:], *space.with_algorithms(leader(False), len(layout.hosts))]
         before = leader(False)
         wire = before.plan.wire_dtype
@@ -104,17 +111,19 @@ class Tuning:
             self._challenge("buckets", space.with_buckets(leader(False)), held)
 
     def _fitting(self, any_one: Candidate, lineup: Lineup, layout: Layout) -> int:
-        """How many models the memory holds at once. The confirmation needs four and a spare."""
+        """How many models the memory holds at once. DDP is confirmed in two forms each."""
         for room in range(_LARGEST_HEAT, 4, -1):
             try:
-                self._bench([any_one] * (room + 2), lineup, "").check_memory(layout)
+                self._bench([any_one] * (room + 3), lineup, "").check_memory(layout)
             except UsageError:
                 continue
             return room
         self._bench([any_one] * 4, lineup, "").check_memory(layout)
         return 4
 
-    def _bench(self, candidates: list[Candidate], lineup: Lineup, stage: str) -> Train:
+    def _bench(
+        self, candidates: list[Candidate], lineup: Lineup, stage: str, apart: bool = False
+    ) -> Train:
         entrants = {entrant.backend: entrant for entrant in reversed(lineup.entrants)}
         contenders = []
         for strategy, plan in candidates:
@@ -131,7 +140,7 @@ class Tuning:
             batch=self.batch,
             views=(True, False) if last and self._room > 4 else (False,),
             stage=self._heats + last,
-            apart=last,
+            apart=apart,
             examined=last,
         )
 
@@ -171,10 +180,16 @@ class Tuning:
     def _promote(self, rows: dict[Candidate, Measurement], holders: list[Candidate]) -> None:
         """A lead that was luck is found out in the confirmation, so the medians decide here."""
         for holder in holders:
+            permits, held = self.space.permits, rows[holder]
             gains = {
-                each: within_run(rows[holder], row).value
+                each: within_run(held, row).value
                 for each, row in rows.items()
-                if each.is_stock == holder.is_stock and row.seconds and rows[holder].seconds
+                if each.is_stock == holder.is_stock
+                and permits(each)
+                and row.seconds
+                and held.seconds
             }
-            if gains and gains[best := max(gains, key=gains.__getitem__)] >= WORTHWHILE:
+            best = max(gains, key=gains.__getitem__, default=None)
+            # A default that the user's lists leave out is only there to be confirmed against.
+            if best and (gains[best] >= WORTHWHILE or not permits(holder)):
                 self._leaders[holder.is_stock].append(best)

@@ -173,7 +173,10 @@ Parameters = Annotated[
     str | None, Option(metavar="N", help="In place of --model: this many, as in 7e9 or 125M.")
 ]
 HostCounts = Annotated[str, Option(metavar="LIST", help="As in 1,2,8,64, or 1..4096.")]
-RanksPerHost = Annotated[int, Option(min=1, max=4096, metavar="N", help="Devices on each host.")]
+RanksPerHost = Annotated[
+    int | None,
+    Option(min=1, max=4096, metavar="N", help="Devices on a host.  [default: as --from, or 1]"),
+]
 Latency = Annotated[
     str | None,
     Option(metavar="TIME", help="A link's, one way.  [default: as measured, or 50us]"),

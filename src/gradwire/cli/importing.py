@@ -35,4 +35,4 @@ def import_(
     if out:
         save_json(result, out)
     show(render(result))
-    return int(has_failed(result))
+    return int(has_failed(result) or not result.complete)

@@ -9,6 +9,7 @@ from gradwire.plan.steps import cut
 from gradwire.system.imports import for_good
 from gradwire.units import (
     DTYPE_BYTES,
+    link_ports,
     parse_counts,
     parse_dtype,
     parse_latency,
@@ -70,7 +71,7 @@ def predict(
     model: flags.Model = None,
     params: flags.Parameters = None,
     hosts: flags.HostCounts = "1,2,8,64",
-    ranks_per_host: flags.RanksPerHost = 1,
+    ranks_per_host: flags.RanksPerHost = None,
     link: flags.Link = None,
     latency: flags.Latency = None,
     compute_ms: flags.ComputeMs = None,
@@ -86,7 +87,7 @@ def predict(
     """Predict step times on hosts and links that you do not have."""
     from gradwire.analysis.prediction.fitting import fit_to
     from gradwire.analysis.prediction.forecast import Question, forecast
-    from gradwire.analysis.prediction.playing import STRATEGIES, Model
+    from gradwire.analysis.prediction.playing import OURS, STRATEGIES, Model
     from gradwire.cli.outputs import checked_outputs
     from gradwire.plan.plan import Plan
     from gradwire.report.terminal import render, show
@@ -107,6 +108,10 @@ def predict(
     }
     size = flags.optional("--bucket-bytes", bucket_bytes, parse_size)
     wire = Plan(wire_dtype=None if wire_dtype == "none" else wire_dtype).wire_dtype
+    if wire and not {*given["strategies"]} & {*OURS}:
+        raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
+    if size is not None and model is None and params is None:
+        raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
     count = flags.optional("--params", params, parse_parameters)
     paths = _paths(measured or [])
     (out,) = checked_outputs({"--out": out}, model, inputs=paths)
@@ -123,7 +128,8 @@ def predict(
         model=shaped,
         settings=settings | {name: each for name, each in optional.items() if each is not None},
         hosts=counts,
-        ranks_per_host=ranks_per_host,
+        ranks_per_host=ranks_per_host or fit.ranks_per_host,
+        ports=link_ports(link or ""),
         device=device.value if device else "cuda" if fit.on_gpus else "cpu",
         fit=fit,
         compute=compute_ms and compute_ms / 1e3,

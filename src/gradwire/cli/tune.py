@@ -40,6 +40,12 @@ def tune(
     texts = [text for text in flags.listed("--wire-dtype", wire_dtype) if text != "none"]
     wires = [str(Plan(wire_dtype=text).wire_dtype) for text in texts]
     algorithms = flags.listed("--algorithm", algorithm)
+    if algorithms and "allreduce" not in strategies:
+        raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
+    if strategies == ["ddp"] and (wires or {*request.backends} - {"gradwire", "gloo", "nccl"}):
+        raise UsageError(
+            "ddp takes no --wire-dtype, and only gloo, nccl or gradwire; add a strategy"
+        )
     with request.site(trains=True) as site:
         from gradwire.analysis.advice import plan_fields
         from gradwire.analysis.tuning import choices
@@ -91,7 +97,7 @@ def tune(
         finally:
             if is_worth_showing(result):
                 show(render(result))
-        _, plans = choices(result.measurements)
+        _, plans = choices(result)
         if plan_out and not plans:
             raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")
         if plan_out and plans:

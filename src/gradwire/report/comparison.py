@@ -55,10 +55,10 @@ def render_comparison(found: Comparison, old: Result, new: Result) -> list[Part]
         for change in changes:
             add_row(table, [*change])
         parts += [table, Text()]
-    said = ["The two environments do not differ."] * (not changes)
+    said = ["The environments do not differ in anything that the files record."] * (not changes)
     said += _some("Only in the new file", found.added)
     said += defects(found, {"old": old, "new": new})
-    if found.gated and found.fewest_launches < 2:
+    if found.gated and found.fewest_launches < 2 and found.gated[0].new.statistic != "mean_rank":
         said.append(
             "A run with one launch has intervals that are too narrow for comparing runs; measure "
             "both with --launches 5."

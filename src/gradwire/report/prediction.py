@@ -8,7 +8,7 @@ from gradwire.report.tables import Part, add_row, new_table, percent
 from gradwire.results.schema import Measurement, Result
 from gradwire.units import counted, format_rate, format_seconds, format_size, listed
 
-_BEYOND = {"hosts": "more hosts", "ranks_per_host": "more ranks on a host", "link": "another link"}
+_BEYOND = {"hosts": "more hosts", "ranks_per_host": "other ranks per host", "link": "another link"}
 
 
 def _time(seconds: float | None) -> str:
@@ -30,15 +30,14 @@ def _cells(row: Measurement, with_compute: bool) -> list[str]:
 def _heading(result: Result) -> str:
     first = result.measurements[0]
     settings, told = first.settings, first.prediction
-    about = [f"{format_size(first.bytes)} of {settings.get('dtype', 'float32')} gradients"]
-    about += [f"sent as {settings['wire_dtype']}"] if settings.get("wire_dtype") else []
+    about = f"{format_size(first.bytes)} of {settings.get('dtype', 'float32')} gradients"
     device = "GPU" if settings.get("device") == "cuda" else "CPU rank"
     lower = [f"{counted(first.ranks // max(first.hosts, 1), device)} on each host"]
     if (accumulate := settings.get("accumulate", 1)) > 1:
         lower.append(f"{accumulate} micro-batches a step")
     if told and told.alone_seconds:
         lower.append(f"{format_seconds(told.alone_seconds)} a step with no communication")
-    return f"Predicted for {settings.get('model')}: {', '.join(about)}\n{', '.join(lower)}\n"
+    return f"Predicted for {settings.get('model')}: {about}\n{', '.join(lower)}\n"
 
 
 def render_prediction(result: Result) -> list[Part]:
@@ -54,7 +53,8 @@ def render_prediction(result: Result) -> list[Part]:
         for index, row in enumerate(group):
             marks = row.prediction.extrapolated if row.prediction else []
             beyond |= dict.fromkeys(_BEYOND[mark] for mark in marks if mark in _BEYOND)
-            name = row.settings["strategy"] + " *" * bool(marks)
+            wire = row.settings.get("wire_dtype")
+            name = row.settings["strategy"] + f" ({wire})" * bool(wire) + " *" * bool(marks)
             add_row(table, ["" if index else f"{hosts:,}", name, *_cells(row, with_compute)])
         table.add_section()
     notes = [*result.workload.get("notes", [])]

@@ -13,7 +13,7 @@ from gradwire.report.notes import notes
 from gradwire.report.tables import Part, add_row, new_table, percent, where
 from gradwire.report.terminal import render_findings
 from gradwire.report.train import by_ranks
-from gradwire.results.schema import ALONE, STOCK, Result
+from gradwire.results.schema import ALONE, STOCK, Result, has_failed
 from gradwire.units import format_rate, format_seconds, format_size, times
 
 
@@ -80,6 +80,8 @@ def render_survey(result: Result) -> list[Part]:
     synthetic = any(row.settings.get("data") == "synthetic" for row in result.measurements)
     subject = f" for {model}" * bool(model) + ", trained on synthetic data" * synthetic
     heading = Text(f"Survey{subject}\n{where(result)}\n")
-    found = render_findings(result) or [Text("\nNothing was found to be wrong.", style="bold")]
+    found = render_findings(result)
+    if result.complete and not found and not has_failed(result):
+        found = [Text("Nothing was found to be wrong.", style="bold")]
     body: list[Part] = [table, Text()] if table.rows else []
     return [heading, *body, *map(Text, said), *found]

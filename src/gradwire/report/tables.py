@@ -33,6 +33,8 @@ def case_of(row: Measurement) -> str:
     if "from" in settings:
         return f"{settings['from']} to {settings.get('to')}"
     words = [settings.get("model", size), settings.get("placement"), settings.get("stage")]
+    if row.benchmark not in ("matmul", "train"):
+        words += [settings.get("dtype"), settings.get("op")]
     if row.benchmark == "matmul":
         words.append(f"batch {settings.get('batch_size')}")
     if row.benchmark in ("train", "exchange") or row.statistic == "mean_rank":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from gradwire.analysis.advice import change_to
+from gradwire.analysis.advice import change_to, uses_views
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.standings import Entry, name_of
 from gradwire.analysis.tuning import CONFIRMATION, Choice, beats, choices
@@ -47,10 +47,12 @@ def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
         yield f"  Bucket size: no clear difference from the default, or worse, at {sizes}."
 
 
-def _advice(rows: list[Measurement]) -> Iterator[str]:
-    stock, plans = choices(rows)
+def _advice(result: Result) -> Iterator[str]:
+    rows, (stock, plans) = result.measurements, choices(result)
     if stock and stock.best is stock.default:
         yield f"Staying on DDP: keep the default. Nothing clearly beat {name_of(stock.default)}."
+        if uses_views(stock.default):
+            yield f"  It was timed as: {change_to(stock.default)}"
     elif stock:
         yield f"Staying on DDP: {name_of(stock.best)} is {_gain(stock.best, stock.default)}."
         yield f"  {change_to(stock.best)}"
@@ -79,5 +81,5 @@ def render_tuning(result: Result) -> list[Part]:
     said = notes(result, [])
     if any(row.settings["stage"] == CONFIRMATION for row in rows):
         said.append(Text("Compare steps only within a heat. The advice rests on the last alone.\n"))
-    advice = [Text(line, style="" if line[0] == " " else "bold") for line in _advice(rows)]
+    advice = [Text(line, style="" if line[0] == " " else "bold") for line in _advice(result)]
     return [Text(heading), _table(rows), Text(), *said, *advice]

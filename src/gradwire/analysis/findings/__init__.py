@@ -10,6 +10,7 @@ from gradwire.results.schema import Result
 
 _BY_KIND: dict[str, Callable[[Section], Iterator[str]]] = {
     "train": steps.of_training,
+    "tuning": steps.of_tuning,
     "allreduce": network.of_bandwidth,
     "transfer": network.of_bandwidth,
     "prediction": network.of_prediction,

@@ -38,7 +38,7 @@ def of_jobs(result: Result) -> Iterator[str]:
 
 def of_imported(section: Section) -> Iterator[str]:
     found, row = plateau(section), section.timed[0]
-    if found and found.allowed and found.reached and not found.is_normal:
+    if found and found.allowed and found.is_low:
         yield (
             f"The plateau of {row.benchmark} on {counted(row.ranks, 'rank')} is low: "
             f"{figures(found.rate / 1e9)} GB/s is {found.rate / found.allowed:.0%} of the "

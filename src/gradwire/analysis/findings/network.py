@@ -63,7 +63,7 @@ def of_prediction(section: Section) -> Iterator[str]:
             f"One host is faster than {hosts}. Even with {best.settings['strategy']}, a step has "
             f"{format_seconds(best.exchange_seconds or 0)} of transfer at {format_rate(link)}, and "
             f"takes {times(best.seconds.median / told.alone_seconds)} as long as its "
-            f"{format_seconds(told.alone_seconds)} of compute. {counted(hosts, 'host')} {cure}; "
-            "or try --accumulate, or --wire-dtype bfloat16."
+            f"{format_seconds(told.alone_seconds)} of compute. {counted(hosts, 'host')} {cure}, "
+            "or with more compute in a step."
         )
         return

@@ -103,17 +103,30 @@ class _Run:
         row = self.stock or self.fastest
         exposed, whole = _part(row, "transfer")[0], row.exchange_seconds
         if exposed < _EXPOSED * _step(row):
+            yield from self._slowed_compute(row, exposed)
             return
         hidden = ""
         if whole and whole > 1.1 * exposed:
             hidden = f", with another {format_seconds(whole - exposed)} hidden behind compute"
         fix = "a larger batch, or several micro-batches a step under no_sync()"
         if row.hosts > 1 and not row.settings.get("wire_dtype"):
-            fix = f"--wire-dtype bfloat16, {fix}"
+            stock = row.settings["strategy"] in STOCK
+            fix = f"{'the bf16_compress_hook of DDP' if stock else '--wire-dtype bfloat16'}, {fix}"
         yield (
             f"Communication holds up {name_of(row)} for {format_seconds(exposed)} of a "
             f"{format_seconds(_step(row))} step{hidden}. To shrink that share, use {fix}."
         )
+
+    def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[str]:
+        if not self.none or (within_run(row, self.none).low or 0) <= 1:
+            return
+        lost = _step(row) - _step(self.none)
+        if lost - max(_part(row, "waiting")) >= _EXPOSED * _step(row):
+            yield (
+                f"Synchronising adds {format_seconds(lost)} to a step of {name_of(row)}, of which "
+                f"only {format_seconds(exposed)} is exposed transfer. The rest shows as compute, "
+                "whose cores also copy and send. Spare a core for that, or use a larger batch."
+            )
 
     def unexplained(self) -> Iterator[str]:
         row, link = self.fastest, self.machine.link
@@ -137,10 +150,10 @@ class _Run:
         if row.hosts < 2 or not alone or _step(row) < (1 + _GAIN) * alone:
             return
         exposed, link = _part(row, "transfer")[0], self.machine.link
-        whole, excess = max(row.exchange_seconds or 0, exposed), _step(row) - alone
+        excess = _step(row) - alone
         cure = "A faster link alone would not change that"
         if exposed > excess:
-            speedup = whole / (whole - excess)
+            speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
             rate = format_rate(link * speedup) if link else f"{times(speedup)} this one's rate"
             cure = f"{counted(row.hosts, 'host')} would win from a link of {rate}"
         yield (
@@ -188,3 +201,11 @@ def of_training(section: Section) -> Iterator[str]:
     yield from run.unexplained()
     yield from run.exposed()
     yield from run.better_plan()
+
+
+def of_tuning(section: Section) -> Iterator[str]:
+    """What no plan can mend. The tuning's own advice has the rest."""
+    if rows := [row for row in section.timed if row.parts]:
+        run = _Run(rows, None, environment_of(section.result))
+        yield from run.late_rank()
+        yield from run.loader() if run.loader_is_slow else ()

@@ -24,6 +24,18 @@ class Link(NamedTuple):
     latency: float | None
     hosts: int
     ranks_per_host: int
+    ports: int
+
+
+class Compute(NamedTuple):
+    work: Work
+    ranks_per_host: int
+    batch: int | None
+
+
+def ports_in_use(ports: int, ranks_per_host: int) -> float:
+    """As a share of a host's. Each rank drives at most one."""
+    return min(1, ranks_per_host / ports)
 
 
 class _Timing(NamedTuple):
@@ -43,18 +55,18 @@ class Fit:
 
     links: dict[str, Link] = field(default_factory=dict)
     insides: dict[str, float] = field(default_factory=dict)
-    # By model, and then by the ranks that shared a host.
-    works: dict[str, dict[int, Work]] = field(default_factory=dict)
+    # By the model, its device and the bytes of its gradients, which tell its types apart.
+    computes: dict[tuple[str, str, int], list[Compute]] = field(default_factory=dict)
     most_ranks_per_host: int = 1
     on_gpus: bool = False
 
     def link_for(self, backend: str) -> Link | None:
         return self.links.get(backend) or next(reversed(self.links.values()), None)
 
-    def work_for(self, model: str, ranks_per_host: int) -> Work | None:
-        found = self.works.get(model, {})
-        nearest = min(found, key=lambda ranks: abs(ranks - ranks_per_host), default=None)
-        return None if nearest is None else found[nearest]
+    @property
+    def ranks_per_host(self) -> int:
+        """Those of the latest link, if there is one."""
+        return next((link.ranks_per_host for link in reversed(self.links.values())), 1)
 
 
 def _is_plain(row: Measurement) -> bool:
@@ -74,7 +86,7 @@ def _timings(section: Section) -> Iterator[_Timing]:
     for row in filter(_is_plain, section.timed):
         assert row.seconds
         seconds, collective = row.seconds.median, row.benchmark
-        if section.kind == "train" and row.settings["strategy"] in ("allreduce", "ps", "ddp"):
+        if collective == "train" and row.settings["strategy"] in ("allreduce", "ps", "ddp"):
             seconds, collective = row.exchange_seconds or 0, "allreduce"
         backend = "nccl" if row.backend == "rccl" else row.backend
         place = backend, row.ranks, row.hosts
@@ -107,17 +119,16 @@ def _fit_rates(section: Section, fit: Fit) -> None:
             continue
         small = [e for e in timings if e.size <= _SMALL and e.hops]
         latency = min((e.seconds / e.hops for e in small), default=None)
-        nominal = machine.link
-        if nominal and machine.link_ports > each_host:  # each rank drives at most one port
-            nominal *= each_host / machine.link_ports
+        # Where the log does not say, a GPU is taken to have a port of its own.
+        ports = machine.link_ports if machine.link or backend != "nccl" else each_host
         if section.kind == "links":
             hosts = max(hosts, len(machine.hosts))
         fit.links.pop(backend, None)
-        fit.links[backend] = Link(rate, nominal, latency, hosts, each_host)
+        fit.links[backend] = Link(rate, machine.link, latency, hosts, each_host, ports)
 
 
 def _fit_work(section: Section, fit: Fit) -> None:
-    found = {}
+    found: dict[tuple[str, str, int], list[Compute]] = {}
     for row in section.timed:
         if row.settings["strategy"] != "none" or not row.seconds:
             continue
@@ -126,15 +137,17 @@ def _fit_work(section: Section, fit: Fit) -> None:
         parts = parts if sum(parts) > 0 else [1, 0, 0]
         # The parts are of a few steps, and the median of many.
         compute, optimizer, data = (part / sum(parts) * row.seconds.median for part in parts)
-        found[row.ranks // max(row.hosts, 1)] = Work(compute, optimizer, data)
-    if found:
-        fit.works[section.timed[0].settings.get("model", "")] = found
+        key = row.settings.get("model", ""), row.settings.get("device", "cpu"), row.bytes
+        batch = row.settings.get("batch_size") or section.result.workload.get("batch_size")
+        each = Compute(Work(compute, optimizer, data), row.ranks // max(row.hosts, 1), batch)
+        found.setdefault(key, []).append(each)
+    fit.computes |= found
 
 
 def fit_to(results: list[Result]) -> Fit:
     fit = Fit()
     # Within a result, a sum is better evidence than a training step or a pair of hosts.
-    order = ("links", "train", "allreduce", "imported")
+    order = ("links", "tuning", "train", "allreduce", "imported")
     for result in results:
         useful = [section for section in sections(result) if section.kind in order]
         for section in sorted(useful, key=lambda section: order.index(section.kind)):

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire.analysis.prediction.fitting import Fit
+from gradwire.analysis.prediction.fitting import Compute, Fit, ports_in_use
 from gradwire.analysis.prediction.playing import OURS, Cluster, Model, Work, play
 from gradwire.errors import UsageError
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
-from gradwire.units import format_rate, format_seconds
+from gradwire.units import counted, format_rate, format_seconds
 
 EFFICIENT = 0.9
 _LATENCY = 50e-6
+# Bytes a second. Few CPUs push more than this through sockets.
+_FASTEST_SOCKETS = 25e9 / 8
 
 
 def _threshold(holds: Callable[[float], bool], low: float, high: float) -> float | None:
@@ -37,13 +39,19 @@ class Question:
     fit: Fit
     # None where the user gave none. The fit's then counts, if it has one.
     link: float | None
+    ports: int
     latency: float | None
     compute: float | None
     accumulate: int
 
     @property
+    def measured(self) -> Compute | None:
+        found = self.fit.computes.get((self.settings["model"], self.device, self.model.bytes), [])
+        return min(found, key=lambda e: abs(e.ranks_per_host - self.ranks_per_host), default=None)
+
+    @property
     def work(self) -> Work | None:
-        found = self.fit.work_for(self.settings["model"], self.ranks_per_host)
+        found = self.measured.work if self.measured else None
         if self.compute is not None:
             found = Work(self.compute)
         return found and found._replace(accumulate=self.accumulate)
@@ -51,14 +59,21 @@ class Question:
     def backend(self, strategy: str) -> str:
         return "nccl" if self.device == "cuda" else "gradwire" if strategy in OURS else "gloo"
 
-    def rates(self, backend: str) -> tuple[float, float]:
-        """A link's nominal rate, and the share of it that the backend gets."""
+    def share(self, backend: str) -> float:
+        """Of the ports in use, how much the backend gets."""
         known = self.fit.link_for(backend)
-        if known is None:
-            return self.link or math.inf, 1
-        # A tree can beat the ring that the share is reckoned by, but no link beats its rate.
-        share = min(known.rate / known.nominal, 1) if known.nominal else 1
-        return self.link or known.rate / share, share
+        if not (known and known.nominal):
+            return 1
+        # A tree can beat the ring that this is reckoned by, but no link beats its rate.
+        return min(known.rate / known.nominal / ports_in_use(known.ports, known.ranks_per_host), 1)
+
+    def rates(self, backend: str) -> tuple[float, float]:
+        """A link's nominal rate, and how much of it the backend gets from these ranks."""
+        known, share = self.fit.link_for(backend), self.share(backend)
+        if self.link or not known:
+            return self.link or math.inf, share * ports_in_use(self.ports, self.ranks_per_host)
+        nominal = known.rate / share / ports_in_use(known.ports, known.ranks_per_host)
+        return nominal, share * ports_in_use(known.ports, self.ranks_per_host)
 
     def cluster(self, backend: str, hosts: int) -> Cluster:
         known, latency = self.fit.link_for(backend), self.latency
@@ -73,9 +88,17 @@ class Question:
         nominal = self.rates(backend)[0]
         beyond = {
             "hosts": hosts > (known.hosts if known else 1),
-            "ranks_per_host": self.ranks_per_host > self.fit.most_ranks_per_host,
+            "ranks_per_host": self.ranks_per_host != known.ranks_per_host
+            if known and hosts > 1
+            else self.ranks_per_host > self.fit.most_ranks_per_host,
             "link": hosts > 1
-            and not (known and math.isclose(nominal, known.nominal or known.rate, rel_tol=0.05)),
+            and not (
+                known
+                and (
+                    not self.link
+                    or math.isclose(nominal, known.nominal or known.rate, rel_tol=0.05)
+                )
+            ),
         }
         return [name for name, is_beyond in beyond.items() if is_beyond]
 
@@ -137,26 +160,43 @@ def _row(asked: Question, strategy: str, hosts: int) -> Measurement:
     )
 
 
+def _about_link(asked: Question, backend: str) -> str:
+    (nominal, share), known = asked.rates(backend), asked.fit.link_for(backend)
+    name = backend if known else "A host"
+    said = f"{name} is taken to get {format_rate(nominal * share)} from the link"
+    if share < asked.share(backend):
+        said += ", with one port for each rank"
+    if known and (known.nominal or not asked.link):
+        who = "it" if backend in asked.fit.links else "another backend"
+        of = f" of {format_rate(known.nominal)}" if known.nominal else ""
+        said += f" ({who} got {format_rate(known.rate)}{of})"
+    return f"{said}, at a latency of {format_seconds(asked.cluster(backend, 2).latency)}."
+
+
+def _about_compute(asked: Question) -> Iterator[str]:
+    if asked.compute is not None:
+        yield "--compute-ms leaves out the optimizer's own time, which ps, zero and fsdp divide."
+    elif found := asked.measured:
+        batch = f" at a batch of {found.batch}" if found.batch else ""
+        ranks = counted(found.ranks_per_host, "rank")
+        yield f"The compute is as measured{batch}, with {ranks} on a host."
+    elif asked.fit.computes:
+        yield "The measured compute is of another model, type or device, so it is not used."
+
+
 def _assumptions(asked: Question) -> Iterator[str]:
     backends = [*dict.fromkeys(map(asked.backend, asked.strategies))]
-    for backend in backends if max(asked.hosts) > 1 else ():
-        (nominal, share), known = asked.rates(backend), asked.fit.link_for(backend)
-        latency = format_seconds(asked.cluster(backend, 2).latency)
-        if known and (known.nominal or not asked.link):
-            origin = "as measured" if backend in asked.fit.links else "as another backend did"
-            rate = f"{backend} gets {format_rate(nominal * share)} from the link, {origin}"
-            rate += f" ({share:.0%} of {format_rate(nominal)})" * bool(known.nominal)
-        else:
-            rate = f"The link is taken to deliver its full {format_rate(nominal)}"
-        yield f"{rate}, with a latency of {latency}."
+    if max(asked.hosts) > 1:
+        yield from (_about_link(asked, backend) for backend in backends)
+        if asked.device == "cpu" and (asked.link or 0) > _FASTEST_SOCKETS:
+            yield "CPUs' sockets seldom fill a link this fast. For GPUs, give --device cuda."
     unknown = [backend for backend in backends if backend not in asked.fit.insides]
     if unknown and asked.ranks_per_host > 1:
         yield (
             f"Communication inside a host is taken as free for {' and '.join(unknown)}; give "
             "--from an all-reduce on one host."
         )
-    if asked.compute is not None:
-        yield "--compute-ms leaves out the optimizer's own time, which ps, zero and fsdp divide."
+    yield from _about_compute(asked)
 
 
 def forecast(asked: Question, facts: dict[str, Any]) -> Result:

@@ -179,6 +179,8 @@ def play(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
     narrow = (model.wire_width or model.width) / model.width if strategy in OURS else 1
     crossing = crossing_factor(strategy, cluster.backend, cluster.ranks, cluster.hosts)
     after, optimizer_share = 0.0, 1.0
+    if strategy == "simple":  # one rank moves what a ring spreads over all
+        cluster = cluster._replace(inside=cluster.inside / cluster.ranks_per_host)
     if strategy == "ps":
         cluster = cluster._replace(latency=cluster.latency / min(LANES, len(sizes)))
         costs = cluster.seconds(sizes * narrow, crossing / 2, 1)

@@ -108,7 +108,8 @@ def _sweeps(subject: str, group: Group) -> Iterator[Chart]:
     for source, section in group:
         if section.kind == "imported" and (found := plateau(section)) and found.allowed:
             ends = [Point(x, found.allowed / 1e9) for x in (min(sizes), max(sizes))]
-            rates.append(Series(", ".join(filter(None, ["the link", source])), LIMIT, ends))
+            link = Series(", ".join(filter(None, ["the link", source])), LIMIT, ends)
+            rates += [link] * (link not in rates)
     name = "rate" if subject == "Transfer" else "busbw"
     yield Lines(f"{subject}: bandwidth against size", ("size", "bytes"), (name, "GB/s"), rates)
     yield Lines(f"{subject}: latency against size", ("size", "bytes"), ("time", "seconds"), times)
@@ -154,21 +155,30 @@ def _steps(subject: str, group: Group) -> Iterator[Chart]:
 
 def _scaling(subject: str, group: Group) -> Iterator[Chart]:
     found: dict[tuple[str, str], list[Measurement]] = {}
+    alone: dict[str, float] = {}
     for source, section in group:
-        for row in sorted(section.timed, key=lambda row: row.ranks):
+        rows = sorted(section.timed, key=lambda row: row.ranks)
+        none = next((row for row in rows if row.settings["strategy"] == "none"), None)
+        for row in rows:
             label = _label(source, row, "predicted" * row.predicted)
+            told = row.prediction and row.prediction.alone_seconds
+            alone.setdefault(label, told or _time(none or row).y)
             if row.benchmark == "train" and row.settings["strategy"] != "single":
                 found.setdefault((label, row.backend), []).append(row)
     series = []
     for key, rows in found.items():
-        told = rows[0].prediction
-        base = (told and told.alone_seconds) or _time(rows[0]).y
+        base = alone[key[0]]
         if len({row.ranks for row in rows}) > 1:
             series.append(Series(*key, [_over(base, _time(row, row.ranks)) for row in rows]))
     if series:
         places = sorted({point.x for each in series for point in each.points})
         series.append(Series("perfect", LIMIT, [Point(x, 1) for x in places]))
-        yield Lines(f"{subject}: scaling", ("ranks", "count"), ("efficiency", "share"), series)
+        yield Lines(
+            f"{subject}: scaling",
+            ("ranks", "count"),
+            ("of the speed with no communication", "share"),
+            series,
+        )
 
 
 def charts(results: dict[str, Result]) -> Iterator[Chart]:

@@ -80,7 +80,9 @@ def _label(axis: Axis, name: str, unit: Unit) -> None:
 
 def _lines(chart: Lines, figure: Figure, axes: Axes) -> None:
     uses: Counter[str] = Counter()
-    shown, handles = chart.series[:MOST_SERIES], []
+    limits = [each for each in chart.series if each.backend == LIMIT][: MOST_SERIES // 4]
+    others = [each for each in chart.series if each.backend != LIMIT]
+    shown, handles = others[: MOST_SERIES - len(limits)] + limits, []
     for each in shown:
         turn, is_limit = uses[each.backend], each.backend == LIMIT
         uses[each.backend] += 1

@@ -44,17 +44,21 @@ def row_settings(dtype: str, op: str, placement: str) -> tuple[tuple[str, str], 
     return (*found.items(), *[("op", printable(op))] * (op not in ("", "none")))
 
 
+def _misfit(hint: Hint, collective: str, ranks: int) -> float:
+    """How far the printed busbw is from that of these ranks. 0 with too few digits to tell."""
+    return (
+        abs(hint.busbw / hint.algbw / (bus_factor(ranks, collective) or 1) - 1)
+        if hint.algbw >= 1 and ranks > 1
+        else 0
+    )
+
+
 def _guess(hint: Hint, ranks: int) -> str:
     if hint.rooted:
-        return "reduce" if hint.reduces else "broadcast"
-    if not hint.reduces:
-        return "allgather"
-    if hint.algbw < 0.1 or ranks == 1:  # too few digits are printed to tell
-        return "allreduce"
-    return min(
-        ("allreduce", "reduce_scatter", "sendrecv"),
-        key=lambda name: abs(hint.busbw / hint.algbw - bus_factor(ranks, name)),
-    )
+        names = ["reduce"] if hint.reduces else ["broadcast", "scatter"]
+    else:
+        names = ["allreduce", "reduce_scatter"] if hint.reduces else ["allgather"]
+    return min([*names, "sendrecv"], key=lambda name: _misfit(hint, name, ranks))
 
 
 def _jobs(devices: list[Device]) -> list[list[Device]]:
@@ -94,42 +98,48 @@ class Table:
         else:
             log.broken += 1
 
+    def fail(self, suspects: list[int]) -> None:
+        """The run's own check failed. If no row shows where, none of them can be trusted."""
+        if not any(row.fault for row in self.rows):
+            for index in suspects or range(len(self.rows)):
+                self.rows[index] = self.rows[index]._replace(fault="the run's own check failed")
+
+    def _fits(self, ranks: int) -> bool:
+        return _misfit(self.hint, self.collective or _guess(self.hint, ranks), ranks) < 0.015
+
+    def _is_whole(self, job: list[Device], listed: int, ranks: int | None) -> bool:
+        """Whether the log lists all of a job's ranks. A paste may leave some out."""
+        if ranks in (None, listed):
+            if not ranks and sorted(each.rank for each in job) != [*range(len(job))]:
+                raise UsageError("the log lacks some ranks' lines; give --ranks and --hosts")
+            return True
+        if ranks < listed or (self._fits(listed) and not self._fits(ranks)):
+            raise UsageError(f"the log is of {listed} ranks, not {ranks}; leave out --ranks")
+        return False
+
     def close(self, log: Log, ranks: int | None, hosts: int | None) -> None:
-        jobs = _jobs(self.devices)
-        names = [[*dict.fromkeys(printable(each.host) for each in job)] for job in jobs]
-        log.jobs += [Job(each, self.transport) for each in names]
-        if not self.rows:
-            return
-        settings: dict[str, object] = {"clock": "cpu"} if self.cpu_time else {}
-        if jobs:
+        jobs, settings = _jobs(self.devices), dict[str, object]()
+        if self.rows and jobs:
             first = [each for each in jobs[-1] if each.group == jobs[-1][0].group]
             if (groups := len({each.group for each in jobs[-1]})) > 1:
                 settings["groups"] = groups
-            # A paste may leave out some of the ranks' lines, so the user's word counts.
-            if ranks and ranks < len(first):
-                raise UsageError(f"the log lists {len(first)} ranks, not {ranks}; drop --ranks")
-            numbers = sorted(each.rank for each in first)
-            if not ranks and groups == 1 and numbers != [*range(len(first))]:
-                raise UsageError("the log lacks some ranks' lines; give --ranks and --hosts")
-            if ranks in (None, len(first)):
+            if len(jobs) > 1 or self._is_whole(jobs[-1], len(first), ranks):
                 ranks, hosts = len(first), len({each.host for each in first})
             else:
-                del log.jobs[-len(jobs) :]
+                jobs = []
+        if self.rows and ranks and not self._fits(ranks):
+            jobs = []
+            log.notes.append(
+                f"The log's own busbw does not fit {ranks} ranks. If some ranks' lines were cut, "
+                "give --ranks and --hosts."
+            )
+        for job in jobs:
+            log.jobs.append(Job([*dict.fromkeys(printable(e.host) for e in job)], self.transport))
+        if not self.rows:
+            return
         if not ranks:
             raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
-        collective = self.collective or _guess(self.hint, ranks)
-        if not self.collective:
-            log.notes.append(
-                f"The log does not name its collective; its columns suggest {collective}."
-            )
-        self._check_ranks(collective, ranks, log)
-        backend = self.tool.removesuffix("-tests")
+        settings |= {"clock": "cpu"} if self.cpu_time else {}
+        settings |= {} if self.collective else {"guessed": True}
+        collective, backend = self.collective or _guess(self.hint, ranks), self.tool[:4]
         log.runs.append(Run(self.tool, backend, collective, ranks, hosts or 0, self.rows, settings))
-
-    def _check_ranks(self, collective: str, ranks: int, log: Log) -> None:
-        algbw, busbw = self.hint[:2]
-        if algbw >= 1 and abs(busbw - algbw * bus_factor(ranks, collective)) > 0.03 * max(busbw, 1):
-            log.notes.append(
-                f"The log's own busbw does not fit {collective} on {ranks} ranks. If some ranks' "
-                "lines were cut, give --ranks and --hosts."
-            )

@@ -1,5 +1,7 @@
 """What nccl-tests writes with -J. Its `env` holds the user's secrets, and is never read."""
 
+from typing import Annotated
+
 import msgspec
 
 from gradwire.errors import UsageError
@@ -7,6 +9,7 @@ from gradwire.results.importing.nccl import Device, Hint, Table, program_in, row
 from gradwire.results.importing.runs import Log, Row
 
 _NEWEST = 3
+_Few = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 
 class _Device(msgspec.Struct):
@@ -17,6 +20,12 @@ class _Device(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     devices: list[_Device] = []
+    nthreads: _Few = 1
+    ngpus: _Few = 1
+
+
+class _Check(msgspec.Struct):
+    okay: bool | str = True
 
 
 class _Timing(msgspec.Struct):
@@ -41,6 +50,9 @@ class _File(msgspec.Struct):
     results: list[_Row]
     version: int = 1
     args: list[str] = []
+    errors: list[str] = []
+    out_of_bounds: _Check | None = None
+    bitwise_mismatches: _Check | None = None
     config: _Config = msgspec.field(default_factory=_Config)
 
 
@@ -60,7 +72,10 @@ def read_nccl_json(
         )
     table = Table()
     table.collective = program_in(" ".join(file.args[:1]))
-    table.devices = [Device(each.rank, each.group, each.hostname) for each in file.config.devices]
+    # A process that drives several GPUs lists only the first.
+    listed, driven = file.config.devices, file.config.nthreads * file.config.ngpus
+    more = range(1 if any(each.rank % driven for each in listed) else driven)
+    table.devices = [Device(d.rank + n, d.group, d.hostname) for d in listed for n in more]
     for each in file.results:
         groups = {"out-of-place": each.out_of_place, "in-place": each.in_place}
         timings = {placement: timing for placement, timing in groups.items() if timing}
@@ -77,4 +92,8 @@ def read_nccl_json(
         first = next(iter(timings.values()), _Timing())
         reduces, rooted = each.redop.strip() not in ("", "none"), str(each.root).strip().isdecimal()
         table.add(rows, Hint(first.alg_bw or 0, first.bus_bw or 0, reduces, rooted), log)
+    for check in filter(None, [file.out_of_bounds, file.bitwise_mismatches]):
+        if str(check.okay).lower() == "false":
+            table.fail([])
+    log.crashed |= any(map(str.strip, file.errors))
     table.close(log, ranks, hosts)

@@ -16,7 +16,8 @@ _ROW = re.compile(rf"(?<![\w.-])({WHOLE} {WHOLE} [a-z][a-z0-9_]*)(?: .*|\S*:.*|$
 _RANK = re.compile(rf"\bRank ({WHOLE}) (?:Group ({WHOLE}) )?(?:Pid \d+ )?on (\S+)")
 _START = re.compile(r"\bnThread \d+ nGpus|Collective test starting|[nr]ccl-tests:? [vV]ersion")
 _NETWORK = re.compile(r"NCCL INFO Using network (\w+)")
-_FAILED = re.compile(r"Out of bounds values ?: ?\d+ FAILED")
+_FAILED = re.compile(r"(Out of bounds values|Bitwise mismatches) ?: ?\d+ FAILED")
+_CRASH = re.compile(r"Test (\w+ )?failure")
 _TIMES = ("time", "cputime")
 
 
@@ -49,7 +50,7 @@ class _Reader:
 
     def _begin(self) -> None:
         """At a line that can only come before a run's rows."""
-        if self._table.rows:
+        if self._columns:
             self.close()
 
     def close(self) -> None:
@@ -72,9 +73,9 @@ class _Reader:
         elif found := _NETWORK.search(line):
             self._table.transport = found[1]
         elif _FAILED.search(line):
-            rows = self._table.rows
-            for index in self._inexact if not any(row.fault for row in rows) else ():
-                rows[index] = rows[index]._replace(fault="the run had values out of bounds")
+            self._table.fail(self._inexact)
+        elif _CRASH.search(line):
+            self._log.crashed = True
         elif "-place" in line:
             self._placements = re.findall("out-of-place|in-place", line) or self._placements
         elif "Avg bus bandwidth" in line or "test concluded" in line:

@@ -11,6 +11,7 @@ _TYPE = re.compile(r"\bDatatype: MPI_(\w+)")
 _HEADER = re.compile(r"\bSize (?:(?:Avg )?Latency ?\(us\)|(Bandwidth) ?\(MB/s\)).*")
 # Headings hold spaces. Each ends in a unit, or is one of these words.
 _COLUMN = re.compile(r"\bSize\b|\([^()]*\)|\bIterations\b|\bValidation\b")
+_ROW = re.compile(rf"(?<![\w.-]){WHOLE} [0-9]+\.[0-9].*")
 _PAIRS = {"Latency": "pingpong", "Bandwidth": "stream", "Bi-Directional Bandwidth": "duplex"}
 _COLLECTIVES = {
     "Allreduce": "allreduce",
@@ -48,18 +49,19 @@ def _rows(lines: list[str], scale: int, log: Log) -> list[Row]:
             header = found
         elif "algbw" in line:  # another tool's table follows
             header = None
-        elif header and re.search(rf"(?:^|[ :>\]]){WHOLE} [0-9]+\.[0-9]", line):
-            # As many words as the header had before `Size`, less its `#`, are a prefix.
-            prefix = len(header.string[: header.start()].rstrip("# ").split())
-            glued = prefix and header.string[: header.start()].split()[prefix - 1].endswith("#")
-            cells = (re.sub(r"[:>\]]", r"\g<0> ", line) if glued else line).split()
-            cells = cells[-len(_COLUMN.findall(header[0])) :] if prefix else cells
+        elif header and (found := _ROW.search(line)):
+            # A row has the prefix that the header has before its `#`, and other output has not.
+            prefix = header.string[: header.start()].rstrip("# ")
+            if len(line[: found.start()].split()) != len(prefix.split()):
+                continue
+            cells = found[0].split()
             whole = len(cells) == len(_COLUMN.findall(header[0]))
             # Values have two decimals or more, so one with fewer was cut short.
-            if not whole or not re.fullmatch(
-                rf"{WHOLE} (?=\d+\.\d\d){NUMBER}", " ".join(cells[:2])
-            ):
+            if not whole or not re.fullmatch(rf"(?=\d+\.\d\d){NUMBER}", cells[1]):
                 log.broken += 1
+                continue
+            if rows and int(cells[0]) * scale < rows[-1].size:  # the table has ended
+                header = None
                 continue
             size, value = int(cells[0]), float(cells[1])
             seconds = size / (value * 1e6) if header[1] and value else value * 1e-6

@@ -1,5 +1,6 @@
 """What every importer comes down to, and how that becomes a result."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -48,10 +49,11 @@ class Log:
     # Rows of size 0, and those that cannot be read.
     empty: int = 0
     broken: int = 0
+    crashed: bool = False
     notes: list[str] = field(default_factory=list)
 
 
-def _measurements(run: Run, number: int | None) -> list[Measurement]:
+def _measurements(run: Run, number: int) -> list[Measurement]:
     repeats: dict[tuple[Any, ...], list[Row]] = {}
     for row in run.rows:
         repeats.setdefault((row.size, row.settings), []).append(row)
@@ -67,7 +69,7 @@ def _measurements(run: Run, number: int | None) -> list[Measurement]:
                 ranks=run.ranks,
                 hosts=run.hosts,
                 bytes=size,
-                settings=settings | ({"run": number} if number else {}),
+                settings=settings | ({"run": number} if number > 1 else {}),
                 status="failed" if fault else "ok",
                 reason=fault,
                 seconds=None if fault else Interval(median(times)),
@@ -79,20 +81,20 @@ def _measurements(run: Run, number: int | None) -> list[Measurement]:
 
 
 def as_result(log: Log) -> Result:
-    runs = [run for run in log.runs if run.rows]
-    rows = [
-        row
-        for number, run in enumerate(runs, start=1)
-        for row in _measurements(run, number if len(runs) > 1 else None)
-    ]
-    notes = [*dict.fromkeys(log.notes)]
+    rows: list[Measurement] = []
+    # Counted among their like, so that a run matches its twin in a log that has others too.
+    seen: Counter[tuple[str, str, int, int]] = Counter()
+    for run in (run for run in log.runs if run.rows):
+        seen[kind := (run.backend, run.benchmark, run.ranks, run.hosts)] += 1
+        rows += _measurements(run, seen[kind])
+    notes = [*dict.fromkeys(log.notes)] + ["The log ends in a failure of the test."] * log.crashed
     why = [f"{log.empty} of size 0"] * bool(log.empty)
     why += [f"{log.broken} cut short, broken up by other output or untimed"] * bool(log.broken)
     if why:
         notes.insert(0, f"Dropped {counted(log.empty + log.broken, 'row')}: {'; '.join(why)}.")
     hosts = [*dict.fromkeys(host for job in log.jobs for host in job.hosts)]
     return Result(
-        complete=True,
+        complete=not log.crashed,
         environment={"hosts": hosts, "jobs": msgspec.to_builtins(log.jobs)},
         workload={"notes": notes},
         measurements=rows,

@@ -8,7 +8,7 @@ X86 := $(filter x86_64,$(shell uname -m))
 CHECKED := csrc/check/stress.cpp $(filter-out %/module.cpp %_avx2.cpp,$(wildcard csrc/*.cpp))
 CHECK_FLAGS := -std=c++17 -O1 -g -Wall -Wextra -pthread -Wl,--wrap=mmap,--wrap=munmap,--wrap=fcntl
 
-.PHONY: run test lint setup sanitize arm
+.PHONY: run test lint setup stress bench sanitize arm
 
 run: $(INSTALLED)
 	$(BIN)/gradwire survey
@@ -23,6 +23,13 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 setup: $(INSTALLED) $(OPENMPI)
+
+# Outside CI, as they take long. Give `bench` a machine with nothing else to do.
+stress: $(INSTALLED)
+	$(BIN)/python -m pytest stress --timeout 1800
+
+bench: $(INSTALLED) $(OPENMPI)
+	$(BIN)/python benchmarks/everything.py $(PARTS)
 
 # The core alone, under the sanitizers. Older ones cannot start under full address randomisation.
 sanitize: build/check/thread build/check/address

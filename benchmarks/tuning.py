@@ -23,17 +23,19 @@ from gradwire.bench.workload import Workload, training_workload
 from gradwire.cli.flags import RankFlags
 from gradwire.cli.running import new_result
 from gradwire.cli.starting import Site, site_for
+from gradwire.plan.plan import STRATEGIES
 from gradwire.results.schema import Measurement
 
 MODEL, BATCH, PART, ROUNDS = "mlp", 64, 20, 6
+BACKENDS = ["gradwire", "gloo", "tcp"]
 PLACES = {"One host": {}, "Two emulated hosts, 2 Gbit/s": {"emulate_hosts": "2", "link": "2gbit"}}
 
 
 def grid(workload: Workload) -> Iterator[Plan]:
-    space = Space(workload, 2, "gradwire", "gloo", [], [], [], [], [])
+    space = Space(workload, 2, "gradwire", "gloo", [*STRATEGIES], BACKENDS, [], [], [])
     ways = [("allreduce", each) for each in ("native", "ring", "halving", "ps")]
     for (strategy, algorithm), backend in product(
-        [*ways, ("ps", "native"), ("simple", "native")], ("gradwire", "gloo", "tcp")
+        [*ways, ("ps", "native"), ("simple", "native")], BACKENDS
     ):
         plain = Candidate.of(strategy, backend, algorithm)
         yield from (each.plan for each in (plain, *space.with_buckets(plain)))

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch.distributed import FileStore
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 
 ROOT = Path(__file__).parents[1]
 GRADWIRE = str(Path(sys.executable).with_name("gradwire"))
@@ -21,7 +21,7 @@ OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
 PRIVATE_NETWORK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "pytest", "gradwire.backend.group", "support"])
+_context.set_forkserver_preload(["torch._dynamo", "pytest", "gradwire.backend.group", "support"])
 
 
 def _rank_main(function, rank, size, folder, timeout, args, pipe):

@@ -64,6 +64,14 @@ def test_a_sweep_in_16_bits_on_three_ranks_launched_twice(tmp_path):
     assert {(row.status, *map(len, row.samples)) for row in rows} == {("ok", 3, 3)}
 
 
+def test_bucket_sizes_are_compared_against_one_limit():
+    flags = "--model mlp-small --bucket-bytes default,0 --backend gloo --iters 2"
+    run = gradwire("allreduce", *flags.split())
+    assert run.returncode == 0, run.stderr
+    rows = [line.split("  ")[0] for line in run.stdout.splitlines() if line.rstrip().endswith("%")]
+    assert sorted(rows) == ["gloo", "gloo (buckets of 0 B)", "limit"]
+
+
 def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"

@@ -6,7 +6,7 @@ import torch
 from contract import CHECKS
 
 from gradwire.bench.timing import comm_of
-from gradwire.comm.backends import connect
+from gradwire.comm.backends import BACKENDS, connect
 from gradwire.comm.engine import join_host
 from gradwire.comm.reducer import Reducer
 from gradwire.plan.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
@@ -22,7 +22,7 @@ def run_check(rank, backend, name):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("backend", ["gradwire", "tiny", "gloo", "mpi", "tcp", "grpc"])
+@pytest.mark.parametrize("backend", ["tiny", *sorted(BACKENDS.keys() - {"nccl", "ray"})])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_cpu(pools, ranks, backend, name):
     pool = pools(ranks, mpi=backend == "mpi")

@@ -71,7 +71,7 @@ def name_of(measurement: Measurement) -> str:
     name = settings.get("strategy", measurement.backend)
     if "strategy" in settings and measurement.backend != LOCAL:
         details.insert(0, measurement.backend)
-    if "strategy" in settings and settings.get("bucket_bytes") is not None:
+    if measurement.backend != LIMIT and settings.get("bucket_bytes") is not None:
         details.append(f"buckets of {format_size(settings['bucket_bytes'])}")
     detail = ", ".join(filter(None, details))
     return f"{name} ({detail})" if detail else str(name)

@@ -14,8 +14,8 @@ from torch._C._distributed_c10d import AllgatherOptions
 from gradwire.backend.operands import alike, moving, reducing
 from gradwire.backend.ordering import Ordering
 from gradwire.backend.work import Work
-from gradwire.comm.base import Group
 from gradwire.comm.engine import Engine
+from gradwire.comm.group import Group
 from gradwire.comm.guard import Guard
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import UsageError

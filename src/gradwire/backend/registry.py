@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from gradwire.comm.backends import core_problem, join_engine
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.joining import beside_torch
 from gradwire.errors import UnavailableError
 

@@ -36,7 +36,8 @@ Operation = tuple[int, ...]
 
 @dataclass
 class AllReduce:
-    workload: Workload
+    # Several are one model in different buckets.
+    workloads: list[Workload]
     launch: Launch
     lineup: Lineup
     specs: list[Spec]
@@ -50,6 +51,8 @@ class AllReduce:
     tracks: list[Track] | None = None
 
     def __post_init__(self) -> None:
+        self.workload = self.workloads[0]
+        self.operations = [operation for each in self.workloads for operation in each.operations]
         dtype = self.workload.dtype
         self.wires = list(dict.fromkeys(None if wire == dtype else wire for wire in self.wires))
         for wire in filter(None, self.wires):
@@ -58,7 +61,7 @@ class AllReduce:
                     f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
                     "tensors sent as float16 or bfloat16"
                 )
-        largest = max(map(max, self.workload.operations)) * DTYPE_BYTES[dtype]
+        largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
         self.lineup = self.lineup.carrying(self.launch, largest * self.launch.ranks)
         self._check_memory(None)
 
@@ -69,16 +72,21 @@ class AllReduce:
         backends = [entrant.backend for entrant in self.lineup.entrants]
         # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
         copies = len(self.lineup.sources) + ("gradwire" in backends) + ("mpi" in backends)
-        size = max(map(self.workload.bytes_of, self.workload.operations))
+        size = max(map(self.workload.bytes_of, self.operations))
         needed = size * copies * (self.per_step or 1)
         # Each backend keeps room for what arrives, which for one server is everyone's tensor.
-        largest = max(map(max, self.workload.operations)) * DTYPE_BYTES[self.workload.dtype]
+        largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
         arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
         scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
         check_memory(self.launch, layout, len(self.lineup.sources), size, needed + int(scratch))
 
     def _measurement(
-        self, backend: str, operation: Operation, layout: Layout, **settings: Any
+        self,
+        backend: str,
+        workload: Workload,
+        operation: Operation,
+        layout: Layout,
+        **settings: Any,
     ) -> Measurement:
         launch = self.launch
         chosen = {
@@ -95,7 +103,7 @@ class AllReduce:
             ranks=launch.ranks,
             hosts=len(layout.hosts),
             bytes=self.workload.bytes_of(operation),
-            settings=self.workload.settings | {k: v for k, v in chosen.items() if v is not None},
+            settings=workload.settings | {k: v for k, v in chosen.items() if v is not None},
             status="ok",
             calls_per_sample=self._batch(operation),
         )
@@ -109,12 +117,17 @@ class AllReduce:
     def plan(self, layout: Layout) -> list[Case]:
         self.lineup = self.lineup.on(layout)
         self._check_memory(layout)
-        dtype, operations = self.workload.dtype, self.workload.operations
+        dtype, operations = self.workload.dtype, self.operations
         arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
         cases = []
-        for operation, wire in product(operations, self.wires):
+        every = [(each, operation) for each in self.workloads for operation in each.operations]
+        for (workload, operation), wire in product(every, self.wires):
             measurement = partial(
-                self._measurement, operation=operation, layout=layout, wire_dtype=wire
+                self._measurement,
+                workload=workload,
+                operation=operation,
+                layout=layout,
+                wire_dtype=wire,
             )
             common = Setup(
                 backend=LIMIT,
@@ -138,7 +151,8 @@ class AllReduce:
                 case.must_cross = round(least * len(layout.hosts))
                 case.finish = partial(self._finish, case, setups)
                 cases.append(case)
-            cases += self._limit(measurement(LIMIT), common, layout, round(least))
+            if workload is self.workload:  # the others have the same bytes
+                cases += self._limit(measurement(LIMIT), common, layout, round(least))
             cases += self.lineup.skipped_cases(measurement)
         return cases
 

@@ -14,7 +14,7 @@ from gradwire.bench.arena import carve
 from gradwire.bench.limit import limit_ending, limit_kernels
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Timed, Trial, comm_of, common_barrier, settle, time_trial
-from gradwire.comm.base import host_of
+from gradwire.comm.group import host_of
 from gradwire.comm.reducer import Reducer
 from gradwire.launch.rank import Rank
 from gradwire.plan.spec import Algorithm, parse_spec

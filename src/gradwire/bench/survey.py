@@ -64,7 +64,7 @@ class Survey:
             self._stage("matmul", lambda: Matmul(launch, lineup, _SHAPES))
             self._stage(
                 "all-reduce",
-                lambda: AllReduce(self.workload, launch, lineup, specs, [None], self.link),
+                lambda: AllReduce([self.workload], launch, lineup, specs, [None], self.link),
             )
             if strategies:
                 self._stage("training", lambda: self._training(strategies))

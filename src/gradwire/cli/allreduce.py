@@ -12,14 +12,13 @@ from gradwire.units import parse_dtype, parse_size, parse_sizes
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
 
 
-def _packing(
+def _packings(
     model: str | None, bucket: str | None, packs: int, small: str | None, group: int | None
-) -> Packing:
-    bucket_bytes = flags.optional("--bucket-bytes", bucket, parse_size)
+) -> list[Packing]:
     # As in the old script, 0 switches these off.
     small_bytes = flags.optional("--agg-small-grads-max-bytes", small, parse_size) or None
     chosen = {
-        "--bucket-bytes": bucket_bytes,
+        "--bucket-bytes": bucket,
         "--gradient-repacking": packs or None,
         "--agg-small-grads-max-bytes": small_bytes,
     }
@@ -30,7 +29,8 @@ def _packing(
         raise UsageError(f"{given[0]} and {given[1]} both choose the buckets; give one of them")
     if group and small is None:
         raise UsageError("--agg-small-grads-max-group needs --agg-small-grads-max-bytes; add it")
-    return Packing(bucket_bytes, packs or None, small_bytes, group or Packing.small_group)
+    rest = packs or None, small_bytes, group or Packing.small_group
+    return [Packing(size, *rest) for size in flags.bucket_sizes(bucket)]
 
 
 def allreduce(
@@ -38,7 +38,7 @@ def allreduce(
     model: flags.Model = None,
     sizes: flags.Sizes = None,
     dtype: flags.Dtype = None,
-    bucket_bytes: flags.BucketBytes = None,
+    bucket_bytes: flags.BucketSizes = None,
     algorithm: flags.Algorithms = "native",
     wire_dtype: flags.WireDtypes = None,
     bench_flags: flags.BenchFlags,
@@ -56,7 +56,7 @@ def allreduce(
     request = Request.of(rank_flags, bench_flags)
     if model is not None and sizes is not None:
         raise UsageError("--model and --sizes both choose the tensors; give one of them")
-    packing = _packing(
+    packings = _packings(
         model,
         bucket_bytes,
         gradient_repacking,
@@ -65,10 +65,9 @@ def allreduce(
     )
     size_list = flags.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
     dtype = flags.optional("--dtype", dtype, parse_dtype)
-    wires = [
-        None if text == "none" else flags.parsed("--wire-dtype", text, parse_dtype)
-        for text in flags.listed("--wire-dtype", wire_dtype) or ["none"]
-    ]
+    wires = flags.wire_dtypes(wire_dtype)
+    if graph_file and len(packings) > 1:
+        raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
     with request.site() as site:
         from gradwire.bench.allreduce import AllReduce
         from gradwire.bench.graph import describe_graph
@@ -90,16 +89,19 @@ def allreduce(
         specs = list(dict.fromkeys(flags.parsed("--algorithm", text, parse) for text in texts))
         lineup = line_up(launch, site.home, request.backends, request.mpiexecs)
         if model is None:
-            workload = sizes_workload(size_list, dtype)
+            workloads = [sizes_workload(size_list, dtype)]
         else:
-            workload = model_workload(model, dtype, packing)
+            workloads = [model_workload(model, dtype, packing) for packing in packings]
+        workload = workloads[0]
         tracks: list[Track] | None = [] if trace_file else None
-        bench = AllReduce(workload, launch, lineup, specs, wires, site.link, iters_per_step, tracks)
+        bench = AllReduce(
+            workloads, launch, lineup, specs, wires, site.link, iters_per_step, tracks
+        )
         run = Run.checked(request, site, out, workload.facts, partial(print_steps, display_every))
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)
 
-        groups = len(workload.operations) * len(specs) * len(wires)
+        groups = len(bench.operations) * len(specs) * len(wires)
         schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
         status = run.show(bench.lineup.sources, bench.plan, schedule)
         if trace_file and tracks:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from gradwire.errors import UsageError
+from gradwire.units import parse_dtype, parse_size
 
 T = TypeVar("T")
 
@@ -300,6 +301,19 @@ def listed(flag: str, text: str | None) -> list[str]:
     if not all(items):
         raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
     return list(dict.fromkeys(items))
+
+
+def bucket_sizes(text: str | None) -> list[int | None]:
+    """None is the default size."""
+    items = listed("--bucket-bytes", text) or ["default"]
+    sizes = (None if x == "default" else parsed("--bucket-bytes", x, parse_size) for x in items)
+    return [*dict.fromkeys(sizes)]
+
+
+def wire_dtypes(text: str | None) -> list[str | None]:
+    """None is the tensors' own type."""
+    items = listed("--wire-dtype", text) or ["none"]
+    return [None if x == "none" else parsed("--wire-dtype", x, parse_dtype) for x in items]
 
 
 def chosen(flag: str, text: str | None, known: Sequence[str]) -> list[str]:

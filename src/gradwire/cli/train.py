@@ -11,7 +11,7 @@ from gradwire.cli import flags
 from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.spec import parse_spec
-from gradwire.units import figures, format_seconds, parse_counts, parse_size
+from gradwire.units import figures, format_seconds, parse_counts
 
 if TYPE_CHECKING:
     from gradwire.bench.train import Train
@@ -51,14 +51,11 @@ def _plans(
         raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
     if given["--wire-dtype"] and not set(strategies) & set(STRATEGIES):
         raise UsageError(f"--wire-dtype needs one of {', '.join(STRATEGIES)} in --strategy")
-    sizes = [
-        None if text == "default" else flags.parsed("--bucket-bytes", text, parse_size)
-        for text in flags.listed("--bucket-bytes", given["--bucket-bytes"]) or ["default"]
-    ]
+    sizes = flags.bucket_sizes(given["--bucket-bytes"])
     algorithms = flags.listed("--algorithm", given["--algorithm"]) or ["native"]
-    wires = flags.listed("--wire-dtype", given["--wire-dtype"]) or ["none"]
+    wires = flags.wire_dtypes(given["--wire-dtype"])
     plans = [
-        Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=None if wire == "none" else wire)
+        Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=wire)
         for algorithm, size, wire in product(algorithms, sizes, wires)
     ]
     return plans, strategies, backends

@@ -6,7 +6,6 @@ from gradwire.cli import flags
 from gradwire.cli.request import Request
 from gradwire.errors import GradwireError, UsageError
 from gradwire.plan.spec import parse_spec
-from gradwire.units import parse_size
 
 _STRATEGIES = ("ps", "allreduce", "ddp", "simple")
 # The others need ranks that they started, or never win, so they have to be named.
@@ -35,10 +34,10 @@ def tune(
         rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
     )
     strategies = flags.chosen("--strategy", strategy, _STRATEGIES)
-    texts = [text for text in flags.listed("--bucket-bytes", bucket_bytes) if text != "default"]
-    sizes = [flags.parsed("--bucket-bytes", text, parse_size) for text in texts]
-    texts = [text for text in flags.listed("--wire-dtype", wire_dtype) if text != "none"]
-    wires = [str(Plan(wire_dtype=text).wire_dtype) for text in texts]
+    sizes = [size for size in flags.bucket_sizes(bucket_bytes) if size is not None]
+    wires = [
+        str(Plan(wire_dtype=wire).wire_dtype) for wire in flags.wire_dtypes(wire_dtype) if wire
+    ]
     algorithms = flags.listed("--algorithm", algorithm)
     if algorithms and "allreduce" not in strategies:
         raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")

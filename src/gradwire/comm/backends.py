@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from gradwire.comm.base import Comm, Group
+from gradwire.comm.base import Comm
 from gradwire.comm.gloo import Gloo
+from gradwire.comm.group import Group
 from gradwire.comm.nccl import Nccl
 from gradwire.comm.ray import Ray
 from gradwire.comm.roll import Roll

@@ -3,63 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import TYPE_CHECKING, Literal, Protocol, Self, get_args
+from dataclasses import dataclass
+from typing import Literal, Protocol, Self, get_args
 
 import torch
 from torch import Tensor
-from torch.distributed import PrefixStore, Store
 
+from gradwire.comm.group import Group
+from gradwire.comm.tensors import apart, flat_view, overlap, packed, unpack
 from gradwire.errors import UsageError
-from gradwire.system.network import LOOPBACK
-
-if TYPE_CHECKING:
-    from gradwire.comm.ray import RayHost
 
 Op = Literal["sum", "avg", "min", "max", "product"]
 OPS: tuple[Op, ...] = get_args(Op)
 
 # The smallest range of tags that the MPI standard promises.
 MAX_TAG = 32767
-
-
-@dataclass(frozen=True)
-class Group:
-    """What a backend needs in order to connect. The store's keys are for this group alone."""
-
-    rank: int
-    size: int
-    store: Store
-    timeout: float
-    device: torch.device
-    # Where this rank can be reached, and the interfaces if the user named them. With neither,
-    # Gloo chooses as it does for torch.
-    address: str = LOOPBACK
-    interfaces: tuple[str, ...] = ()
-    # Each rank's number among all that the launcher started, if this is not all of them.
-    members: tuple[int, ...] | None = None
-    # The Ray actor that this rank lives in, if it does.
-    actor: "RayHost | None" = None
-
-    def name_of(self, rank: int) -> int:
-        """The number by which the user knows a rank."""
-        return self.members[rank] if self.members else rank
-
-    def within(self, name: str) -> "Group":
-        """The same ranks, with keys of their own."""
-        return replace(self, store=PrefixStore(name, self.store))
-
-    def subset(self, ranks: list[int]) -> "Group":
-        """Some of the ranks, this one among them, numbered from 0."""
-        members = tuple(map(self.name_of, ranks))
-        own = self.within(f"{len(ranks)} from {ranks[0]}")
-        return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
-
-
-def host_of(hosts: list[list[int]], rank: int) -> int:
-    """Which of `hosts`, each a list of ranks, holds `rank`."""
-    return next(index for index, host in enumerate(hosts) if rank in host)
 
 
 class Handle(Protocol):
@@ -85,37 +43,6 @@ Finish = Callable[[], None]
 
 def finished() -> None:
     """For a collective that was over as soon as it had started."""
-
-
-def packed(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():
-        return tensor
-    if tensor.layout != torch.strided:
-        raise UsageError("sparse tensors cannot be sent; convert with to_dense() if you mean to")
-    return tensor.detach().contiguous()
-
-
-def unpack(tensor: Tensor, dense: Tensor) -> None:
-    if dense is not tensor:
-        tensor.data.copy_(dense)  # as with Gloo, autograd does not count it as a change
-
-
-def flat_view(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor. Not view(-1), which keeps the stride of a lone element."""
-    return tensor.data.as_strided((tensor.numel(),), (1,))
-
-
-def shares_of(whole: Tensor, count: int) -> list[Tensor]:
-    """A contiguous tensor in `count` equal, flat parts."""
-    return [*flat_view(whole).view(count, whole.numel() // count)]
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-
-
-def _overlap(spans: list[tuple[int, int]]) -> bool:
-    return any(a[1] > b[0] for a, b in pairwise(sorted(s for s in spans if s[1] > s[0])))
 
 
 def check_op(op: str) -> None:
@@ -216,16 +143,16 @@ class Comm(ABC):
         check_op(op)
         self._check_parts(share, parts)
         parts = [*map(packed, parts)]
-        dense = self._apart_from_each(packed(share), parts)
+        dense = apart(packed(share), parts, parts[self.rank].data_ptr())
         self._reduce_scatter_parts(dense, parts, op)
         unpack(share, dense)
 
     def all_gather_parts(self, parts: Sequence[Tensor], share: Tensor) -> None:
         self._check_parts(share, parts)
         dense = [*map(packed, parts)]
-        if _overlap([*map(_span, dense)]):  # then the last rank's values stand, as with Gloo
+        if overlap(dense):  # then the last rank's values stand, as with Gloo
             dense = [*map(torch.empty_like, dense)]
-        self._all_gather_parts(dense, self._apart_from_each(packed(share), dense))
+        self._all_gather_parts(dense, apart(packed(share), dense, dense[self.rank].data_ptr()))
         for part, each in zip(parts, dense, strict=True):
             unpack(part, each)
 
@@ -240,17 +167,7 @@ class Comm(ABC):
         return finished
 
     def _apart(self, share: Tensor, whole: Tensor) -> Tensor:
-        """`share`, or a copy if it lies in the whole anywhere but in this rank's own place."""
-        (start, stop), (first, last) = _span(share), _span(whole)
-        in_place = start == first + self.rank * share.nbytes
-        return share.detach().clone() if start < last and first < stop and not in_place else share
-
-    def _apart_from_each(self, share: Tensor, parts: Sequence[Tensor]) -> Tensor:
-        start, stop = span = _span(share)
-        for rank, (first, last) in enumerate(map(_span, parts)):
-            if start < last and first < stop and (rank != self.rank or span != (first, last)):
-                return share.detach().clone()
-        return share
+        return apart(share, [whole], whole.data_ptr() + self.rank * share.nbytes)
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
         self._reduce_scatter(share, torch.cat([*map(flat_view, parts)]), op)

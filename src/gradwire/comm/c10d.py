@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle, Op
+from gradwire.comm.base import Handle, Op
+from gradwire.comm.group import Group
 from gradwire.comm.library import LibraryComm, as_bytes
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gradwire import _core
-from gradwire.comm.base import Comm, Group, Handle, Op, host_of
+from gradwire.comm.base import Comm, Handle, Op
+from gradwire.comm.group import Group, host_of
 from gradwire.comm.meeting import Meeting
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
 from gradwire.system.cgroup import free_memory

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.base import MAX_TAG, Group, Handle, Then
+from gradwire.comm.base import MAX_TAG, Handle, Then
 from gradwire.comm.c10d import TorchComm
+from gradwire.comm.group import Group
 from gradwire.errors import GradwireError
 from gradwire.system.network import addresses
 

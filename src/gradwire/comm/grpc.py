@@ -16,7 +16,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
 from gradwire.comm.messages import memory_of, read_only
 from gradwire.comm.outbox import Claim, OutboxComm, late
 from gradwire.comm.roll import Roll

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.distributed import DistError
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import MismatchError, RankError, WaitTimeoutError
 

@@ -5,7 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op, flat_view
+from gradwire.comm.base import Comm, Op
+from gradwire.comm.tensors import flat_view
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

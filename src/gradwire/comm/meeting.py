@@ -18,7 +18,7 @@ from typing import Self
 
 import msgspec
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.roll import Roll
 from gradwire.system.cgroup import read
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Op, flat_view, shares_of
+from gradwire.comm.base import Op
 from gradwire.comm.library import LibraryComm
 from gradwire.comm.stepping import run_steps
+from gradwire.comm.tensors import flat_view, shares_of
 from gradwire.errors import MismatchError, UsageError
 from gradwire.plan.steps import Step, servers, steps_of, tree
 

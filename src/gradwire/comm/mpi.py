@@ -14,7 +14,8 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle, Op
+from gradwire.comm.base import Handle, Op
+from gradwire.comm.group import Group
 from gradwire.comm.library import LibraryComm, as_bytes
 from gradwire.comm.stepping import COMBINE
 from gradwire.errors import UnavailableError, UsageError, WaitTimeoutError

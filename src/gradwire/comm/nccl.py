@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle
+from gradwire.comm.base import Handle
 from gradwire.comm.c10d import TorchComm, Transfer
+from gradwire.comm.group import Group
 
 
 def nccl_version() -> str:

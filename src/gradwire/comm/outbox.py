@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
 from gradwire.comm.messages import MessageComm, contents, disagreement, memory_of
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
 from gradwire.comm.messages import memory_of, read_only
 from gradwire.comm.outbox import Claim, OutboxComm, late
 from gradwire.comm.roll import Roll

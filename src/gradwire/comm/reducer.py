@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op, check_op, flat_view, packed, unpack
+from gradwire.comm.base import Comm, Op, check_op
 from gradwire.comm.library import divide_, wide_type
 from gradwire.comm.stepping import run_steps
+from gradwire.comm.tensors import flat_view, packed, unpack
 from gradwire.comm.twolevel import TwoLevel
 from gradwire.plan.spec import FLAT, HIERARCHICAL, Algorithm
 from gradwire.plan.steps import cut, steps_of

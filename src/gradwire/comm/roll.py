@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 from torch.distributed import DistError
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.errors import RankError, WaitTimeoutError
 from gradwire.units import ranks_text
 

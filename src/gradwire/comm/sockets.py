@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.roll import Roll
 from gradwire.errors import RankError, WaitTimeoutError
 from gradwire.system.network import dial, listen, next_caller
@@ -25,6 +25,7 @@ class Sockets:
         own = (group.address, self._listener.getsockname()[1], self._token)
         self._cards = Roll(group).exchange(own, tuple[str, int, bytes])
         # Small enough to stay in the cache: it is the link that is measured, not memory.
+        self._incoming: dict[int, bytearray] = {}
         self._outgoing = memoryview(bytes(_BLOCK_BYTES))
 
     def to(self, peer: int, stream: int = 0) -> socket.socket:
@@ -63,7 +64,8 @@ class Sockets:
 
     def receive(self, peer: int, nbytes: int, stream: int = 0) -> None:
         connection = self.to(peer, stream)
-        block = bytearray(min(nbytes, _BLOCK_BYTES // 4))
+        if (block := self._incoming.get(stream)) is None:  # kept, so that making it is not timed
+            block = self._incoming[stream] = bytearray(_BLOCK_BYTES // 4)
         with self._talking_to(peer):
             while nbytes:
                 if not (got := connection.recv_into(block, min(nbytes, len(block)))):

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Finish, Group, Handle, Op, flat_view, host_of, shares_of
+from gradwire.comm.base import Comm, Finish, Handle, Op
 from gradwire.comm.gloo import Gloo
+from gradwire.comm.group import Group, host_of
 from gradwire.comm.library import LibraryComm, wide_type
 from gradwire.comm.messages import algorithm_for
 from gradwire.comm.stepping import COMBINE, run_steps
+from gradwire.comm.tensors import flat_view, shares_of
 from gradwire.comm.twolevel import TwoLevel
 from gradwire.errors import RankError
 from gradwire.plan.steps import tree

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Group, Handle
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
 from gradwire.comm.messages import MessageComm, contents, disagreement, memory_of
 from gradwire.comm.sockets import Sockets
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError

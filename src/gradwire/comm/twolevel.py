@@ -15,7 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op, host_of
+from gradwire.comm.base import Comm, Op
+from gradwire.comm.group import host_of
 from gradwire.comm.stepping import run_steps, stepping
 from gradwire.plan.steps import servers, steps_of
 

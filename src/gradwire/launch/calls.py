@@ -68,13 +68,17 @@ def decode_answers(function: Callable[..., T], answers: list[bytes]) -> list[T]:
     return [msgspec.msgpack.decode(answer, type=kind) for answer in answers]
 
 
+def with_traceback(error: BaseException) -> str:
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return f"{type(error).__name__}: {error}\n{trace}"
+
+
 def describe_exception(error: BaseException) -> Raised:
     if isinstance(error, errors.GradwireError):
         # Input is checked before ranks start, so a usage error in one is a failure like others.
         kind = errors.RankError if isinstance(error, errors.UsageError) else type(error)
         return Raised(time.time(), kind.__name__, str(error))
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    return Raised(time.time(), "RankError", f"{type(error).__name__}: {error}\n{trace}")
+    return Raised(time.time(), "RankError", with_traceback(error))
 
 
 def perform(rank: "Rank", data: bytes) -> Value | Raised:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gradwire.comm.base import Group, host_of
+from gradwire.comm.group import Group, host_of
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.roll import Roll
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError

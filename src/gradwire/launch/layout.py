@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import torch
 
-from gradwire.comm.base import host_of
+from gradwire.comm.group import host_of
 from gradwire.comm.nccl import nccl_version
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Pool

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from gradwire.comm.backends import engine_problem
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.meeting import find_hosts
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Launch

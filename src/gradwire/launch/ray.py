@@ -14,7 +14,7 @@ import msgspec
 import torch
 from torch.distributed import FileStore, Store
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.ray import RayHost
 from gradwire.errors import RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, perform

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.roll import Roll
 from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.detect import World
@@ -101,7 +101,7 @@ def join_world(world: World, timeout: float) -> Group:
 
 def with_users_interface(group: Group) -> Group:
     """GLOO_SOCKET_IFNAME wins over the route, as it would in the user's own job."""
-    interfaces = tuple(filter(None, os.getenv("GLOO_SOCKET_IFNAME", "").split(",")))
+    interfaces = network.named_interfaces()
     if not interfaces:
         files = (os.getenv("NCCL_CONF_FILE", "~/.nccl.conf"), "/etc/nccl.conf")
         if not any("NCCL_SOCKET_IFNAME" in read(user_path(file)) for file in files):

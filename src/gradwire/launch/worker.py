@@ -40,7 +40,7 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
         import torch
         from torch.distributed import FileStore
 
-        from gradwire.comm.base import Group
+        from gradwire.comm.group import Group
         from gradwire.launch.rank import Rank
 
     launch = seat.launch

@@ -59,3 +59,8 @@ class Plan:
             return cls(**fields)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
+
+
+def check_plan(plan: object) -> None:
+    if plan is not None and not isinstance(plan, Plan):
+        raise UsageError("plan must be a gradwire.Plan; read a file with Plan.load(path)")

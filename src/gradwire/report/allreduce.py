@@ -20,9 +20,10 @@ def _heading(result: Result) -> str:
         if {"parameters", "tensors", "bucket_bytes"} <= workload.keys():
             subject = (
                 f"{counted(workload['parameters'], 'parameter')}, {subject} in "
-                f"{counted(workload['tensors'], 'tensor')}, "
-                f"{counted(len(workload['bucket_bytes']), 'bucket')}"
+                f"{counted(workload['tensors'], 'tensor')}"
             )
+            if len({row.settings.get("bucket_bytes") for row in result.measurements}) == 1:
+                subject += f", {counted(len(workload['bucket_bytes']), 'bucket')}"
         subject = f"{model}: {subject}"
     return f"All-reduce of {subject}\n{where(result)}"
 

@@ -18,7 +18,7 @@ from gradwire.errors import RankError, UnavailableError, UsageError
 from gradwire.launch.local import LocalPool
 from gradwire.launch.pool import Launch, Pool
 from gradwire.launch.ray import ray_pool
-from gradwire.plan.plan import Plan
+from gradwire.plan.plan import Plan, check_plan
 from gradwire.plan.shards import SHARD_BYTES
 from gradwire.plan.spec import parse_spec
 from gradwire.sgd import remote
@@ -49,10 +49,9 @@ def _values(answers: list[remote.Answer]) -> list[bytes]:
 
 
 def _plan_of(plan: Plan | None, strategy: str, shard_bytes: int, inside: str) -> Plan:
+    check_plan(plan)
     if plan is None:
         plan = Plan(strategy=strategy, bucket_bytes=shard_bytes)
-    elif not isinstance(plan, Plan):
-        raise UsageError("plan must be a gradwire.Plan; read a file with Plan.load(path)")
     elif strategy not in ("ps", plan.strategy) or shard_bytes not in (
         SHARD_BYTES,
         plan.bucket_bytes,

@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import cloudpickle
 import msgspec
 
 from gradwire.errors import UsageError
+from gradwire.launch.calls import with_traceback
 from gradwire.launch.rank import Rank
 from gradwire.plan.plan import Plan
 from gradwire.sync import checkpoint
@@ -37,7 +37,7 @@ def _attempt(produce: Callable[[], bytes | None]) -> Answer:
     except UsageError as error:
         return Answer(refusal=str(error))
     except Exception as error:
-        return Answer(trace=f"{type(error).__name__}: {error}\n{traceback.format_exc().rstrip()}")
+        return Answer(trace=with_traceback(error))
     finally:
         sys.stdout.flush()
 

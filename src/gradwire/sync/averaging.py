@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.comm.base import host_of
+from gradwire.comm.group import host_of
 from gradwire.comm.reducer import Reducer
 from gradwire.comm.stepping import run_steps
 from gradwire.plan.buckets import assign_buckets

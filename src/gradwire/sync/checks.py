@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.comm.roll import Roll
 from gradwire.errors import MismatchError, UsageError
 from gradwire.plan.plan import Plan

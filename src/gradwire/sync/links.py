@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.comm.backends import connect, engine_problem
-from gradwire.comm.base import Comm, Group, host_of
+from gradwire.comm.base import Comm
+from gradwire.comm.group import Group, host_of
 from gradwire.comm.guard import Guard
 from gradwire.comm.joining import beside_torch
 from gradwire.comm.meeting import find_hosts

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.errors import UsageError
-from gradwire.plan.plan import Plan
+from gradwire.plan.plan import Plan, check_plan
 from gradwire.sync.averaging import AllReduce, Simple
 from gradwire.sync.checks import agree, all_parameters, checked_parameters
 from gradwire.sync.links import Links, group_like
@@ -48,8 +48,7 @@ class DistributedOptimizer(Optimizer):
         plan: Plan | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        if plan is not None and not isinstance(plan, Plan):
-            raise UsageError("plan must be a gradwire.Plan; read a file with Plan.load(path)")
+        check_plan(plan)
         if plan and strategy not in (None, plan.strategy):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or "allreduce")

@@ -7,7 +7,7 @@ are made beforehand.
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import flat_view
+from gradwire.comm.tensors import flat_view
 from gradwire.plan.buckets import Piece
 from gradwire.plan.shards import Shard, length_of
 from gradwire.sync.strategy import laid_out_like

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.comm.base import Comm, flat_view
+from gradwire.comm.base import Comm
+from gradwire.comm.tensors import flat_view
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Piece
 from gradwire.sync.strategy import laid_out_like

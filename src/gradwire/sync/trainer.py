@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradwire.comm.base import Group
+from gradwire.comm.group import Group
 from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.sync.optimizer import DistributedOptimizer

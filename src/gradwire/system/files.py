@@ -1,10 +1,11 @@
 """Reading and writing files, so that a crash or a full disk never costs the previous version."""
 
+import contextlib
 import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -83,15 +84,40 @@ def check_writable(path: Path, flag: str) -> None:
         ) from None
 
 
+def _fill(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _write_unnamed(draft: Path, data: bytes) -> bool:
+    """The file gets its name only once it is whole, so that a kill leaves no part of it behind.
+
+    Returns False where the system or its file system cannot do that.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            own = os.open("/proc/self/fd", os.O_RDONLY)
+            stack.callback(os.close, own)
+            descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        except (AttributeError, OSError):
+            return False
+        _fill(stack.enter_context(os.fdopen(descriptor, "wb")), data)
+        try:
+            os.link(str(descriptor), draft, src_dir_fd=own)
+        except OSError:
+            return False
+    return True
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Replaces the file in one step. A link is followed rather than replaced."""
     target = Path(os.path.realpath(path))
     draft = _beside(target)
     try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        if not _write_unnamed(draft, data):
+            with draft.open("xb") as file:
+                _fill(file, data)
         draft.replace(target)
     except OSError as error:
         raise GradwireError(f"cannot write {path}: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import secrets
 import socket
 import struct
@@ -17,6 +18,11 @@ LOOPBACK = "127.0.0.1"
 
 _NUMBER = struct.Struct("!Q")
 _GREETING_SECONDS = 2.0
+
+
+def named_interfaces() -> tuple[str, ...]:
+    """Those that the user chose for Gloo."""
+    return tuple(filter(None, os.getenv("GLOO_SOCKET_IFNAME", "").split(",")))
 
 
 def is_loopback(address: str) -> bool:

@@ -1,0 +1,34 @@
+"""Figures that no command reports. Each function runs on every rank of a pool."""
+
+import json
+import subprocess
+import time
+
+import psutil
+import torch
+
+from gradwire.comm.engine import join_host
+from gradwire.launch.rank import Rank
+
+
+def added_memory(rank: Rank, nbytes: int) -> int:
+    """What joining a group and summing an ordinary tensor add to the resident memory."""
+    tensor, own = torch.ones(nbytes // 4), psutil.Process()
+    before = own.memory_info().rss
+    with join_host(rank.group.within(f"memory {nbytes}"))[0] as comm:
+        comm.all_reduce(tensor)
+        return own.memory_info().rss - before
+
+
+def iperf3(rank: Rank) -> float:
+    """Bytes a second from rank 0's emulated host to rank 1's."""
+    store = rank.group.store
+    if rank.group.rank == 0:
+        store.set("iperf3", rank.group.address)
+        server = ["iperf3", "--server", "--one-off", "--bind", rank.group.address]
+        subprocess.run(server, capture_output=True, check=True, timeout=60)
+        return 0
+    client = ["iperf3", "--client", store.get("iperf3").decode(), "--reverse", "--json", "-t", "4"]
+    time.sleep(1)
+    run = subprocess.run(client, capture_output=True, check=True, timeout=60)
+    return json.loads(run.stdout)["end"]["sum_received"]["bits_per_second"] / 8

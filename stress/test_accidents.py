@@ -1,0 +1,148 @@
+"""Kills and pauses at random moments: no hang, no wrong sum, and nothing left."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import GRADWIRE, eventually, run_ranks, running
+
+from gradwire import Plan, RankError, Replica
+from gradwire.comm.engine import join_host
+from gradwire.sync import checkpoint
+from gradwire.sync.trainer import Trainer
+from gradwire.system.files import write_whole
+
+RANKS, PAUSE, WORK, TIMEOUT = 3, 0.15, 0.3, 3
+
+
+def _set_up(group, _):
+    for number in itertools.count():
+        comm, _ = join_host(group.within(f"trial {number}"))
+        comm.all_reduce(one := torch.ones(3))
+        assert one.tolist() == [RANKS] * 3
+        yield comm
+        comm.barrier()
+        comm.close()
+
+
+def _reduce(group, _):
+    comm, _ = join_host(group)
+    tensors = [torch.empty(7), torch.empty(700_001), comm.allocate(700_001, torch.float32)]
+    for number in itertools.count():
+        comm.all_reduce(tensor := tensors[number % 3].fill_(number % 1000 + group.rank))
+        assert tensor.min() == tensor.max() == RANKS * (number % 1000) + sum(range(RANKS))
+        yield comm
+
+
+def _train(group, file, saves=False):
+    """Each weight falls by exactly the mean of the ranks' numbers in every step."""
+    module = torch.nn.ParameterList(torch.zeros(count) for count in (5, 300_000, 70_000))
+    optimizer = torch.optim.SGD(module.parameters(), 1)
+    replica = Replica(module, optimizer, [group.rank], lambda m, x: sum(p.sum() for p in m) * x)
+    plan = Plan(strategy=random.Random(file.name).choice(["ps", "allreduce", "simple"]))
+    trainer = Trainer(replica, group, plan, 1, "simple")
+    while True:
+        trainer.step()
+        assert all(each.min() == each.max() == -trainer.steps for each in module)
+        if saves:
+            trainer.optimizer.consolidate_state_dict()
+        if saves and group.rank == 0:
+            write_whole(file, checkpoint.encode({**trainer.common_state(), "ranks": []}))
+        yield trainer.optimizer._links.comm
+
+
+PHASES = {
+    "set-up": _set_up,
+    "reduction": _reduce,
+    "training": _train,
+    "saving": lambda group, file: _train(group, file, saves=True),
+}
+
+
+def _rank(group, phase, victim, delay, kills, file):
+    # All have started, so that the accident falls into the phase itself.
+    join_host(dataclasses.replace(group.within("start"), timeout=60))[0].barrier()
+    own, helper = os.getpid(), None
+    if group.rank == victim:
+        stop = f"kill -STOP {own}; sleep {PAUSE}; kill -CONT {own}"
+        script = f"sleep {delay:.4f}; {f'kill -KILL {own}' if kills else stop}"
+        helper = subprocess.Popen(["sh", "-c", script])
+    try:
+        for comm in PHASES[phase](group, file):
+            over = torch.tensor([int(helper is None or helper.poll() is not None)])
+            comm.all_reduce(over, "min")
+            if over:
+                return "done"
+    except RankError as error:
+        return str(error)
+
+
+def _holdings():
+    own = psutil.Process()
+    return own.num_fds(), len(own.children(recursive=True)), sorted(Path("/dev/shm").iterdir())
+
+
+def _shared_memory():
+    return psutil.virtual_memory().shared
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_50_accidents(phase, tmp_path):
+    run_ranks(1, id)  # which starts the process that forks the ranks
+    before, memory = _holdings(), _shared_memory()
+    for trial in range(50):
+        luck, file = random.Random(f"{phase} {trial}"), tmp_path / f"{trial}.ckpt"
+        victim, kills = 0 if phase == "saving" and trial % 4 else luck.randrange(RANKS), trial % 3
+        start = time.monotonic()
+        outcomes = run_ranks(
+            RANKS, _rank, phase, victim, luck.random() * WORK, kills, file, timeout=TIMEOUT
+        )
+        assert time.monotonic() - start < 10 * TIMEOUT
+        if kills:
+            assert outcomes.pop(victim) == -signal.SIGKILL
+            assert all(f"rank {victim}" in each for each in outcomes), outcomes
+        else:
+            assert outcomes == ["done"] * RANKS
+        if file.exists():
+            state = checkpoint.decode(file.read_bytes(), file.name)
+            assert all(w.min() == w.max() == -state["steps"] for w in state["module"].values())
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".ckpt"] == []
+    assert _holdings() == before
+    assert _shared_memory() < memory + 8 * 2**20
+
+
+@pytest.mark.parametrize("trial", range(10))
+def test_any_process_of_a_command_is_killed(trial, tmp_path):
+    luck = random.Random(trial)
+    line = ["allreduce --sizes 4MiB --backend gradwire,gloo,mpi", "train --model mlp-small"][
+        trial % 2
+    ]
+    command = [GRADWIRE, *line.split(), "--iters", "1000000", *["--emulate-hosts=2"] * (trial > 5)]
+    folders = set(Path("/tmp").glob("gradwire-*"))
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            time.sleep(1 + 6 * luck.random())
+            processes = [own := psutil.Process(run.pid), *own.children(recursive=True)]
+            with contextlib.suppress(psutil.NoSuchProcess):
+                luck.choice(processes).kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                run.wait(6)
+            # The run may have had no more need of that process.
+            run.terminate()
+            assert "Traceback" not in run.communicate(timeout=60)[1]
+        finally:
+            run.kill()
+    assert run.returncode in (1, 130, -signal.SIGKILL)
+    eventually(lambda: not any(map(running, processes)), 15)
+    eventually(lambda: set(Path("/tmp").glob("gradwire-*")) <= folders, 15)

@@ -1,0 +1,64 @@
+"""A million mixed collectives with random delays, every result checked."""
+
+import random
+import time
+
+import pytest
+import torch
+from support import random_tensor, reference
+
+from gradwire.comm.base import OPS
+from gradwire.comm.engine import join_host
+from gradwire.launch.local import LocalPool
+from gradwire.launch.pool import Launch
+
+CALLS, LONGEST = 1_000_000, 6000
+DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.uint8]
+
+
+def mixed(rank, calls):
+    """Inputs are windows into fixed data, so a stale or misplaced chunk gives another answer."""
+    comm, _ = join_host(rank.group.within("mixed"), chunk_bytes=2048)
+    ranks, own = comm.size, comm.rank
+    length = LONGEST * (ranks + 4)
+    data = {dtype: [random_tensor(r, length, dtype) for r in range(ranks)] for dtype in DTYPES}
+    sums = {(dtype, op): reference(data[dtype], op) for dtype in DTYPES for op in OPS}
+    arenas = {dtype: comm.allocate(LONGEST, dtype) for dtype in DTYPES}
+    plan, luck = random.Random(0), random.Random(own + 1)
+    for call in range(calls):
+        dtype, op, root = plan.choice(DTYPES), plan.choice(OPS), plan.randrange(ranks)
+        count = plan.randrange(LONGEST if plan.random() < 0.1 else 70)
+        start, kind = plan.randrange(4 * LONGEST), plan.randrange(6)
+        window, inputs = slice(start, start + count), data[dtype]
+        mine = inputs[own][window].clone()
+        if luck.random() < 0.001:
+            time.sleep(luck.random() * 0.002)
+        if kind <= 1:
+            mine = arenas[dtype][:count].copy_(mine) if kind else mine
+            comm.all_reduce(mine, op)
+            expected = sums[dtype, op][window]
+        elif kind == 2:
+            comm.broadcast(mine, root)
+            expected = inputs[root][window]
+        elif kind == 3:
+            share, mine = mine, mine.new_empty(count * ranks)
+            comm.all_gather(mine, share)
+            expected = torch.cat([each[window] for each in inputs])
+        elif kind == 4:
+            comm.reduce_scatter(mine, inputs[own][start : start + count * ranks], op)
+            expected = sums[dtype, op][start + own * count : start + (own + 1) * count]
+        else:
+            send = comm.isend(inputs[own][window], (own + 1) % ranks, root)
+            comm.irecv(mine, (own - 1) % ranks, root).wait()
+            send.wait()
+            expected = inputs[own - 1][window]
+        assert torch.equal(mine, expected), (call, kind, dtype, op, count)
+        if call % 10_000 == 0:
+            rank.beat()
+    return call + 1
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_a_million_collectives(ranks):
+    with LocalPool(Launch(ranks=ranks, timeout=60)) as pool:
+        assert pool.call(mixed, CALLS) == [CALLS] * ranks

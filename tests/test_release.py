@@ -1,0 +1,134 @@
+"""What a release promises: its names, its flags, and that its files open for good.
+
+The files in released/ are never changed. A new name or flag is added to interface.json.
+"""
+
+import inspect
+import json
+from importlib import import_module
+
+import msgspec
+import torch
+import typer
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up import command
+from support import ROOT
+
+import gradwire
+from gradwire.cli.main import app
+from gradwire.comm.backends import BACKENDS
+from gradwire.models.resolve import load_shapes
+from gradwire.plan.plan import BACKEND_NAMES
+from gradwire.sync import checkpoint
+
+RELEASED = ROOT / "tests/released"
+
+
+def _arguments(function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def interface():
+    found = {}
+    for name in gradwire.__all__:
+        value = getattr(gradwire, name)
+        if isinstance(value, type) and issubclass(value, Exception):
+            found[name] = " ".join(base.__name__ for base in value.__bases__)
+            continue
+        found[name] = _arguments(value)
+        for member in vars(value) if isinstance(value, type) else ():
+            if not member.startswith("_") and callable(getattr(value, member)):
+                found[f"{name}.{member}"] = _arguments(getattr(value, member))
+    for name, each in typer.main.get_command(app).commands.items():
+        found[f"gradwire {name}"] = " ".join(sorted(p.opts[0] for p in each.params))
+    return found
+
+
+def test_the_public_names_and_the_flags():
+    assert interface() == json.loads((RELEASED / "interface.json").read_text())
+    assert import_module("gradwire.backend").__all__ == []
+    assert {*BACKEND_NAMES} == {"auto", *BACKENDS}
+
+
+def _holds(loaded, stored):
+    if isinstance(stored, dict):
+        return all(key in loaded and _holds(loaded[key], each) for key, each in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(_holds, loaded, stored))
+    return loaded == stored
+
+
+def test_results_of_format_1_open_whole(tmp_path):
+    files = sorted(RELEASED.glob("result-1-*.json"))
+    assert len(files) == 3
+    for file in files:
+        loaded = json.loads(msgspec.json.encode(gradwire.load_result(file)))
+        assert _holds(loaded, json.loads(file.read_text()))
+    assert command("report", *files, "--out", tmp_path / "a.md")[0] == 0
+
+
+def test_a_plan_of_format_1_opens():
+    assert gradwire.Plan.load(RELEASED / "plan-1.json") == gradwire.Plan(
+        backend="gloo", algorithm="ps#1:2k:ring", bucket_bytes=2**22, wire_dtype="bfloat16"
+    )
+
+
+def create(worker, device):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).double()
+    optimizer = torch.optim.AdamW(module.parameters(), 0.1)
+    batches = [(torch.arange(12.0).double() * (n + worker + 1)).sin().view(4, 3) for n in range(5)]
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    return gradwire.Replica(module, optimizer, batches, lambda m, x: m(x).exp().mean(), scheduler)
+
+
+def test_a_checkpoint_of_format_1_trains_on_as_it_did():
+    with gradwire.DistributedSGD(create) as sgd:
+        assert sgd.restore_checkpoint(RELEASED / "checkpoint-1.ckpt") == 3
+        losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(4)]
+    expected = json.loads((RELEASED / "checkpoint-1-losses.json").read_text())
+    torch.testing.assert_close(losses, expected, rtol=1e-9, atol=0)
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=8,
+)
+
+
+def _read_or_refused(read, content, folder):
+    (path := folder / "any.json").write_text(json.dumps(content))
+    try:
+        return read(str(path))
+    except gradwire.UsageError:
+        return None
+
+
+@given(
+    st.sampled_from(["format", "strategy", "backend", "algorithm", "bucket_bytes", "wire_dtype"]),
+    ANY_JSON,
+)
+def test_a_plan_with_any_value_is_refused_or_survives_saving(tmp_path_factory, field, value):
+    folder = tmp_path_factory.getbasetemp()
+    if plan := _read_or_refused(gradwire.Plan.load, {"format": 1, field: value}, folder):
+        plan.save(folder / "again.json")
+        assert gradwire.Plan.load(folder / "again.json") == plan
+
+
+@given(ANY_JSON | st.lists(st.lists(st.integers(-1, 9), max_size=3), max_size=4))
+def test_any_json_is_refused_as_shapes_or_read_as_written(tmp_path_factory, content):
+    if shapes := _read_or_refused(load_shapes, content, tmp_path_factory.getbasetemp()):
+        assert [*map(list, shapes.tensors.values())] == content
+
+
+@given(st.data())
+def test_a_checkpoint_cut_anywhere_is_refused(data):
+    whole = (RELEASED / "checkpoint-1.ckpt").read_bytes()
+    try:
+        checkpoint.decode(whole[: data.draw(st.integers(0, len(whole) - 1))], "cut")
+    except gradwire.UsageError:
+        return
+    raise AssertionError("it was read")

@@ -101,14 +101,15 @@ def test_replicas_that_drift_apart_fail_the_command(tmp_path):
     assert "FAILED ps (gradwire) at 814.1 kB: the replicas' weights differ" in run.stdout
 
 
-def test_a_hub_model_under_ddp_on_our_backend(tmp_path):
-    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 50}
-    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16}
+def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
+    config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 50}
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 16}
     (tmp_path / "config.json").write_text(json.dumps(config | sizes))
     flags = ["--model", f"hf:{tmp_path}", "--strategy", "ddp", "--backend", "gradwire"]
     run = gradwire("train", *flags, "--iters", 1, "--out", tmp_path / "a.json")
     assert run.returncode == 0, run.stderr
-    assert _rows(tmp_path / "a.json")["ddp", "gradwire", 2].status == "ok"
+    row = _rows(tmp_path / "a.json")["ddp", "gradwire", 2]
+    assert (row.status, row.path.endswith("find_unused_parameters=True")) == ("ok", True)
 
 
 def test_the_rank_that_comes_last_does_not_wait():

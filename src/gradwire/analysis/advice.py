@@ -5,6 +5,7 @@ from typing import Any
 from gradwire.results.schema import STOCK, Measurement
 
 _AUTOMATIC = ("gradwire", "nccl")
+_DDP_OPTIONS = ("gradient_as_bucket_view=True", "find_unused_parameters=True")
 
 
 def plan_fields(row: Measurement) -> dict[str, Any]:
@@ -22,18 +23,17 @@ def plan_fields(row: Measurement) -> dict[str, Any]:
 
 
 def uses_views(row: Measurement) -> bool:
-    return "gradient_as_bucket_view=True" in (row.path or "")
+    return _DDP_OPTIONS[0] in (row.path or "")
 
 
 def _for_ddp(row: Measurement) -> str:
     lines = [f'dist.init_process_group("{row.backend}")']
     if row.backend == "gradwire":
         lines.insert(0, "import gradwire.backend")
-    options = []
+    options: list[str] = []
     if (size := row.settings.get("bucket_bytes")) is not None:
         options.append(f"bucket_cap_mb={size / 2**20:g}")
-    if uses_views(row):
-        options.append("gradient_as_bucket_view=True")
+    options += filter(lambda option: option in (row.path or ""), _DDP_OPTIONS)
     if options:
         lines.append(f"DistributedDataParallel(module, {', '.join(options)})")
     if row.settings["strategy"] == "zero":

@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -28,16 +29,30 @@ def torch_group(rank: Rank, members: list[int], backend: str) -> Any:
     return dist.new_group(members, timeout, backend)
 
 
+def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
+    """Whether a trial backward pass misses a parameter on any rank, as BERT's pooler often is."""
+    module = stepper.module
+    torch.autograd.backward(stepper.replica.loss(module, stepper.feed.take()))
+    trainable = [each for each in module.parameters() if each.requires_grad]
+    missed = trainable[0].new_tensor(sum(each.grad is None for each in trainable))
+    module.zero_grad()
+    dist.all_reduce(missed, group=group)
+    return bool(missed)
+
+
 class Stock(Stepper):
     def __init__(
         self, replica: Replica, group: Any, zero: bool, as_views: bool, bucket_bytes: int | None
     ) -> None:
         super().__init__(replica)
         self._group, self._local, self._bucket_bytes = group, replica.optimizer, bucket_bytes
+        # DDP fails without the option, and is slower with it.
+        self.finds_unused = _leaves_some_unused(self, group)
         self.module = DistributedDataParallel(
             replica.module,
             process_group=group,
             gradient_as_bucket_view=as_views,
+            find_unused_parameters=self.finds_unused,
             bucket_cap_mb=bucket_bytes and bucket_bytes / 2**20,
         )
         if zero:

@@ -68,6 +68,7 @@ class _Training(Trial):
             zero = setup.strategy == "zero"
             self.stepper = Stock(replica, theirs, zero, setup.as_views, plan.bucket_bytes)
             self.path = f"{plan.backend}, gradient_as_bucket_view={setup.as_views}"
+            self.path += ", find_unused_parameters=True" * self.stepper.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
             self.path = self.stepper.optimizer._links.comm.path(torch.float32)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.analysis.overhead import by_shape
+from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import Entry, Standing, standings
-from gradwire.analysis.statistics import clearly_faster
 from gradwire.report.doctor import link_rates
 from gradwire.report.notes import notes
 from gradwire.report.tables import Part, add_row, new_table, percent, where
@@ -22,16 +22,21 @@ def _is_stock(entry: Entry) -> bool:
     return row.settings.get("strategy", "ddp") in STOCK and row.backend in ("gloo", "nccl")
 
 
+def _leads(entry: Entry, other: Entry) -> bool:
+    """As the findings judge it."""
+    return (within_run(other.measurement, entry.measurement).low or 0) > 1
+
+
 def _cells(rivals: list[Entry], ideal: Entry | None) -> list[str]:
     best, stock = rivals[0], next(filter(_is_stock, rivals), None)
-    tied = len(rivals) > 1 and not clearly_faster(best.seconds, rivals[1].seconds)
+    tied = len(rivals) > 1 and not _leads(best, rivals[1])
     share = (
         percent(ideal.seconds.median / best.seconds.median) + f" of {ideal.name}" if ideal else ""
     )
     against = ""
     if stock and stock is not best:
         against = f"{times(stock.seconds.median / best.seconds.median)} as fast as {stock.name}"
-        if not clearly_faster(best.seconds, stock.seconds):
+        if not _leads(best, stock):
             against = f"no clear lead on {stock.name}"
     return [best.name + " ~" * tied, format_seconds(best.seconds.median), share, against]
 

@@ -75,17 +75,17 @@ def plateau(section: Section) -> Plateau | None:
 
     Of several types and operations, it is the first one's.
     """
+    rows = [row for row in section.timed if row.settings.get("clock") != "cpu"]
     rates: dict[int, float] = {}
-    for row in section.timed:
-        first = section.timed[0]
-        if row.settings.get("clock") != "cpu" and kind_of(row) == kind_of(first):
+    for row in rows:
+        if kind_of(row) == kind_of(rows[0]):
             rates[row.bytes] = max(bus_rate(row), rates.get(row.bytes, 0))
     if not any(rates.values()):
         return None
     largest = max(rates)
     before = max((size for size in rates if 2 * size <= largest), default=None)
     flat = rates[largest] < _FLAT * rates[before] if before else largest >= _LARGE
-    lasts = largest * bus_factor(first.ranks, first.benchmark) / rates[largest]
+    lasts = largest * bus_factor(rows[0].ranks, rows[0].benchmark) / rates[largest]
     reached = largest >= _LEAST_BYTES and (flat or lasts >= _LONG_SECONDS)
     top = [size for size in rates if size >= (largest / 2 if reached else largest)]
     return Plateau(

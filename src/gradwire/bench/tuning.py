@@ -68,7 +68,7 @@ class Tuning:
     def _finalists(self) -> list[Candidate]:
         """From the least changed to the most. The first leaders are those, and the last fastest."""
         stock, ours = self._leaders[True], self._leaders[False]
-        # Models that share a process share its heap, which costs `ps` some of its lead.
+        # Models that share a process share its heap, which may cost `ps` some of its lead.
         plain_ps = [*filter(self.space.permits, [Candidate.of("ps", self.space.auto)])]
         found = [*dict.fromkeys([*stock[:2], stock[-1], ours[0], *plain_ps, *ours[1:2], ours[-1]])]
         fewest = [*dict.fromkeys([stock[0], stock[-1], ours[0], ours[-1]])]

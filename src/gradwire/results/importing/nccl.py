@@ -141,5 +141,6 @@ class Table:
             raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
         settings |= {"clock": "cpu"} if self.cpu_time else {}
         settings |= {} if self.collective else {"guessed": True}
-        collective, backend = self.collective or _guess(self.hint, ranks), self.tool[:4]
+        collective = self.collective or _guess(self.hint, ranks)
+        backend = self.tool.removesuffix("-tests")
         log.runs.append(Run(self.tool, backend, collective, ranks, hosts or 0, self.rows, settings))

@@ -120,3 +120,25 @@ def assert_same(actual, expected, what=""):
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{what}: {text}"
     )
+
+
+# A user's file of models whose data loaders sleep.
+SLOW_LOADERS = """
+import time, torch, gradwire
+
+class Slow:
+    def __init__(self, seconds):
+        self.seconds = seconds
+    def __iter__(self):
+        time.sleep(self.seconds)
+        yield torch.ones(5, 3)
+
+def replica(seconds):
+    module = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    return gradwire.Replica(module, optimizer, Slow(seconds), lambda m, x: m(x).square().sum())
+
+late = lambda worker, device: replica(0.03 * worker)
+very_late = lambda worker, device: replica(0.1 * worker)
+loading = lambda worker, device: replica(0.1)
+"""

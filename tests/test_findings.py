@@ -4,7 +4,7 @@ import re
 
 import pytest
 from made_up import GIGABIT, linked, made, timed, trained
-from support import gradwire
+from support import SLOW_LOADERS, gradwire
 
 from gradwire.analysis.findings import findings
 
@@ -112,32 +112,12 @@ def test_a_noisy_machine():
     assert said.startswith("The machine is noisy")
 
 
-OWN = """
-import time, torch, gradwire
-
-class Slow:
-    def __init__(self, seconds):
-        self.seconds = seconds
-    def __iter__(self):
-        time.sleep(self.seconds)
-        yield torch.ones(5, 3)
-
-def replica(seconds):
-    module = torch.nn.Linear(3, 1)
-    optimizer = torch.optim.SGD(module.parameters(), 0.01)
-    return gradwire.Replica(module, optimizer, Slow(seconds), lambda m, x: m(x).square().sum())
-
-late = lambda worker, device: replica(0.03 * worker)
-loading = lambda worker, device: replica(0.1)
-"""
-
-
 @pytest.mark.parametrize(
     ("name", "said"),
     [("late", "- Rank 1 is late by"), ("loading", "- The data loader is the slow")],
 )
 def test_real_ranks_are_found_out(name, said, tmp_path):
-    (tmp_path / "own.py").write_text(OWN)
+    (tmp_path / "own.py").write_text(SLOW_LOADERS)
     run = gradwire("train", "--model", f"own.py:{name}", "--iters", 4, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert said in run.stdout

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from support import gradwire
+from support import SLOW_LOADERS, gradwire
 
 from gradwire import Plan, load_result
 from gradwire.bench.parts import step_parts
@@ -56,27 +56,10 @@ def test_the_old_flags_on_two_hosts(tmp_path):
     assert {"data", "compute", "bucket(0)", "optimizer"} <= {event["name"] for event in events}
 
 
-OWN = """
-import time, torch, gradwire
-
-class Slow:
-    def __init__(self, seconds):
-        self.seconds = seconds
-    def __iter__(self):
-        time.sleep(self.seconds)
-        yield torch.ones(5, 3)
-
-def create(worker, device):
-    module = torch.nn.Linear(3, 1)
-    optimizer = torch.optim.SGD(module.parameters(), 0.01)
-    return gradwire.Replica(module, optimizer, Slow(0.1 * worker), lambda m, x: m(x).square().sum())
-"""
-
-
 def test_a_users_own_slow_loader_in_a_scaling_table_with_a_plan(tmp_path):
-    (tmp_path / "own.py").write_text(OWN)
+    (tmp_path / "own.py").write_text(SLOW_LOADERS)
     Plan(backend="tcp", algorithm="ring").save(tmp_path / "plan.json")
-    flags = "--model own.py:create --num-workers 1,2 --plan plan.json --iters 2 --out a.json"
+    flags = "--model own.py:very_late --num-workers 1,2 --plan plan.json --iters 2 --out a.json"
     run = gradwire("train", *flags.split(), cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert "its own data, batch 5 per rank" in run.stdout

@@ -1,5 +1,6 @@
 """What a benchmark hands to the coordinator."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Schedule:
     samples: int | None = None
     # Untimed samples, beyond those that the warm-up takes anyway.
     warm_ups: int = 0
+
+    def share_spent(self) -> float:
+        """Of the budget, and 1 once that is overrun."""
+        return min((time.monotonic() - self.started) / self.budget, 1)
 
 
 @dataclass(frozen=True, eq=False)

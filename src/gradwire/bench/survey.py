@@ -92,8 +92,7 @@ class Survey:
         return Train(self.workload, launch, lineup.home, tried, self.batch, lineup.named)
 
     def _tell(self, stage: str, doing: str) -> None:
-        spent = (time.monotonic() - self.schedule.started) / self.schedule.budget
-        self.progress(f"{stage}, {doing}", min(spent, 1))
+        self.progress(f"{stage}, {doing}", self.schedule.share_spent())
 
     def _stage(self, name: str, make: Callable[[], Bench]) -> None:
         """One that does not fit the ranks or the memory is left out, and the others still run."""

@@ -146,8 +146,7 @@ class Tuning:
 
     def _measure(self, bench: Train, stage: str, schedule: Schedule) -> list[Measurement]:
         def progress(doing: str, _: float) -> None:
-            spent = (time.monotonic() - self.schedule.started) / self.schedule.budget
-            self.progress(f"{stage}, {doing}", min(spent, 1))
+            self.progress(f"{stage}, {doing}", self.schedule.share_spent())
 
         result, final = self.result, stage == CONFIRMATION
         Coordinator(

@@ -14,7 +14,7 @@ run: $(INSTALLED)
 	$(BIN)/gradwire survey
 
 test: $(INSTALLED) $(OPENMPI)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

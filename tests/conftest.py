@@ -1,9 +1,11 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from warm import REAL, warm_programs
 
 from gradwire.launch.local import LocalPool
 from gradwire.launch.mpiexec import find_mpiexec
@@ -22,6 +24,24 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not os.environ.get("COLD") and not hasattr(config, "workerinput"):  # one for all workers
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["WARM_PROGRAMS"] = str(stack.enter_context(warm_programs()))
+
+
+def pytest_collection():
+    """Only now, so that xdist's workers are on the real Python."""
+    sys.executable = f"{os.environ.get('WARM_PROGRAMS', REAL)}/python"
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """Ranks start on the real Python."""
+    monkeypatch.setattr(sys, "executable", str(REAL / "python"))
 
 
 @pytest.fixture(scope="session")

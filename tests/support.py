@@ -11,11 +11,13 @@ from pathlib import Path
 import psutil
 import torch
 from torch.distributed import FileStore
+from warm import REAL
 
 from gradwire.comm.group import Group
 
 ROOT = Path(__file__).parents[1]
 GRADWIRE = str(Path(sys.executable).with_name("gradwire"))
+COLD_GRADWIRE = str(REAL / "gradwire")
 OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
 # Runs the command that follows in a network of its own, which holds only loopback.
 PRIVATE_NETWORK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -75,8 +77,8 @@ def raised(function, *args):
     raise AssertionError("nothing was raised")
 
 
-def gradwire(*args, **options):
-    command = [GRADWIRE, *map(str, args)]
+def gradwire(*args, cold=False, **options):
+    command = [COLD_GRADWIRE if cold else GRADWIRE, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
 
 
@@ -139,6 +141,6 @@ def replica(seconds):
     return gradwire.Replica(module, optimizer, Slow(seconds), lambda m, x: m(x).square().sum())
 
 late = lambda worker, device: replica(0.03 * worker)
-very_late = lambda worker, device: replica(0.1 * worker)
+very_late = lambda worker=0, device=0: replica(0.1 * worker)
 loading = lambda worker, device: replica(0.1)
 """

@@ -250,7 +250,7 @@ if dist.get_rank():  # and a program may end with a call that nobody joins
 """
 
 
-def test_500_mb_with_a_dev_shm_of_64(tmp_path):
+def test_500_mb_with_a_dev_shm_of_64(tmp_path, cold):
     (tmp_path / "large.py").write_text(LARGE)
     run = _torchrun(tmp_path / "large.py", before="mount -t tmpfs -o size=64m none /dev/shm")
     _, errors = run.communicate(timeout=200)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import GRADWIRE, OPEN_MPIEXEC, eventually, gradwire, running
+from support import COLD_GRADWIRE, OPEN_MPIEXEC, eventually, gradwire, running
 
 from gradwire import load_result
 from gradwire.cli.main import main
@@ -57,7 +57,7 @@ def test_a_model_on_every_backend(tmp_path):
 def test_a_sweep_in_16_bits_on_three_ranks_launched_twice(tmp_path):
     flags = ["--sizes", "2,64KiB..256KiB", "--dtype", "bf16", "--ranks", 3, "--launches", 2]
     flags += ["--backend", "gradwire,gloo", "--budget", "1s", "--out", tmp_path / "a.json"]
-    run = gradwire("allreduce", *flags)
+    run = gradwire("allreduce", *flags, cold=True)
     assert run.returncode == 0, run.stderr
     rows = load_result(tmp_path / "a.json").measurements
     assert sorted(row.bytes for row in rows) == sorted([2, 2**16, 2**17, 2**18] * 4)
@@ -89,6 +89,7 @@ def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
 def test_ranks_that_cannot_share_memory_skip_the_engine_together(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\ndef refuse(*_): raise PermissionError('not here')\nos.memfd_create = refuse\n"
+        "import sys; sys.modules.update(ray=None, mpi4py=None)  # which take long to start\n"
     )
     flags = ["--sizes", "1KiB", "--iters", 1]
     run = gradwire("allreduce", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
@@ -119,11 +120,14 @@ def _exposed(processes):
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [(signal.SIGTERM, ""), (signal.SIGINT, "--backend gloo"), (signal.SIGKILL, "--backend mpi")],
+)
+def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, flags, tmp_path):
     out = tmp_path / "a.json"
-    command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "300", "--out", out]
-    command += ["--launches", "100"]
+    command = [COLD_GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "300", "--out", out]
+    command += ["--launches", "100", *flags.split()]
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(
@@ -139,7 +143,7 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         try:
             eventually(out.exists, 200)
             processes = psutil.Process(run.pid).children(recursive=True)
-            assert len(processes) >= 7
+            assert len(processes) >= 4
             assert _exposed([psutil.Process(run.pid), *processes]) == []
             os.killpg(run.pid, number)
             stdout, stderr = run.communicate(timeout=60)
@@ -242,7 +246,7 @@ def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, m
     "flags", ["--help", "allreduce --help", "doctor -h", "transfer -h", "train -h"]
 )
 def test_help_does_not_load_torch(flags):
-    run = gradwire(*flags.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    run = gradwire(*flags.split(), cold=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert (run.returncode, "gradwire" in run.stdout) == (0, True)
     assert "typer" in loaded

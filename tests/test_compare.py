@@ -3,8 +3,8 @@
 import pytest
 from made_up import command, made, saved, timed
 
-from gradwire.analysis.comparison import compare
-from gradwire.analysis.ratios import across_runs
+from gradwire.analysis.comparison import compare, differences
+from gradwire.analysis.ratios import across_runs, within_run
 from gradwire.analysis.statistics import student
 
 
@@ -103,3 +103,20 @@ def test_an_upgraded_library_still_matches_and_two_libraries_stay_apart():
         "MPICH 5.0.2",
         "Open MPI 5.1",
     ]
+
+
+def test_a_changed_batch_is_named_and_a_tunings_heats_are_left_out():
+    old, new = (
+        made(timed("train", "gloo", 1, stage=stage)) for stage in ("2 buckets", "3 buckets")
+    )
+    old.workload["batch_size"], new.workload["batch_size"] = 8, 16
+    assert [*differences(old, new)] == [("batch", "8", "16")]
+    assert compare(old, new).missing == []
+
+
+def test_rounds_of_one_launch_share_their_luck():
+    rows = [
+        [timed("train", "x", 1, launches=3, noise=0.2, seed=2 * n + i) for i in (0, 1)]
+        for n in range(200)
+    ]
+    assert sum(within_run(*pair).low > 1 for pair in rows) <= 12

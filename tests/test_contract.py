@@ -6,9 +6,10 @@ import torch
 from contract import CHECKS
 
 from gradwire.bench.timing import comm_of
-from gradwire.comm.backends import BACKENDS, connect
+from gradwire.comm.backends import connect
 from gradwire.comm.engine import join_host
 from gradwire.comm.reducer import Reducer
+from gradwire.plan.backends import BACKENDS
 from gradwire.plan.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
 
 
@@ -67,6 +68,7 @@ def run_algorithm(rank, backend, text, names):
 
 
 ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
+OF_ALL_REDUCE = [name for name, check in CHECKS.items() if "all_reduce" in check.__code__.co_names]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -74,7 +76,7 @@ ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_algorithms(pools, ranks, backend, algorithm):
     # An algorithm sees only the interface, so the other backends need not repeat every check.
-    names = list(CHECKS) if backend == "gradwire" else ["every_length"]
+    names = OF_ALL_REDUCE if backend == "gradwire" else ["every_length"]
     pool = pools(ranks, mpi=backend == "mpi")
     assert pool.call(run_algorithm, backend, algorithm, names) == list(range(ranks))
 

@@ -1,4 +1,9 @@
+import os
+import subprocess
+import sys
+
 import pytest
+from warm import REAL
 
 from gradwire.errors import UsageError
 from gradwire.launch.detect import World, detect, expand_nodes
@@ -47,3 +52,24 @@ def test_the_users_rendezvous_wins_over_slurms():
 def test_broken_variables_are_named(broken):
     with pytest.raises(UsageError, match=next(iter(broken))):
         detect(TORCHRUN | broken)
+
+
+def test_a_containers_copy_of_slurms_numbers_is_not_torchrun():
+    copy = TORCHRUN | {"RANK": "3", "WORLD_SIZE": "8"}
+    assert detect(SRUN | copy).launcher == "srun"
+    assert detect(SRUN | copy | HYDRA).launcher == "mpirun"
+    assert detect(SRUN | copy | {"TORCHELASTIC_RUN_ID": "none"}).launcher == "torchrun"
+
+
+def test_the_shell_of_srun_pty_is_local_and_a_step_started_from_it_is_not():
+    code = "import os; from gradwire.launch.detect import detect; print(bool(detect(os.environ)))"
+    shell, env = [sys.executable, "-c", code], os.environ | SRUN | {"SLURM_PTY_PORT": "1"}
+    options = {"env": env, "stdout": subprocess.PIPE, "text": True, "timeout": 60}
+    ours, theirs = os.openpty()
+    try:
+        terminal = ["setsid", "--ctty", "--wait", REAL / "python", *shell[1:]]
+        assert subprocess.run(terminal, stdin=theirs, **options).stdout == "False\n"
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    assert subprocess.run(shell, start_new_session=True, **options).stdout == "True\n"

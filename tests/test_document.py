@@ -110,6 +110,7 @@ def test_names_stay_text_in_csv_and_on_the_terminal(nasty):
     with written(".csv", nasty).open(newline="") as file:
         lines = [*csv.DictReader(file)]
     assert (lines[0]["backend"], lines[2]["backend"]) == (NASTY[0], f"'{NASTY[2]}")
+    assert lines[0]["complete"] == "True"
     assert float(lines[1]["bytes_per_second"]) == pytest.approx(2, rel=0.01)
     assert not any(cell.startswith("=") for line in lines for cell in (*line, *line.values()))
     assert "\x1b" not in command("compare", nasty, nasty)[1]
@@ -186,6 +187,6 @@ def test_commands_that_read_files_do_not_load_torch(flags, tmp_path):
     saved(made(timed("allreduce", "gloo", 1, hosts=2, model="m")), tmp_path / "a.json")
     (tmp_path / "log").write_text(nccl())
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    run = gradwire(*flags.split(), cwd=tmp_path, env=env)
+    run = gradwire(*flags.split(), cold=True, cwd=tmp_path, env=env)
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert (run.returncode, "typer" in loaded, "torch" in loaded) == (0, True, False)

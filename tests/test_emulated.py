@@ -1,9 +1,10 @@
 """The commands on emulated hosts."""
 
+import os
 import subprocess
 
 import pytest
-from support import GRADWIRE, gradwire
+from support import COLD_GRADWIRE, GRADWIRE, gradwire
 
 from gradwire import load_result
 
@@ -23,7 +24,7 @@ def test_each_byte_crosses_once_per_host_and_no_root_is_needed(tmp_path):
     flags = ["--sizes", "3MiB", "--emulate-hosts", 2, "--ranks", 4, "--link", "400mbit"]
     flags += ["--backend", "gradwire,gloo,mpi", "--wire-dtype", "none,bf16"]
     flags += ["--iters", 2, "--out", tmp_path / "a.json"]
-    run = _as_ordinary_user(GRADWIRE, "allreduce", *flags)
+    run = _as_ordinary_user(COLD_GRADWIRE, "allreduce", *flags)
     assert run.returncode == 0, run.stderr
     assert "4 ranks on 2 emulated hosts (400 Mbit/s)" in run.stdout
     assert _links() == before
@@ -46,7 +47,7 @@ def test_each_byte_crosses_once_per_host_and_no_root_is_needed(tmp_path):
 
 
 def test_16_ranks_on_4_unequal_hosts(tmp_path):
-    flags = ["--emulate-hosts", "7,1,5,3", "--sizes", "4,2500004", "--backend", "gradwire"]
+    flags = ["--emulate-hosts", "7,1,5,3", "--sizes", "4,2100004", "--backend", "gradwire"]
     flags += ["--algorithm", "native,ring,halving,ps,native/halving,native/ps,ps/ps"]
     run = gradwire("allreduce", *flags, "--iters", 1, "--out", tmp_path / "a.json")
     assert run.returncode == 0, run.stderr
@@ -77,9 +78,27 @@ def test_where_namespaces_are_forbidden_it_says_why():
 @pytest.mark.parametrize("third", ["400mbit", "150mbit"])
 def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
     links = f"400mbit,400mbit,{third},400mbit"
-    run = gradwire("doctor", "--emulate-hosts", 4, "--link", links, "--out", tmp_path / "a.json")
+    shorter = "from gradwire.bench import doctor; doctor._BYTES['cpu'] = 2**22"
+    (tmp_path / "sitecustomize.py").write_text(shorter)
+    flags = ["--emulate-hosts", 4, "--link", links, "--out", tmp_path / "a.json"]
+    run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     named = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAULT")]
     assert (run.returncode, named) == ((0, []) if third == "400mbit" else (1, ["host2"])), run
     assert "Ranks that share memory: 0 | 1 | 2 | 3." in run.stdout
     kinds = [row.benchmark for row in load_result(tmp_path / "a.json").measurements]
     assert (kinds.count("latency"), kinds.count("bandwidth")) == (6, 12)
+
+
+def test_an_interrupted_doctor_keeps_what_it_measured(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from gradwire.bench import doctor\n"
+        "def once(*arguments, measure=doctor._measure_links):\n"
+        "    yield next(rows for rows in measure(*arguments) if rows)\n"
+        "    raise KeyboardInterrupt\n"
+        "doctor._measure_links = once\n"
+    )
+    flags = ["--emulate-hosts", 2, "--out", tmp_path / "a.json"]
+    run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (run.returncode, "did not finish" in run.stdout) == (130, True), run
+    result = load_result(tmp_path / "a.json")
+    assert (result.complete, len(result.measurements)) == (False, 3)

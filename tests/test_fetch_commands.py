@@ -4,10 +4,11 @@ import ipaddress
 import os
 import re
 import subprocess
+import sys
 import xml.etree.ElementTree as ET
 
 import pytest
-from support import GRADWIRE, PRIVATE_NETWORK, eventually, gradwire
+from support import COLD_GRADWIRE, GRADWIRE, PRIVATE_NETWORK, eventually, gradwire
 
 from gradwire import load_result
 
@@ -32,7 +33,7 @@ def test_transfer_on_every_backend_keeps_to_loopback(tmp_path):
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", "connects"]
     flags = ["--sizes", "1KiB,9MB", "--iters", "4", "--out", "a.json"]
     with subprocess.Popen(
-        [*PRIVATE_NETWORK, *trace, GRADWIRE, "transfer", *flags],
+        [*PRIVATE_NETWORK, *trace, COLD_GRADWIRE, "transfer", *flags],
         cwd=tmp_path,
         env=os.environ | {"http_proxy": "http://192.0.2.1:1"},
         stdout=subprocess.PIPE,
@@ -121,7 +122,8 @@ def test_a_backend_that_caches_or_does_not_read_fails_the_command(command, text,
     assert "FAILED gradwire" not in run.stdout
 
 
-def test_the_old_flags_write_events_and_flame_graphs(tmp_path):
+def test_the_old_flags_write_events_and_flame_graphs(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)  # or TensorBoard would load it
     from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
     flags = """--data_mb=8 --iters=5 --iters_per_step=60 --logdir_prefix=logs --name=first

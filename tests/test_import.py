@@ -265,6 +265,16 @@ OSU = """
 """
 
 
+def test_osu_has_a_table_for_each_datatype():
+    first, _, _ = OSU.partition("# OSU MPI Band")
+    second = first.partition("v7.5")[2].replace("FLOAT", "INT").replace("Pass", "Fail")
+    rows = parsed(first + second, 4).measurements
+    assert [(row.settings["dtype"], row.status) for row in rows] == [
+        *[("float32", "ok")] * 2,
+        *[("int32", "failed")] * 2,
+    ]
+
+
 def test_osu():
     result = parsed(OSU, 4, 2)
     assert figures(result) == [

@@ -11,7 +11,7 @@ from secrets import token_hex
 
 import psutil
 import pytest
-from support import GRADWIRE, OPEN_MPIEXEC, PRIVATE_NETWORK, eventually, running
+from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, PRIVATE_NETWORK, eventually, running
 
 from gradwire import load_result
 from gradwire.launch.emulation import host_address, namespace_path
@@ -90,16 +90,23 @@ def test_bad_input_under_a_launcher_is_said_once(on_hosts):
     assert output.count("there is no model") == 1
 
 
+def test_an_mpi_that_never_starts_ends_at_the_timeout(on_hosts):
+    mpirun = f"mpirun -n 1 {GRADWIRE} doctor --timeout 2 : -n 1 sleep 200"
+    ((status, output),) = on_hosts((0, mpirun))
+    assert status not in (0, None)
+    assert "waited 2 s for MPI to start on every rank" in output
+
+
 def _srun(rank, size, command):
     variables = f"SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS={size} SLURM_PROCID={rank}"
     return f"{variables} SLURM_STEP_NODELIST='198.18.0.[1-2]' {command}"
 
 
 def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
-    scripts = [(rank % 2, _srun(rank, 4, f"{SUM} --ranks 3 --link 10gbit")) for rank in range(4)]
+    scripts = [(rank % 2, _srun(rank, 4, f"{SUM} --ranks 3 --link 8x10gbit")) for rank in range(4)]
     result = _check(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], ANYWHERE)
     (limit,) = (row for row in result.measurements if row.backend == "limit")
-    assert limit.seconds.median == 2**20 / 1.25e9
+    assert limit.seconds.median == pytest.approx(2**20 / (1.5 * 1.25e9))  # a port for each rank
 
 
 def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
@@ -209,7 +216,7 @@ def test_doctor_names_a_pair_that_cannot_reach_each_other(on_hosts):
     "flags", ["--launcher ray --backend gloo", "--emulate-hosts 2 --backend ray"]
 )
 def test_a_killed_command_leaves_nothing(flags, tmp_path):
-    command = f"{GRADWIRE} allreduce --sizes 1MiB --iters 1000 --out out.json {flags}".split()
+    command = f"{COLD_GRADWIRE} allreduce --sizes 1MiB --iters 1000 --out out.json {flags}".split()
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         subprocess.Popen(
@@ -227,15 +234,15 @@ def test_a_killed_command_leaves_nothing(flags, tmp_path):
 
 
 def test_a_rank_that_never_arrives_is_named(on_hosts):
-    doctor = f"{GRADWIRE} doctor --timeout 12"
+    doctor = f"{GRADWIRE} doctor --timeout 5"
     outcomes = on_hosts(
         (0, _srun(0, 3, doctor)),
         (1, _srun(2, 3, doctor)),
         (1, _srun(1, 2, f"MASTER_PORT=1234 {doctor}")),
     )
     assert [status for status, _ in outcomes] == [1, 1, 1]
-    assert "waited 12 s for rank 1;" in outcomes[0][1]
-    assert f"waited 12 s for rank 0 at {HEAD}:1234" in outcomes[2][1]
+    assert "waited 5 s for rank 1;" in outcomes[0][1]
+    assert f"waited 5 s for rank 0 at {HEAD}:1234" in outcomes[2][1]
 
 
 def test_a_rank_that_dies_on_another_host_is_named(on_hosts, tmp_path):

@@ -51,10 +51,14 @@ def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
         ("mpi", "SIGSTOP", WaitTimeoutError, "^rank 1 was stopped"),
     ],
 )
-def test_the_first_failure_is_shown_and_nothing_is_left(backend, how, kind, text):
+def test_the_first_failure_is_shown_and_nothing_is_left(
+    backend, how, kind, text, warm_nursery, cold
+):
     mpi = find_mpiexec() if backend == "mpi" else None
+    # One that exits is started as where there is no nursery.
+    launch = Launch(ranks=2, timeout=3, nursery=None if how == "exit" else warm_nursery)
     shared_files = set(Path("/dev/shm").iterdir())
-    with LocalPool(Launch(ranks=2, timeout=3), mpi, open_network=True) as pool:
+    with LocalPool(launch, mpi, open_network=True) as pool:
         keeper = psutil.Process(pool._kept._keeper.pid)
         processes = [keeper, *keeper.children(recursive=True)]
         with pytest.raises(kind, match=text):

@@ -111,8 +111,8 @@ def test_a_new_benchmark_is_one_file(tmp_path):
     (tmp_path / "broadcast.py").write_text(*blocks("python", "architecture"))
     code = """
 import sys, broadcast
-from gradwire.cli import flags, main
-main.app.command()(flags.spliced(broadcast.broadcast))
+from gradwire.cli import main, parsing
+main.app.command()(parsing.spliced(broadcast.broadcast))
 sys.argv[1:] = "broadcast --backend gradwire,gloo --iters 2".split()
 main.main()
 """

@@ -7,6 +7,7 @@ from made_up import GIGABIT, command, linked, made, saved, timed, trained
 from test_import import nccl
 
 from gradwire import load_result
+from gradwire.analysis.prediction.fitting import fit_to
 
 
 @pytest.fixture
@@ -152,3 +153,11 @@ def test_bad_input(flags, said, tmp_path, monkeypatch):
     )
     status, out, errors = command("predict", *flags.split())
     assert (status, out, said in errors) == (2, "", True), errors
+
+
+@pytest.mark.parametrize("doubt", [{"groups": 8}, {"guessed": True}])
+def test_a_row_that_says_nothing_of_the_link_is_not_fitted(doubt):
+    def links(**settings):
+        return fit_to([made(timed("allgather", "nccl", 1, hosts=2, **settings))]).links
+
+    assert (len(links()), links(**doubt)) == (1, {})

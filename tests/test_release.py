@@ -17,9 +17,7 @@ from support import ROOT
 
 import gradwire
 from gradwire.cli.main import app
-from gradwire.comm.backends import BACKENDS
 from gradwire.models.resolve import load_shapes
-from gradwire.plan.plan import BACKEND_NAMES
 from gradwire.sync import checkpoint
 
 RELEASED = ROOT / "tests/released"
@@ -50,7 +48,6 @@ def interface():
 def test_the_public_names_and_the_flags():
     assert interface() == json.loads((RELEASED / "interface.json").read_text())
     assert import_module("gradwire.backend").__all__ == []
-    assert {*BACKEND_NAMES} == {"auto", *BACKENDS}
 
 
 def _holds(loaded, stored):

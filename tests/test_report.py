@@ -1,8 +1,11 @@
 import contextlib
 import io
 
+from made_up import made, trained
+
 from gradwire.analysis.standings import standings
 from gradwire.report.terminal import render, show
+from gradwire.report.train import render_train
 from gradwire.report.verdict import verdict
 from gradwire.results.schema import Interval, Measurement, Result
 
@@ -105,3 +108,9 @@ def test_each_wire_type_has_its_own_limit_and_contest():
         "33%",
     ]
     assert said(*rows).count("no other backend") == 2
+
+
+def test_a_lossy_wire_does_not_win_a_training_contest():
+    rows = [trained("ps"), trained("ddp", transfer=0.1), trained("allreduce", compute=0.01)]
+    rows[-1].settings["wire_dtype"] = "bfloat16"
+    assert "ps (gradwire) won" in render_train(made(*rows))[-1].plain

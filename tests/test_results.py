@@ -73,3 +73,18 @@ def test_only_regular_files_are_replaced(tmp_path):
             check_writable(path, "--out")
     check_writable(tmp_path / "a.json", "--out")
     assert [path.name for path in tmp_path.iterdir()] == ["pipe"]
+
+
+def test_a_replaced_file_keeps_its_mode(tmp_path):
+    (path := tmp_path / "a.json").touch(0o600)
+    save_json({}, path)
+    assert (path.stat().st_mode & 0o777, path.read_text()) == (0o600, "{}\n")
+
+
+def test_a_result_opens_whatever_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwire.system.files._LARGEST_JSON", 20)
+    save_json(Result(complete=True, measurements=[]), tmp_path / "a.json")
+    assert gradwire.load_result(tmp_path / "a.json").complete
+    (tmp_path / "b.json").write_text("[]" + " " * 20)
+    with pytest.raises(gradwire.UsageError, match="larger than"):
+        gradwire.load_result(tmp_path / "b.json")

@@ -92,7 +92,7 @@ def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
     run = gradwire("train", *flags, "--iters", 1, "--out", tmp_path / "a.json")
     assert run.returncode == 0, run.stderr
     row = _rows(tmp_path / "a.json")["ddp", "gradwire", 2]
-    assert (row.status, row.path.endswith("find_unused_parameters=True")) == ("ok", True)
+    assert (row.status, "find_unused_parameters" in row.ddp_options) == ("ok", True)
 
 
 def test_the_rank_that_comes_last_does_not_wait():

@@ -1,11 +1,12 @@
 """What to write in one's own training script to get what a row measured."""
 
+from dataclasses import asdict
 from typing import Any
 
+from gradwire.plan.plan import Plan
 from gradwire.results.schema import STOCK, Measurement
 
 _AUTOMATIC = ("gradwire", "nccl")
-_DDP_OPTIONS = ("gradient_as_bucket_view=True", "find_unused_parameters=True")
 
 
 def plan_fields(row: Measurement) -> dict[str, Any]:
@@ -18,12 +19,8 @@ def plan_fields(row: Measurement) -> dict[str, Any]:
         "bucket_bytes": settings.get("bucket_bytes"),
         "wire_dtype": settings.get("wire_dtype"),
     }
-    default = {"strategy": "allreduce", "backend": "auto", "algorithm": "native"}
-    return {name: value for name, value in fields.items() if value not in (None, default.get(name))}
-
-
-def uses_views(row: Measurement) -> bool:
-    return _DDP_OPTIONS[0] in (row.path or "")
+    default = asdict(Plan())
+    return {name: value for name, value in fields.items() if value not in (None, default[name])}
 
 
 def _for_ddp(row: Measurement) -> str:
@@ -33,7 +30,7 @@ def _for_ddp(row: Measurement) -> str:
     options: list[str] = []
     if (size := row.settings.get("bucket_bytes")) is not None:
         options.append(f"bucket_cap_mb={size / 2**20:g}")
-    options += filter(lambda option: option in (row.path or ""), _DDP_OPTIONS)
+    options += [f"{option}=True" for option in row.ddp_options]
     if options:
         lines.append(f"DistributedDataParallel(module, {', '.join(options)})")
     if row.settings["strategy"] == "zero":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from gradwire.analysis.sections import Section
-from gradwire.plan.traffic import bus_factor
+from gradwire.plan.traffic import bus_factor, ports_in_use
 from gradwire.results.facts import environment_of
 from gradwire.results.schema import Measurement
 
@@ -62,9 +62,8 @@ def _allowed(section: Section) -> float | None:
     if row.benchmark not in _OVER_ALL_PORTS or not row.hosts:
         return None
     each = row.ranks / row.hosts
-    # Each rank drives at most one port, and groups that ran side by side share the host's.
-    sharing = max(1, each * row.settings.get("groups", 1) / machine.link_ports)
-    rate: float = link / machine.link_ports * each / sharing
+    groups: int = row.settings.get("groups", 1)  # that ran side by side, and shared the ports
+    rate = link * ports_in_use(machine.link_ports, each * groups) / groups
     if row.benchmark == "alltoall":  # every rank's data crosses, where a ring enters a host once
         rate *= (row.ranks - 1) / (each * (row.ranks - each))
     return rate

@@ -46,9 +46,10 @@ def across_runs(row: Measurement, base: Measurement, tail: float = 0.025) -> Rat
 
 
 def within_run(row: Measurement, base: Measurement, tail: float = 0.025) -> Ratio:
-    """Round against round, so that what slowed both alike cancels."""
+    """Launch against launch, or else round against round, so that what slowed both cancels."""
     value = _of_medians(row, base)
-    ours, theirs = round_medians(row.samples), round_medians(base.samples)
+    units = launch_medians if len(launch_medians(row.samples)) > 1 else round_medians
+    ours, theirs = units(row.samples), units(base.samples)
     if len(ours) != len(theirs) or len(ours) < 2:
         return across_runs(row, base, tail)
     logs = np.log(ours) - np.log(theirs)

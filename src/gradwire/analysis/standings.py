@@ -1,9 +1,10 @@
 """Who was fastest at each size, and how close each came to the limit."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from gradwire.analysis.statistics import clearly_faster
-from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Interval, Measurement
+from gradwire.results.schema import LIMIT, LOCAL, PARTS, TF_GRPC, Interval, Measurement
 from gradwire.units import format_size
 
 
@@ -75,6 +76,11 @@ def name_of(measurement: Measurement) -> str:
         details.append(f"buckets of {format_size(settings['bucket_bytes'])}")
     detail = ", ".join(filter(None, details))
     return f"{name} ({detail})" if detail else str(name)
+
+
+def mean_parts(row: Measurement) -> dict[str, float]:
+    """A training step's, over its ranks."""
+    return {part: fmean(each.get(part, 0) for each in row.parts) for part in PARTS}
 
 
 def standings(measurements: list[Measurement]) -> list[Standing]:

@@ -10,8 +10,8 @@ CONFIRMATION = "confirmation"
 WORTHWHILE = 1.03
 
 
-def beats(challenger: Measurement, holder: Measurement, tail: float = 0.05) -> bool:
-    ratio = within_run(holder, challenger, tail)
+def beats(challenger: Measurement, holder: Measurement) -> bool:
+    ratio = within_run(holder, challenger, tail=0.05)
     return ratio.value >= WORTHWHILE and (ratio.low or 0) > 1
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from gradwire.comm.backends import core_problem, join_engine
+from gradwire.comm.backends import join_engine
 from gradwire.comm.group import Group
 from gradwire.comm.joining import beside_torch
 from gradwire.errors import UnavailableError
@@ -36,8 +36,6 @@ def _create(options: Any, _: object) -> Any:
         options.global_ranks_in_group,
     )
     try:
-        if problem := core_problem(group):
-            raise UnavailableError(problem)
         comm = join_engine(group.within("engine"))
     except UnavailableError as error:
         if group.rank == 0 and not _world_fell_back():

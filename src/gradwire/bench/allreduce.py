@@ -21,10 +21,10 @@ from gradwire.bench.summing import (
     trace_calls,
 )
 from gradwire.bench.workload import Workload
-from gradwire.comm.backends import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Launch, Pool
+from gradwire.plan.backends import BACKENDS
 from gradwire.plan.spec import Spec
 from gradwire.plan.traffic import bus_factor
 from gradwire.report.trace import Event, Track
@@ -43,8 +43,6 @@ class AllReduce:
     specs: list[Spec]
     # None is the tensors' own type.
     wires: list[str | None]
-    # A real link's rate to judge by, in bytes a second.
-    link: float | None = None
     # Operations in one step, if the user asked for steps.
     per_step: int | None = None
     # Filled with one traced step of each case, unless None.
@@ -158,7 +156,7 @@ class AllReduce:
 
     def _limit(self, row: Measurement, setup: Setup, layout: Layout, least: int) -> list[Case]:
         if len(layout.hosts) > 1:
-            return link_limit(row, self.lineup.home, self.launch, layout, self.link, least)
+            return link_limit(row, self.lineup.home, self.launch, layout, least)
         # One rank moves nothing, and the host's memory is no limit for a GPU.
         if self.launch.ranks == 1 or self.launch.device != "cpu":
             return []

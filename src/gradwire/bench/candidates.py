@@ -7,8 +7,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from gradwire.bench.contenders import TORCH_BACKENDS
 from gradwire.bench.workload import Workload
+from gradwire.plan.backends import TORCH_BACKENDS
 from gradwire.plan.buckets import assign_buckets
 from gradwire.plan.plan import Plan
 from gradwire.plan.shards import SHARD_BYTES, split_shards

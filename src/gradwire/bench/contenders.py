@@ -9,10 +9,9 @@ from gradwire.bench.lineup import Entrant, Lineup
 from gradwire.comm.backends import core_missing
 from gradwire.errors import UsageError
 from gradwire.launch.pool import Launch
+from gradwire.plan.backends import TORCH_BACKENDS
 from gradwire.plan.plan import Plan
 from gradwire.results.schema import ALONE, STOCK
-
-TORCH_BACKENDS = ("gloo", "nccl", "gradwire")
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,7 @@ class Coordinator:
         calls = case.measurement.calls_per_sample
         if variant == case.chosen:
             case.measurement.path = next((timed.path for timed in ranks if timed.path), None)
+            case.measurement.ddp_options = ranks[0].ddp_options
         if "emulated" in case.measurement.settings:
             crossed = sum(timed.link_bytes for timed in ranks) // (count * calls)
             case.measurement.link_bytes = crossed

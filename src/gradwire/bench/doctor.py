@@ -3,10 +3,9 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -128,7 +127,8 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
 
 def _measure_links(
     pool: Pool, launch: Launch, layout: Layout, progress: Callable[[str, float], None]
-) -> list[Measurement]:
+) -> Iterator[list[Measurement]]:
+    """All that has been measured, after each pass."""
     names, envoys = layout.host_names, [host[0].rank for host in layout.hosts]
     turns: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
@@ -138,23 +138,22 @@ def _measure_links(
             ("bandwidth", [(b, a) for a, b in pairs]),
         ]
     rows: dict[tuple[Kind, int, int], Measurement] = {}
-    # The first pass only opens connections and their windows.
-    for index, (number, (kind, pairs)) in enumerate(product(range(1 + _PASSES), turns)):
-        progress("measuring links", index / (1 + _PASSES) / len(turns))
-        fresh = {(a, b): _link(launch, kind, (names[a], names[b])) for a, b in pairs}
-        ranks = [(envoys[a], envoys[b]) for a, b in pairs]
-        timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
-        for a, b in pairs if number else ():
-            first = replace(
-                fresh[a, b], path=timed[envoys[a]].path, samples=[[]], rank_samples=[[]]
-            )
-            row = rows.setdefault((kind, a, b), first)
-            ends = [timed[envoys[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
-            row.rank_samples[0].append([ends])
-            row.samples[0].append([max(ends)])
-    for row in rows.values():
-        row.seconds = summarise(row.samples)
-    return list(rows.values())
+    for number in range(1 + _PASSES):  # the first only opens connections and their windows
+        for index, (kind, pairs) in enumerate(turns):
+            progress("measuring links", (number + index / len(turns)) / (1 + _PASSES))
+            fresh = {(a, b): _link(launch, kind, (names[a], names[b])) for a, b in pairs}
+            ranks = [(envoys[a], envoys[b]) for a, b in pairs]
+            timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
+            for a, b in pairs if number else ():
+                first = replace(
+                    fresh[a, b], path=timed[envoys[a]].path, samples=[[]], rank_samples=[[]]
+                )
+                row = rows.setdefault((kind, a, b), first)
+                ends = [timed[envoys[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
+                row.rank_samples[0].append([ends])
+                row.samples[0].append([max(ends)])
+                row.seconds = summarise(row.samples)
+        yield [*rows.values()]
 
 
 def examine(
@@ -172,7 +171,8 @@ def examine(
         return False
     if launch.device == "cuda":
         pool.call(start_nccl)
-    result.measurements = _measure_links(pool, launch, layout, progress)
+    for rows in _measure_links(pool, launch, layout, progress):
+        result.measurements = rows
     if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used

@@ -14,6 +14,7 @@ from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Launch
 from gradwire.launch.rank import Rank
 from gradwire.plan.steps import cut
+from gradwire.plan.traffic import ports_in_use
 from gradwire.results.schema import Interval, Measurement
 from gradwire.units import format_rate
 
@@ -105,10 +106,11 @@ def sample_link_limit(
 
 
 def link_limit(
-    row: Measurement, home: Source, launch: Launch, layout: Layout, link: float | None, nbytes: int
+    row: Measurement, home: Source, launch: Launch, layout: Layout, nbytes: int
 ) -> list[Case]:
     """The case, if there can be one, in which each of the row's hosts sends `nbytes`."""
-    if link:
+    if launch.link:
+        link = launch.link * ports_in_use(launch.link_ports, row.ranks / row.hosts)
         row.seconds = Interval(*[nbytes / link] * 3)
         row.path = f"computed from a link of {format_rate(link)}"
         return [Case(row, home, [])]

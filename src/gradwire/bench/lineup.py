@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gradwire.bench import tensorflow
 from gradwire.bench.cases import Case, Source
 from gradwire.bench.timing import comm_of
-from gradwire.comm.backends import BACKENDS, why_unavailable
+from gradwire.comm.backends import why_unavailable
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.detect import detect
 from gradwire.launch.layout import Layout
@@ -25,6 +25,7 @@ from gradwire.launch.rank import Rank
 from gradwire.launch.ray import ray_pool
 from gradwire.launch.rayhosts import emulated_ray_pool
 from gradwire.launch.raysession import room_for_objects
+from gradwire.plan.backends import BACKENDS
 from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
 from gradwire.system.cores import share_out
 from gradwire.units import format_size

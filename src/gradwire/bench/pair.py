@@ -10,12 +10,12 @@ from torch import Tensor
 from gradwire.bench.lineup import Entrant, Lineup
 from gradwire.bench.pattern import Pattern
 from gradwire.bench.timing import Call, Trial, comm_of
-from gradwire.comm.backends import BACKENDS
 from gradwire.comm.fetching import Fetching
 from gradwire.errors import UsageError
 from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Launch
 from gradwire.launch.rank import Rank
+from gradwire.plan.backends import BACKENDS
 from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
 
 OFFERED = (LOCAL, *BACKENDS, TF_GRPC)

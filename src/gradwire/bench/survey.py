@@ -39,7 +39,6 @@ class Survey:
     launch: Launch
     lineup: Lineup
     batch: int
-    link: float | None
     result: Result
     schedule: Schedule
     save: Callable[[Result], None]
@@ -60,11 +59,11 @@ class Survey:
                 stack.close()
             launch, lineup = self.launch, self.lineup
             specs = [parse_spec("native", launch.ranks)]
-            self._stage("transfer", lambda: Transfer(launch, lineup, "int32", _COUNTS, self.link))
+            self._stage("transfer", lambda: Transfer(launch, lineup, "int32", _COUNTS))
             self._stage("matmul", lambda: Matmul(launch, lineup, _SHAPES))
             self._stage(
                 "all-reduce",
-                lambda: AllReduce([self.workload], launch, lineup, specs, [None], self.link),
+                lambda: AllReduce([self.workload], launch, lineup, specs, [None]),
             )
             if strategies:
                 self._stage("training", lambda: self._training(strategies))

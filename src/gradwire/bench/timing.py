@@ -48,6 +48,7 @@ class Timed(msgspec.Struct):
     link_bytes: int = 0
     # Of training steps.
     losses: list[float] = []
+    ddp_options: list[str] = []
 
 
 def comm_of(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:

@@ -62,13 +62,15 @@ class _Training(Trial):
         replica = make_replica(setup.model, *where, setup.batch, group.device)
         self.losses: list[Tensor] = []
         self.path = "no exchange"
+        self.ddp_options: list[str] = []
         if setup.strategy in ALONE:
             self.stepper = Stepper(replica)
         elif setup.strategy in STOCK:
             zero = setup.strategy == "zero"
             self.stepper = Stock(replica, theirs, zero, setup.as_views, plan.bucket_bytes)
-            self.path = f"{plan.backend}, gradient_as_bucket_view={setup.as_views}"
-            self.path += ", find_unused_parameters=True" * self.stepper.finds_unused
+            self.path = f"torch.distributed's {plan.backend}"
+            self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
+            self.ddp_options += ["find_unused_parameters"] * self.stepper.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
             self.path = self.stepper.optimizer._links.comm.path(torch.float32)
@@ -108,6 +110,7 @@ def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
     timed = time_trial(rank, trial, first, count)
     if isinstance(trial, _Training):
         timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
+        timed.ddp_options = trial.ddp_options
     return timed
 
 

@@ -14,9 +14,9 @@ from gradwire.bench.limit import limit_kernels, link_limit
 from gradwire.bench.memory import check_memory
 from gradwire.bench.pair import Pair, PairBench
 from gradwire.bench.pattern import exact_up_to
-from gradwire.comm.backends import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.launch.layout import Layout
+from gradwire.plan.backends import BACKENDS
 from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Measurement
 from gradwire.units import DTYPE_BYTES
 
@@ -28,8 +28,6 @@ _LARGEST_WHOLE = 128 * 2**20
 class Transfer(PairBench):
     dtype: str
     counts: list[int]
-    # A real link's rate to judge by, in bytes a second.
-    link: float | None = None
     # Additions in one sample, if the user chose.
     per_step: int | None = None
 
@@ -113,7 +111,7 @@ class Transfer(PairBench):
 
     def _limit(self, row: Measurement, setup: Setup, layout: Layout) -> list[Case]:
         if row.hosts > 1:
-            return link_limit(row, self.lineup.home, self.launch, layout, self.link, row.bytes)
+            return link_limit(row, self.lineup.home, self.launch, layout, row.bytes)
         if self.launch.device != "cpu":
             return []
         setups = [replace(setup, kernel=kernel) for kernel in range(len(limit_kernels()))]

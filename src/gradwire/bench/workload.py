@@ -7,6 +7,7 @@ from gradwire.errors import UsageError
 from gradwire.models.replicas import check_trainable, is_synthetic
 from gradwire.models.resolve import load_shapes
 from gradwire.plan.buckets import Packing, Piece
+from gradwire.plan.shards import length_of
 from gradwire.units import DTYPE_BYTES, parse_dtype
 
 
@@ -49,7 +50,7 @@ def model_workload(model: str, dtype: str | None, packing: Packing) -> Workload:
     if (packing.packs or 0) > sum(counts):
         raise UsageError(f"{model} has only {sum(counts)} elements; repack it into fewer packs")
     buckets = packing.apply(counts, width)
-    operation = tuple(sum(piece.stop - piece.start for piece in bucket) for bucket in buckets)
+    operation = tuple(map(length_of, buckets))
     facts = {
         "parameters": sum(counts),
         "tensors": len(counts),
@@ -60,9 +61,13 @@ def model_workload(model: str, dtype: str | None, packing: Packing) -> Workload:
     return Workload(dtype, [operation], settings, facts, tensors, buckets, shapes.trainable)
 
 
+def check_batch(model: str, batch: int | None) -> None:
+    if batch and not is_synthetic(model):
+        raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
+
+
 def training_workload(model: str, batch: int | None) -> Workload:
     workload = model_workload(model, None, Packing())
     check_trainable(model, workload.trainable)
-    if batch and not is_synthetic(model):
-        raise UsageError(f"{model} has its own batches; leave out --batch-size")
+    check_batch(model, batch)
     return workload

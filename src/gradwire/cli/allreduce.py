@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Packing
-from gradwire.plan.spec import parse_spec
 from gradwire.units import parse_dtype, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
@@ -16,7 +15,7 @@ def _packings(
     model: str | None, bucket: str | None, packs: int, small: str | None, group: int | None
 ) -> list[Packing]:
     # As in the old script, 0 switches these off.
-    small_bytes = flags.optional("--agg-small-grads-max-bytes", small, parse_size) or None
+    small_bytes = parsing.optional("--agg-small-grads-max-bytes", small, parse_size) or None
     chosen = {
         "--bucket-bytes": bucket,
         "--gradient-repacking": packs or None,
@@ -30,7 +29,7 @@ def _packings(
     if group and small is None:
         raise UsageError("--agg-small-grads-max-group needs --agg-small-grads-max-bytes; add it")
     rest = packs or None, small_bytes, group or Packing.small_group
-    return [Packing(size, *rest) for size in flags.bucket_sizes(bucket)]
+    return [Packing(size, *rest) for size in parsing.bucket_sizes(bucket)]
 
 
 def allreduce(
@@ -63,9 +62,9 @@ def allreduce(
         agg_small_grads_max_bytes,
         agg_small_grads_max_group,
     )
-    size_list = flags.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
-    dtype = flags.optional("--dtype", dtype, parse_dtype)
-    wires = flags.wire_dtypes(wire_dtype)
+    size_list = parsing.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
+    dtype = parsing.optional("--dtype", dtype, parse_dtype)
+    wires = parsing.wire_dtypes(wire_dtype)
     if graph_file and len(packings) > 1:
         raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
     with request.site() as site:
@@ -84,9 +83,7 @@ def allreduce(
             model,
             request.logdir,
         )
-        texts = flags.listed("--algorithm", algorithm)
-        parse = partial(parse_spec, ranks=launch.ranks)
-        specs = list(dict.fromkeys(flags.parsed("--algorithm", text, parse) for text in texts))
+        specs = parsing.specs(parsing.listed("--algorithm", algorithm), launch.ranks)
         lineup = line_up(launch, site.home, request.backends, request.mpiexecs)
         if model is None:
             workloads = [sizes_workload(size_list, dtype)]
@@ -94,9 +91,7 @@ def allreduce(
             workloads = [model_workload(model, dtype, packing) for packing in packings]
         workload = workloads[0]
         tracks: list[Track] | None = [] if trace_file else None
-        bench = AllReduce(
-            workloads, launch, lineup, specs, wires, site.link, iters_per_step, tracks
-        )
+        bench = AllReduce(workloads, launch, lineup, specs, wires, iters_per_step, tracks)
         run = Run.checked(request, site, out, workload.facts, partial(print_steps, display_every))
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)

@@ -1,6 +1,6 @@
 """`gradwire compare`."""
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.errors import GradwireError, UsageError
 from gradwire.units import counted, parse_percentage
 
@@ -14,7 +14,7 @@ def compare(
     from gradwire.report.terminal import show
     from gradwire.results.loading import load_for_display
 
-    allowed = flags.optional("--fail-slower", fail_slower, parse_percentage)
+    allowed = parsing.optional("--fail-slower", fail_slower, parse_percentage)
     before, after = load_for_display(old), load_for_display(new)
     found = comparison.compare(before, after)
     show(render_comparison(found, before, after))

@@ -10,18 +10,13 @@ def doctor(*, given: RankFlags) -> int:
         from gradwire.analysis.health import faults
         from gradwire.bench.doctor import examine
         from gradwire.cli.outputs import checked_outputs
-        from gradwire.cli.running import new_result, progress_bar
+        from gradwire.cli.running import new_result, recording
         from gradwire.report.doctor import render_doctor
-        from gradwire.report.terminal import show
-        from gradwire.system.files import save_json
 
         (out,) = checked_outputs({"--out": given.out})
         result = new_result(site)
-        with progress_bar() as progress:
+        with recording(result, out, render_doctor) as (_, progress):
             progress("starting ranks", 0)
             with site.home.start() as pool:
                 result.complete = examine(pool, site.launch, result, progress)
-        show(render_doctor(result))
-        if out:
-            save_json(result, out)
         return int(bool(faults(result)))

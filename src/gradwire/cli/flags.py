@@ -1,19 +1,13 @@
-"""Each flag that commands share, defined once, and how its text becomes a value."""
+"""Every flag, defined once."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from typer import Argument, Option
 
-from gradwire.errors import UsageError
-from gradwire.units import parse_dtype, parse_size
-
-T = TypeVar("T")
+from gradwire.plan.backends import BACKENDS
 
 
 class DeviceKind(StrEnum):
@@ -59,7 +53,7 @@ Backends = Annotated[
     str | None,
     Option(
         metavar="LIST",
-        help="Any of gradwire, tcp, gloo, nccl, mpi, grpc, ray; in transfer and matmul also "
+        help=f"Any of {', '.join(BACKENDS)}; in transfer and matmul also "
         "tf-grpc and local.  [default: all that can run]",
     ),
 ]
@@ -150,7 +144,9 @@ BatchSize = Annotated[
 Strategies = Annotated[
     str | None,
     Option(
-        metavar="LIST", help="Any of ps, allreduce, simple, ddp, zero, none, single.  [default: ps]"
+        metavar="LIST",
+        help="Any of ps, allreduce, simple and ddp; in train also zero, none and single, with ps "
+        "as the default; in predict also zero and fsdp.",
     ),
 ]
 Workers = Annotated[
@@ -163,9 +159,6 @@ PlanFile = Annotated[
 BatchSizes = Annotated[str, Option(metavar="LIST", help="Rows of the input.")]
 Features = Annotated[str, Option(metavar="LIST", help="Rows of the weights.")]
 Hidden = Annotated[str, Option(metavar="LIST", help="Columns of the weights.")]
-TunedStrategies = Annotated[
-    str, Option("--strategy", metavar="LIST", help="The strategies to try.")
-]
 PlanOut = Annotated[
     Path | None,
     Option(metavar="FILE.json", readable=False, help="Write the best plan, for plan= and --plan."),
@@ -190,9 +183,6 @@ Accumulate = Annotated[int, Option(min=1, max=10**6, metavar="N", help="Micro-ba
 From = Annotated[
     list[str] | None,
     Option("--from", metavar="FILES", help="Measured or imported results, as in a.json,b.json."),
-]
-PredictedStrategies = Annotated[
-    str, Option("--strategy", metavar="LIST", help="The strategies to predict.")
 ]
 PredictedDevice = Annotated[
     DeviceKind | None,
@@ -261,63 +251,3 @@ class BenchFlags:
     launches: Launches = 1
     logdir: Logdir = None
     profile: Profile = False
-
-
-def spliced(command: Callable[..., int]) -> Callable[..., int]:
-    """Typer wants each flag in the signature. This puts a dataclass's fields in its place."""
-    groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    def run(**values: Any) -> int:
-        for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
-        return command(**values)
-
-    wrapper: Any = functools.update_wrapper(run, command)
-    wrapper.__signature__ = inspect.Signature(parameters)
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
-
-
-def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except UsageError as error:
-        raise UsageError(f"{flag}: {error}") from None
-
-
-def optional(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
-    return None if text is None else parsed(flag, text, parse)
-
-
-def listed(flag: str, text: str | None) -> list[str]:
-    items = [item.strip() for item in text.split(",")] if text is not None else []
-    if not all(items):
-        raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
-    return list(dict.fromkeys(items))
-
-
-def bucket_sizes(text: str | None) -> list[int | None]:
-    """None is the default size."""
-    items = listed("--bucket-bytes", text) or ["default"]
-    sizes = (None if x == "default" else parsed("--bucket-bytes", x, parse_size) for x in items)
-    return [*dict.fromkeys(sizes)]
-
-
-def wire_dtypes(text: str | None) -> list[str | None]:
-    """None is the tensors' own type."""
-    items = listed("--wire-dtype", text) or ["none"]
-    return [None if x == "none" else parsed("--wire-dtype", x, parse_dtype) for x in items]
-
-
-def chosen(flag: str, text: str | None, known: Sequence[str]) -> list[str]:
-    items = listed(flag, text)
-    if unknown := [item for item in items if item not in known]:
-        raise UsageError(f"there is no {flag[2:]} {unknown[0]!r}; use {', '.join(known)}")
-    return items

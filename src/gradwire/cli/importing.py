@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.errors import UsageError
 from gradwire.units import link_ports, parse_rate
 
@@ -23,7 +23,7 @@ def import_(
     from gradwire.results.schema import has_failed
     from gradwire.system.files import save_json
 
-    rate = flags.optional("--link", link, parse_rate)
+    rate = parsing.optional("--link", link, parse_rate)
     if ranks and hosts and hosts > ranks:
         raise UsageError(f"{ranks} ranks cannot be on {hosts} hosts; --ranks is all of them")
     path = None if log == "-" else Path(log)

@@ -15,10 +15,10 @@ import typer
 from gradwire.cli.allreduce import allreduce
 from gradwire.cli.compare import compare
 from gradwire.cli.doctor import doctor
-from gradwire.cli.flags import spliced
 from gradwire.cli.importing import import_
 from gradwire.cli.legacy import translate
 from gradwire.cli.matmul import matmul
+from gradwire.cli.parsing import spliced
 from gradwire.cli.predict import predict
 from gradwire.cli.report import report
 from gradwire.cli.survey import survey

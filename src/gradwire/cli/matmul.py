@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.units import parse_counts
 
@@ -18,9 +18,9 @@ def matmul(
     """Time a multiplication with local weights, and with weights fetched on every call."""
     request = Request.of(rank_flags, bench_flags)
     lists = [
-        flags.parsed("--batch-size", batch_size, parse_counts),
-        flags.parsed("--num-features", num_features, parse_counts),
-        flags.parsed("--num-hidden", num_hidden, parse_counts),
+        parsing.parsed("--batch-size", batch_size, parse_counts),
+        parsing.parsed("--num-features", num_features, parse_counts),
+        parsing.parsed("--num-hidden", num_hidden, parse_counts),
     ]
     with request.site("SPREAD") as site:
         from gradwire.bench.lineup import line_up

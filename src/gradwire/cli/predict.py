@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.errors import UsageError
 from gradwire.plan.steps import cut
 from gradwire.system.imports import for_good
@@ -54,7 +54,8 @@ def _measured(results: "list[Result]") -> _Subject:
         sizes, count = result.workload.get("bucket_bytes"), result.workload.get("parameters")
         if rows and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
             shapes: list[tuple[int, ...]] = [(size // width,) for size in sizes if size >= width]
-            dtype = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
+            guess = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
+            dtype = "float16" if rows[0].settings.get("dtype") == "float16" else guess
             note = "A result knows its model's buckets but not its layers; --model is more exact."
             return _Subject(rows[0].settings["model"], shapes[::-1], dtype, (note,))
     raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
@@ -62,7 +63,7 @@ def _measured(results: "list[Result]") -> _Subject:
 
 def _paths(texts: list[str]) -> list[Path]:
     """A file's own name may have a comma."""
-    lists = ([text] if Path(text).is_file() else flags.listed("--from", text) for text in texts)
+    lists = ([text] if Path(text).is_file() else parsing.listed("--from", text) for text in texts)
     return [Path(name) for names in lists for name in names]
 
 
@@ -78,7 +79,7 @@ def predict(
     measured: flags.From = None,
     dtype: flags.Dtype = None,
     accumulate: flags.Accumulate = 1,
-    strategy: flags.PredictedStrategies = "ps,allreduce,simple,ddp,zero,fsdp",
+    strategy: flags.Strategies = "ps,allreduce,simple,ddp,zero,fsdp",
     bucket_bytes: flags.BucketBytes = None,
     wire_dtype: flags.WireDtype = None,
     device: flags.PredictedDevice = None,
@@ -87,8 +88,9 @@ def predict(
     """Predict step times on hosts and links that you do not have."""
     from gradwire.analysis.prediction.fitting import fit_to
     from gradwire.analysis.prediction.forecast import Question, forecast
-    from gradwire.analysis.prediction.playing import OURS, STRATEGIES, Model
+    from gradwire.analysis.prediction.playing import STRATEGIES, Model
     from gradwire.cli.outputs import checked_outputs
+    from gradwire.plan.plan import STRATEGIES as OURS
     from gradwire.plan.plan import Plan
     from gradwire.report.terminal import render, show
     from gradwire.results.loading import load_for_display
@@ -98,26 +100,26 @@ def predict(
         raise UsageError("--model and --params both choose the model; give one of them")
     if compute_ms is not None and not 1e-3 <= compute_ms <= 1e9:
         raise UsageError(f"--compute-ms {compute_ms:g} is no time for a micro-batch; write 200")
-    counts = flags.parsed("--hosts", hosts, parse_counts)
+    counts = parsing.parsed("--hosts", hosts, parse_counts)
     if max(counts) > _MOST_HOSTS:
         raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
     given: dict[str, Any] = {
-        "strategies": flags.chosen("--strategy", strategy, STRATEGIES),
-        "link": flags.optional("--link", link, parse_rate),
-        "latency": flags.optional("--latency", latency, parse_latency),
+        "strategies": parsing.chosen("--strategy", strategy, STRATEGIES),
+        "link": parsing.optional("--link", link, parse_rate),
+        "latency": parsing.optional("--latency", latency, parse_latency),
     }
-    size = flags.optional("--bucket-bytes", bucket_bytes, parse_size)
+    size = parsing.optional("--bucket-bytes", bucket_bytes, parse_size)
     wire = Plan(wire_dtype=None if wire_dtype == "none" else wire_dtype).wire_dtype
     if wire and not {*given["strategies"]} & {*OURS}:
         raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
     if size is not None and model is None and params is None:
         raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
-    count = flags.optional("--params", params, parse_parameters)
+    count = parsing.optional("--params", params, parse_parameters)
     paths = _paths(measured or [])
     (out,) = checked_outputs({"--out": out}, model, inputs=paths)
     results = [*map(load_for_display, paths)]
     subject = _counted(count) if count else _named(model) if model else _measured(results)
-    dtype = flags.parsed("--dtype", dtype or subject.dtype or "float32", parse_dtype)
+    dtype = parsing.parsed("--dtype", dtype or subject.dtype or "float32", parse_dtype)
     if "float" not in dtype:
         raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
     fit = fit_to(results)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.starting import Placement, Site, site_for
 from gradwire.errors import UsageError
 from gradwire.units import parse_duration
@@ -30,9 +30,9 @@ class Request:
         return cls(
             ranks=ranks,
             started=time.monotonic(),
-            backends=flags.listed("--backend", given.backend),
-            mpiexecs=flags.listed("--mpiexec", given.mpiexec),
-            budget=flags.optional("--budget", given.budget, parse_duration),
+            backends=parsing.listed("--backend", given.backend),
+            mpiexecs=parsing.listed("--mpiexec", given.mpiexec),
+            budget=parsing.optional("--budget", given.budget, parse_duration),
             iters=given.iters,
             launches=given.launches,
             logdir=given.logdir,

@@ -11,6 +11,8 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
 
 from gradwire.analysis.standings import name_of
 from gradwire.bench.cases import Case, Schedule, Source
@@ -29,10 +31,11 @@ from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
 from gradwire.units import format_seconds
 
+Told = Callable[[str, float], None]
 Sampled = Callable[[Measurement, int], None]
 
 
-class Saver:
+class _Saver:
     """A disk that fills up costs the file, but not the run or its table."""
 
     def __init__(self, path: Path | None) -> None:
@@ -49,7 +52,7 @@ class Saver:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
+def _progress_bar() -> Iterator[Told]:
     """Gives a function that takes what is going on, and how much of the run is done."""
     console = Console(stderr=True)
     last = ""
@@ -76,8 +79,26 @@ def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
 
 
-def is_worth_showing(result: Result) -> bool:
-    return result.complete or any(row.samples and row.seconds for row in result.measurements)
+def _has_samples(result: Result) -> bool:
+    return any(row.samples and row.seconds for row in result.measurements)
+
+
+@contextmanager
+def recording(
+    result: Result, out: Path | None, shown: Callable[[Result], list[Text | Table]] = render
+) -> Iterator[tuple[Callable[[Result], None], Told]]:
+    """Gives what saves a round and what moves the bar. However the run ends, it is shown."""
+    save, ended = _Saver(out), False
+    try:
+        with _progress_bar() as progress:
+            yield save, progress
+        ended = True
+    finally:
+        if ended or _has_samples(result):
+            show(shown(result))
+            save(result)
+    if save.error:
+        raise save.error
 
 
 def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
@@ -129,21 +150,17 @@ class Run:
         self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
     ) -> int:
         """Runs the benchmark, and returns the exit status."""
-        result, save = self.result, Saver(self.out)
+        result = self.result
         try:
-            with progress_bar() as progress:
+            with recording(result, self.out) as (save, progress):
                 Coordinator(
                     result, sources, plan, schedule, save, progress, self.sampled, self.profiles
                 ).run()
         finally:
-            if is_worth_showing(result):
-                show(render(result))
-                if self.logdir:
-                    write_events(result, self.logdir)
+            if self.logdir and _has_samples(result):
+                write_events(result, self.logdir)
             if self.profiles and self.profiles.exists():
                 print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
             elif self.profiles and result.measurements:
                 print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
-        if save.error:
-            raise save.error
         return int(has_failed(result))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from gradwire.cli import flags
+from gradwire.cli import parsing
 from gradwire.cli.flags import RankFlags
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.detect import World, detect
@@ -32,15 +32,12 @@ Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
 class Site:
     launch: "Launch"
     home: "Source"
-    # The rate of a real link to judge by, in bytes a second.
-    link: float | None
-    link_ports: int = 1
 
     def for_result(self) -> dict[str, Any]:
         facts = {
             "launcher": self.launch.launcher,
-            "link_bytes_per_second": self.link,
-            "link_ports": self.link_ports,
+            "link_bytes_per_second": self.launch.link,
+            "link_ports": self.launch.link_ports,
         }
         return facts | self.launch.emulation()
 
@@ -86,12 +83,12 @@ def _launcher(given: RankFlags, world: World | None, launches: int) -> str:
 
 def _settle(
     given: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
-) -> "tuple[Launch, float | None]":
+) -> "Launch":
     from gradwire.launch.pool import Launch
 
     launcher = _launcher(given, world, launches)
     texts = [] if given.link is None else given.link.split(",")
-    rates = tuple(flags.parsed("--link", text, parse_rate) for text in texts)
+    rates = tuple(parsing.parsed("--link", text, parse_rate) for text in texts)
     emulated = () if given.emulate_hosts is None else _emulated(given.emulate_hosts, given.ranks)
     if len(rates) not in (0, 1, len(emulated)):
         raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
@@ -105,20 +102,21 @@ def _settle(
     with_mpi = launcher in ("mpirun", "srun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
-    launch = Launch(
+    return Launch(
         ray_address=given.ray_address,
         placement=placement if given.ray_address else "PACK",
         ranks=sum(emulated) or given.ranks or (world.size if world else 2),
-        timeout=flags.parsed("--timeout", given.timeout, parse_duration),
+        timeout=parsing.parsed("--timeout", given.timeout, parse_duration),
         device=given.device.value,
         threads=given.threads,
         verbose=given.verbose,
         launcher=launcher,
         emulated=emulated,
         links=(rates * len(emulated))[: len(emulated)],
+        link=rates[0] if rates and not emulated else None,
+        link_ports=link_ports(given.link or ""),
         with_mpi=with_mpi and importlib.util.find_spec("mpi4py") is not None,
     )
-    return launch, rates[0] if rates and not emulated else None
 
 
 def _check_gpus(ranks: int) -> None:
@@ -146,7 +144,7 @@ def site_for(
     from gradwire.launch.nursery import FOR_TRAINING, nursery
 
     world = detect(os.environ)
-    launch, link = _settle(given, world, backends, launches, placement)
+    launch = _settle(given, world, backends, launches, placement)
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # It starts first, and so loads torch while this process does.
@@ -154,7 +152,7 @@ def site_for(
     with nursery(FOR_TRAINING * trains) if forks else nullcontext() as address:
         launch = replace(launch, nursery=address)
         with _home(launch, world) as home:
-            yield Site(launch, home, link, link_ports(given.link or ""))
+            yield Site(launch, home)
 
 
 @contextmanager

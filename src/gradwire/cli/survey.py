@@ -8,7 +8,7 @@ from pathlib import Path
 from gradwire.cli import flags
 from gradwire.cli.report import write_report
 from gradwire.cli.request import Request
-from gradwire.errors import UsageError
+from gradwire.plan.backends import BACKENDS
 
 _SECONDS = 75
 
@@ -31,54 +31,27 @@ def survey(
         from gradwire.analysis.health import faults
         from gradwire.bench import survey
         from gradwire.bench.lineup import line_up
-        from gradwire.bench.workload import model_workload
+        from gradwire.bench.workload import check_batch, model_workload
         from gradwire.cli.outputs import checked_outputs
-        from gradwire.cli.running import (
-            Saver,
-            is_worth_showing,
-            new_result,
-            progress_bar,
-            schedule_of,
-        )
-        from gradwire.comm.backends import BACKENDS
-        from gradwire.models.replicas import is_synthetic
+        from gradwire.cli.running import new_result, recording, schedule_of
         from gradwire.plan.buckets import Packing
         from gradwire.report.survey import render_survey
-        from gradwire.report.terminal import show
         from gradwire.results.schema import has_failed
 
         beside = Path(os.path.splitext(given)[0] + ".html")  # noqa: PTH122
         out, page = checked_outputs({"--out": given, "the report": beside}, model)
         assert model and out and page  # noqa: PT018
-        if batch_size and not is_synthetic(model):
-            raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
+        check_batch(model, batch_size)
         launch = site.launch
         usual = [name for name in survey.BACKENDS if launch.device in BACKENDS[name].devices]
         lineup = line_up(launch, site.home, request.backends, [], [*BACKENDS] if backend else usual)
         workload = model_workload(model, None, Packing())
-        result, save = new_result(site, workload.facts), Saver(out)
+        result = new_result(site, workload.facts)
         schedule = dataclasses.replace(schedule_of(request, _SECONDS), fewest_rounds=4)
-        ended = False
-        try:
-            with progress_bar() as progress:
-                survey.Survey(
-                    workload,
-                    launch,
-                    lineup,
-                    batch_size or 1,
-                    site.link,
-                    result,
-                    schedule,
-                    save,
-                    progress,
-                ).run()
-            ended = True
-        finally:
-            if ended or is_worth_showing(result):
-                show(render_survey(result))
-                save(result)
-        if save.error:
-            raise save.error
+        with recording(result, out, render_survey) as (save, progress):
+            survey.Survey(
+                workload, launch, lineup, batch_size or 1, result, schedule, save, progress
+            ).run()
         write_report({out.name: result}, page)
         print(f"\nThe result is in {given}, and its report in {beside}")
         return int(has_failed(result) or bool(faults(result)))

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.spec import parse_spec
@@ -25,7 +25,7 @@ def _counts(workers: str | None, devices: int, ranks: int | None) -> list[int]:
     """The numbers of ranks to try. None are given if the launcher is to decide."""
     if workers is None:
         return []
-    counts = [n * devices for n in flags.parsed("--num-workers", workers, parse_counts)]
+    counts = [n * devices for n in parsing.parsed("--num-workers", workers, parse_counts)]
     if ranks not in (None, max(counts)):
         raise UsageError(f"the workers have {max(counts)} ranks, not --ranks {ranks}; leave it out")
     return counts
@@ -47,13 +47,11 @@ def _plans(
             backends or [plan.backend] * (plan.backend != "auto"),
         )
     strategies = strategies or ["ps"]
-    if given["--algorithm"] not in (None, "native") and "allreduce" not in strategies:
-        raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
     if given["--wire-dtype"] and not set(strategies) & set(STRATEGIES):
         raise UsageError(f"--wire-dtype needs one of {', '.join(STRATEGIES)} in --strategy")
-    sizes = flags.bucket_sizes(given["--bucket-bytes"])
-    algorithms = flags.listed("--algorithm", given["--algorithm"]) or ["native"]
-    wires = flags.wire_dtypes(given["--wire-dtype"])
+    sizes = parsing.bucket_sizes(given["--bucket-bytes"])
+    algorithms = parsing.training_algorithms(given["--algorithm"], strategies) or ["native"]
+    wires = parsing.wire_dtypes(given["--wire-dtype"])
     plans = [
         Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=wire)
         for algorithm, size, wire in product(algorithms, sizes, wires)
@@ -96,9 +94,11 @@ def train(
     request = Request.of(dataclasses.replace(rank_flags, ranks=ranks), bench_flags)
     given = {"--bucket-bytes": bucket_bytes, "--algorithm": algorithm, "--wire-dtype": wire_dtype}
     plans, strategies, backends = _plans(
-        plan, given, flags.chosen("--strategy", strategy, _STRATEGIES), request.backends
+        plan, given, parsing.chosen("--strategy", strategy, _STRATEGIES), request.backends
     )
-    flags.parsed("--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker))
+    parsing.parsed(
+        "--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker)
+    )
     if all_reduce_alg != "simple" and "simple" not in strategies:
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
     request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
@@ -117,8 +117,7 @@ def train(
             raise UsageError(
                 f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
             )
-        for each in plans:
-            flags.parsed("--algorithm", each.algorithm, partial(parse_spec, ranks=min(counts)))
+        parsing.specs([each.algorithm for each in plans], min(counts))
         workload = training_workload(model, batch_size)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
         out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])

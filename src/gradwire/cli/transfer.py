@@ -1,6 +1,6 @@
 """`gradwire transfer`."""
 
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.units import parse_dtype, parse_sizes
 
@@ -15,8 +15,8 @@ def transfer(
 ) -> int:
     """Time how fast one rank fetches another's vector and adds it to its own."""
     request = Request.of(rank_flags, bench_flags)
-    size_list = flags.parsed("--sizes", sizes or "", parse_sizes)
-    dtype = flags.parsed("--dtype", dtype or "", parse_dtype)
+    size_list = parsing.parsed("--sizes", sizes or "", parse_sizes)
+    dtype = parsing.parsed("--dtype", dtype or "", parse_dtype)
     with request.site("SPREAD") as site:
         from gradwire.bench.lineup import line_up
         from gradwire.bench.pair import OFFERED
@@ -28,6 +28,6 @@ def transfer(
         (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         counts = [count for (count,) in sizes_workload(size_list, dtype).operations]
         lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
-        bench = Transfer(site.launch, lineup, dtype, counts, site.link, iters_per_step)
+        bench = Transfer(site.launch, lineup, dtype, counts, iters_per_step)
         schedule = schedule_of(request, 5 * len(lineup.entrants) + 3 * len(counts) + 7)
         return Run.checked(request, site, out).show(bench.lineup.sources, bench.plan, schedule)

@@ -1,11 +1,9 @@
 """`gradwire tune`."""
 
-from functools import partial
-
-from gradwire.cli import flags
+from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import GradwireError, UsageError
-from gradwire.plan.spec import parse_spec
+from gradwire.plan.backends import BACKENDS, TORCH_BACKENDS
 
 _STRATEGIES = ("ps", "allreduce", "ddp", "simple")
 # The others need ranks that they started, or never win, so they have to be named.
@@ -17,7 +15,7 @@ def tune(
     *,
     model: flags.TrainedModel,
     batch_size: flags.BatchSize = None,
-    strategy: flags.TunedStrategies = "ps,allreduce,ddp,simple",
+    strategy: flags.Strategies = "ps,allreduce,ddp,simple",
     backend: flags.Backends = None,
     algorithm: flags.Algorithms = None,
     bucket_bytes: flags.BucketSizes = None,
@@ -33,15 +31,13 @@ def tune(
     request = Request.of(
         rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
     )
-    strategies = flags.chosen("--strategy", strategy, _STRATEGIES)
-    sizes = [size for size in flags.bucket_sizes(bucket_bytes) if size is not None]
+    strategies = parsing.chosen("--strategy", strategy, _STRATEGIES)
+    sizes = [size for size in parsing.bucket_sizes(bucket_bytes) if size is not None]
     wires = [
-        str(Plan(wire_dtype=wire).wire_dtype) for wire in flags.wire_dtypes(wire_dtype) if wire
+        str(Plan(wire_dtype=wire).wire_dtype) for wire in parsing.wire_dtypes(wire_dtype) if wire
     ]
-    algorithms = flags.listed("--algorithm", algorithm)
-    if algorithms and "allreduce" not in strategies:
-        raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
-    if strategies == ["ddp"] and (wires or {*request.backends} - {"gradwire", "gloo", "nccl"}):
+    algorithms = parsing.training_algorithms(algorithm, strategies)
+    if strategies == ["ddp"] and (wires or {*request.backends} - {*TORCH_BACKENDS}):
         raise UsageError(
             "ddp takes no --wire-dtype, and only gloo, nccl or gradwire; add a strategy"
         )
@@ -54,22 +50,13 @@ def tune(
         from gradwire.bench.tuning import Tuning
         from gradwire.bench.workload import training_workload
         from gradwire.cli.outputs import checked_outputs
-        from gradwire.cli.running import (
-            Saver,
-            is_worth_showing,
-            new_result,
-            progress_bar,
-            schedule_of,
-        )
-        from gradwire.comm.backends import BACKENDS
-        from gradwire.report.terminal import render, show
+        from gradwire.cli.running import new_result, recording, schedule_of
         from gradwire.results.schema import has_failed
 
         launch = site.launch
         if launch.ranks < 2:
             raise UsageError("one rank has no communication to tune; use 2 ranks or more")
-        for text in algorithms:
-            flags.parsed("--algorithm", text, partial(parse_spec, ranks=launch.ranks))
+        parsing.specs(algorithms, launch.ranks)
         out, plan_out = checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
         offered = (*BACKENDS,) if request.backends else _BACKENDS
         lineup = line_up(launch, site.home, request.backends, [], offered)
@@ -85,22 +72,15 @@ def tune(
             buckets=sizes,
             wires=wires,
         )
-        result, save = new_result(site, workload.facts), Saver(out)
+        result = new_result(site, workload.facts)
         schedule = schedule_of(request, _SECONDS / launches)
-        try:
-            with progress_bar() as progress:
-                progress("starting ranks", 0)
-                Tuning(
-                    space, launch, lineup, batch_size or 1, result, schedule, save, progress
-                ).run()
-        finally:
-            if is_worth_showing(result):
-                show(render(result))
-        _, plans = choices(result)
-        if plan_out and not plans:
-            raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")
-        if plan_out and plans:
-            Plan(**plan_fields(plans.best)).save(plan_out)
-        if save.error:
-            raise save.error
+        # The plan is written even if the result cannot be.
+        with recording(result, out) as (save, progress):
+            progress("starting ranks", 0)
+            Tuning(space, launch, lineup, batch_size or 1, result, schedule, save, progress).run()
+            _, plans = choices(result)
+            if plan_out and not plans:
+                raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")
+            if plan_out and plans:
+                Plan(**plan_fields(plans.best)).save(plan_out)
         return int(has_failed(result))

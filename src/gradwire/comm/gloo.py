@@ -62,3 +62,7 @@ class Gloo(TorchComm):
             return super()._irecv(tensor, peer, tag)
         staged = torch.empty_like(tensor, device="cpu")
         return Then(super()._irecv(staged, peer, tag), lambda: tensor.detach().copy_(staged))
+
+
+def with_two_connections(group: Group) -> Gloo:
+    return Gloo(group, 2)

@@ -1,5 +1,6 @@
 """Whether torchrun, mpirun or srun started this process, and what it says of the job."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,15 +78,35 @@ def _slurm(environment: Mapping[str, str]) -> World:
     return World("srun", world.rank, world.size, master, not others)
 
 
+def _is_torchrun(environment: Mapping[str, str]) -> bool:
+    """Enroot's hook for containers copies Slurm's numbers into torchrun's variables."""
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+        return False
+    slurms = environment.get("SLURM_PROCID"), environment.get("SLURM_STEP_NUM_TASKS")
+    copied = (environment["RANK"], environment["WORLD_SIZE"]) == slurms
+    return "TORCHELASTIC_RUN_ID" in environment or not copied
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def detect(environment: Mapping[str, str]) -> World | None:
     """The innermost launcher: srun can start mpirun's helpers, and either can start torchrun."""
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+    if _is_torchrun(environment):
         return _world(environment, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     if "OMPI_COMM_WORLD_SIZE" in environment:
         names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
         return _world(environment, "mpirun", *names)
     if "MPI_LOCALNRANKS" in environment:  # Hydra's own; srun can set PMI_RANK too
         return _world(environment, "mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+    # `srun --pty` gives one task a shell. A step started from it has the variable, but no terminal.
+    if "SLURM_PTY_PORT" in environment and _has_terminal():
+        return None
     # A batch script has no step, and a step of one task is most often a shell.
     if environment.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return _slurm(environment)

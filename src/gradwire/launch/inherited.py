@@ -78,7 +78,9 @@ def join(world: World, launch: Launch) -> InheritedPool | None:
     def make_rank(beat: Callable[[], None]) -> Rank:
         threads = threads_among([affinities[rank] for rank in neighbours])
         group = with_users_interface(everyone.subset(members))
-        local = int(os.getenv("LOCAL_RANK", neighbours.index(world.rank)))
+        local = neighbours.index(world.rank)
+        if world.launcher == "torchrun":
+            local = int(os.getenv("LOCAL_RANK", local))
         return Rank(launch, group, local, launch.threads or threads, beat)
 
     if world.rank:

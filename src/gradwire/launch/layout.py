@@ -15,7 +15,7 @@ from gradwire.comm.nccl import nccl_version
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
-from gradwire.results.facts import RankFacts
+from gradwire.results.facts import RankFacts, cores_of
 from gradwire.system import network
 from gradwire.system.cgroup import cpu_quota, free_memory
 from gradwire.system.cores import usable_cores
@@ -79,9 +79,7 @@ class Layout:
     @property
     def crowded(self) -> bool:
         """Whether the first host's ranks outnumber its cores."""
-        host = self.hosts[0]
-        cores = len({core for facts in host for core in facts.affinity})
-        return len(host) > min(cores, host[0].cpu_quota or cores)
+        return len(self.hosts[0]) > cores_of(self.hosts[0])
 
     @property
     def host_names(self) -> list[str]:

@@ -36,8 +36,7 @@ class Mpiexec:
 
     def environment(self, crowded: bool) -> dict[str, str]:
         """Defaults, which a user's own settings override."""
-        # The thread level stays mpi4py's default: at a lower one MPICH measured 1.7x slower.
-        settings = library_setting(self.program, self.is_open_mpi)
+        settings = mpi4py_settings(self.program, self.is_open_mpi)
         if crowded:
             settings["OMPI_MCA_mpi_yield_when_idle"] = "1"
             settings["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
@@ -45,12 +44,17 @@ class Mpiexec:
         return settings
 
 
-def library_setting(program: str, open_mpi: bool) -> dict[str, str]:
-    """mpi4py would take the first MPI that it finds, which may not be that of `program`."""
-    prefix = Path(program).resolve().parent.parent
+def mpi4py_settings(program: str, open_mpi: bool) -> dict[str, str]:
+    """It would take the first MPI that it finds, which may not be that of `program`."""
+    # `program` may be only a wrapper around the rank, such as a shell.
+    prefixes = Path(program).resolve().parent.parent, Path(sys.prefix)
     library = "libmpi.so.40" if open_mpi else "libmpi.so.12"
-    places = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
-    return {"MPI4PY_LIBMPI": os.pathsep.join(map(str, places))} if sys.platform == "linux" else {}
+    places = [prefix / folder / library for prefix in prefixes for folder in ("lib", "lib64")]
+    search = os.pathsep.join(map(str, [*places, library, "libmpich.so.12"]))
+    settings = {"MPI4PY_LIBMPI": search} if sys.platform == "linux" else {}
+    # At mpi4py's default level Open MPI gives up a UCX that was built without threads. At any
+    # lower one, MPICH measured 1.7x slower.
+    return settings | ({"MPI4PY_RC_THREAD_LEVEL": "serialized"} if open_mpi else {})
 
 
 def _library(banner: str) -> str | None:

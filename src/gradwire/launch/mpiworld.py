@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,31 +12,32 @@ import psutil
 
 from gradwire.errors import UnavailableError
 from gradwire.launch.detect import World
-from gradwire.launch.mpiexec import library_setting
+from gradwire.launch.mpiexec import mpi4py_settings
 
 T = TypeVar("T")
 
 
+_WATCHDOG = """
+import os, select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[3], file=sys.stderr, flush=True)
+    os.kill(int(sys.argv[2]), 9)
+"""
+
+
 @contextlib.contextmanager
 def _within(timeout: float) -> Iterator[None]:
-    """MPI cannot be interrupted while it starts, so a deadline has to end the process."""
-
-    def give_up() -> None:
-        print(
-            f"gradwire: waited {timeout:g} s for MPI to start on every rank; set MASTER_ADDR and "
-            "MASTER_PORT, and leave out the mpi backend, to have the missing rank named",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)
-
-    timer = threading.Timer(timeout, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    """MPI holds the GIL while it starts and cannot be interrupted, so another process ends it."""
+    message = (
+        f"gradwire: waited {timeout:g} s for MPI to start on every rank; set MASTER_ADDR and "
+        "MASTER_PORT, and leave out the mpi backend, to have the missing rank named"
+    )
+    command = [sys.executable, "-P", "-c", _WATCHDOG, str(timeout), str(os.getpid()), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
 
 
 def start_world(world: World, timeout: float) -> Any:
@@ -44,7 +45,7 @@ def start_world(world: World, timeout: float) -> Any:
     if world.launcher == "mpirun":
         with contextlib.suppress(psutil.Error):
             open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
-            for name, value in library_setting(
+            for name, value in mpi4py_settings(
                 psutil.Process(os.getppid()).exe(), open_mpi
             ).items():
                 os.environ.setdefault(name, value)

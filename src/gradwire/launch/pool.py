@@ -42,6 +42,9 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # The ranks of each emulated host, and each one's link in bytes a second if they are shaped.
     emulated: tuple[int, ...] = ()
     links: tuple[float, ...] = ()
+    # A real link to judge by: a host's total in bytes a second, and the ports that make it up.
+    link: float | None = None
+    link_ports: int = 1
     # Whether ranks that mpirun or srun started should start MPI.
     with_mpi: bool = False
     # A Ray cluster to run on, in place of an embedded Ray.

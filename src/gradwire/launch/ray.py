@@ -41,7 +41,13 @@ class _Actor(RayHost):
     def address(self) -> str:
         import ray
 
-        return str(ray.util.get_node_ip_address())
+        # `ray start --node-ip-address` also takes a host's name, and hands that back.
+        given = str(ray.util.get_node_ip_address())
+        if not (found := network.resolve(given)):
+            raise UnavailableError(
+                f"Ray calls its node {given}, which does not resolve; give an IP"
+            )
+        return found[0]
 
     def host_store(self, address: str, launch: Launch) -> tuple[str, int] | str:
         """Its address and port; or on a Ray of our own, a file in that Ray's private folder."""

@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -51,14 +51,14 @@ def _import(source: str) -> ModuleType:
 def _arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
     """None for a function that returns a module; worker 0 and device 0 for a model_creator."""
     signature = inspect.signature(creator)
-    with contextlib.suppress(TypeError):
-        signature.bind()
-        return ()
     # By their names, as Net(hidden, classes) would take two zeros as readily.
     with contextlib.suppress(TypeError, ValueError):
         worker, device = signature.bind(0, 0).arguments
         if re.search("worker|^_", worker) and re.search("dev|^_", device):
             return (0, 0)
+    with contextlib.suppress(TypeError):
+        signature.bind()
+        return ()
     raise UsageError(
         f"{name} must take no arguments, or (worker, device); wrap it in one that does"
     )
@@ -94,7 +94,7 @@ def user_replica(name: str, worker: int, device: int) -> object:
     folder = user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
     sys.path.insert(0, str(folder))
     with _as_if_run_in(folder):
-        creator: Any = reduce(getattr, attribute.split("."), _import(source))
+        creator: Any = attrgetter(attribute)(_import(source))
         if isinstance(creator, nn.Module) or not _arguments(creator, name):
             raise UsageError(f"{name} must take (worker, device) and return a gradwire.Replica")
         return creator(worker, device)
@@ -110,7 +110,7 @@ def user_shapes(name: str) -> Shapes:
         folder = file.absolute().parent
     try:
         with _as_if_run_in(folder):
-            created = _create(reduce(getattr, attribute.split("."), _import(source)), name)
+            created = _create(attrgetter(attribute)(_import(source)), name)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:

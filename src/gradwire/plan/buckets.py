@@ -29,12 +29,12 @@ class Packing:
     small_bytes: int | None = None
     small_group: int = 10
 
-    def settings(self) -> dict[str, int | None]:
+    def settings(self) -> dict[str, int]:
         if self.packs:
             return {"packs": self.packs}
         if self.small_bytes:
             return {"merge_bytes": self.small_bytes, "merge_count": self.small_group}
-        return {"bucket_bytes": self.bucket_bytes}
+        return {} if self.bucket_bytes is None else {"bucket_bytes": self.bucket_bytes}
 
     def apply(self, counts: Sequence[int], width: int) -> list[list[Piece]]:
         if self.packs:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.errors import UsageError
+from gradwire.plan.backends import BACKENDS
 from gradwire.plan.spec import parse_spec
 from gradwire.system.files import read_versioned, save_json
 from gradwire.units import parse_dtype
 
 FORMAT = 1
 STRATEGIES = ("allreduce", "ps", "simple")
-BACKEND_NAMES = ("auto", "gradwire", "tcp", "gloo", "nccl", "mpi", "grpc", "ray")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Plan:
     wire_dtype: str | None = None
 
     def __post_init__(self) -> None:
-        for name, known in (("strategy", STRATEGIES), ("backend", BACKEND_NAMES)):
+        for name, known in (("strategy", STRATEGIES), ("backend", ("auto", *BACKENDS))):
             if (value := getattr(self, name)) not in known:
                 raise UsageError(f"there is no {name} {value!r}; use {', '.join(known)}")
         # Whether there are ranks enough for its shards is known only when it is used.

@@ -20,3 +20,8 @@ def crossing_factor(strategy: str, backend: str, ranks: int, hosts: int) -> floa
     if strategy == "simple":  # all come to rank 0, and only then go back
         return 2 * (ranks - ranks / hosts)
     return bus_factor(hosts if backend == "gradwire" else ranks)
+
+
+def ports_in_use(ports: int, ranks_per_host: float) -> float:
+    """As a share of a host's. Each rank drives at most one."""
+    return min(1, ranks_per_host / ports)

@@ -83,6 +83,8 @@ def render_doctor(result: Result) -> list[Part]:
         parts.append(Text(f"The gradwire backend cannot run: {problem}."))
     if len(hosts) == 1:
         parts.append(Text("There is one host, so no link was tested."))
+    elif not result.complete and any(row.seconds for row in result.measurements):
+        parts.append(Text("The run did not finish; these are the rounds that it completed."))
     elif not result.complete:
         parts.append(Text("Links are timed only once every host can be reached."))
     elif len(hosts) == 2 and not machine.link_bytes_per_second:

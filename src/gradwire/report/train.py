@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
-from gradwire.analysis.standings import Entry, Standing, name_of
+from gradwire.analysis.standings import Entry, Standing, name_of, standings
 from gradwire.report.notes import notes
 from gradwire.report.tables import interval, new_table, percent, where
 from gradwire.report.verdict import verdict
@@ -111,7 +111,7 @@ def render_train(result: Result) -> list[Text | Table]:
             _parts(most),
             Text(),
         ]
-    closing = verdict([most])
+    closing = verdict(standings([entry.measurement for entry in most.entries]))
     if len(most.rivals) == 1 and batch:
         closing = "\n".join(_throughput(most.rivals[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from gradwire.analysis.advice import change_to, uses_views
+from gradwire.analysis.advice import change_to
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.standings import Entry, name_of
 from gradwire.analysis.tuning import CONFIRMATION, Choice, beats, choices
@@ -30,7 +30,7 @@ def _table(rows: list[Measurement]) -> Part:
 
 
 def _gain(row: Measurement, base: Measurement) -> str:
-    ratio = within_run(base, row, 0.05)
+    ratio = within_run(base, row)
     return f"{times(ratio.value)} as fast as {name_of(base)}"
 
 
@@ -51,7 +51,7 @@ def _advice(result: Result) -> Iterator[str]:
     rows, (stock, plans) = result.measurements, choices(result)
     if stock and stock.best is stock.default:
         yield f"Staying on DDP: keep the default. Nothing clearly beat {name_of(stock.default)}."
-        if uses_views(stock.default):
+        if "gradient_as_bucket_view" in stock.default.ddp_options:
             yield f"  It was timed as: {change_to(stock.default)}"
     elif stock:
         yield f"Staying on DDP: {name_of(stock.best)} is {_gain(stock.best, stock.default)}."

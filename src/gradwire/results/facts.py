@@ -1,5 +1,6 @@
 """Typed views of a result's open-ended parts. A file may lack any of these fields, or have more."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import msgspec
@@ -33,6 +34,12 @@ class RankFacts(msgspec.Struct, kw_only=True):
     nccl_transport: str = ""
 
 
+def cores_of(ranks: Sequence[RankFacts]) -> float:
+    """What the ranks of one host may use among them."""
+    usable = len({core for facts in ranks for core in facts.affinity})
+    return min(usable, ranks[0].cpu_quota or usable)
+
+
 class Emulation(msgspec.Struct):
     """By host. There are no rates if the links were not shaped."""
 
@@ -53,6 +60,7 @@ class Environment(msgspec.Struct, kw_only=True):
     system: str = ""
     processor: str = ""
     cores: Count = 0
+    numa_nodes: Count = 0
     cpu_quota: Amount | None = None
     memory_bytes: Count = 0
     versions: dict[str, str] = {}

@@ -42,7 +42,7 @@ def load_for_display(path: Path) -> Result:
     result = load_result(path)
     result.environment, result.workload = _tamed(result.environment), _tamed(result.workload)
     for row in result.measurements:
-        for name in ("benchmark", "backend", "settings", "reason", "path"):
+        for name in ("benchmark", "backend", "settings", "reason", "path", "ddp_options"):
             setattr(row, name, _tamed(getattr(row, name)))
         if row.status != "ok":
             row.seconds = None

@@ -47,7 +47,7 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Measurement(msgspec.Struct, kw_only=True):
-    """One case. Its first six fields identify it."""
+    """One case. Its first six fields identify it, with `statistic` and `predicted`."""
 
     benchmark: str
     backend: str
@@ -74,6 +74,8 @@ class Measurement(msgspec.Struct, kw_only=True):
     exchange_seconds: Amount | None = None
     optimizer_bytes: list[Count] = []
     peak_bytes: list[Count] = []
+    # The arguments that DDP was given as True.
+    ddp_options: list[str] = []
     predicted: bool = False
     prediction: Prediction | None = None
     # By launch, round and sample; `rank_samples` has one more level, the rank.

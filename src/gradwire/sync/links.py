@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.backends import connect, engine_problem
+from gradwire.comm.backends import connect, join_engine
 from gradwire.comm.base import Comm
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.guard import Guard
 from gradwire.comm.joining import beside_torch
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.spanning import Spanning
-from gradwire.errors import UsageError
+from gradwire.errors import UnavailableError, UsageError
 from gradwire.sync.timeline import Timeline
 from gradwire.system import network
 
@@ -57,10 +57,8 @@ class Links:
         self.timeline = Timeline()
         self.hosts = find_hosts(group.within("hosts"))
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
-        if backend == "auto":
-            backend = "nccl" if device.type == "cuda" else self._best_on_cpu()
-        self._backend = backend
-        self.comm = connect(backend, self.group.within("all"))
+        self._backend = "nccl" if (backend, device.type) == ("auto", "cuda") else backend
+        self.comm = self._connect()
         self._open = [self.comm]
         self._guard = None
         if isinstance(self.comm, Spanning):
@@ -78,11 +76,16 @@ class Links:
             return network.address_of(group.interfaces[0])
         return next(iter(network.resolve(socket.gethostname())), network.LOOPBACK)
 
-    def _best_on_cpu(self) -> str:
-        problem = engine_problem(self.group.within("engine"))
-        if problem and self.group.rank == 0:
-            warnings.warn(f"gradwire falls back to Gloo: {problem}", stacklevel=1)
-        return "gloo" if problem else "gradwire"
+    def _connect(self) -> Comm:
+        if self._backend == "auto":
+            try:
+                self._backend = "gradwire"
+                return join_engine(self.group.within("engine"))
+            except UnavailableError as error:
+                self._backend = "gloo"
+                if self.group.rank == 0:
+                    warnings.warn(f"gradwire falls back to Gloo: {error}", stacklevel=1)
+        return connect(self._backend, self.group.within("all"))
 
     def among(self, ranks: list[int]) -> Comm:
         """The same backend over some ranks, this one among them."""

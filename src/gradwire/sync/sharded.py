@@ -123,13 +123,15 @@ class ShardedOptimizer:
             if value is not None
         }
         state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict, self._of_frozen)
+        # Most optimizers keep their counts on the CPU, but fused ones beside the parameter.
+        devices = {k: v.device for s in self.state.values() for k, v in s.items() if k in _SCALARS}
         for rank in range(comm.size):
             data = safetensors.torch.save(own) if rank == comm.rank else b""
             for name, value in safetensors.torch.load(_broadcast_bytes(comm, data, rank)).items():
                 tensor, start, key = name.split()
                 parameter = self._parameters[int(tensor)]
                 if key in _SCALARS or not self._split:
-                    state[parameter][key] = value if key in _SCALARS else value.to(parameter.device)
+                    state[parameter][key] = value.to(devices.get(key, parameter.device))
                     continue
                 if key not in state[parameter]:
                     state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype)

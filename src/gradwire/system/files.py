@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,9 +44,18 @@ def parse_json(data: bytes | str, name: object, fix: str) -> Any:
         ) from None
 
 
+def _most_of(path: Path) -> int:
+    """What we wrote has to open, and many ranks' samples can make it any size."""
+    with contextlib.suppress(OSError):
+        if (size := path.stat().st_size) > _LARGEST_JSON:
+            with path.open("rb") as file:
+                return size if file.read(10) == b'{"format":' else _LARGEST_JSON
+    return _LARGEST_JSON
+
+
 def read_json(path: Path, fix: str) -> Any:
     """A user's JSON file, in whichever Unicode encoding their editor saved it."""
-    return parse_json(read_at_most(path, _LARGEST_JSON, fix), path, fix)
+    return parse_json(read_at_most(path, _most_of(path), fix), path, fix)
 
 
 def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:
@@ -118,6 +128,8 @@ def write_whole(path: Path, data: bytes) -> None:
         if not _write_unnamed(draft, data):
             with draft.open("xb") as file:
                 _fill(file, data)
+        with contextlib.suppress(OSError):  # a private file stays private
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise GradwireError(f"cannot write {path}: {error.strerror}") from None

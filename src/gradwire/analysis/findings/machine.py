@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 
 from gradwire.analysis.statistics import round_medians
-from gradwire.results.facts import Environment, RankFacts, environment_of
+from gradwire.results.facts import Environment, RankFacts, cores_of, environment_of
 from gradwire.results.schema import Result
 from gradwire.units import counted
 
@@ -22,21 +22,16 @@ def _machines(machine: Environment) -> list[list[RankFacts]]:
     return [*found.values()]
 
 
-def _cores(ranks: list[RankFacts]) -> float:
-    usable = len({core for facts in ranks for core in facts.affinity})
-    return min(usable, ranks[0].cpu_quota or usable)
-
-
 def _threads(ranks: list[RankFacts]) -> int:
     return sum(facts.threads for facts in ranks)
 
 
 def is_crowded(machine: Environment) -> bool:
-    return any(_threads(ranks) > _cores(ranks) for ranks in _machines(machine))
+    return any(_threads(ranks) > cores_of(ranks) for ranks in _machines(machine))
 
 
 def _shortage(ranks: list[RankFacts], where: str) -> str:
-    cores, threads, quota = _cores(ranks), _threads(ranks), ranks[0].cpu_quota
+    cores, threads, quota = cores_of(ranks), _threads(ranks), ranks[0].cpu_quota
     room = f"a CPU quota of {cores:g}" if cores == quota else counted(int(cores), "core")
     if len(ranks) <= cores:
         fix = f"Use --threads {int(cores // len(ranks))}"
@@ -51,11 +46,11 @@ def _shortage(ranks: list[RankFacts], where: str) -> str:
 def of_cores(result: Result) -> Iterator[str]:
     machine = environment_of(result)
     machines = _machines(machine)
-    for ranks in [each for each in machines if _threads(each) > _cores(each)][:1]:
+    for ranks in [each for each in machines if _threads(each) > cores_of(each)][:1]:
         yield _shortage(ranks, f" on {machine.name_of_host(ranks[0].host)}" * (len(machines) > 1))
     for ranks in machines if machine.launcher == "mpirun" else ():
         cores = ranks[0].machine_cores
-        if {len(facts.affinity) for facts in ranks} == {1} and cores > _cores(ranks):
+        if {len(facts.affinity) for facts in ranks} == {1} and cores > cores_of(ranks):
             yield (
                 f"mpirun bound each rank to one core of the machine's {cores}. What that loses is "
                 "compute, not communication. Start it with `--bind-to none`."

@@ -9,7 +9,7 @@ from gradwire.analysis.findings.machine import is_crowded
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section
 from gradwire.analysis.standings import name_of
-from gradwire.plan.traffic import crossing_factor
+from gradwire.plan.traffic import crossing_factor, ports_in_use
 from gradwire.results.facts import Environment, environment_of
 from gradwire.results.schema import ALONE, STOCK, Measurement
 from gradwire.units import counted, format_rate, format_seconds, times
@@ -132,6 +132,7 @@ class _Run:
         row, link = self.fastest, self.machine.link
         if not (link and self.none and row.hosts > 1):
             return
+        link *= ports_in_use(self.machine.link_ports, row.ranks / row.hosts)
         factor = crossing_factor(row.settings["strategy"], row.backend, row.ranks, row.hosts)
         # As if nothing overlapped, and as if the wire were no narrower than the gradients.
         crossing = row.bytes * factor / link * (2 if row.settings["strategy"] == "zero" else 1)

@@ -33,11 +33,6 @@ class Compute(NamedTuple):
     batch: int | None
 
 
-def ports_in_use(ports: int, ranks_per_host: int) -> float:
-    """As a share of a host's. Each rank drives at most one."""
-    return min(1, ranks_per_host / ports)
-
-
 class _Timing(NamedTuple):
     backend: str
     ranks: int
@@ -79,6 +74,9 @@ def _is_plain(row: Measurement) -> bool:
         or settings.get("buffers") == "shared"
         or settings.get("algorithm", "native") != "native"
         or settings.get("clock") == "cpu"
+        # Groups side by side share a link, and an all-to-all prints as an all-gather does.
+        or settings.get("groups", 1) > 1
+        or (settings.get("guessed") and row.benchmark == "allgather")
     )
 
 

@@ -8,12 +8,12 @@ from gradwire.analysis.overhead import NEGLIGIBLE, by_shape, overheads
 from gradwire.analysis.plateau import plateau
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
-from gradwire.analysis.standings import name_of
+from gradwire.analysis.standings import mean_parts, name_of
 from gradwire.analysis.statistics import usable
 from gradwire.analysis.tuning import CONFIRMATION
 from gradwire.plan.traffic import bus_factor
 from gradwire.report.doctor import link_rates
-from gradwire.results.schema import LIMIT, PARTS, Measurement, Result
+from gradwire.results.schema import LIMIT, Measurement, Result
 from gradwire.units import counted, format_size
 
 Unit = Literal["bytes", "seconds", "GB/s", "count", "ratio", "share"]
@@ -145,10 +145,7 @@ def _steps(subject: str, group: Group) -> Iterator[Chart]:
     if bars:
         yield Bars(f"{subject}: time for a step", bars)
     if taken_apart := [(bar, row) for bar, (_, row) in zip(bars, rows, strict=True) if row.parts]:
-        parts = [
-            [sum(each.get(part, 0) for each in row.parts) / len(row.parts) for part in PARTS]
-            for _, row in taken_apart
-        ]
+        parts = [[*mean_parts(row).values()] for _, row in taken_apart]
         title = f"{subject}: a step's parts, as the mean over ranks"
         yield Bars(title, [bar for bar, _ in taken_apart], parts)
 
@@ -176,7 +173,7 @@ def _scaling(subject: str, group: Group) -> Iterator[Chart]:
         yield Lines(
             f"{subject}: scaling",
             ("ranks", "count"),
-            ("of the speed with no communication", "share"),
+            ("of the speed of the fewest ranks, unsynchronised", "share"),
             series,
         )
 

@@ -5,11 +5,18 @@ import io
 import json
 from typing import Any
 
+from msgspec.structs import asdict
+
+from gradwire.analysis.standings import mean_parts
 from gradwire.plan.traffic import bus_factor
-from gradwire.results.schema import PARTS, Measurement, Result
+from gradwire.results.schema import Measurement, Result
 
 # A spreadsheet takes text that starts so for a formula, and runs it.
 _FORMULA = ("=", "+", "-", "@")
+_SOMETIMES = (
+    "first_call_seconds", "relative_error", "link_bytes", "exchange_seconds", "optimizer_bytes",
+    "peak_bytes", "ddp_options",
+)  # fmt: skip
 
 
 def _cell(value: object) -> object:
@@ -19,8 +26,8 @@ def _cell(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def _line(file: str, row: Measurement) -> dict[str, Any]:
-    line: dict[str, Any] = {"file": file}
+def _line(file: str, complete: bool, row: Measurement) -> dict[str, Any]:
+    line: dict[str, Any] = {"file": file, "complete": complete}
     fields = ("benchmark", "backend", "ranks", "hosts", "bytes", "status", "reason", "statistic")
     line |= {name: getattr(row, name) for name in (*fields, "predicted")}
     line |= {f"{end}_seconds": getattr(row.seconds, end, None) for end in ("median", "low", "high")}
@@ -29,17 +36,20 @@ def _line(file: str, row: Measurement) -> dict[str, Any]:
         rate = row.bytes / row.seconds.median
         line["bytes_per_second"] = rate
         line["bus_bytes_per_second"] = rate * bus_factor(row.ranks, row.benchmark)
-    for part in PARTS if row.parts else ():
-        line[f"{part}_seconds"] = sum(each.get(part, 0) for each in row.parts) / len(row.parts)
+    if row.parts:
+        line |= {f"{part}_seconds": seconds for part, seconds in mean_parts(row).items()}
     if row.prediction:
-        line |= {name: getattr(row.prediction, name) for name in row.prediction.__struct_fields__}
-    if row.exchange_seconds is not None:
-        line["exchange_seconds"] = row.exchange_seconds
+        line |= asdict(row.prediction)
+    line |= {name: value for name in _SOMETIMES if (value := getattr(row, name)) not in (None, [])}
     return line | {f"settings.{name}": value for name, value in row.settings.items()}
 
 
 def as_csv(results: dict[str, Result]) -> str:
-    lines = [_line(file, row) for file, result in results.items() for row in result.measurements]
+    lines = [
+        _line(file, result.complete, row)
+        for file, result in results.items()
+        for row in result.measurements
+    ]
     titles = [*dict.fromkeys(title for line in lines for title in line)] or ["file"]
     titles.sort(key=lambda title: title.startswith("settings."))
     text = io.StringIO()

@@ -41,12 +41,12 @@ def _tables(lines: list[str]) -> list[tuple[re.Match[str], list[str]]]:
 def _rows(lines: list[str], scale: int, log: Log) -> list[Row]:
     rows: list[Row] = []
     settings: tuple[tuple[str, str], ...] = ()
-    header = None
+    header, last = None, 0
     for line in lines:
         if found := _TYPE.search(line):
             settings = (("dtype", _TYPES.get(found[1], found[1].lower())),)
         elif found := _HEADER.search(line):
-            header = found
+            header, last = found, 0  # each datatype has a table of its own
         elif "algbw" in line:  # another tool's table follows
             header = None
         elif header and (found := _ROW.search(line)):
@@ -60,10 +60,11 @@ def _rows(lines: list[str], scale: int, log: Log) -> list[Row]:
             if not whole or not re.fullmatch(rf"(?=\d+\.\d\d){NUMBER}", cells[1]):
                 log.broken += 1
                 continue
-            if rows and int(cells[0]) * scale < rows[-1].size:  # the table has ended
+            if int(cells[0]) < last:  # the table has ended
                 header = None
                 continue
             size, value = int(cells[0]), float(cells[1])
+            last = size
             seconds = size / (value * 1e6) if header[1] and value else value * 1e-6
             fault = "its validation failed" if "Fail" in cells else None
             if (row := Row(size * scale, seconds, settings, fault)).usable:

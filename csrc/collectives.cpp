@@ -9,6 +9,10 @@ namespace {
 // Up to this many bytes read from the peers, a second wait costs more than summing everything.
 constexpr size_t kSmallBytes = 8192;
 
+// A chunk is this much short of a power of two. AMD's Zen confuses lines that are exactly 2 MiB
+// and 64 KiB apart, which made an all-reduce of 4 MiB three times as slow.
+constexpr size_t kSkew = 4096;
+
 size_t width(Type type) { return kTypeBytes[static_cast<int>(type)]; }
 size_t bytes_of(const Call& call) { return call.count * width(call.type); }
 
@@ -58,16 +62,18 @@ void Collectives::reduce_small(char* data, const Call& call) {
       });
 }
 
-// Rank r sums slice r, a lane's worth at a time. Lane (p, r) carries p's piece to r; r writes
-// the sum over it; p takes the sum out and puts its next piece in, in one pass. Each cache line
-// thus changes cores twice, where a separate slot for the answer would move it four times.
-// A lane belongs to r between a chunk's two steps, and to p at all other times.
+// Rank r sums slice r, half a lane at a time. Lane (p, r) carries p's piece to r; r writes the
+// sum over it; p takes the sum out and puts a later piece in. Each cache line thus changes cores
+// twice, where a separate slot for the answer would move it four times. In every step, one half
+// of the lane is r's and the other is p's. Between calls, both are p's.
 void Collectives::reduce_through_lanes(char* data, const Call& call) {
   const Slices slices(bytes_of(call), size_);
-  const size_t chunk = segment_.lane_bytes;
+  const size_t half = segment_.lane_bytes / 2, chunk = half > 2 * kSkew ? half - kSkew : half;
+  const size_t turns = (slices.each + chunk - 1) / chunk;
+  const auto piece = [&](int r, size_t turn) { return data + slices.start(r, turn * chunk); };
+  const auto length = [&](int r, size_t turn) { return slices.length(r, turn * chunk, chunk); };
   for (int r = 0; r < size_; ++r)
-    if (r != rank_)
-      kernels_.copy(segment_.lane(rank_, r), data + slices.start(r), slices.length(r, 0, chunk));
+    if (r != rank_) kernels_.copy(segment_.half(rank_, r, 0), piece(r, 0), length(r, 0));
   steps_.begin(call);
   // Ranks that offered a buffer of the engine have only now learnt that they must stage it.
   for (int r = 0; r < size_; ++r) {
@@ -75,22 +81,25 @@ void Collectives::reduce_through_lanes(char* data, const Call& call) {
     steps_.begin(call);
     break;
   }
-  for (size_t at = 0; at < slices.each; at += chunk) {
-    if (at) steps_.step();
-    for (int r = 0; r < size_; ++r)
-      parts_[r] = r == rank_ ? data + slices.start(r, at) : segment_.lane(r, rank_);
-    size_t count = slices.length(rank_, at, chunk) / width(call.type);
-    kernels_.reduce(call.type, call.op,
-                    {parts_.data(), size_, count, nullptr, ~(uint64_t{1} << rank_ % 64)});
-    steps_.step();
+  for (size_t turn = 0; turn <= turns; ++turn) {
+    if (turn) steps_.step();
+    Swap last{};
     for (int r = 0; r < size_; ++r) {
+      parts_[r] = r == rank_ ? piece(r, turn) : segment_.half(r, rank_, turn);
       if (r == rank_) continue;
-      char *lane = segment_.lane(rank_, r), *piece = data + slices.start(r, at);
-      size_t done = slices.length(r, at, chunk), next = slices.length(r, at + chunk, chunk);
-      kernels_.swap(lane, piece, piece + done, next);
-      kernels_.copy(piece + next, lane + next, done - next);
+      kernels_.swap(last);
+      last = {segment_.half(rank_, r, turn + 1), turn ? piece(r, turn - 1) : nullptr,
+              piece(r, turn + 1), length(r, turn + 1)};
+      if (turn) drain(last, length(r, turn - 1));
     }
+    const size_t count = length(rank_, turn) / width(call.type);
+    kernels_.reduce(call.type, call.op, {parts_.data(), size_, count, nullptr, peers(), last});
   }
+}
+
+// Near the end, a lane holds more than there is to put in its place.
+void Collectives::drain(const Swap& swap, size_t held) const {
+  kernels_.copy(swap.result + swap.bytes, swap.lane + swap.bytes, held - swap.bytes);
 }
 
 // Rank r sums slice r of every rank's buffer and writes the sum to all of them. False, with
@@ -121,10 +130,45 @@ void Collectives::broadcast(char* data, size_t count, Type type, int root) {
       });
 }
 
+// Each pair of ranks trades its two lanes at every step. `take(at, bytes, next, lane)` uses what
+// the peers left in `lane(r)`, and refills it with the `next` bytes of `from(r)`. So a cache line
+// changes cores once for each load that it carries, where a slot's goes there and back.
+template <class From, class Take>
+void Collectives::trade(const Call& call, From from, Take take) {
+  const size_t total = bytes_of(call), chunk = segment_.lane_bytes;
+  for (int r = 0; r < size_; ++r)
+    if (r != rank_) kernels_.copy(segment_.lane(rank_, r), from(r), std::min(chunk, total));
+  bool borrowed = false;
+  const auto lane = [&](int r) {
+    return borrowed ? segment_.lane(r, rank_) : segment_.lane(rank_, r);
+  };
+  for (size_t at = 0; at < total; at += chunk) {
+    at == 0 ? steps_.begin(call) : steps_.step();
+    borrowed = !borrowed;
+    const size_t bytes = std::min(chunk, total - at);
+    take(at, bytes, std::min(chunk, total - at - bytes), lane);
+  }
+  if (borrowed) steps_.step();  // the peers' next call starts by filling their own
+}
+
 void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op) {
+  const Call call{Collective::reduce_scatter, type, op, 0, count, 0};
+  if (size_ > 1 && bytes_of(call) > segment_.lane_bytes) {
+    return trade(
+        call, [&](int r) { return in[r]; },
+        [&](size_t at, size_t bytes, size_t next, auto lane) {
+          for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? in[r] + at : lane(r);
+          const auto refill = [&](int r) {
+            return Swap{lane(r % size_), nullptr, in[r % size_] + at + bytes, next};
+          };
+          kernels_.reduce(type, op, {parts_.data(), size_, bytes / width(type), out + at, peers(),
+                                     refill(rank_ + 1)});
+          for (int r = 2; r < size_; ++r) kernels_.swap(refill(rank_ + r));
+        });
+  }
   const size_t chunk = segment_.slot_bytes / size_ / kLine * kLine;
   stream(
-      {Collective::reduce_scatter, type, op, 0, count, 0}, chunk,
+      call, chunk,
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
           if (r != rank_) kernels_.copy(steps_.outgoing() + r * chunk, in[r] + at, bytes);
@@ -137,8 +181,21 @@ void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type 
 }
 
 void Collectives::all_gather(char* const* out, const char* in, size_t count, Type type) {
+  const Call call{Collective::all_gather, type, {}, 0, count, 0};
+  // With more ranks, one write to a slot serves them all.
+  if (size_ == 2 && bytes_of(call) > segment_.lane_bytes) {
+    const int peer = 1 - rank_;
+    return trade(
+        call, [&](int) { return in; },
+        [&](size_t at, size_t bytes, size_t next, auto lane) {
+          if (out[rank_] != in) kernels_.copy(out[rank_] + at, in + at, bytes);
+          const Swap swap{lane(peer), out[peer] + at, in + at + bytes, next};
+          kernels_.swap(swap);
+          drain(swap, bytes);
+        });
+  }
   stream(
-      {Collective::all_gather, type, {}, 0, count, 0}, segment_.slot_bytes,
+      call, segment_.slot_bytes,
       [&](size_t at, size_t bytes) { kernels_.copy(steps_.outgoing(), in + at, bytes); },
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)

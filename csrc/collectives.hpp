@@ -30,6 +30,11 @@ class Collectives {
   std::shared_ptr<Buffer> allocate(size_t count, Type type, bool fits);
 
  private:
+  template <class From, class Take>
+  void trade(const Call& call, From from, Take take);
+  // For `Reduction::hot`.
+  uint64_t peers() const { return ~(uint64_t{1} << rank_ % 64); }
+  void drain(const Swap& swap, size_t held) const;
   void reduce_small(char* data, const Call& call);
   void reduce_through_lanes(char* data, const Call& call);
   bool reduce_in_place(const Buffer& buffer, char* data, Call call);

@@ -20,6 +20,14 @@ inline constexpr const char* kOpNames[] = {"sum", "avg", "min", "max", "product"
 inline constexpr size_t kLine = 64;
 inline constexpr int kRewriteKernels = 4;
 
+// Moves a lane's contents to `result`, unless that is null, and refills it from `next`.
+struct Swap {
+  char* lane;
+  char* result;
+  const char* next;
+  size_t bytes;
+};
+
 // Combines `count` elements of `parts[0..n)`, in that order.
 struct Reduction {
   char* const* parts;
@@ -27,13 +35,15 @@ struct Reduction {
   size_t count;
   char* out;     // where the result goes; null overwrites every part with it
   uint64_t hot;  // bit i % 64: part i was just written by another core, and is in its cache
+  // Done in the same pass, each line after it has been reduced. Both loops wait for memory, and
+  // together they wait only once.
+  Swap beside = {};
 };
 
 struct Kernels {
   const char* name;
   void (*reduce)(Type, Op, const Reduction&);
-  // Moves a lane's contents to `result` and refills it from `next`, in one pass.
-  void (*swap)(char* lane, char* result, const char* next, size_t bytes);
+  void (*swap)(Swap);
   // Copies into or out of a slot that the peers have in their caches.
   void (*copy)(char* to, const char* from, size_t bytes);
   // Inverts every bit in place: the least that an all-reduce can do, and so its limit.

@@ -8,12 +8,19 @@
 // Doing both by hand takes about a third off a large all-reduce.
 constexpr size_t kMemoryAhead = 2048;
 constexpr size_t kCacheAhead = 1024;
+// A pass with twice the streams fills the core's queue of misses from much closer.
+constexpr size_t kMemoryClose = 768;
+constexpr size_t kCacheClose = 256;
 
 inline const void* ahead(const char* p, size_t by) {
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + by);
 }
-inline void fetch_from_memory(const char* p) { __builtin_prefetch(ahead(p, kMemoryAhead), 0, 2); }
-inline void take_from_peer(const char* p) { __builtin_prefetch(ahead(p, kCacheAhead), 1, 3); }
+inline void fetch_from_memory(const char* p, size_t by = kMemoryAhead) {
+  __builtin_prefetch(ahead(p, by), 0, 2);
+}
+inline void take_from_peer(const char* p, size_t by = kCacheAhead) {
+  __builtin_prefetch(ahead(p, by), 1, 3);
+}
 
 template <class V>
 inline V load(const char* p, size_t bytes = sizeof(V)) {
@@ -25,6 +32,29 @@ template <class V>
 inline void store(char* p, V v, size_t bytes = sizeof(V)) {
   __builtin_memcpy(p, &v, bytes);
 }
+
+using Bytes = Vector<uint8_t, kWidth>;
+
+__attribute__((always_inline)) inline void swap_line(const Swap& s, size_t at) {
+  for (size_t v = at; v < at + kLine; v += kWidth) {
+    if (s.result) store(s.result + v, load<Bytes>(s.lane + v));
+    store(s.lane + v, load<Bytes>(s.next + v));
+  }
+}
+
+void swap_from(size_t at, const Swap s) {
+  for (; at + kLine <= s.bytes; at += kLine) {
+    fetch_from_memory(s.next + at);
+    if (s.result) fetch_from_memory(s.result + at);
+    take_from_peer(s.lane + at);
+    swap_line(s, at);
+  }
+  if (at == s.bytes) return;
+  if (s.result) __builtin_memcpy(s.result + at, s.lane + at, s.bytes - at);
+  __builtin_memcpy(s.lane + at, s.next + at, s.bytes - at);
+}
+
+void swap(Swap s) { swap_from(0, s); }
 
 template <Op op, class V>
 inline V apply(V a, V b) {
@@ -66,9 +96,22 @@ __attribute__((always_inline)) inline void reduce_at(char* const* parts, int n, 
 
 template <class Codec, Op op>
 __attribute__((always_inline)) inline void reduce_parts(char* const* parts, int n, char* out,
-                                                        uint64_t hot, size_t bytes) {
+                                                        uint64_t hot, const Swap beside,
+                                                        size_t bytes) {
   constexpr size_t step = sizeof(typename Codec::Packed);
+  const size_t shared = (bytes < beside.bytes ? bytes : beside.bytes) / kLine * kLine;
   size_t at = 0;
+  for (; at < shared; at += kLine) {
+    for (int i = 0; i < n; ++i) {
+      if (hot >> (i % 64) & 1) take_from_peer(parts[i] + at, kCacheClose);
+      else fetch_from_memory(parts[i] + at, kMemoryClose);
+    }
+    reduce_at<Codec, op, kLine / step>(parts, n, out, at, step);
+    if (out) fetch_from_memory(out + at, kMemoryClose);
+    take_from_peer(beside.lane + at, kCacheClose);
+    fetch_from_memory(beside.next + at, kMemoryClose);
+    swap_line(beside, at);
+  }
   for (; at + kLine <= bytes; at += kLine) {
     for (int i = 0; i < n; ++i) {
       if (hot >> (i % 64) & 1) take_from_peer(parts[i] + at);
@@ -78,6 +121,7 @@ __attribute__((always_inline)) inline void reduce_parts(char* const* parts, int 
   }
   for (; at < bytes; at += step)
     reduce_at<Codec, op, 1>(parts, n, out, at, bytes - at < step ? bytes - at : step);
+  if (shared < beside.bytes) swap_from(shared, beside);
 }
 
 template <class Codec, Op op>
@@ -85,10 +129,10 @@ void reduce_with(const Reduction& r, size_t bytes) {
   if constexpr (op == Op::sum || op == Op::avg) {
     if (r.n == 2) {  // local copies stay in registers, as no store can alias them
       char* const pair[2] = {r.parts[0], r.parts[1]};
-      return reduce_parts<Codec, op>(pair, 2, r.out, r.hot, bytes);
+      return reduce_parts<Codec, op>(pair, 2, r.out, r.hot, r.beside, bytes);
     }
   }
-  reduce_parts<Codec, op>(r.parts, r.n, r.out, r.hot, bytes);
+  reduce_parts<Codec, op>(r.parts, r.n, r.out, r.hot, r.beside, bytes);
 }
 
 template <class Ordered, class Wrapping = Ordered, class Averaging = Ordered>
@@ -124,22 +168,6 @@ void reduce(Type type, Op op, const Reduction& r) {
     case Type::u32: return reduce_integers<uint32_t, uint32_t, uint64_t>(op, r, bytes);
     case Type::u64: return reduce_integers<uint64_t, uint64_t, uint64_t>(op, r, bytes);
   }
-}
-
-using Bytes = Vector<uint8_t, kWidth>;
-
-void swap(char* lane, char* result, const char* next, size_t bytes) {
-  size_t at = 0;
-  for (; at + kLine <= bytes; at += kLine) {
-    fetch_from_memory(next + at);
-    take_from_peer(lane + at);
-    for (size_t v = 0; v < kLine; v += kWidth) {
-      store(result + at + v, load<Bytes>(lane + at + v));
-      store(lane + at + v, load<Bytes>(next + at + v));
-    }
-  }
-  __builtin_memcpy(result + at, lane + at, bytes - at);
-  __builtin_memcpy(lane + at, next + at, bytes - at);
 }
 
 void copy(char* to, const char* from, size_t bytes) {

@@ -86,6 +86,10 @@ class Segment {
   char* lane(int from, int to) const {
     return slot(from, 0) + 2 * slot_bytes + other(from, to) * lane_stride();
   }
+  // A lane's two halves, taken in turn, lie apart for the same reason as lanes do.
+  char* half(int from, int to, size_t turn) const {
+    return lane(from, to) + (turn & 1) * (lane_stride() / 2);
+  }
   Ring& ring(int from, int to) const {
     char* rings = slot(from, 0) + 2 * slot_bytes + (size - 1) * lane_stride();
     return *reinterpret_cast<Ring*>(rings + other(from, to) * (sizeof(Ring) + ring_bytes));

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from support import GRADWIRE, eventually, run_ranks, running
+from test_launchers import kill_a_command
 
 from gradwire import Plan, RankError, Replica
 from gradwire.comm.engine import join_host
@@ -146,3 +147,7 @@ def test_any_process_of_a_command_is_killed(trial, tmp_path):
     assert run.returncode in (1, 130, -signal.SIGKILL)
     eventually(lambda: not any(map(running, processes)), 15)
     eventually(lambda: set(Path("/tmp").glob("gradwire-*")) <= folders, 15)
+
+
+def test_a_killed_command_with_ray_on_emulated_hosts_leaves_nothing(tmp_path):
+    kill_a_command("--emulate-hosts 2 --backend ray", tmp_path)

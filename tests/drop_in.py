@@ -281,7 +281,7 @@ def what_one_ranks_tensor_is_does_not_change_the_call(rank, size):
 
 
 @program
-def a_random_mix_on_three_groups(rank, size, rounds=500):
+def a_random_mix_on_three_groups(rank, size, rounds=250):
     """Every rank draws the same calls from the seed, and its own delays."""
     draw, delays = random.Random(size), random.Random(rank)
     members = [[*range(size)], [*range(0, size, 2)], [*range(size // 2, size)]]

@@ -8,6 +8,7 @@ import time
 import traceback
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch.distributed import FileStore
@@ -23,6 +24,7 @@ OPEN_MPIEXEC = str(ROOT / "build/openmpi/bin/mpiexec")
 PRIVATE_NETWORK = ["unshare", "-Urn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 _context = multiprocessing.get_context("forkserver")
+_context.set_executable(sys.executable)
 _context.set_forkserver_preload(["torch._dynamo", "pytest", "gradwire.backend.group", "support"])
 
 
@@ -99,9 +101,8 @@ def running(process):
 
 def random_tensor(seed, count, dtype):
     """Small whole numbers, whose sums and products are exact in every type."""
-    generator = torch.Generator().manual_seed(seed)
     low = 0 if dtype == torch.uint8 else -2
-    return torch.randint(low, 3, (count,), generator=generator).to(dtype)
+    return torch.tensor(np.random.default_rng(seed).integers(low, 3, count, np.int8), dtype=dtype)
 
 
 def reference(tensors, op):
@@ -119,6 +120,9 @@ def reference(tensors, op):
 
 
 def assert_same(actual, expected, what=""):
+    plain = type(actual) is type(expected) is torch.Tensor and not actual.is_sparse
+    if plain and actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return  # many times as quick
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{what}: {text}"
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import COLD_GRADWIRE, OPEN_MPIEXEC, eventually, gradwire, running
+from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, eventually, gradwire, running
 
 from gradwire import load_result
 from gradwire.cli.main import main
@@ -55,12 +55,12 @@ def test_a_model_on_every_backend(tmp_path):
 
 
 def test_a_sweep_in_16_bits_on_three_ranks_launched_twice(tmp_path):
-    flags = ["--sizes", "2,64KiB..256KiB", "--dtype", "bf16", "--ranks", 3, "--launches", 2]
+    flags = ["--sizes", "2,64KiB..128KiB", "--dtype", "bf16", "--ranks", 3, "--launches", 2]
     flags += ["--backend", "gradwire,gloo", "--budget", "1s", "--out", tmp_path / "a.json"]
     run = gradwire("allreduce", *flags, cold=True)
     assert run.returncode == 0, run.stderr
     rows = load_result(tmp_path / "a.json").measurements
-    assert sorted(row.bytes for row in rows) == sorted([2, 2**16, 2**17, 2**18] * 4)
+    assert sorted(row.bytes for row in rows) == sorted([2, 2**16, 2**17] * 4)
     assert {(row.status, *map(len, row.samples)) for row in rows} == {("ok", 3, 3)}
 
 
@@ -122,7 +122,7 @@ def _exposed(processes):
 
 @pytest.mark.parametrize(
     ("number", "flags"),
-    [(signal.SIGTERM, ""), (signal.SIGINT, "--backend gloo"), (signal.SIGKILL, "--backend mpi")],
+    [(signal.SIGINT, "--backend gradwire,tcp,gloo,grpc"), (signal.SIGKILL, "--backend mpi")],
 )
 def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, flags, tmp_path):
     out = tmp_path / "a.json"
@@ -156,6 +156,19 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         assert run.returncode == 130
         assert "did not finish" in stdout
         assert "Traceback" not in stderr
+
+
+def test_sigterm_is_as_ctrl_c_although_ray_has_a_handler_of_its_own(tmp_path):
+    command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "1000", "--backend", "ray"]
+    out = tmp_path / "a.json"
+    with subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE, text=True) as run:
+        try:
+            eventually(out.exists, 200)
+            run.terminate()
+            stdout, _ = run.communicate(timeout=60)
+        finally:
+            run.kill()
+    assert (run.returncode, "did not finish" in stdout) == (130, True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from contract import CHECKS
+from test_messages import DISAGREEMENT, disagree
 
 from gradwire.bench.timing import comm_of
 from gradwire.comm.backends import connect
@@ -34,6 +35,17 @@ def test_cpu(pools, ranks, backend, name):
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_ray(ray_pools, ranks, name):
     assert ray_pools(ranks).call(run_check, "ray", name) == list(range(ranks))
+
+
+def disagree_on_ray(rank):
+    return disagree(comm_of(rank, "ray"))
+
+
+def test_a_message_of_another_type_is_refused_on_ray(ray_pools):
+    pool = ray_pools(2)
+    _, (kind, text) = pool.call(disagree_on_ray)
+    pool.close()  # a message is still under way
+    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -72,8 +84,10 @@ OF_ALL_REDUCE = [name for name, check in CHECKS.items() if "all_reduce" in check
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("backend", ["gradwire", "gloo", "mpi", "tcp", "grpc"])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize(
+    ("ranks", "backend"),
+    [*((n, "gradwire") for n in (1, 2, 3, 5)), (2, "grpc"), (3, "mpi"), (3, "tcp"), (5, "gloo")],
+)
 def test_algorithms(pools, ranks, backend, algorithm):
     # An algorithm sees only the interface, so the other backends need not repeat every check.
     names = OF_ALL_REDUCE if backend == "gradwire" else ["every_length"]

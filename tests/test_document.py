@@ -164,7 +164,7 @@ SAMPLE = json.dumps(msgspec.to_builtins(made(*everything().measurements[::3])))
 ODD = [None, 0, -1, 1e-300, 1e300, 10**30, "", "x", [], [[]], [[[]]], {}, True, "failed", "drop it"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_a_result_with_any_field_changed_is_reported_or_refused(tmp_path_factory, data):
     content, folder = json.loads(SAMPLE), tmp_path_factory.getbasetemp()

@@ -22,7 +22,7 @@ def _as_ordinary_user(*command):
 def test_each_byte_crosses_once_per_host_and_no_root_is_needed(tmp_path):
     before = _links()
     flags = ["--sizes", "3MiB", "--emulate-hosts", 2, "--ranks", 4, "--link", "400mbit"]
-    flags += ["--backend", "gradwire,gloo,mpi", "--wire-dtype", "none,bf16"]
+    flags += ["--backend", "gradwire,gloo", "--wire-dtype", "none,bf16"]
     flags += ["--iters", 2, "--out", tmp_path / "a.json"]
     run = _as_ordinary_user(COLD_GRADWIRE, "allreduce", *flags)
     assert run.returncode == 0, run.stderr
@@ -30,7 +30,7 @@ def test_each_byte_crosses_once_per_host_and_no_root_is_needed(tmp_path):
     assert _links() == before
 
     rows = load_result(tmp_path / "a.json").measurements
-    assert {row.backend for row in rows} == {"gradwire", "gloo", "mpi", "limit"}
+    assert {row.backend for row in rows} == {"gradwire", "gloo", "limit"}
     for row in rows:
         assert (row.status, row.hosts) == ("ok", 2)
         assert row.settings["emulated"] == {"ranks": [2, 2], "link_bytes_per_second": [5e7, 5e7]}

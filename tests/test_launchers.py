@@ -212,10 +212,7 @@ def test_doctor_names_a_pair_that_cannot_reach_each_other(on_hosts):
     assert re.search(r"#0 cannot reach \S+#1 \(Network is unreachable\)", output)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--launcher ray --backend gloo", "--emulate-hosts 2 --backend ray"]
-)
-def test_a_killed_command_leaves_nothing(flags, tmp_path):
+def kill_a_command(flags, tmp_path):
     command = f"{COLD_GRADWIRE} allreduce --sizes 1MiB --iters 1000 --out out.json {flags}".split()
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
@@ -231,6 +228,10 @@ def test_a_killed_command_leaves_nothing(flags, tmp_path):
         assert len(processes) >= 3
         eventually(lambda: not any(map(running, processes)), 15)
         assert list(Path(folder).glob("gradwire-*")) == []
+
+
+def test_a_killed_command_on_ray_leaves_nothing(tmp_path):
+    kill_a_command("--launcher ray --backend gloo", tmp_path)
 
 
 def test_a_rank_that_never_arrives_is_named(on_hosts):

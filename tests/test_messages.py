@@ -8,7 +8,6 @@ import pytest
 import torch
 from support import raised, run_ranks
 
-from gradwire.bench.timing import comm_of
 from gradwire.comm.backends import connect
 from gradwire.comm.fetching import Fetching
 
@@ -30,21 +29,12 @@ def disagree_in_group(group, backend):
     return outcome
 
 
-def disagree_on_ray(rank):
-    return disagree(comm_of(rank, "ray"))
-
-
 DISAGREEMENT = "rank 0 sent 5 x torch.float32 but rank 1 expected 5 x torch.int32"
 
 
 @pytest.mark.parametrize("backend", OURS)
 def test_a_message_of_another_type_is_refused(backend):
     _, (kind, text) = run_ranks(2, disagree_in_group, backend)
-    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
-
-
-def test_a_message_of_another_type_is_refused_on_ray(ray_pools):
-    _, (kind, text) = ray_pools(2).call(disagree_on_ray)
     assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
 
 

@@ -142,7 +142,7 @@ def test_4096_hosts(predict):
         ("--params 7e9 --latency 50", "like 5us"),
         ("--params 7e9 --compute-ms nan", "--compute-ms"),
         ("--params 7e9 --dtype int8", "gradients are not int8"),
-        ("--params 7e9 --strategy sgd", "use ps, allreduce"),
+        ("--params 7e9 --strategy sgd", "use allreduce, ps"),
         ("--from one.json --out one.json", "would replace the input"),
     ],
 )
@@ -158,6 +158,8 @@ def test_bad_input(flags, said, tmp_path, monkeypatch):
 @pytest.mark.parametrize("doubt", [{"groups": 8}, {"guessed": True}])
 def test_a_row_that_says_nothing_of_the_link_is_not_fitted(doubt):
     def links(**settings):
-        return fit_to([made(timed("allgather", "nccl", 1, hosts=2, **settings))]).links
+        row = timed("allgather", "nccl", 1, hosts=2, **settings)
+        row.statistic = "mean_rank"
+        return fit_to([made(row)]).links
 
     assert (len(links()), links(**doubt)) == (1, {})

@@ -138,7 +138,10 @@ if __name__ == "__main__":
         for module in LOADED:
             importlib.import_module(module)
     client, arguments, environment, numbers, files = serve(socket.socket(fileno=os.dup(0)))
-    take_place_of(client, environment, numbers, files)
+    try:
+        take_place_of(client, environment, numbers, files)
+    except (FileNotFoundError, ProcessLookupError):  # it has been killed already
+        os._exit(1)
     try:
         run_as_python(arguments)
     except SystemExit as stop:

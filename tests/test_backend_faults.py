@@ -226,11 +226,13 @@ def _torchrun(*arguments, before="true"):
     )
 
 
-def test_the_example_learns_the_same_with_either_name_while_both_run_at_once(tmp_path):
+def test_the_example_learns_the_same_with_either_name_while_both_run_at_once(tmp_path, request):
     script = (ROOT / "examples/ddp.py").read_text()
     assert script.count('"gradwire"') == 1
     (tmp_path / "stock.py").write_text(script.replace('"gradwire"', '"gloo"'))
-    runs = [_torchrun(path) for path in (ROOT / "examples/ddp.py", tmp_path / "stock.py")]
+    stock = _torchrun(tmp_path / "stock.py")
+    request.getfixturevalue("cold")  # so that ours also has to exit cleanly
+    runs = [_torchrun(ROOT / "examples/ddp.py"), stock]
     (ours, errors), (theirs, _) = (run.communicate(timeout=200) for run in runs)
     assert [run.returncode for run in runs] == [0, 0], errors
     losses = [[line for line in text.splitlines() if "loss" in line] for text in (ours, theirs)]

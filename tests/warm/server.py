@@ -32,7 +32,9 @@ LOADED = [
 
 def watch(child, connection, client):
     """Returns when whatever the child has left running should end."""
-    leaders = [os.pidfd_open(pid) for pid in (os.getsid(client), os.getppid())]
+    leaders = [os.pidfd_open(os.getppid())]
+    with contextlib.suppress(OSError):  # a session can outlive its leader
+        leaders.append(os.pidfd_open(os.getsid(client)))
     connection.send(b"%d" % child)
     if connection in select.select([connection, os.pidfd_open(child)], [], [])[0]:
         os.kill(child, signal.SIGKILL)  # as the client was

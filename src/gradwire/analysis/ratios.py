@@ -48,7 +48,8 @@ def across_runs(row: Measurement, base: Measurement, tail: float = 0.025) -> Rat
 def within_run(row: Measurement, base: Measurement, tail: float = 0.025) -> Ratio:
     """Launch against launch, or else round against round, so that what slowed both cancels."""
     value = _of_medians(row, base)
-    units = launch_medians if len(launch_medians(row.samples)) > 1 else round_medians
+    # Two launches would leave one degree of freedom, with which not even 3x is a clear lead.
+    units = launch_medians if len(launch_medians(row.samples)) > 2 else round_medians
     ours, theirs = units(row.samples), units(base.samples)
     if len(ours) != len(theirs) or len(ours) < 2:
         return across_runs(row, base, tail)

@@ -94,7 +94,7 @@ def recording(
             yield save, progress
         ended = True
     finally:
-        if ended or _has_samples(result):
+        if ended or result.complete or _has_samples(result):
             show(shown(result))
             save(result)
     if save.error:

@@ -46,11 +46,11 @@ class Mpiexec:
 
 def mpi4py_settings(program: str, open_mpi: bool) -> dict[str, str]:
     """It would take the first MPI that it finds, which may not be that of `program`."""
-    # `program` may be only a wrapper around the rank, such as a shell.
-    prefixes = Path(program).resolve().parent.parent, Path(sys.prefix)
+    prefix = Path(program).resolve().parent.parent
     library = "libmpi.so.40" if open_mpi else "libmpi.so.12"
-    places = [prefix / folder / library for prefix in prefixes for folder in ("lib", "lib64")]
-    search = os.pathsep.join(map(str, [*places, library, "libmpich.so.12"]))
+    places = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
+    # Where `program` is only a wrapper around the rank, the extra `mpich` is a last resort.
+    search = os.pathsep.join(map(str, [*places, Path(sys.prefix, "lib", library)]))
     settings = {"MPI4PY_LIBMPI": search} if sys.platform == "linux" else {}
     # At mpi4py's default level Open MPI gives up a UCX that was built without threads. At any
     # lower one, MPICH measured 1.7x slower.

@@ -89,5 +89,5 @@ def render_doctor(result: Result) -> list[Part]:
         parts.append(Text("Links are timed only once every host can be reached."))
     elif len(hosts) == 2 and not machine.link_bytes_per_second:
         parts.append(Text("One link has no other to be judged by; give its rate with --link."))
-    found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."]
+    found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."] * result.complete
     return parts + [Text(line, style="bold") for line in found]

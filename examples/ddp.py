@@ -12,9 +12,7 @@ from torch import nn
 import gradwire.backend  # noqa: F401
 
 
-def main() -> None:
-    dist.init_process_group("gradwire")
-
+def train() -> None:
     torch.manual_seed(0)
     teacher = torch.randn(784, 10)  # the data is synthetic: a random linear rule makes its labels
     network = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -33,8 +31,9 @@ def main() -> None:
             print(f"step {step}: loss {loss.item():.4f}")
     if dist.get_rank() == 0:
         print(f"{time.perf_counter() - start:.2f} s on {dist.get_backend()}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    dist.init_process_group("gradwire")
+    train()
+    dist.destroy_process_group()  # once the model is gone: on Gloo, the other order can hang

@@ -233,7 +233,11 @@ def test_the_example_learns_the_same_with_either_name_while_both_run_at_once(tmp
     stock = _torchrun(tmp_path / "stock.py")
     request.getfixturevalue("cold")  # so that ours also has to exit cleanly
     runs = [_torchrun(ROOT / "examples/ddp.py"), stock]
-    (ours, errors), (theirs, _) = (run.communicate(timeout=200) for run in runs)
+    try:
+        (ours, errors), (theirs, _) = (run.communicate(timeout=200) for run in runs)
+    finally:
+        for run in runs:
+            run.terminate()
     assert [run.returncode for run in runs] == [0, 0], errors
     losses = [[line for line in text.splitlines() if "loss" in line] for text in (ours, theirs)]
     assert losses[0] == losses[1]

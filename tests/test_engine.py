@@ -87,7 +87,7 @@ def _mixed(group, steps):
     return step + 1
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3])  # and 5 under `make stress`
 def test_thousands_of_mixed_operations_with_random_delays(ranks):
     assert run_ranks(ranks, _mixed, 3000) == [3000] * ranks
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 from datetime import timedelta
 
@@ -212,6 +213,37 @@ def a_callback_may_wait_for_a_later_collective(rank, size):
     time.sleep(0.4 * (rank == 1))
     chained = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
     assert chained.wait().tolist() == [size**2] * 3
+
+
+@program
+def a_call_of_gloos_may_be_waited_for_briefly_and_its_callback_may_wait(rank, size):
+    def again(done):
+        queued.wait(10)
+        dist.all_reduce(done.value()[0])
+        return done.value()[0]
+
+    queued = threading.Event()
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_reduce(torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True)
+    later = dist.all_reduce(torch.ones(1), async_op=True)
+    chained = work.get_future().then(again)
+    queued.set()
+    if rank == 0 and size > 1:
+        time.sleep(0.05)  # until the later call waits for it too
+        with pytest.raises(RuntimeError, match=r"(?i)timed out|did not finish"):
+            work.wait(timedelta(milliseconds=5))
+        dist.send(torch.zeros(1), 1)
+    assert (chained.wait().item(), later.result()[0].item()) == (size * (2**size - 1), size)
+
+
+@program
+def memory_that_is_twice_in_a_call_is_summed_once(rank, size):
+    whole = torch.ones(4, 3)
+    dist.all_reduce_coalesced([whole[:, 0], whole[2:, 0] if rank else torch.ones(2)])
+    assert whole.tolist() == [[size, 1, 1]] * 4
+    dist.all_reduce_coalesced([tied := torch.nn.Parameter(torch.ones(3)), tied])
+    assert tied.tolist() == [size] * 3
 
 
 @program

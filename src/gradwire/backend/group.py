@@ -18,9 +18,11 @@ from gradwire.comm.engine import Engine
 from gradwire.comm.group import Group
 from gradwire.comm.guard import Guard
 from gradwire.comm.spanning import Spanning
+from gradwire.comm.tensors import overlap, unpack
 from gradwire.errors import UsageError
 
 Tensors = list[Tensor]
+Pairs = Sequence[tuple[Tensor, Tensor]]
 # A collective of the engine: its name, its function, and its arguments.
 Step = tuple[str, Callable[..., None], tuple[Any, ...]]
 
@@ -86,7 +88,10 @@ class GradwireGroup(dist.ProcessGroup):
         on_cpu = all(tensor.is_cpu for tensor in _tensors_in(args))
         return self._ordering.run_on_gloo(start, _tensors_in(args[:1]), on_cpu)
 
-    def _on_engine(self, steps: Sequence[Step], outputs: Tensors, opts: Any) -> Work:
+    def _on_engine(
+        self, steps: Sequence[Step], outputs: Tensors, opts: Any, stand_ins: Pairs = ()
+    ) -> Work:
+        """`stand_ins` pairs tensors with those that the steps use in their place."""
         timeout = opts.timeout.total_seconds()  # negative unless the caller set one
 
         def job() -> None:
@@ -94,12 +99,16 @@ class GradwireGroup(dist.ProcessGroup):
             if timeout > 0:
                 self._comm.set_timeout(timeout)
             try:
+                for tensor, stand_in in stand_ins:
+                    stand_in.copy_(tensor.data)
                 for name, function, arguments in steps:
                     if self._guard is None:
                         function(*arguments)
                         continue
                     with self._guard.around(_describe(name, arguments)):
                         function(*arguments)
+                for tensor, stand_in in stand_ins:
+                    unpack(tensor, stand_in)
             finally:
                 if timeout > 0:
                     with contextlib.suppress(UsageError):
@@ -132,11 +141,14 @@ class GradwireGroup(dist.ProcessGroup):
         operands = [reducing([tensor], opts) for tensor in tensors]
         if not operands or None in operands:
             return self._on_gloo(name, tensors, opts)
-        steps = [
-            ("all_reduce", self._comm.all_reduce, (views[0], op))
-            for views, op in filter(None, operands)
-        ]
-        return self._on_engine(steps, tensors, opts)
+        found = [(views[0], op) for views, op in filter(None, operands)]
+        stand_ins: Pairs = ()
+        # Memory that they share, as tied weights do, would be summed twice.
+        if len(found) > 1 and overlap([view for view, _ in found]):
+            stand_ins = [(view, torch.empty_like(view)) for view, _ in found]
+            found = [(pair[1], op) for pair, (_, op) in zip(stand_ins, found, strict=True)]
+        steps = [("all_reduce", self._comm.all_reduce, arguments) for arguments in found]
+        return self._on_engine(steps, tensors, opts, stand_ins)
 
     def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         if type(tensors) is not list:

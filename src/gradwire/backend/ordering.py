@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ _PATIENT_SECONDS, _BRIEF_SECONDS = 0.25, 2e-4
 _MOST_CALLBACKS = 1024
 # At exit, a collective that no peer joins would otherwise hold the process for its whole timeout.
 _EXIT_SECONDS = 5.0
+
+
+def _after(earlier: list[GlooWork], job: Job) -> None:
+    for work in earlier:
+        work.wait_for_outputs()
+    job()
 
 
 class _Background:
@@ -79,7 +86,7 @@ class Ordering:
         self._background: _Background | None = None
         self._last: Work | None = None
         # Gloo's collectives that may still be running.
-        self._gloos: list[Any] = []
+        self._gloos: list[GlooWork] = []
         # How many more asynchronous calls wait only briefly. It grows if patience does not pay.
         self._impatient = self._penalty = 0
         self._closed = False
@@ -90,6 +97,9 @@ class Ordering:
         if self._last is not None and self._last.is_completed():
             self._last = None
         return self._last is None
+
+    def _running_on_gloo(self) -> list[GlooWork]:
+        return [work for work in self._gloos if not work.has_outputs()]
 
     def _all_turn_up(self) -> bool:
         if self._engine is None:
@@ -106,11 +116,11 @@ class Ordering:
     def run(self, job: Job, outputs: list[Tensor], asynchronous: bool) -> Work:
         """A collective of the engine."""
         with self._queueing:
-            earlier, self._gloos = [w for w in self._gloos if not w.is_completed()], []
+            earlier, self._gloos = self._running_on_gloo(), []
             in_place = not earlier and self._queue_is_empty() and self._turn.acquire(False)
             self._idle = in_place
             if not in_place:
-                work = self._enqueue(lambda: ([each.wait() for each in earlier], job()), outputs)
+                work = self._enqueue(partial(_after, earlier, job), outputs)
             elif asynchronous and not self._turn_up_or_release():
                 in_place, work = False, self._enqueue(job, outputs)
         if not in_place:
@@ -155,7 +165,7 @@ class Ordering:
             if not on_cpu and self._last:  # it must start from the caller's own stream
                 self._last.wait()
             if self._queue_is_empty():
-                self._gloos = [*(w for w in self._gloos if not w.is_completed()), GlooWork(start())]
+                self._gloos = [*self._running_on_gloo(), GlooWork(start())]
                 return self._gloos[-1]
             return self._enqueue(lambda: start().wait(), outputs)
 

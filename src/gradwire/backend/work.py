@@ -12,6 +12,10 @@ from torch.futures import Future
 from gradwire.errors import WaitTimeoutError
 
 
+def _too_late(seconds: float | None) -> WaitTimeoutError:
+    return WaitTimeoutError(f"the collective did not finish in {seconds:g} s; wait longer")
+
+
 class Work(dist.Work):
     def __init__(self, outputs: list[Tensor], pending: bool = False) -> None:
         super().__init__()
@@ -56,7 +60,7 @@ class Work(dist.Work):
         # With no timeout, the collective's own deadline ends the wait.
         seconds = timeout.total_seconds() if timeout else None
         if self._done and not self._done.wait(seconds):
-            raise WaitTimeoutError(f"the collective did not finish in {seconds:g} s; wait longer")
+            raise _too_late(seconds)
         if self.error:
             raise self.error
         return True
@@ -81,16 +85,33 @@ class GlooWork(dist.Work):
     def __init__(self, inner: dist.Work) -> None:
         super().__init__()
         self._inner, self._over, self._lock = inner, False, threading.Lock()
+        try:
+            self._future: Future[Any] | None = inner.get_future()
+        except RuntimeError:  # not every kind has one
+            self._future = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        with self._lock:
+        # With no timeout, Gloo's own deadline ends the wait of whoever holds the lock.
+        seconds = timeout.total_seconds() if timeout else -1
+        if not self._lock.acquire(timeout=seconds):
+            raise _too_late(seconds)
+        try:
             if not self._over:
                 self._inner.wait(timeout or timedelta(0))
                 self._over = True
+        finally:
+            self._lock.release()
         return True
+
+    def wait_for_outputs(self) -> None:
+        """Gloo's own wait lasts until the callbacks are over, and they may wait for our caller."""
+        (self._future or self).wait()
 
     def is_completed(self) -> bool:
         return self._over or self._inner.is_completed()
+
+    def has_outputs(self) -> bool:
+        return self._future.done() if self._future else self.is_completed()
 
     def is_success(self) -> bool:
         return self._inner.is_success()

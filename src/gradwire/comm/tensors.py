@@ -33,11 +33,15 @@ def shares_of(whole: Tensor, count: int) -> list[Tensor]:
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether any two of these dense tensors share memory."""
+    """Whether any two share memory, or lie in each other's gaps."""
     spans = sorted(_span(each) for each in tensors if each.numel())
     return any(a[1] > b[0] for a, b in pairwise(spans))
 

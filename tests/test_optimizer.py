@@ -14,7 +14,7 @@ from test_backend import _join
 from torch import nn
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
-from gradwire.sync.checkpoint import decode, encode
+from gradwire.sync.checkpoint import PARTS, decode, encode
 from gradwire.sync.sharded import _ELEMENTWISE
 
 STRATEGIES = ["simple", "allreduce", "ps"]
@@ -194,6 +194,28 @@ def test_accumulating_clipping_and_editing_weights(pools, strategy):
     assert len({*pools(3).call(as_people_write_loops, strategy)}) == 3
 
 
+def with_two_wrappers(place):
+    rank, size = _join(place)
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)).double()
+    alone = copy.deepcopy(net)
+    wrappers = [DistributedOptimizer(torch.optim.SGD(each.parameters()), net) for each in net]
+    for inputs in torch.randn(10, size, 2, 512, dtype=torch.float64):
+        for model, batch in ((net, inputs[rank]), (alone, inputs)):
+            model.zero_grad()
+            model(batch).square().mean().backward()
+        for ours, theirs in zip(net.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=1e-12)
+    for wrapped, layer in zip(wrappers, alone, strict=True):
+        norms = wrapped.clip_grad_norm_(1e-3), nn.utils.clip_grad_norm_(layer.parameters(), 1e-3)
+        torch.testing.assert_close(*norms)
+    return rank
+
+
+def test_two_wrappers_on_one_module_get_the_mean_and_clip_their_own(pools):
+    assert pools(2, emulated=(1, 1)).call(with_two_wrappers) == [0, 1]
+
+
 def with_batch_norm(place, strategy):
     rank, _ = _join(place)
     torch.manual_seed(rank)
@@ -266,8 +288,7 @@ def replacing_state_and_gradients(place, strategy):
             wrapped.state, plain.state = defaultdict(dict), defaultdict(dict)
         if step == 1:  # through a file, which forgets that a weight was channels last
             wrapped.consolidate_state_dict()
-            others = dict.fromkeys(("steps", "module", "scheduler", "ranks"))
-            data = encode({"optimizer": wrapped.state_dict(), **others})
+            data = encode(dict.fromkeys(PARTS) | {"optimizer": wrapped.state_dict()})
             wrapped.load_state_dict(decode(data, "it")["optimizer"])
     return rank
 
@@ -312,6 +333,8 @@ def refusals(place):
     rank, _ = _join(place)
     net = nn.Linear(2, 2)
 
+    groups = [{"params": [each]} for each in net.parameters()]
+
     class Lamb(torch.optim.AdamW):
         pass
 
@@ -322,9 +345,10 @@ def refusals(place):
         (lambda: wrap(kind=Lamb, strategy="ps"), UsageError, "Lamb .* strategy='allreduce'"),
         (lambda: wrap(parameters=[net.bias], strategy="ps"), UsageError, "weight is trainable"),
         (lambda: wrap(nn.Embedding(3, 2, sparse=True)), UsageError, "sparse=False"),
-        (lambda: wrap(strategy="ring"), UsageError, "use allreduce, ps, simple"),
+        (lambda: wrap(strategy="ring"), UsageError, "use ps, allreduce, simple"),
         (lambda: wrap(strategy="ps", plan=Plan()), UsageError, "give one"),
         (lambda: wrap(nn.Linear(2, 2 + rank)), MismatchError, r"\[2, 2\].*rank 1 .*\[3, 2\]"),
+        (lambda: wrap(parameters=groups[:: 1 - 2 * rank]), MismatchError, "group 0 .* group 1"),
         (lambda: wrap().add_param_group({}), UsageError, "then wrap"),
     ]:
         with pytest.raises(error, match=text):

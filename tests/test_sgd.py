@@ -3,15 +3,19 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
 import torch
 from support import PRIVATE_NETWORK, ROOT, assert_same, running
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 from gradwire import DistributedSGD, RankError, Replica, UsageError
+from gradwire.sync import checkpoint
+from gradwire.sync.state import check_fits
 
 DATA = torch.randn(20, 6, 3, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -105,6 +109,90 @@ def test_resuming_is_the_same_as_never_stopping(tmp_path):
         sgd.save_checkpoint(again := tmp_path / "again.ckpt")
         assert_same(*(_optimizer_in(each) for each in (path, again)))
         assert sgd.step(True)["loss"] > 0
+
+
+class _Odd(nn.Linear):
+    """It has an old version, a buffer that grows, and extra state that differs by rank."""
+
+    _version = 2
+
+    def __init__(self):
+        super().__init__(5, 5)
+        self.last = None
+        self.register_buffer("calls", torch.zeros(0))
+
+    def forward(self, batch):
+        shift, self.last = self.last, batch.detach().mean(0)
+        self.calls = torch.zeros(len(self.calls) + 1)
+        return super().forward(batch if shift is None else batch - shift / len(self.calls))
+
+    def get_extra_state(self):
+        return self.last
+
+    def set_extra_state(self, state):
+        self.last = state
+
+    def _load_from_state_dict(self, state, prefix, metadata, *others):
+        self.calls = state[f"{prefix}calls"].clone()
+        if metadata.get("version") != 2:
+            state[f"{prefix}weight"] = -state[f"{prefix}weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
+
+def _unusual(worker, _, order=1, apart=False):
+    """With a loss's own weight, a loader's own generator, and parameters in any order."""
+    torch.manual_seed(0)
+    module = nn.Sequential(_Odd(), nn.Tanh(), nn.Linear(5, 5)).double()
+    scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+    parameters = [*module.parameters(), scale][::order]
+    groups = [{"params": parameters[:2]}, {"params": parameters[2:]}] if apart else parameters
+    generator = torch.Generator().manual_seed(worker)
+    loader = DataLoader(DATA[:, worker].flatten(0, 1), 12, shuffle=True, generator=generator)
+    optimizer = torch.optim.Adam(groups, 0.01)
+    return Replica(module, optimizer, loader, lambda m, batch: _loss(m, batch * scale))
+
+
+def _schedule(replica, phases=2):
+    parts = [lr_scheduler.ExponentialLR(replica.optimizer, 0.9) for _ in range(phases)]
+    replica.scheduler = lr_scheduler.ChainedScheduler(parts)
+
+
+def _start_anew(replica):
+    replica.optimizer = torch.optim.SGD(replica.module.parameters())
+    _schedule(replica)
+
+
+def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
+    with DistributedSGD(_unusual) as sgd:
+        sgd.save_checkpoint(tmp_path / "0")
+        middle = _steps(sgd, 7)
+        sgd.save_checkpoint(tmp_path / "7")
+        unbroken = _steps(sgd, 7)
+        sgd.restore_checkpoint(tmp_path / "0")
+        assert_same(_steps(sgd, 7), middle)
+        with pytest.raises(UsageError, match="optimizer cannot be replaced"):
+            sgd.foreach_model(_start_anew)
+        assert sgd.foreach_model(lambda replica: replica.scheduler) == [None, None]
+        sgd.foreach_model(_schedule)
+        sgd.save_checkpoint(tmp_path / "phases")
+        sgd.foreach_model(partial(_schedule, phases=1))
+        with pytest.raises(UsageError, match=r"Scheduler\(ExponentialLR, ExponentialLR\), and"):
+            sgd.restore_checkpoint(tmp_path / "phases")
+        sgd.foreach_model(lambda replica: replica.module[0].set_extra_state(lambda: 0))
+        with pytest.raises(UsageError, match="cannot hold the function"):
+            sgd.save_checkpoint(tmp_path / "function")
+        assert sgd.foreach_model(lambda replica: len(replica.batches)) == [5, 5]
+    with DistributedSGD(lambda worker, _: _unusual(worker, _, order=2 * worker - 1)) as sgd:
+        sgd.restore_checkpoint(tmp_path / "7")
+        assert_same(_steps(sgd, 7), unbroken)
+    state = checkpoint.decode((tmp_path / "7").read_bytes(), "it")
+    ours = _unusual(0, None, apart=True)
+    state["optimizer"]["names"] = [
+        ["0.weight", "2.bias"],
+        ["0.bias", "2.weight", "the optimizer's parameter 0"],
+    ]
+    with pytest.raises(UsageError, match=r"0\.bias in group 1, and the replica 0"):
+        check_fits(ours, state)
 
 
 @pytest.mark.parametrize("saved_at", [2, 8])

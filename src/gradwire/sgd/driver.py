@@ -149,7 +149,8 @@ class DistributedSGD:
         """Writes one file on this machine, and replaces an old one only when it is whole."""
         file = user_path(os.fspath(path))
         check_writable(file, "the checkpoint")
-        (data,) = _values(self._pool.call(remote.save, self._pool.call(remote.own_state)))
+        own_states = _values(self._pool.call(remote.own_state))
+        (data,) = _values(self._pool.call(remote.save, own_states))
         write_whole(file, data)
 
     def restore_checkpoint(self, path: str | os.PathLike[str]) -> int:

@@ -68,19 +68,21 @@ def apply(rank: Rank, function: list[bytes], every: int) -> Answer:
     """On every `every`-th rank."""
     if rank.group.rank % every:
         return Answer()
-    replica = _trainer(rank).replica
-    return _attempt(lambda: cloudpickle.dumps(pickle.loads(b"".join(function))(replica)))
+    trainer = _trainer(rank)
+    return _attempt(lambda: cloudpickle.dumps(trainer.apply(pickle.loads(b"".join(function)))))
 
 
-def own_state(rank: Rank) -> bytes:
+def own_state(rank: Rank) -> Answer:
     trainer = _trainer(rank)
     trainer.optimizer.consolidate_state_dict()
-    return pickle.dumps(trainer.own_state())
+    return _attempt(lambda: checkpoint.encode(trainer.own_state()))
 
 
 def save(rank: Rank, own_states: list[bytes]) -> Answer:
     def produce() -> bytes:
-        ranks: list[Any] = [*map(pickle.loads, own_states)]
+        ranks = [
+            checkpoint.decode(each, "a rank's state", checkpoint.OWN_PARTS) for each in own_states
+        ]
         return checkpoint.encode({**_trainer(rank).common_state(), "ranks": ranks})
 
     return Answer() if rank.group.rank else _attempt(produce)

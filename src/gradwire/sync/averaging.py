@@ -16,7 +16,7 @@ from gradwire.plan.plan import Plan
 from gradwire.plan.spec import parse_spec
 from gradwire.plan.steps import steps_of
 from gradwire.sync.links import Links
-from gradwire.sync.strategy import Strategy, by_type, laid_out_like, wire_for
+from gradwire.sync.strategy import Strategy, by_type, clip_own, laid_out_like, wire_for
 
 
 class AllReduce(Strategy):
@@ -87,7 +87,7 @@ class AllReduce(Strategy):
         return self.optimizer.step(same_everywhere)
 
     def clip(self, max_norm: float) -> Tensor:
-        return torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)
+        return clip_own(self.optimizer, max_norm)
 
 
 class Simple(AllReduce):

@@ -15,6 +15,8 @@ from gradwire.errors import UsageError
 from gradwire.system.files import check_format
 
 FORMAT = 1
+PARTS = ("steps", "module", "versions", "outside", "optimizer", "scheduler", "ranks")
+OWN_PARTS = ("random", "data", "extra")
 _KEY = "gradwire"
 _MAPPINGS: dict[str, Any] = {"dict": dict, "counter": lambda pairs: Counter(dict(pairs))}
 
@@ -61,7 +63,7 @@ def encode(state: dict[str, Any]) -> bytes:
     return safetensors.torch.save(tensors, {_KEY: json.dumps(head)})
 
 
-def decode(data: bytes, name: str) -> dict[str, Any]:
+def decode(data: bytes, name: str, parts: tuple[str, ...] = PARTS) -> dict[str, Any]:
     fix = "give a file that save_checkpoint wrote"
     try:
         tensors = safetensors.torch.load(data)
@@ -70,7 +72,7 @@ def decode(data: bytes, name: str) -> dict[str, Any]:
         head = json.loads(header.get("__metadata__", {}).get(_KEY, "{}"))
         check_format(head.get("format"), FORMAT, name, "checkpoint", fix)
         state = _rebuild(head["state"], tensors)
-        return {key: state[key] for key in ("steps", "module", "optimizer", "scheduler", "ranks")}
+        return {key: state[key] for key in parts}
     except UsageError:
         raise
     except Exception as error:  # the library and a damaged tree raise all kinds

@@ -11,6 +11,7 @@ from gradwire.comm.roll import Roll
 from gradwire.errors import MismatchError, UsageError
 from gradwire.plan.plan import Plan
 from gradwire.sync.sharded import may_split
+from gradwire.sync.strategy import groups_of
 
 
 def all_parameters(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
@@ -21,7 +22,7 @@ def all_parameters(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]
         raise UsageError("the second argument must be the module itself, without DDP around it")
     named: dict[str, Tensor] = dict(module.named_parameters())
     known = set(named.values())
-    others = [p for group in optimizer.param_groups for p in group["params"] if p not in known]
+    others = [p for p in groups_of(optimizer) if p not in known]
     return named | {f"the optimizer's parameter {i}": each for i, each in enumerate(others)}
 
 
@@ -41,7 +42,7 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
                 f"{name or 'the module'} has sparse gradients; make it with sparse=False, "
                 "or use DistributedDataParallel"
             )
-    held = {p for group in optimizer.param_groups for p in group["params"]}
+    held = groups_of(optimizer)
     for name, parameter in named.items():
         if type(parameter) not in (nn.Parameter, Tensor) or not parameter.is_floating_point():
             raise UsageError(f"{name} is not a plain, real tensor; use DistributedDataParallel")
@@ -68,9 +69,11 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
 
 
 def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
+    groups = groups_of(optimizer)
     lines = [repr(plan), type(optimizer).__name__] + [
         f"{name} of {[*each.shape]} x {each.dtype}{', trainable' * each.requires_grad}"
         f"{'' if each.is_contiguous() else f', with strides {each.stride()}'}"
+        f"{f', in parameter group {groups[each]}' if each in groups else ''}"
         for name, each in tensors.items()
     ]
     first, *others = Roll(group.within("agreement")).exchange(lines, list[str])

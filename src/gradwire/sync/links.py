@@ -65,8 +65,8 @@ class Links:
             self._guard = Guard(self.group, self.comm)
             self.comm.set_beside_compute(True)
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
-        overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
-        self._thread = ThreadPoolExecutor(1, "gradwire") if overlaps else None
+        self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
+        self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
         self._started: list[Future[None]] = []
 
     def _address(self, group: Group) -> str:

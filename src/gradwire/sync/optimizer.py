@@ -135,7 +135,7 @@ class DistributedOptimizer(Optimizer):
             self._strategy.enabled = before
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Scales the mean gradient to a 2-norm of at most `max_norm`. Returns the norm before."""
+        """Limits the 2-norm of its parameters' mean gradient. Returns the norm before."""
         self._strategy.complete()
         return self._strategy.clip(float(max_norm))
 

@@ -69,13 +69,16 @@ class Feed:
         found = (getattr(each, "generator", None) for each in self._samplers())
         return [each for each in found if isinstance(each, torch.Generator)]
 
+    def _randomness(self) -> dict[str, Any]:
+        own = [generator.get_state() for generator in self._generators()]
+        return {"random": random_state(), "generators": own}
+
     def _begin(self) -> Iterator[Any]:
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self._epoch)
         self._taken = 0
-        own = [generator.get_state() for generator in self._generators()]
-        self._at_start = {"random": random_state(), "generators": own}
+        self._at_start = self._randomness()
         self._pass = iter(self._batches)
         return self._pass
 
@@ -93,7 +96,8 @@ class Feed:
         return batch
 
     def place(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "taken": self._taken, "at_start": self._at_start}
+        start = self._at_start or self._randomness()
+        return {"epoch": self._epoch, "taken": self._taken, "at_start": start}
 
     def check_reachable(self, place: dict[str, Any]) -> None:
         if isinstance(self._batches, Iterator) and self._taken > place["taken"]:

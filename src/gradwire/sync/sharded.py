@@ -13,7 +13,7 @@ from gradwire.comm.base import Comm
 from gradwire.comm.tensors import flat_view
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Piece
-from gradwire.sync.strategy import laid_out_like
+from gradwire.sync.strategy import groups_of, laid_out_like
 
 _ELEMENTWISE = (
     "SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop",
@@ -57,7 +57,7 @@ class ShardedOptimizer:
         """`served` has this rank's pieces, each with its mean gradient."""
         self._optimizer, self._parameters = optimizer, parameters
         self._split = may_split(optimizer)
-        groups = {p: number for number, g in enumerate(optimizer.param_groups) for p in g["params"]}
+        groups = groups_of(optimizer)
         self._groups: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
         self._pieces: list[tuple[Piece, Tensor, Tensor]] = []
         for piece, mean in served:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire.sync.replica import Feed, Replica
+from gradwire.sync.strategy import clip_own
 from gradwire.sync.timeline import Timeline
 
 
@@ -22,7 +23,7 @@ class Stepper:
         torch.autograd.backward(loss)
 
     def clip(self, max_norm: float) -> None:
-        torch.nn.utils.clip_grad_norm_(self.module.parameters(), max_norm)
+        clip_own(self.replica.optimizer, max_norm)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Those that this rank holds."""

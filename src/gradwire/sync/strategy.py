@@ -115,6 +115,12 @@ class Strategy(ABC):
         self._sent += 1
         job = without_autograd(partial(self._prepare, bucket, gradients))
         self.links.start(f"bucket({bucket})", job)
+        if self.links.overlaps and any(map(self._has_other_hooks, gradients)):
+            self.links.finish()
+
+    def _has_other_hooks(self, index: int) -> bool:
+        """Such as a second wrapper's, which would read the gradient while it is being summed."""
+        return len(self.parameters[index]._post_accumulate_grad_hooks or ()) > 1
 
     def close_round(self) -> None:
         """Ends the round that is open, if one is."""
@@ -154,6 +160,16 @@ class Strategy(ABC):
 def laid_out_like(flat: Tensor, parameter: Tensor) -> Tensor:
     """`flat` with the parameter's shape, and its order in memory, such as channels last."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+
+
+def groups_of(optimizer: Optimizer) -> dict[Tensor, int]:
+    """The optimizer's parameters, each with the number of its group."""
+    return {p: n for n, group in enumerate(optimizer.param_groups) for p in group["params"]}
+
+
+def clip_own(optimizer: Optimizer, max_norm: float) -> Tensor:
+    """The gradients of a module's other parameters pile up, as its `zero_grad` leaves them."""
+    return torch.nn.utils.clip_grad_norm_([*groups_of(optimizer)], max_norm)
 
 
 def by_type(parameters: Sequence[Tensor]) -> dict[torch.dtype, dict[int, int]]:

@@ -1,5 +1,6 @@
 """A replica at work on one rank: its steps, and its state."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gradwire.comm.group import Group
@@ -7,7 +8,10 @@ from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.sync.optimizer import DistributedOptimizer
 from gradwire.sync.replica import Replica, random_state, set_random_state
+from gradwire.sync.state import check_fits, extra_state, load_state, state_of
 from gradwire.sync.stepping import Stepper
+
+_HELD = ("module", "optimizer", "batches")
 
 
 class Trainer(Stepper):
@@ -33,20 +37,33 @@ class Trainer(Stepper):
         self.optimizer.zero_grad()
         self.optimizer._strategy.warm_up()
 
+    def apply(self, function: Callable[[Replica], object]) -> object:
+        """Training holds on to some of the replica's fields, and would ignore new ones."""
+        replica, before = self.replica, dict(vars(self.replica))
+        try:
+            value = function(replica)
+        finally:
+            replaced = [name for name in _HELD if getattr(replica, name) is not before[name]]
+            if replaced:  # all of them, as a new scheduler may be for the new optimizer
+                vars(replica).update(before)
+        if replaced:
+            raise UsageError(
+                f"a replica's {replaced[0]} cannot be replaced once training has started; change "
+                "it in place, or save a checkpoint and restore it into a new DistributedSGD"
+            )
+        return value
+
     def own_state(self) -> dict[str, Any]:
         """What differs from rank to rank."""
-        return {"random": random_state(), "data": self.feed.place()}
+        return {
+            "random": random_state(),
+            "data": self.feed.place(),
+            "extra": extra_state(self.replica),
+        }
 
     def common_state(self) -> dict[str, Any]:
         """Once the optimizer's state has been consolidated."""
-        replica = self.replica
-        return {
-            "steps": self.steps,
-            "module": replica.module.state_dict(),
-            "optimizer": {"type": type(replica.optimizer).__name__, **self.optimizer.state_dict()},
-            "scheduler": replica.scheduler
-            and {"type": type(replica.scheduler).__name__, "state": replica.scheduler.state_dict()},
-        }
+        return {"steps": self.steps, **state_of(self.replica, self.optimizer)}
 
     def _place_in(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         if len(ranks) == self._group.size:
@@ -58,47 +75,17 @@ class Trainer(Stepper):
 
     def check_fits(self, state: dict[str, Any]) -> None:
         """Before anything is loaded, so that a wrong checkpoint changes nothing."""
-        replica, saved = self.replica, state["optimizer"]
-        ours, theirs = (
-            {
-                **{f"{name} as": [*getattr(each, "shape", ())] for name, each in weights.items()},
-                "the optimizer": kind,
-                "parameter groups of": [len(group["params"]) for group in groups],
-                "the scheduler": scheduler or "none",
-            }
-            for weights, kind, groups, scheduler in (
-                (
-                    replica.module.state_dict(),
-                    type(replica.optimizer).__name__,
-                    replica.optimizer.param_groups,
-                    replica.scheduler and type(replica.scheduler).__name__,
-                ),
-                (
-                    state["module"],
-                    saved["type"],
-                    saved["param_groups"],
-                    (state["scheduler"] or {}).get("type"),
-                ),
-            )
-        )
-        for what in ours | theirs:
-            if ours.get(what) != theirs.get(what):
-                raise UsageError(
-                    f"the checkpoint has {what} {theirs.get(what, 'missing')}, and the replica "
-                    f"{ours.get(what, 'missing')}; restore into the model that saved it"
-                )
+        check_fits(self.replica, state)
         self.feed.check_reachable(self._place_in(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
-        replica, ranks, before = self.replica, state["ranks"], random_state()
+        ranks, before = state["ranks"], random_state()
         self.steps = state["steps"]
         self.optimizer.zero_grad()
-        replica.module.load_state_dict(state["module"])
-        self.optimizer.load_state_dict({k: v for k, v in state["optimizer"].items() if k != "type"})
-        if replica.scheduler:
-            replica.scheduler.load_state_dict(state["scheduler"]["state"])
-        self.feed.go_to(self._place_in(ranks))
         known = self._group.rank < len(ranks)
+        own = ranks[self._group.rank]["extra"] if known else {}
+        load_state(self.replica, self.optimizer, state | {"module": state["module"] | own})
+        self.feed.go_to(self._place_in(ranks))
         set_random_state(ranks[self._group.rank]["random"] if known else before)
 
     def close(self) -> None:

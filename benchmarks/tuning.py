@@ -23,7 +23,7 @@ from gradwire.bench.workload import Workload, training_workload
 from gradwire.cli.flags import RankFlags
 from gradwire.cli.running import new_result
 from gradwire.cli.starting import Site, site_for
-from gradwire.plan.plan import STRATEGIES
+from gradwire.plan.strategies import OURS
 from gradwire.results.schema import Measurement
 
 MODEL, BATCH, PART, ROUNDS = "mlp", 64, 20, 6
@@ -32,7 +32,7 @@ PLACES = {"One host": {}, "Two emulated hosts, 2 Gbit/s": {"emulate_hosts": "2",
 
 
 def grid(workload: Workload) -> Iterator[Plan]:
-    space = Space(workload, 2, "gradwire", "gloo", [*STRATEGIES], BACKENDS, [], [], [])
+    space = Space(workload, 2, "gradwire", "gloo", [*OURS], BACKENDS, [], [], [])
     ways = [("allreduce", each) for each in ("native", "ring", "halving", "ps")]
     for (strategy, algorithm), backend in product(
         [*ways, ("ps", "native"), ("simple", "native")], BACKENDS

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from support import GRADWIRE, eventually, run_ranks, running
+from test_cli import stop_a_run
 from test_launchers import kill_a_command
 
 from gradwire import Plan, RankError, Replica
@@ -151,3 +152,8 @@ def test_any_process_of_a_command_is_killed(trial, tmp_path):
 
 def test_a_killed_command_with_ray_on_emulated_hosts_leaves_nothing(tmp_path):
     kill_a_command("--emulate-hosts 2 --backend ray", tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_of_every_backend_leaves_nothing(number, tmp_path):
+    stop_a_run(number, "--backend gradwire,tcp,gloo,mpi,grpc,ray", tmp_path)

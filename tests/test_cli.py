@@ -120,11 +120,8 @@ def _exposed(processes):
     ]
 
 
-@pytest.mark.parametrize(
-    ("number", "flags"),
-    [(signal.SIGINT, "--backend gradwire,tcp,gloo,grpc"), (signal.SIGKILL, "--backend mpi")],
-)
-def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, flags, tmp_path):
+def stop_a_run(number, flags, tmp_path):
+    """It must listen on loopback only, and leave nothing."""
     out = tmp_path / "a.json"
     command = [COLD_GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "300", "--out", out]
     command += ["--launches", "100", *flags.split()]
@@ -156,6 +153,14 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
         assert run.returncode == 130
         assert "did not finish" in stdout
         assert "Traceback" not in stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [(signal.SIGINT, "--backend gradwire,tcp,gloo,grpc"), (signal.SIGKILL, "--backend mpi")],
+)
+def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, flags, tmp_path):
+    stop_a_run(number, flags, tmp_path)
 
 
 def test_sigterm_is_as_ctrl_c_although_ray_has_a_handler_of_its_own(tmp_path):

@@ -80,7 +80,15 @@ def run_algorithm(rank, backend, text, names):
 
 
 ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
-OF_ALL_REDUCE = [name for name, check in CHECKS.items() if "all_reduce" in check.__code__.co_names]
+OF_ALL_REDUCE = [
+    "every_type_and_operation",
+    "every_length",
+    "views_leave_their_neighbours_alone",
+    "parameters",
+    "extreme_halves_average",
+    "inf_and_nan_reach_everyone",
+    "same_bits_on_every_rank",
+]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

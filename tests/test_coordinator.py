@@ -91,7 +91,7 @@ def test_an_explicit_count_runs_exactly_in_shuffled_rounds(source):
     rounds = ["".join(turns[at : at + 4]) for at in range(len(turns) - 40, len(turns), 4)]
     assert {"".join(sorted(order)) for order in rounds} == {"abcd"}
     assert len(set(rounds)) > 1
-    assert saves == [False] * 20 + [True]
+    assert saves == [False] * 20
 
 
 def test_a_spent_budget_still_gives_the_fewest_rounds(source):
@@ -112,11 +112,9 @@ def test_a_wrong_result_fails_its_case_and_gives_no_figure(source):
 
 
 def test_a_crash_keeps_the_rounds_so_far(source):
-    saves = []
     cases = [case(source, [0.03, 0]), case(source, [0.03, 0], how="crash")]
     with pytest.raises(RankError, match="ZeroDivisionError"):
-        run(cases, saves, samples=10)
-    assert saves[-1] is False
+        run(cases, samples=10)
     assert [each.measurement.status for each in cases] == ["ok", "failed"]
     assert cases[0].measurement.seconds.median >= 0.03
 
@@ -130,10 +128,8 @@ def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
         ("ok", None),
         ("skipped", "no such launcher"),
     ]
-    saves = []
     with pytest.raises(UnavailableError):
-        run([case(Source(refuse), [0, 0])], saves)
-    assert saves == []
+        run([case(Source(refuse), [0, 0])])
 
 
 def test_a_case_that_goes_round_the_emulated_link_fails(source):

@@ -89,16 +89,17 @@ def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
     assert (kinds.count("latency"), kinds.count("bandwidth")) == (6, 12)
 
 
-def test_an_interrupted_doctor_keeps_what_it_measured(tmp_path):
+def test_a_killed_doctor_keeps_what_it_measured(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from gradwire.bench import doctor\n"
-        "def once(*arguments, measure=doctor._measure_links):\n"
-        "    yield next(rows for rows in measure(*arguments) if rows)\n"
-        "    raise KeyboardInterrupt\n"
-        "doctor._measure_links = once\n"
+        "import os\n"
+        "from gradwire.cli import running\n"
+        "def once(*arguments, save=running.save_json):\n"
+        "    save(*arguments)\n"
+        "    os.kill(os.getpid(), 9)\n"
+        "running.save_json = once\n"
     )
     flags = ["--emulate-hosts", 2, "--out", tmp_path / "a.json"]
     run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert (run.returncode, "did not finish" in run.stdout) == (130, True), run
+    assert run.returncode != 0, run
     result = load_result(tmp_path / "a.json")
     assert (result.complete, len(result.measurements)) == (False, 3)

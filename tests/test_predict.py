@@ -142,7 +142,7 @@ def test_4096_hosts(predict):
         ("--params 7e9 --latency 50", "like 5us"),
         ("--params 7e9 --compute-ms nan", "--compute-ms"),
         ("--params 7e9 --dtype int8", "gradients are not int8"),
-        ("--params 7e9 --strategy sgd", "use allreduce, ps"),
+        ("--params 7e9 --strategy sgd", "use ps, allreduce"),
         ("--from one.json --out one.json", "would replace the input"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_replaced_file_keeps_its_mode(tmp_path):
 
 
 def test_a_result_opens_whatever_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradwire.system.files._LARGEST_JSON", 20)
+    monkeypatch.setattr("gradwire.results.loading.LARGEST_JSON", 20)
     save_json(Result(complete=True, measurements=[]), tmp_path / "a.json")
     assert gradwire.load_result(tmp_path / "a.json").complete
     (tmp_path / "b.json").write_text("[]" + " " * 20)

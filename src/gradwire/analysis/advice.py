@@ -4,9 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from gradwire.plan.plan import Plan
-from gradwire.results.schema import STOCK, Measurement
+from gradwire.plan.strategies import STOCK
+from gradwire.results.schema import Measurement
 
 _AUTOMATIC = ("gradwire", "nccl")
+_DEFAULT = asdict(Plan())
 
 
 def plan_fields(row: Measurement) -> dict[str, Any]:
@@ -19,8 +21,7 @@ def plan_fields(row: Measurement) -> dict[str, Any]:
         "bucket_bytes": settings.get("bucket_bytes"),
         "wire_dtype": settings.get("wire_dtype"),
     }
-    default = asdict(Plan())
-    return {name: value for name, value in fields.items() if value not in (None, default[name])}
+    return {name: value for name, value in fields.items() if value not in (None, _DEFAULT[name])}
 
 
 def _for_ddp(row: Measurement) -> str:

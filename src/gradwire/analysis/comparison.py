@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradwire.analysis.ratios import Ratio, across_runs
 from gradwire.analysis.statistics import launch_medians
-from gradwire.analysis.tuning import CONFIRMATION
+from gradwire.analysis.tuning import is_heat
 from gradwire.results.facts import environment_of
 from gradwire.results.schema import LIMIT, Measurement, Result
 from gradwire.units import format_rate, format_size
@@ -82,15 +82,15 @@ def _unique(rows: list[Measurement], key: Callable[[Measurement], str]) -> dict[
     return {name: row for name, row in zip(keys, rows, strict=True) if uses[name] == 1}
 
 
-def _lasting(result: Result) -> list[Measurement]:
-    """Which rows a tuning's heats hold depends on who won the heat before."""
-    rows = result.measurements
-    return [row for row in rows if row.settings.get("stage", CONFIRMATION) == CONFIRMATION]
-
-
 def compare(old: Result, new: Result) -> Comparison:
-    before = [row for row in _lasting(old) if row.status == "ok" and row.seconds]
-    after = [row for row in _lasting(new) if row.status == "failed" or row.seconds]
+    before = [
+        row for row in old.measurements if not is_heat(row) and row.status == "ok" and row.seconds
+    ]
+    after = [
+        row
+        for row in new.measurements
+        if not is_heat(row) and (row.status == "failed" or row.seconds)
+    ]
     partners: dict[int, Measurement] = {}
     for key in (_identity, lambda row: _identity(row, loosely=True)):
         taken = {*map(id, partners.values())}

@@ -5,7 +5,7 @@ from statistics import median
 
 from gradwire.analysis.sections import Section
 from gradwire.plan.traffic import bus_factor, ports_in_use
-from gradwire.results.facts import environment_of
+from gradwire.results.facts import environment_of, may_be_all_to_all
 from gradwire.results.schema import Measurement
 
 NORMAL = 0.75
@@ -52,10 +52,7 @@ class Plateau:
 def _allowed(section: Section) -> float | None:
     machine, row = environment_of(section.result), section.timed[0]
     link = machine.link_bytes_per_second
-    if not link or row.hosts == 1 or row.ranks == 1:
-        return None
-    # An all-to-all prints as an all-gather does, and puts far more on a link.
-    if row.settings.get("guessed") and row.benchmark == "allgather":
+    if not link or row.hosts == 1 or row.ranks == 1 or may_be_all_to_all(row):
         return None
     if row.benchmark in (*_OVER_ONE_PORT, "duplex"):
         return link / machine.link_ports * (2 if row.benchmark == "duplex" else 1)

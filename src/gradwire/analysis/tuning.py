@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 
 from gradwire.analysis.ratios import within_run
-from gradwire.results.schema import STOCK, Measurement, Result
+from gradwire.plan.strategies import STOCK
+from gradwire.results.schema import Measurement, Result
 
 CONFIRMATION = "confirmation"
 # A smaller gain is not worth a change, and would not last until the next launch.
 WORTHWHILE = 1.03
+
+
+def is_heat(row: Measurement) -> bool:
+    """Whether it is of a tuning's search, whose rows depend on who won the heat before."""
+    return bool(row.settings.get("stage", CONFIRMATION) != CONFIRMATION)
 
 
 def beats(challenger: Measurement, holder: Measurement) -> bool:

@@ -11,7 +11,7 @@ from gradwire.errors import UsageError
 from gradwire.launch.pool import Launch
 from gradwire.plan.backends import TORCH_BACKENDS
 from gradwire.plan.plan import Plan
-from gradwire.results.schema import ALONE, STOCK
+from gradwire.plan.strategies import ALONE, STOCK
 
 
 @dataclass(frozen=True)

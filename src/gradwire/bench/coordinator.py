@@ -35,6 +35,7 @@ class Coordinator:
     # Cases depend on where the ranks turn out to be.
     plan: Callable[[Layout], list[Case]]
     schedule: Schedule
+    # Called after every round. The last save is the caller's, however the run ends.
     save: Callable[[Result], None]
     # Told what is going on, and how much of the run is done.
     progress: Callable[[str, float], None]
@@ -67,9 +68,6 @@ class Coordinator:
             for case in self._live():
                 if case.measurement.seconds is None:
                     case.drop("the run ended before its turn", skipped=True)
-            # A run that measured nothing must not replace an earlier one's file.
-            if self.result.complete or any(case.measurement.seconds for case in self._live()):
-                self.save(self.result)
 
     def _live(self) -> list[Case]:
         return [case for case in self._cases if case.live]

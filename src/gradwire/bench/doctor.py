@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -126,9 +126,13 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
 
 
 def _measure_links(
-    pool: Pool, launch: Launch, layout: Layout, progress: Callable[[str, float], None]
-) -> Iterator[list[Measurement]]:
-    """All that has been measured, after each pass."""
+    pool: Pool,
+    launch: Launch,
+    layout: Layout,
+    result: Result,
+    save: Callable[[Result], None],
+    progress: Callable[[str, float], None],
+) -> None:
     names, envoys = layout.host_names, [host[0].rank for host in layout.hosts]
     turns: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
@@ -153,11 +157,17 @@ def _measure_links(
                 row.rank_samples[0].append([ends])
                 row.samples[0].append([max(ends)])
                 row.seconds = summarise(row.samples)
-        yield [*rows.values()]
+        if rows:
+            result.measurements = [*rows.values()]
+            save(result)
 
 
 def examine(
-    pool: Pool, launch: Launch, result: Result, progress: Callable[[str, float], None]
+    pool: Pool,
+    launch: Launch,
+    result: Result,
+    save: Callable[[Result], None],
+    progress: Callable[[str, float], None],
 ) -> bool:
     """Returns whether every host could be reached."""
     layout = Layout.of(pool)
@@ -171,8 +181,7 @@ def examine(
         return False
     if launch.device == "cuda":
         pool.call(start_nccl)
-    for rows in _measure_links(pool, launch, layout, progress):
-        result.measurements = rows
+    _measure_links(pool, launch, layout, result, save, progress)
     if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used

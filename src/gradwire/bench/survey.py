@@ -49,7 +49,11 @@ class Survey:
             self._tell("doctor", "starting ranks")
             pool = stack.enter_context(self.lineup.home.start())
             if not examine(
-                pool, self.launch, self.result, lambda doing, _: self._tell("doctor", doing)
+                pool,
+                self.launch,
+                self.result,
+                self.save,
+                lambda doing, _: self._tell("doctor", doing),
             ):
                 return
             strategies = self._strategies(pool)

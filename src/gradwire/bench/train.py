@@ -21,8 +21,9 @@ from gradwire.launch.layout import Layout
 from gradwire.launch.local import LocalPool
 from gradwire.launch.pool import Launch, Pool
 from gradwire.models.replicas import is_synthetic
+from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.report.trace import Event, Track
-from gradwire.results.schema import ALONE, LOCAL, STOCK, Measurement
+from gradwire.results.schema import LOCAL, Measurement
 
 # Weights, gradients, two moments, and about as much again for buckets and activations.
 _COPIES = 5

@@ -21,7 +21,7 @@ from gradwire.errors import UsageError
 from gradwire.launch.rank import Rank
 from gradwire.models.replicas import is_synthetic, make_replica
 from gradwire.plan.plan import Plan
-from gradwire.results.schema import ALONE, STOCK
+from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.sync.checks import checked_parameters
 from gradwire.sync.stepping import Stepper
 from gradwire.sync.timeline import Span

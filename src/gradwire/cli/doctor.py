@@ -15,8 +15,8 @@ def doctor(*, given: RankFlags) -> int:
 
         (out,) = checked_outputs({"--out": given.out})
         result = new_result(site)
-        with recording(result, out, render_doctor) as (_, progress):
+        with recording(result, out, render_doctor) as (save, progress):
             progress("starting ranks", 0)
             with site.home.start() as pool:
-                result.complete = examine(pool, site.launch, result, progress)
+                result.complete = examine(pool, site.launch, result, save, progress)
         return int(bool(faults(result)))

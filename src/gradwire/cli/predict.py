@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradwire.cli import flags, parsing
 from gradwire.errors import UsageError
 from gradwire.plan.steps import cut
+from gradwire.plan.strategies import OURS, PREDICTED
 from gradwire.system.imports import for_good
 from gradwire.units import (
     DTYPE_BYTES,
@@ -55,7 +56,8 @@ def _measured(results: "list[Result]") -> _Subject:
         if rows and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
             shapes: list[tuple[int, ...]] = [(size // width,) for size in sizes if size >= width]
             guess = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
-            dtype = "float16" if rows[0].settings.get("dtype") == "float16" else guess
+            named = rows[0].settings.get("dtype", "")
+            dtype = named if "float" in named and DTYPE_BYTES.get(named) == width else guess
             note = "A result knows its model's buckets but not its layers; --model is more exact."
             return _Subject(rows[0].settings["model"], shapes[::-1], dtype, (note,))
     raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
@@ -88,9 +90,8 @@ def predict(
     """Predict step times on hosts and links that you do not have."""
     from gradwire.analysis.prediction.fitting import fit_to
     from gradwire.analysis.prediction.forecast import Question, forecast
-    from gradwire.analysis.prediction.playing import STRATEGIES, Model
+    from gradwire.analysis.prediction.playing import Model
     from gradwire.cli.outputs import checked_outputs
-    from gradwire.plan.plan import STRATEGIES as OURS
     from gradwire.plan.plan import Plan
     from gradwire.report.terminal import render, show
     from gradwire.results.loading import load_for_display
@@ -104,7 +105,7 @@ def predict(
     if max(counts) > _MOST_HOSTS:
         raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
     given: dict[str, Any] = {
-        "strategies": parsing.chosen("--strategy", strategy, STRATEGIES),
+        "strategies": parsing.chosen("--strategy", strategy, PREDICTED),
         "link": parsing.optional("--link", link, parse_rate),
         "latency": parsing.optional("--latency", latency, parse_latency),
     }

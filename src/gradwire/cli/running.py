@@ -94,9 +94,10 @@ def recording(
             yield save, progress
         ended = True
     finally:
+        # A run that measured nothing must not replace an earlier one's file.
         if ended or result.complete or _has_samples(result):
-            show(shown(result))
             save(result)
+            show(shown(result))
     if save.error:
         raise save.error
 

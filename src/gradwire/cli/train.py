@@ -11,14 +11,13 @@ from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.spec import parse_spec
+from gradwire.plan.strategies import OURS, TRAINED
 from gradwire.units import figures, format_seconds, parse_counts
 
 if TYPE_CHECKING:
     from gradwire.bench.train import Train
     from gradwire.plan.plan import Plan
     from gradwire.results.schema import Measurement
-
-_STRATEGIES = ("ps", "allreduce", "simple", "ddp", "zero", "none", "single")
 
 
 def _counts(workers: str | None, devices: int, ranks: int | None) -> list[int]:
@@ -35,7 +34,7 @@ def _plans(
     file: Path | None, given: dict[str, str | None], strategies: list[str], backends: list[str]
 ) -> "tuple[list[Plan], list[str], list[str]]":
     """With the strategies and backends. A file's strategy comes first, and others may be added."""
-    from gradwire.plan.plan import STRATEGIES, Plan
+    from gradwire.plan.plan import Plan
 
     if file:
         if flag := next((flag for flag, text in given.items() if text is not None), None):
@@ -47,8 +46,8 @@ def _plans(
             backends or [plan.backend] * (plan.backend != "auto"),
         )
     strategies = strategies or ["ps"]
-    if given["--wire-dtype"] and not set(strategies) & set(STRATEGIES):
-        raise UsageError(f"--wire-dtype needs one of {', '.join(STRATEGIES)} in --strategy")
+    if given["--wire-dtype"] and not set(strategies) & set(OURS):
+        raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
     sizes = parsing.bucket_sizes(given["--bucket-bytes"])
     algorithms = parsing.training_algorithms(given["--algorithm"], strategies) or ["native"]
     wires = parsing.wire_dtypes(given["--wire-dtype"])
@@ -94,7 +93,7 @@ def train(
     request = Request.of(dataclasses.replace(rank_flags, ranks=ranks), bench_flags)
     given = {"--bucket-bytes": bucket_bytes, "--algorithm": algorithm, "--wire-dtype": wire_dtype}
     plans, strategies, backends = _plans(
-        plan, given, parsing.chosen("--strategy", strategy, _STRATEGIES), request.backends
+        plan, given, parsing.chosen("--strategy", strategy, TRAINED), request.backends
     )
     parsing.parsed(
         "--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker)

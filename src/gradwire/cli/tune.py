@@ -4,8 +4,8 @@ from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import GradwireError, UsageError
 from gradwire.plan.backends import BACKENDS, TORCH_BACKENDS
+from gradwire.plan.strategies import TUNED
 
-_STRATEGIES = ("ps", "allreduce", "ddp", "simple")
 # The others need ranks that they started, or never win, so they have to be named.
 _BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
 _SECONDS = 120
@@ -31,7 +31,7 @@ def tune(
     request = Request.of(
         rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
     )
-    strategies = parsing.chosen("--strategy", strategy, _STRATEGIES)
+    strategies = parsing.chosen("--strategy", strategy, TUNED)
     sizes = [size for size in parsing.bucket_sizes(bucket_bytes) if size is not None]
     wires = [
         str(Plan(wire_dtype=wire).wire_dtype) for wire in parsing.wire_dtypes(wire_dtype) if wire

@@ -8,11 +8,11 @@ from pathlib import Path
 from gradwire.errors import UsageError
 from gradwire.plan.backends import BACKENDS
 from gradwire.plan.spec import parse_spec
+from gradwire.plan.strategies import OURS
 from gradwire.system.files import read_versioned, save_json
 from gradwire.units import parse_dtype
 
 FORMAT = 1
-STRATEGIES = ("allreduce", "ps", "simple")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Plan:
     wire_dtype: str | None = None
 
     def __post_init__(self) -> None:
-        for name, known in (("strategy", STRATEGIES), ("backend", ("auto", *BACKENDS))):
+        for name, known in (("strategy", OURS), ("backend", ("auto", *BACKENDS))):
             if (value := getattr(self, name)) not in known:
                 raise UsageError(f"there is no {name} {value!r}; use {', '.join(known)}")
         # Whether there are ranks enough for its shards is known only when it is used.

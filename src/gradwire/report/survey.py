@@ -8,12 +8,13 @@ from gradwire.analysis.overhead import by_shape
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import Entry, Standing, standings
+from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.report.doctor import link_rates
 from gradwire.report.notes import notes
 from gradwire.report.tables import Part, add_row, new_table, percent, where
 from gradwire.report.terminal import render_findings
 from gradwire.report.train import by_ranks
-from gradwire.results.schema import ALONE, STOCK, Result, has_failed
+from gradwire.results.schema import Result, has_failed
 from gradwire.units import format_rate, format_seconds, format_size, times
 
 

@@ -8,9 +8,10 @@ from gradwire.analysis.advice import change_to
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.standings import Entry, name_of
 from gradwire.analysis.tuning import CONFIRMATION, Choice, beats, choices
+from gradwire.plan.strategies import STOCK
 from gradwire.report.notes import notes
 from gradwire.report.tables import Part, add_row, interval, new_table, where
-from gradwire.results.schema import STOCK, Measurement, Result
+from gradwire.results.schema import Measurement, Result
 from gradwire.units import format_seconds, format_size, listed, times
 
 

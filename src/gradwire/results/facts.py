@@ -5,7 +5,7 @@ from typing import TypedDict
 
 import msgspec
 
-from gradwire.results.schema import Amount, Count, Positive, Rate, Result
+from gradwire.results.schema import Amount, Count, Measurement, Positive, Rate, Result
 
 
 class RankFacts(msgspec.Struct, kw_only=True):
@@ -113,3 +113,8 @@ def check_types(result: Result) -> None:
     environment_of(result)
     msgspec.convert(result.workload, _Workload)
     msgspec.convert([row.settings for row in result.measurements], list[_Settings])
+
+
+def may_be_all_to_all(row: Measurement) -> bool:
+    """In a log with no command line it prints as an all-gather, yet puts far more on a link."""
+    return bool(row.settings.get("guessed")) and row.benchmark == "allgather"

@@ -1,5 +1,6 @@
 """Reading a result file."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,25 @@ import msgspec
 from gradwire.errors import UsageError
 from gradwire.results.facts import check_types
 from gradwire.results.schema import FORMAT, Result
-from gradwire.system.files import read_versioned
+from gradwire.system.files import LARGEST_JSON, read_versioned
 from gradwire.units import printable
 
 _DEEPEST = 20
 
 
+def _most_of(path: Path) -> int:
+    """What we wrote has to open, and many ranks' samples can make it any size."""
+    with contextlib.suppress(OSError):
+        if (size := path.stat().st_size) > LARGEST_JSON:
+            with path.open("rb") as file:
+                return size if file.read(10) == b'{"format":' else LARGEST_JSON
+    return LARGEST_JSON
+
+
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Reads a file written with `--out`. The attributes are the file's fields."""
     fix = "give a file that gradwire wrote with --out"
-    content = read_versioned(Path(path), FORMAT, "result", fix)
+    content = read_versioned(Path(path), FORMAT, "result", fix, _most_of(Path(path)))
     try:
         result = msgspec.convert(content, Result)
         check_types(result)

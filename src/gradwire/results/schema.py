@@ -8,8 +8,6 @@ FORMAT = 1
 LIMIT = "limit"
 # The backends of `transfer` and `matmul` that are not in comm/.
 LOCAL, TF_GRPC = "local", "tf-grpc"
-# The strategies of `train` that are torch's own, and those with no synchronisation.
-STOCK, ALONE = ("ddp", "zero"), ("none", "single")
 PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
 
 # The bounds keep out NaN and infinity too.

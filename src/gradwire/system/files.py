@@ -13,7 +13,7 @@ import msgspec
 from gradwire.errors import GradwireError, UsageError
 from gradwire.units import format_size
 
-_LARGEST_JSON = 256 * 2**20
+LARGEST_JSON = 256 * 2**20
 
 
 def user_path(text: str) -> Path:
@@ -44,18 +44,9 @@ def parse_json(data: bytes | str, name: object, fix: str) -> Any:
         ) from None
 
 
-def _most_of(path: Path) -> int:
-    """What we wrote has to open, and many ranks' samples can make it any size."""
-    with contextlib.suppress(OSError):
-        if (size := path.stat().st_size) > _LARGEST_JSON:
-            with path.open("rb") as file:
-                return size if file.read(10) == b'{"format":' else _LARGEST_JSON
-    return _LARGEST_JSON
-
-
-def read_json(path: Path, fix: str) -> Any:
+def read_json(path: Path, fix: str, most: int = LARGEST_JSON) -> Any:
     """A user's JSON file, in whichever Unicode encoding their editor saved it."""
-    return parse_json(read_at_most(path, _most_of(path), fix), path, fix)
+    return parse_json(read_at_most(path, most, fix), path, fix)
 
 
 def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:
@@ -65,8 +56,10 @@ def check_format(version: object, newest: int, path: object, kind: str, fix: str
         raise UsageError(f"{path} has format {version}, newer than {newest}; upgrade gradwire")
 
 
-def read_versioned(path: Path, newest: int, kind: str, fix: str) -> dict[str, Any]:
-    content = read_json(path, fix)
+def read_versioned(
+    path: Path, newest: int, kind: str, fix: str, most: int = LARGEST_JSON
+) -> dict[str, Any]:
+    content = read_json(path, fix, most)
     fields = content if isinstance(content, dict) else {}
     check_format(fields.get("format"), newest, path, kind, fix)
     return fields

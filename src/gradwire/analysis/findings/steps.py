@@ -9,9 +9,10 @@ from gradwire.analysis.findings.machine import is_crowded
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section
 from gradwire.analysis.standings import name_of
+from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.plan.traffic import crossing_factor, ports_in_use
 from gradwire.results.facts import Environment, environment_of
-from gradwire.results.schema import ALONE, STOCK, Measurement
+from gradwire.results.schema import Measurement
 from gradwire.units import counted, format_rate, format_seconds, times
 
 # Each is a share of the step.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradwire.analysis.prediction.playing import Work
 from gradwire.analysis.sections import Section, sections
 from gradwire.plan.traffic import bus_factor, crossing_factor
-from gradwire.results.facts import environment_of
+from gradwire.results.facts import environment_of, may_be_all_to_all
 from gradwire.results.schema import LIMIT, LOCAL, Measurement, Result
 
 # A rate is taken from sizes of at least the first, and a latency from those up to the second.
@@ -74,9 +74,8 @@ def _is_plain(row: Measurement) -> bool:
         or settings.get("buffers") == "shared"
         or settings.get("algorithm", "native") != "native"
         or settings.get("clock") == "cpu"
-        # Groups side by side share a link, and an all-to-all prints as an all-gather does.
-        or settings.get("groups", 1) > 1
-        or (settings.get("guessed") and row.benchmark == "allgather")
+        or settings.get("groups", 1) > 1  # side by side, they share a link
+        or may_be_all_to_all(row)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from gradwire.analysis.prediction.fitting import Compute, Fit
 from gradwire.analysis.prediction.playing import Cluster, Model, Work, play
 from gradwire.errors import UsageError
-from gradwire.plan.plan import STRATEGIES as OURS
+from gradwire.plan.strategies import OURS
 from gradwire.plan.traffic import ports_in_use
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.units import counted, format_rate, format_seconds

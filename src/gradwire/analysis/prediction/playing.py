@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.plan.buckets import assign_buckets
-from gradwire.plan.plan import STRATEGIES as OURS
 from gradwire.plan.shards import LANES, SHARD_BYTES, length_of, split_shards
+from gradwire.plan.strategies import OURS
 from gradwire.plan.traffic import bus_factor, crossing_factor
-from gradwire.results.schema import STOCK
 
-STRATEGIES = (*OURS, *STOCK, "fsdp")
 # The backward pass does two multiplications for each one of the forward pass.
 _BACKWARD = 2 / 3
 # More shards than this change nothing but the time that the answer takes.

@@ -10,7 +10,7 @@ from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import mean_parts, name_of
 from gradwire.analysis.statistics import usable
-from gradwire.analysis.tuning import CONFIRMATION
+from gradwire.analysis.tuning import is_heat
 from gradwire.plan.traffic import bus_factor
 from gradwire.report.doctor import link_rates
 from gradwire.results.schema import LIMIT, Measurement, Result
@@ -138,8 +138,7 @@ def _steps(subject: str, group: Group) -> Iterator[Chart]:
         (source, row)
         for source, section in group
         for row in sorted(section.timed, key=lambda row: _time(row).y)
-        if row.ranks == max(each.ranks for each in section.timed)
-        and row.settings.get("stage", CONFIRMATION) == CONFIRMATION
+        if row.ranks == max(each.ranks for each in section.timed) and not is_heat(row)
     ]
     bars = [Series(_label(source, row), row.backend, [_time(row)]) for source, row in rows]
     if bars:

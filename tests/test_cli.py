@@ -163,6 +163,20 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
     stop_a_run(number, flags, tmp_path)
 
 
+def test_a_command_killed_while_torch_still_loads_leaves_nothing(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, select, sys\n"
+        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
+        "    select.select([0], [], [], 60)  # until the command asks for ranks\n"
+        "    os.kill(os.getppid(), 9)\n"
+    )
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        environment = os.environ | {"PYTHONPATH": str(tmp_path), "TMPDIR": folder}
+        run = gradwire("allreduce", "--sizes", "1KiB", "--backend", "gloo", env=environment)
+        assert run.returncode == -signal.SIGKILL
+        eventually(lambda: not any(Path(folder).iterdir()), 30)
+
+
 def test_sigterm_is_as_ctrl_c_although_ray_has_a_handler_of_its_own(tmp_path):
     command = [GRADWIRE, "allreduce", "--sizes", "64KiB", "--iters", "1000", "--backend", "ray"]
     out = tmp_path / "a.json"

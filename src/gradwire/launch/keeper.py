@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,11 +26,18 @@ from gradwire.launch.channel import Channel
 from gradwire.launch.emulation import build_hosts
 from gradwire.system import linux
 
+# A Unix socket's path holds about 100 bytes, and MPI and Ray make folders below ours.
+_LONGEST_TEMP_PATH = 20
 _GRACE_SECONDS = 1.0
 _STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 # Gives a child's exit status, once it has one.
 Poll = Callable[[], int | None]
+
+
+class Ready(msgspec.Struct):
+    pid: int
+    folder: bytes
 
 
 class Job(msgspec.Struct, kw_only=True):
@@ -52,6 +60,12 @@ class Started(msgspec.Struct, tag=True):
 class Exited(msgspec.Struct, tag=True):
     index: int
     status: int
+
+
+def private_folder() -> Path:
+    base = tempfile.gettempdir()
+    short = base if len(os.fsencode(base)) <= _LONGEST_TEMP_PATH else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="gradwire-", dir=short))
 
 
 def python_module(name: str) -> list[str]:
@@ -176,13 +190,17 @@ def _run(channel: Channel, folder: Path, launcher: int, forks: bool) -> None:
     _watch(channel, children, launcher)
 
 
-def keep(channel: Channel, folder: Path, parent: int, forks: bool = False) -> None:
+def keep(channel: Channel, parent: int, forks: bool = False) -> None:
     """It `forks` its ranks if it has torch loaded already."""
     for number in _STOPS:
         signal.signal(number, lambda *_: sys.exit(1))
     linux.adopt_orphans()
+    # Made here, as nobody would remove one that a killed launcher had made before its keeper ran.
+    folder = private_folder()
     try:
+        os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
         with contextlib.suppress(EOFError, ConnectionError):
+            channel.post(Ready(os.getpid(), bytes(folder)))
             _run(channel, folder, parent, forks)
     finally:
         for number in _STOPS:
@@ -192,4 +210,4 @@ def keep(channel: Channel, folder: Path, parent: int, forks: bool = False) -> No
 
 
 if __name__ == "__main__":
-    keep(Channel(socket.socket(fileno=os.dup(0))), Path(sys.argv[1]), int(sys.argv[2]))
+    keep(Channel(socket.socket(fileno=os.dup(0))), int(sys.argv[1]))

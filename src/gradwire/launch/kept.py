@@ -5,9 +5,8 @@ import os
 import shutil
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -15,11 +14,8 @@ import psutil
 
 from gradwire.errors import RankError
 from gradwire.launch.channel import Channel, readable
-from gradwire.launch.keeper import Exited, Job, Started, log_path, python_module
+from gradwire.launch.keeper import Exited, Job, Ready, Started, log_path, python_module
 from gradwire.launch.pool import START_SECONDS
-
-# A Unix socket's path holds about 100 bytes, and MPI and Ray make folders below ours.
-_LONGEST_TEMP_PATH = 20
 
 
 class Order(msgspec.Struct):
@@ -29,12 +25,6 @@ class Order(msgspec.Struct):
     working_folder: bytes
 
 
-def private_folder() -> Path:
-    base = tempfile.gettempdir()
-    short = base if len(os.fsencode(base)) <= _LONGEST_TEMP_PATH else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="gradwire-", dir=short))
-
-
 def describe_status(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
@@ -42,12 +32,18 @@ def describe_status(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
+@contextlib.contextmanager
+def _failing_clearly() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, psutil.Error):
+        raise RankError("the process that starts the ranks failed; see above") from None
+
+
 class Kept:
     def __init__(self, environment: Mapping[str, str], nursery: str | None = None) -> None:
-        self.folder = private_folder()
         self.statuses: dict[int, int] = {}
         self.gone = False
-        self._environment, self._nursery = {**environment, "TMPDIR": str(self.folder)}, nursery
         self._keeper: psutil.Process | None = None
         if nursery:
             self.channel = Channel(socket.socket(socket.AF_UNIX))
@@ -56,27 +52,32 @@ class Kept:
             self.channel = Channel(ours)
             with theirs:
                 self._keeper = psutil.Popen(
-                    [*python_module("gradwire.launch.keeper"), str(self.folder), str(os.getpid())],
+                    [*python_module("gradwire.launch.keeper"), str(os.getpid())],
                     stdin=theirs.fileno(),
-                    env=self._environment,
+                    env=environment,
                     start_new_session=True,
                 )
         self.channel.socket.settimeout(START_SECONDS)
+        try:
+            with _failing_clearly():
+                if nursery:
+                    self._order_keeper(nursery, environment)
+                ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
+                self._keeper = self._keeper or psutil.Process(ready.pid)
+        except BaseException:
+            self._end_keeper()
+            raise
+        self.folder = Path(os.fsdecode(ready.folder))
 
-    def _order_keeper(self, nursery: str) -> None:
+    def _order_keeper(self, nursery: str, environment: Mapping[str, str]) -> None:
         self.channel.socket.connect(nursery)
-        raw = {os.fsencode(name): os.fsencode(text) for name, text in self._environment.items()}
+        raw = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
         self.channel.post(Order(raw, bytes(Path.cwd())))
-        self._keeper = psutil.Process(msgspec.msgpack.decode(self.channel.receive(), type=int))
 
     def start(self, job: Job) -> Started:
-        try:
-            if self._nursery:
-                self._order_keeper(self._nursery)
+        with _failing_clearly():
             self.channel.post(job)
             return msgspec.msgpack.decode(self.channel.receive(), type=Started)
-        except (EOFError, OSError, psutil.Error):
-            raise RankError("the process that starts the ranks failed; see above") from None
 
     def read_exit(self) -> None:
         """Call when `channel` is readable."""
@@ -100,7 +101,7 @@ class Kept:
                 return "; its last output was:\n" + "\n".join(f"  {line}" for line in lines[-15:])
         return ""
 
-    def close(self) -> None:
+    def _end_keeper(self) -> None:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         self.channel.socket.close()
@@ -108,4 +109,8 @@ class Kept:
         if self._keeper:
             for stuck in psutil.wait_procs([self._keeper], 40)[1]:
                 stuck.kill()
+
+    def close(self) -> None:
+        self._end_keeper()
+        # A keeper that was killed has left it.
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -24,7 +24,7 @@ import psutil
 
 from gradwire.launch import keeper
 from gradwire.launch.channel import Channel, readable
-from gradwire.launch.kept import Order, private_folder
+from gradwire.launch.kept import Order
 from gradwire.system.imports import for_good
 
 # With these, OpenMP would bind every rank to the cores that the nursery had.
@@ -39,7 +39,7 @@ def nursery(modules: Sequence[str] = ()) -> Iterator[str | None]:
     if sys.platform != "linux" or any(name in os.environ for name in _BINDING):
         yield None
         return
-    folder = private_folder()
+    folder = keeper.private_folder()
     address = str(folder / "nursery")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
@@ -67,8 +67,7 @@ def _become_keeper(channel: Channel, parent: int) -> None:
     os.environb.update(order.environment)
     os.chdir(order.working_folder)
     tempfile.tempdir = None
-    channel.post(os.getpid())
-    keeper.keep(channel, Path(os.environ["TMPDIR"]), parent, forks=True)
+    keeper.keep(channel, parent, forks=True)
 
 
 def _serve(listener: socket.socket, owner: int) -> None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -16,9 +17,11 @@ import torch
 from support import GRADWIRE, eventually, run_ranks, running
 from test_cli import stop_a_run
 from test_launchers import kill_a_command
+from torch.distributed import TCPStore
 
 from gradwire import Plan, RankError, Replica
 from gradwire.comm.engine import join_host
+from gradwire.launch.rendezvous import serve_store
 from gradwire.sync import checkpoint
 from gradwire.sync.trainer import Trainer
 from gradwire.system.files import write_whole
@@ -70,7 +73,9 @@ PHASES = {
 }
 
 
-def _rank(group, phase, victim, delay, kills, file):
+def _rank(group, port, phase, victim, delay, kills, file):
+    # As under torchrun. torch's FileStore spins for ever on what a killed rank has half written.
+    group = dataclasses.replace(group, store=TCPStore("127.0.0.1", port)).within(file.name)
     # All have started, so that the accident falls into the phase itself.
     join_host(dataclasses.replace(group.within("start"), timeout=60))[0].barrier()
     own, helper = os.getpid(), None
@@ -100,14 +105,13 @@ def _shared_memory():
 @pytest.mark.parametrize("phase", PHASES)
 def test_50_accidents(phase, tmp_path):
     run_ranks(1, id)  # which starts the process that forks the ranks
+    store = serve_store(socket.create_server(("127.0.0.1", 0)), 60)
     before, memory = _holdings(), _shared_memory()
     for trial in range(50):
         luck, file = random.Random(f"{phase} {trial}"), tmp_path / f"{trial}.ckpt"
         victim, kills = 0 if phase == "saving" and trial % 4 else luck.randrange(RANKS), trial % 3
-        start = time.monotonic()
-        outcomes = run_ranks(
-            RANKS, _rank, phase, victim, luck.random() * WORK, kills, file, timeout=TIMEOUT
-        )
+        start, accident = time.monotonic(), (victim, luck.random() * WORK, kills)
+        outcomes = run_ranks(RANKS, _rank, store.port, phase, *accident, file, timeout=TIMEOUT)
         assert time.monotonic() - start < 10 * TIMEOUT
         if kills:
             assert outcomes.pop(victim) == -signal.SIGKILL

@@ -69,6 +69,25 @@ def test_the_first_failure_is_shown_and_nothing_is_left(
         assert set(Path("/dev/shm").iterdir()) <= shared_files
 
 
+def die_while_writing_to_the_store(rank, file):
+    if rank.group.rank == 1:
+        with Path(file).open("ab") as store:
+            store.write((5).to_bytes(4, "little"))  # the length of a key that never comes
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while not rank.group.store.check(["never set"]):
+        time.sleep(0.01)
+
+
+def test_a_rank_that_spins_in_torchs_torn_file_store_is_ended(warm_nursery):
+    with LocalPool(Launch(ranks=2, timeout=3, nursery=warm_nursery)) as pool:
+        processes = pool._kept._keeper.children()
+        with pytest.raises(RankError, match=r"^rank 1 was killed by signal 9"):
+            pool.call(die_while_writing_to_the_store, str(pool._kept.folder / "store"))
+        assert len(processes) == 2
+        assert not any(map(running, processes))
+
+
 def test_a_launcher_that_fails_at_once_is_quoted(tmp_path):
     broken = tmp_path / "bin/mpiexec"
     broken.parent.mkdir()

@@ -8,12 +8,12 @@ X86 := $(filter x86_64,$(shell uname -m))
 CHECKED := csrc/check/stress.cpp $(filter-out %/module.cpp %_avx2.cpp,$(wildcard csrc/*.cpp))
 CHECK_FLAGS := -std=c++17 -O1 -g -Wall -Wextra -pthread -Wl,--wrap=mmap,--wrap=munmap,--wrap=fcntl
 
-.PHONY: run test lint setup stress bench sanitize arm
+.PHONY: run test lint setup system-packages stress bench sanitize arm
 
 run: $(INSTALLED)
 	$(BIN)/gradwire survey
 
-test: $(INSTALLED) $(OPENMPI)
+test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
@@ -22,7 +22,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: $(INSTALLED) $(OPENMPI)
+setup: $(INSTALLED) $(OPENMPI) system-packages
+
+# Chromium, Fashion-MNIST, iproute2 and the like. Those that the machine lacks go into build/system.
+system-packages: | $(BIN)/python
+	$(BIN)/python tests/system_packages.py
 
 # Outside CI, as they take long. Give `bench` a machine with nothing else to do.
 stress: $(INSTALLED)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import system_packages
 from hypothesis import HealthCheck, settings
 from warm import REAL, warm_programs
 
@@ -18,6 +19,9 @@ from gradwire.launch.raysession import ray_session
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
+
+# `make setup` fetches the programs that the machine lacks into build/system.
+os.environ["PATH"] = system_packages.search_path()
 
 # Hundreds of processes start, and each would compile our source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -7,6 +7,7 @@ import shutil
 
 import msgspec
 import pytest
+import system_packages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import command, everything, linked, made, saved, timed, trained
@@ -29,6 +30,7 @@ NASTY = [
 
 @pytest.fixture(scope="module")
 def browser():
+    assert "chromium" not in system_packages.missing(), "run `make setup`, which fetches Chromium"
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     for flag in (

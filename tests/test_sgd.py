@@ -7,6 +7,7 @@ from functools import partial
 
 import psutil
 import pytest
+import system_packages
 import torch
 from support import PRIVATE_NETWORK, ROOT, assert_same, running
 from torch import nn
@@ -297,6 +298,7 @@ def test_a_script_on_ray_that_is_killed_while_saving_keeps_its_last_checkpoint(t
 
 def test_the_example_learns_and_resumes(tmp_path):
     command = [sys.executable, ROOT / "examples/fashion_mnist.py", "--checkpoint", tmp_path / "a"]
+    command += ["--data", system_packages.fashion_mnist()]
     first, second = (
         subprocess.run([*command, "--epochs", n], capture_output=True, text=True, timeout=200)
         for n in "12"

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import MutableMapping
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +12,7 @@ from gradwire.comm.base import Comm
 from gradwire.comm.tensors import flat_view
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Piece
+from gradwire.sync.consolidation import SCALARS, StatePiece, gather_state
 from gradwire.sync.strategy import groups_of, laid_out_like
 
 _ELEMENTWISE = (
@@ -20,8 +20,6 @@ _ELEMENTWISE = (
     "ASGD",
 )  # fmt: skip
 _TENSORWISE = ("Adafactor", "Muon")
-# The state of those that is one number for a whole tensor.
-_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 def may_split(optimizer: Optimizer) -> bool:
@@ -81,7 +79,7 @@ class ShardedOptimizer:
         for (tensor, start, stop), weights, _ in self._pieces:
             parameter = self._parameters[tensor]
             for key, value in self._optimizer.state.get(parameter, {}).items():
-                if isinstance(value, Tensor) and self._split and key not in _SCALARS:
+                if isinstance(value, Tensor) and self._split and key not in SCALARS:
                     ordered = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                     value = flat_view(ordered)[start:stop]
                 self.state[weights][key] = value.clone() if isinstance(value, Tensor) else value
@@ -114,33 +112,14 @@ class ShardedOptimizer:
                 group["params"] = parameters
 
     def consolidate(self, comm: Comm) -> None:
+        """Gives the optimizer its whole state on every rank. It is a collective call."""
         if self._whole:
             return
-        own = {
-            f"{piece.tensor} {piece.start} {key}": value.detach().contiguous().cpu()
+        own = [
+            StatePiece(piece.tensor, piece.start if self._split else None, key, value)
             for piece, weights, _ in self._pieces
             for key, value in self.state.get(weights, {}).items()
             if value is not None
-        }
-        state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict, self._of_frozen)
-        # Most optimizers keep their counts on the CPU, but fused ones beside the parameter.
-        devices = {k: v.device for s in self.state.values() for k, v in s.items() if k in _SCALARS}
-        for rank in range(comm.size):
-            data = safetensors.torch.save(own) if rank == comm.rank else b""
-            for name, value in safetensors.torch.load(_broadcast_bytes(comm, data, rank)).items():
-                tensor, start, key = name.split()
-                parameter = self._parameters[int(tensor)]
-                if key in _SCALARS or not self._split:
-                    state[parameter][key] = value.to(devices.get(key, parameter.device))
-                    continue
-                if key not in state[parameter]:
-                    state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype)
-                flat_view(state[parameter][key])[int(start) :][: len(value)].copy_(value)
-        self._optimizer.state = state
-
-
-def _broadcast_bytes(comm: Comm, data: bytes, root: int) -> bytes:
-    comm.broadcast(length := torch.tensor([len(data)], device=comm.device), root)
-    memory = torch.frombuffer(bytearray(data or int(length)), dtype=torch.uint8).to(comm.device)
-    comm.broadcast(memory, root)
-    return data or memory.cpu().numpy().tobytes()
+        ]
+        gathered = gather_state(comm, self._parameters, own)
+        self._optimizer.state = defaultdict(dict, self._of_frozen | gathered)

@@ -44,7 +44,7 @@ struct Header {
   std::atomic<uint32_t> bell_sleepers;
   alignas(kApart) std::atomic<State> state;
   Fault fault;
-  char reason[400];
+  char reason[2000];
 };
 
 // Bytes written to and read from one direction of one pair. The data follows.

@@ -67,8 +67,16 @@ void Watch::poll_interrupt(const char* what) {
 void Watch::time_out(const char* what, double timeout, const std::string& late) {
   char seconds[32];
   std::snprintf(seconds, sizeof seconds, "%g", timeout);
+  // A longer timeout is not advised: it cannot help ranks that wait for each other in two groups.
   fail({Fault::timeout, std::string(what) + " waited " + seconds + " s for " + late +
-                            "; if that is normal, raise the timeout"});
+                            "; after this timeout, check where that rank is, and that all ranks "
+                            "make the same calls on the same groups in the same order"});
+}
+
+void Watch::throw_if_given_up() const {
+  const Header& own = segment_.header(segment_.rank);
+  if (own.state.load(std::memory_order_acquire) == State::failed)
+    throw Failure(own.fault, own.reason);
 }
 
 void Watch::throw_ended() const {

@@ -68,6 +68,7 @@ class Watch {
       if (ready()) return;
       // Time in which this process was itself stopped is not held against a peer.
       waited += std::min<Seconds>(Clock::now() - start, 4 * Signal::kNap);
+      throw_if_given_up();
       require_open();
       poll_interrupt(what);
       check();
@@ -84,6 +85,7 @@ class Watch {
   }
   // Ends this rank's part, tells the peers why, and throws.
   [[noreturn]] void fail(const Failure& failure);
+  // Ends this rank's part from any thread. A wait under way throws `failure` after its next nap.
   void give_up(const Failure& failure) { end(State::failed, failure); }
   void close();
   // A close that cuts a collective short is a failure: the peers may still be reading.
@@ -103,6 +105,7 @@ class Watch {
   void end(State state, const Failure& failure);
   void poll_interrupt(const char* what);
   [[noreturn]] void time_out(const char* what, double timeout, const std::string& late);
+  void throw_if_given_up() const;
   [[noreturn]] void throw_ended() const;
 
   const Segment& segment_;

@@ -76,6 +76,13 @@ class GradwireGroup(dist.ProcessGroup):
         self._guard = Guard(group, comm) if isinstance(comm, Spanning) else None
         self._sum_at_once = self._ordering.sum_at_once
         self._finished = Work([])
+        self._calls = 0
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _fail(self, error: Any) -> None:
+        self._comm.give_up(error)
 
     def getBackendName(self) -> str:
         return "gradwire"
@@ -84,6 +91,7 @@ class GradwireGroup(dist.ProcessGroup):
         return self._rest.get_group_store()
 
     def _on_gloo(self, name: str, *args: object, **kwargs: object) -> Any:
+        self._calls += 1
         start = partial(getattr(self._rest, name), *map(_copied, args), **kwargs)
         on_cpu = all(tensor.is_cpu for tensor in _tensors_in(args))
         return self._ordering.run_on_gloo(start, _tensors_in(args[:1]), on_cpu)
@@ -92,6 +100,7 @@ class GradwireGroup(dist.ProcessGroup):
         self, steps: Sequence[Step], outputs: Tensors, opts: Any, stand_ins: Pairs = ()
     ) -> Work:
         """`stand_ins` pairs tensors with those that the steps use in their place."""
+        self._calls += 1
         timeout = opts.timeout.total_seconds()  # negative unless the caller set one
 
         def job() -> None:
@@ -129,8 +138,10 @@ class GradwireGroup(dist.ProcessGroup):
         if len(tensors) != 1:
             return self._on_gloo("allreduce", tensors, opts)
         # A blocking sum is the commonest call, and on a short tensor its time is all Python's.
+        self._calls += 1
         if not opts.asyncOp and opts.reduceOp == _SUM and self._sum_at_once(tensors[0]):
             return self._finished
+        self._calls -= 1
         return self._all_reduce_each("allreduce", tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:

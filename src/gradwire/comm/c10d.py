@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.comm.base import Handle, Op
+from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
 from gradwire.comm.library import LibraryComm, as_bytes
+from gradwire.comm.timeouts import ADVICE
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 
 _OPS = {
@@ -26,12 +28,14 @@ _OPS = {
 
 
 def _translated(what: str, error: RuntimeError) -> GradwireError:
-    late = "timed out" in str(error).lower() or "timeout" in str(error).lower()
-    return (WaitTimeoutError if late else RankError)(f"{what}: {error}")
+    if "timed out" in str(error).lower() or "timeout" in str(error).lower():
+        return WaitTimeoutError(f"{what}: {error}; after this timeout, {ADVICE}")
+    return RankError(f"{what}: {error}")
 
 
 @dataclass
 class Transfer:
+    comm: "TorchComm"
     work: dist.Work | None
     what: str
     timeout: float | None
@@ -40,12 +44,13 @@ class Transfer:
         # Gloo would take a second wait as one for another message.
         if self.work is None:
             return
+        self.comm.require_usable()
         seconds = self.timeout if timeout is None else timeout
         try:
             # To torch, a timeout of 0 ms means the backend's own.
             self.work.wait(timedelta(seconds=0 if seconds is None else max(seconds, 1e-3)))
         except RuntimeError as error:
-            raise _translated(self.what, error) from None
+            raise self.comm.failure or _translated(self.what, error) from None
         self.work = None
 
 
@@ -61,6 +66,21 @@ class TorchComm(LibraryComm):
         self._name_of = group.name_of
         self._message_timeout: float | None = group.timeout
         self._options = {op: self._with(dist.AllreduceOptions(), op) for op in _OPS}
+        # Why this rank gave up. Calls raise it in place of the library's own errors.
+        self.failure: RankError | None = None
+        self._forked = False
+        protect_from_children(self)
+
+    def after_fork(self) -> None:
+        """Makes a forked child's copy refuse every call."""
+        self._forked = True
+
+    def require_usable(self) -> None:
+        """Raises in a forked child, and once this rank has given up."""
+        if self._forked:
+            raise forked_child_error()
+        if self.failure:
+            raise self.failure
 
     def set_timeout(self, seconds: float) -> None:
         """Of messages. A collective keeps the one that the backend was made with."""
@@ -73,24 +93,26 @@ class TorchComm(LibraryComm):
 
     @property
     def _backend(self) -> Any:
-        if self._open is None:
+        backend = self._open  # read once, since another thread may close the group
+        self.require_usable()
+        if backend is None:
             raise UsageError("the group is closed")
-        return self._open
+        return backend
 
     def _run(self, method: str, *args: object) -> None:
         """A collective, whose deadline is the one that the backend was made with."""
         try:
             getattr(self._backend, method)(*args).wait()
         except RuntimeError as error:
-            raise _translated(method.strip("_"), error) from None
+            raise self.failure or _translated(method.strip("_"), error) from None
 
     def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Handle:
         what = f"{method} with rank {self._name_of(peer)}"
         try:
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:
-            raise _translated(what, error) from None
-        return Transfer(work, what, self._message_timeout)
+            raise self.failure or _translated(what, error) from None
+        return Transfer(self, work, what, self._message_timeout)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._run("allreduce", [tensor], self._options[op])
@@ -114,6 +136,8 @@ class TorchComm(LibraryComm):
         return self._post("recv", tensor, peer, tag)
 
     def close(self) -> None:
-        if self._open is not None:
-            self._open.shutdown()
-            self._open = None
+        if self._forked:
+            return
+        backend, self._open = self._open, None
+        if backend is not None:
+            backend.shutdown()

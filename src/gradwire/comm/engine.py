@@ -1,5 +1,6 @@
 """The shared-memory core, for the ranks of one host."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gradwire import _core
 from gradwire.comm.base import Comm, Handle, Op
+from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.meeting import Meeting
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
@@ -56,10 +58,15 @@ class Engine(Comm):
     def __init__(self, group: Group, core: _core.Group, members: list[int]) -> None:
         super().__init__(group)
         self.rank, self.size = members.index(group.rank), len(members)
-        self._open: _core.Group | _Closed = core
+        self._open: _core.Group | _Closed | _Forked = core
         # The core's helper thread reads and writes these, even if their handles are dropped.
         self._in_flight: dict[_core.Request, Tensor] = {}
         self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
+        protect_from_children(self)
+
+    def after_fork(self) -> None:
+        """Makes a forked child's copy refuse every call."""
+        self._open = _Forked()
 
     def path(self, dtype: torch.dtype) -> str:
         return f"shared memory, {self._open.instructions}"
@@ -80,8 +87,12 @@ class Engine(Comm):
         self._open.set_beside_compute(beside)
 
     def give_up(self, error: RankError) -> None:
-        """Ends the group, and tells the other ranks why."""
-        self._open.give_up(isinstance(error, WaitTimeoutError), str(error))
+        """Ends the group and tells the other ranks why. Any thread may call it.
+
+        A call that this rank is blocked in raises an error with the same text.
+        """
+        with contextlib.suppress(UsageError):  # a group that is closed has ended already
+            self._open.give_up(isinstance(error, WaitTimeoutError), str(error))
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         code = _code(torch.empty(0, dtype=dtype))
@@ -154,6 +165,8 @@ class Engine(Comm):
         self._in_flight.pop(request, None)
 
     def close(self) -> None:
+        if isinstance(self._open, _Forked):
+            return
         self._finalizer()
         # Dropping the core unmaps its memory, once any call on another thread has returned.
         self._open = _Closed()
@@ -162,6 +175,11 @@ class Engine(Comm):
 class _Closed:
     def __getattr__(self, name: str) -> Any:
         raise UsageError("the group is closed")
+
+
+class _Forked:
+    def __getattr__(self, name: str) -> Any:
+        raise forked_child_error()
 
 
 def _together(meeting: Meeting, step: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """The `gloo` backend: torch.distributed's own, over TCP."""
 
 import contextlib
+import itertools
 from datetime import timedelta
 from typing import Any
 
@@ -8,11 +9,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.base import MAX_TAG, Handle, Then
+from gradwire.comm.base import Handle, Then
 from gradwire.comm.c10d import TorchComm
+from gradwire.comm.forking import sockets_closed_in_children
 from gradwire.comm.group import Group
-from gradwire.errors import GradwireError
+from gradwire.errors import RankError
 from gradwire.system.network import addresses
+
+_UNUSED_TAG = 2**31 - 1
+_SHORTEST_WAIT = timedelta(milliseconds=1)
+
+
+def disconnect(gloo: Any) -> None:
+    """Closes a ProcessGroupGloo's sockets, so that every call waiting on them fails.
+
+    Gloo has no call for this, but does it whenever a receive times out. Each of its interfaces has
+    sockets of its own, and the tag chooses among them.
+    """
+    peers = set(range(gloo.size())) - {gloo.rank()}
+    for interface, peer in itertools.product(range(len(gloo.options._devices)), peers):
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.zeros(1)], peer, _UNUSED_TAG - interface).wait(_SHORTEST_WAIT)
 
 
 class Gloo(TorchComm):
@@ -33,7 +50,8 @@ class Gloo(TorchComm):
             options._timeout = timedelta(seconds=group.timeout)
             return gloo(group.store, group.rank, group.size, options)
 
-        super().__init__(group, connect)
+        with sockets_closed_in_children():
+            super().__init__(group, connect)
         interfaces = ",".join(group.interfaces) or addresses().get(group.address, group.address)
         self._path = f"TCP on {interfaces}, {len(places)} per pair"
 
@@ -46,12 +64,11 @@ class Gloo(TorchComm):
     def pulls_from(self, peer: int) -> bool:
         return self.device.type == "cpu"  # a GPU's tensor is staged as soon as it is posted
 
-    def sever(self) -> None:
-        """Closes the sockets even while transfers hold them, as Gloo does when a wait times out."""
-        for peer in set(range(self.size)) - {self.rank}:
-            with contextlib.suppress(GradwireError):
-                self.irecv(torch.zeros(1), peer, MAX_TAG - 1).wait(0)
-        self.close()
+    def give_up(self, error: RankError) -> None:
+        """Makes every call raise `error`, even one that another thread is blocked in."""
+        self.failure = self.failure or error
+        if (backend := self._open) is not None and not self._forked:
+            disconnect(backend)
 
     # Gloo's collectives stage CUDA tensors through the host, but its messages do not.
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:

@@ -45,7 +45,7 @@ class Nccl(TorchComm):
             return []
         self._backend._start_coalescing()
         super().exchange(sends, receives, tag)
-        return [Transfer(self._backend._end_coalescing(), "exchange", None)]
+        return [Transfer(self, self._backend._end_coalescing(), "exchange", None)]
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, device=self.device))

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
 from gradwire.comm.messages import MessageComm, contents, disagreement, memory_of
+from gradwire.comm.timeouts import timed_out
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 
 
@@ -39,10 +40,7 @@ class _Offer:
     def wait(self, timeout: float | None = None) -> None:
         seconds = self.timeout if timeout is None else timeout
         if not self.taken.wait(seconds):
-            raise WaitTimeoutError(
-                f"send waited {seconds:g} s for rank {self.peer}; "
-                "if that is normal, raise the timeout"
-            )
+            raise timed_out("send", seconds, f"rank {self.peer}")
         if self.failure:
             raise self.failure
 
@@ -106,6 +104,4 @@ class OutboxComm(MessageComm):
 
 
 def late(peer: int, seconds: float) -> WaitTimeoutError:
-    return WaitTimeoutError(
-        f"recv waited {seconds:g} s for rank {peer}; if that is normal, raise the timeout"
-    )
+    return timed_out("recv", seconds, f"rank {peer}")

@@ -19,7 +19,8 @@ def _waited_for(group: Group, absent: list[int]) -> str:
     return (
         f"setting up the group waited {group.timeout:g} s for "
         f"{ranks_text([*map(group.name_of, absent)])}; "
-        "check that every rank was started, or raise the timeout"
+        "after this timeout, check that every rank was started and makes the same groups in the "
+        "same order"
     )
 
 

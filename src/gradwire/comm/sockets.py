@@ -77,7 +77,7 @@ class Sockets:
         try:
             yield
         except TimeoutError:
-            waited = f"{self._group.timeout:g} s"
+            waited = f"the whole timeout of {self._group.timeout:g} s"
             raise WaitTimeoutError(f"the link to rank {peer} was silent for {waited}") from None
         except OSError as error:
             raise RankError(f"the link to rank {peer} broke: {error}") from None

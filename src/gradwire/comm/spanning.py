@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.comm.base import Comm, Finish, Handle, Op
+from gradwire.comm.forking import protect_from_children
 from gradwire.comm.gloo import Gloo
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.library import LibraryComm, wide_type
@@ -45,6 +46,14 @@ class Spanning(LibraryComm):
         ]
         self._gloo = Gloo(group.within("gloo"))
         self.set_timeout(group.timeout)
+        # Why this rank gave up, if it has.
+        self.failure: RankError | None = None
+        self.forked = False
+        protect_from_children(self)
+
+    def after_fork(self) -> None:
+        """Marks a forked child's copy. The engine and Gloo refuse its calls themselves."""
+        self.forked = True
 
     def path(self, dtype: torch.dtype) -> str:
         return f"{self._engine.path(dtype)}; between hosts, Gloo's {self._gloo.path(torch.uint8)}"
@@ -66,8 +75,14 @@ class Spanning(LibraryComm):
         self._engine.set_beside_compute(beside)
 
     def give_up(self, error: RankError) -> None:
-        self._engine.give_up(error)
-        self._gloo.sever()
+        """Ends the group. Any thread may call it.
+
+        A call that this rank is blocked in raises an error with the same text.
+        """
+        if self.failure is None and not self.forked:
+            self.failure = error
+            self._engine.give_up(error)
+            self._gloo.give_up(error)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self.all_reduce_as(flat_view(tensor), op, None)

@@ -19,7 +19,8 @@ from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
 from gradwire.comm.messages import MessageComm, contents, disagreement, memory_of
 from gradwire.comm.sockets import Sockets
-from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
+from gradwire.comm.timeouts import timed_out
+from gradwire.errors import GradwireError, RankError, UsageError
 from gradwire.system.network import addresses
 
 # The tag, the length in bytes, and the contents in words.
@@ -95,12 +96,7 @@ class Tcp(MessageComm):
             if message.done:
                 return
             if not (ready := self._await_news(deadline)):
-                raise self._fail(
-                    WaitTimeoutError(
-                        f"waited {seconds:g} s for a message to or from rank {message.peer}; "
-                        "if that is normal, raise the timeout"
-                    )
-                )
+                raise self._fail(timed_out("a message", seconds, f"rank {message.peer}"))
 
     def _await_news(self, deadline: float) -> list[int]:
         poller, peers = select.poll(), {}

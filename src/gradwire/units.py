@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from itertools import groupby
+from typing import Any
 
 from gradwire.errors import UsageError
 
@@ -29,6 +30,12 @@ for _power, _letter in enumerate("kmgt", start=1):
 _DURATION_UNITS = {"": 1.0, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _LONGEST_SECONDS = 7 * 86400
 
+# The largest count that a result file can hold.
+LARGEST_SIZE = 2**62
+MOST_PARAMETERS = 10**15
+# Of the values in one flag's list.
+LONGEST_LIST = 10_000
+
 _QUANTITY = re.compile(r"([0-9]{1,24}(?:\.[0-9]{1,24})?(?:e[+-]?[0-9]{1,2})?|\.[0-9]+)\s*([a-z/]*)")
 
 
@@ -43,6 +50,8 @@ def parse_size(text: str) -> int:
     if unit not in _SIZE_UNITS:
         raise UsageError(f"{text!r} is not a size; write it like 4096, 64KiB, 16MiB or 100MB")
     size = number * _SIZE_UNITS[unit]
+    if size > LARGEST_SIZE:
+        raise UsageError(f"{text!r} is more than {LARGEST_SIZE:,} bytes; use a smaller size")
     if size != int(size):
         raise UsageError(f"{text!r} is not a whole number of bytes; write {int(size) + 1}")
     return int(size)
@@ -63,6 +72,8 @@ def _parse_list(text: str, parse: Callable[[str], int]) -> list[int]:
             sizes.add(size)
             size *= 2
         sizes.add(high)
+        if len(sizes) > LONGEST_LIST:
+            raise UsageError(f"the list has more than {LONGEST_LIST:,} values; give fewer")
     return sorted(sizes)
 
 
@@ -107,7 +118,7 @@ def parse_percentage(text: str) -> float:
 def parse_parameters(text: str) -> int:
     number, unit = _quantity(text)
     count = number * {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}.get(unit, 0)
-    if not 1 <= count <= 10**15 or count != int(count):
+    if not 1 <= count <= MOST_PARAMETERS or count != int(count):
         raise UsageError(f"{text!r} is not a number of parameters; write it like 7e9, 7B or 125M")
     return int(count)
 
@@ -196,6 +207,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of JSON-like data, with `change` applied to every string and key."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(each, change) for key, each in value.items()}
+    return [map_text(each, change) for each in value] if isinstance(value, list | tuple) else value
 
 
 def spans_text(numbers: list[int]) -> str:

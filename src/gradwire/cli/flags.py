@@ -9,6 +9,9 @@ from typer import Argument, Option
 
 from gradwire.plan.backends import BACKENDS
 
+MOST_RANKS = 10**6
+MOST_LAUNCHES = 10**6
+
 
 class DeviceKind(StrEnum):
     cpu = "cpu"
@@ -75,11 +78,16 @@ WireDtypes = Annotated[
 ]
 Ranks = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="How many ranks.  [default: 2, or all of the launcher's]"),
+    Option(
+        min=1,
+        max=MOST_RANKS,
+        metavar="N",
+        help="How many ranks.  [default: 2, or all of the launcher's]",
+    ),
 ]
 Launcher = Annotated[
     LauncherKind | None,
-    Option(help="What starts the ranks. torchrun, mpirun and srun are detected."),
+    Option(help="What starts the ranks. torchrun, mpirun, srun and others are detected."),
 ]
 RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Ray cluster.")]
 EmulateHosts = Annotated[
@@ -105,9 +113,16 @@ Budget = Annotated[
 ]
 Iters = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="Take exactly N samples per case and launch, on no budget."),
+    Option(
+        min=1,
+        max=10**8,
+        metavar="N",
+        help="Take exactly N samples per case and launch, on no budget.",
+    ),
 ]
-Launches = Annotated[int, Option(min=1, metavar="N", help="Fresh starts of the ranks.")]
+Launches = Annotated[
+    int, Option(min=1, max=MOST_LAUNCHES, metavar="N", help="Fresh starts of the ranks.")
+]
 Timeout = Annotated[str, Option(metavar="TIME", help="The longest single wait.")]
 Out = Annotated[
     Path | None,
@@ -152,7 +167,9 @@ Strategies = Annotated[
 Workers = Annotated[
     str | None, Option(metavar="LIST", help="Workers; a list gives a scaling table.")
 ]
-DevicesPerWorker = Annotated[int, Option(min=1, metavar="N", help="Ranks in each worker.")]
+DevicesPerWorker = Annotated[
+    int, Option(min=1, max=MOST_RANKS, metavar="N", help="Ranks in each worker.")
+]
 PlanFile = Annotated[
     Path | None, Option("--plan", metavar="FILE.json", readable=False, help="Run a saved Plan.")
 ]

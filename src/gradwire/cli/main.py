@@ -1,11 +1,11 @@
 """The `gradwire` command. Errors are printed here, and nowhere else."""
 
 import contextlib
-import io
 import os
 import signal
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -15,17 +15,19 @@ import typer
 from gradwire.cli.allreduce import allreduce
 from gradwire.cli.compare import compare
 from gradwire.cli.doctor import doctor
+from gradwire.cli.failures import FAILED, describe_failure
 from gradwire.cli.importing import import_
 from gradwire.cli.legacy import translate
 from gradwire.cli.matmul import matmul
-from gradwire.cli.parsing import spliced
+from gradwire.cli.parsing import Command, spliced
 from gradwire.cli.predict import predict
 from gradwire.cli.report import report
+from gradwire.cli.streams import guarded_streams
 from gradwire.cli.survey import survey
 from gradwire.cli.train import train
 from gradwire.cli.transfer import transfer
 from gradwire.cli.tune import tune
-from gradwire.errors import GradwireError, UnavailableError, UsageError
+from gradwire.errors import UsageError
 from gradwire.launch.detect import detect
 
 _RANK_0_GOES_FIRST_SECONDS = 5
@@ -37,7 +39,8 @@ _COMMANDS = (
     survey, transfer, matmul, allreduce, train, doctor, tune, predict, import_, compare, report,
 )  # fmt: skip
 for _command in _COMMANDS:
-    app.command(_command.__name__.rstrip("_"), context_settings=_HELP)(spliced(_command))
+    _name = _command.__name__.rstrip("_")
+    app.command(_name, cls=Command, context_settings=_HELP)(spliced(_command))
 
 
 def _show_version(asked: bool) -> None:
@@ -81,13 +84,10 @@ def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str 
             status = command.main(arguments, "gradwire", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
-    except typer.TyperException as error:
-        message = getattr(error, "format_message", error.__str__)()
-        return 2, f"{message.rstrip('.')}; see --help"
-    except (UsageError, UnavailableError) as error:
-        return 2, " ".join(str(error).splitlines())
-    except GradwireError as error:
-        return 1, str(error)
+    except Exception as error:
+        if sys.flags.dev_mode:
+            traceback.print_exc()
+        return describe_failure(error, verbose="--verbose" in arguments)
     return status or 0, "interrupted" if status == 130 else None
 
 
@@ -95,23 +95,25 @@ def main() -> None:
     # A scheduler's SIGTERM gets what Ctrl-C gets: the rounds so far, and no process left.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"gradwire: warning: {message}\n"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file must not end a finished run
-        sys.stdout.reconfigure(errors="backslashreplace")
     world = None
     with contextlib.suppress(UsageError):  # the command itself reports that
         world = detect(os.environ)
     follower = world is not None and world.rank > 0
     arguments = [_dashed(argument) for argument in sys.argv[1:]] or ["--help"]
-    status, error = _run(arguments, (lambda _: None) if follower else _say)
-    if error and world and follower:
-        # Rank 0 most likely has the same error, and on its exit the launcher ends the rest.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(_RANK_0_GOES_FIRST_SECONDS)
-        error = f"rank {world.rank}: {error}"
-    if error:
-        _say(error)
+    with guarded_streams() as output:
+        status, error = _run(arguments, (lambda _: None) if follower else _say)
+        output.flush()
+        if output.error and not error:
+            status = status or FAILED
+            error = f"the output could not be written: {output.error.strerror}"
+        if error and world and follower:
+            # Rank 0 most likely has the same error, and on its exit the launcher ends the rest.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(_RANK_0_GOES_FIRST_SECONDS)
+            error = f"rank {world.rank}: {error}"
+        if error:
+            _say(error)
     if error and world:
         # A thread may be stuck in a collective, and MPI would wait for the others at exit.
-        sys.stdout.flush()
         os._exit(status)
     sys.exit(status)

@@ -1,7 +1,5 @@
 """`gradwire matmul`."""
 
-from itertools import product
-
 from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.units import parse_counts
@@ -17,11 +15,10 @@ def matmul(
 ) -> int:
     """Time a multiplication with local weights, and with weights fetched on every call."""
     request = Request.of(rank_flags, bench_flags)
-    lists = [
-        parsing.parsed("--batch-size", batch_size, parse_counts),
-        parsing.parsed("--num-features", num_features, parse_counts),
-        parsing.parsed("--num-hidden", num_hidden, parse_counts),
-    ]
+    texts = {"--batch-size": batch_size, "--num-features": num_features, "--num-hidden": num_hidden}
+    dimensions = parsing.combinations(
+        {flag: parsing.parsed(flag, text, parse_counts) for flag, text in texts.items()}
+    )
     with request.site("SPREAD") as site:
         from gradwire.bench.lineup import line_up
         from gradwire.bench.matmul import Matmul, Shape
@@ -30,7 +27,7 @@ def matmul(
         from gradwire.cli.running import Run, schedule_of
 
         (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
-        shapes = [Shape(*each) for each in product(*lists)]
+        shapes = [Shape(*each) for each in dimensions]
         lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
         bench = Matmul(site.launch, lineup, shapes)
         schedule = schedule_of(request, 5 * len(lineup.entrants) + 3 * len(shapes) + 7)

@@ -1,19 +1,20 @@
 """The files that a command is asked to write."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from gradwire.errors import UsageError
-from gradwire.system.files import check_writable, user_path
+from gradwire.system.files import check_writable, real_path, user_path
 
 
 def _sources(model: str) -> set[Path]:
     """Whatever `--model` may read."""
     named = user_path(model.removeprefix("hf:"))
     return {
-        each.resolve()
+        real_path(each)
         for each in (named, named / "config.json", user_path(model.rpartition(":")[0]))
     }
 
@@ -22,8 +23,12 @@ def checked_folder(given: Path, flag: str) -> Path:
     """One that exists or can be made. It is not made yet."""
     folder = user_path(os.fspath(given)).absolute()
     try:
+        with contextlib.suppress(FileNotFoundError):
+            folder.stat()  # which finds a loop of links, or a path that is too long
         nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-        os.rmdir(tempfile.mkdtemp(dir=nearest))  # noqa: PTH106
+        with tempfile.TemporaryDirectory(dir=nearest) as trial:
+            for name in folder.relative_to(nearest).parts:
+                Path(trial, name).mkdir(exist_ok=True)
     except OSError as error:
         raise UsageError(
             f"cannot write {flag} {given}: {error.strerror}; name a folder that you can write to"
@@ -39,15 +44,15 @@ def checked_outputs(
 ) -> list[Path | None]:
     """By flag. Made absolute, since the user's code may change the working folder."""
     taken = dict.fromkeys(_sources(model) if model else (), "the model's file")
-    taken |= {path.resolve(): f"the input {path}" for path in inputs}
+    taken |= {real_path(path): f"the input {path}" for path in inputs}
     checked: list[Path | None] = []
     for flag, given in paths.items():
         path = given and user_path(os.fspath(given)).absolute()
         checked.append(path)
         if path:
             check_writable(path, flag)
-            if logdir and user_path(os.fspath(logdir)).resolve().is_relative_to(path.resolve()):
+            if logdir and real_path(user_path(os.fspath(logdir))).is_relative_to(real_path(path)):
                 raise UsageError(f"{flag} {given} is in the way of --logdir; name another file")
-            if (other := taken.setdefault(path.resolve(), flag)) != flag:
+            if (other := taken.setdefault(real_path(path), flag)) != flag:
                 raise UsageError(f"{flag} {given} would replace {other}; name another file")
     return checked

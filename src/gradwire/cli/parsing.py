@@ -3,15 +3,37 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, TypeVar
+
+from typer.core import TyperCommand
 
 from gradwire.errors import UsageError
 from gradwire.plan.spec import Spec, parse_spec
-from gradwire.units import parse_dtype, parse_size
+from gradwire.units import LONGEST_LIST, parse_dtype, parse_size
 
 T = TypeVar("T")
+
+
+class Command(TyperCommand):
+    """A command that refuses an empty value for any of its flags and arguments.
+
+    Such a value usually comes from an unset shell variable. It has to be caught before Typer
+    converts it, since an empty path becomes the current folder.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given, _, _ = self.make_parser(ctx).parse_args([*args])
+        for parameter in self.params:
+            value = given.get(parameter.name or "")
+            if "" in (value if isinstance(value, list | tuple) else [value]):
+                name = parameter.opts[0]
+                name = name if name.startswith("-") else f"the argument {name.upper()}"
+                raise UsageError(f"{name} is empty; give it a value, or check your shell variable")
+        return super().parse_args(ctx, args)
 
 
 def spliced(command: Callable[..., int]) -> Callable[..., int]:
@@ -51,7 +73,19 @@ def listed(flag: str, text: str | None) -> list[str]:
     items = [item.strip() for item in text.split(",")] if text is not None else []
     if not all(items):
         raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
+    if len(items) > LONGEST_LIST:
+        raise UsageError(f"{flag} has more than {LONGEST_LIST:,} items; give fewer")
     return list(dict.fromkeys(items))
+
+
+def combinations(lists: Mapping[str, Sequence[Any]]) -> list[tuple[Any, ...]]:
+    """Returns every combination of the values of several flags, which are the keys."""
+    if (count := math.prod(map(len, lists.values()))) > LONGEST_LIST:
+        raise UsageError(
+            f"{', '.join(lists)} make {count:,} combinations, and the most is {LONGEST_LIST:,}; "
+            "give shorter lists"
+        )
+    return [*product(*lists.values())]
 
 
 def bucket_sizes(text: str | None) -> list[int | None]:

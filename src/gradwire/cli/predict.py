@@ -1,5 +1,6 @@
 """`gradwire predict`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,7 +8,6 @@ from gradwire.cli import flags, parsing
 from gradwire.errors import UsageError
 from gradwire.plan.steps import cut
 from gradwire.plan.strategies import OURS, PREDICTED
-from gradwire.system.imports import for_good
 from gradwire.units import (
     DTYPE_BYTES,
     link_ports,
@@ -35,8 +35,7 @@ class _Subject(NamedTuple):
 
 
 def _named(model: str) -> _Subject:
-    with for_good():
-        from gradwire.models.resolve import load_shapes
+    from gradwire.models.resolve import load_shapes
 
     found = load_shapes(model)
     return _Subject(model, [*filter(all, found.tensors.values())], found.dtype, found.notes)
@@ -65,7 +64,11 @@ def _measured(results: "list[Result]") -> _Subject:
 
 def _paths(texts: list[str]) -> list[Path]:
     """A file's own name may have a comma."""
-    lists = ([text] if Path(text).is_file() else parsing.listed("--from", text) for text in texts)
+    # Path.is_file would raise an error for a list that is longer than a file's name can be.
+    lists = (
+        [text] if os.path.isfile(text) else parsing.listed("--from", text)  # noqa: PTH113
+        for text in texts
+    )
     return [Path(name) for names in lists for name in names]
 
 

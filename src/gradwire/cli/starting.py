@@ -16,13 +16,15 @@ from gradwire.cli.flags import RankFlags
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.detect import World, detect
 from gradwire.system.imports import for_good
-from gradwire.units import counted, link_ports, parse_duration, parse_rate
+from gradwire.units import counted, format_size, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
     from gradwire.bench.cases import Source
     from gradwire.launch.pool import Launch
 
 _MOST_EMULATED_HOSTS = 200
+# Less than even a forked rank needs for itself. Benchmarks later count their tensors too.
+_LEAST_RANK_BYTES = 20 * 10**6
 
 # Where on a Ray cluster: on as few nodes as possible, on as many, or one rank on every node.
 Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
@@ -98,8 +100,8 @@ def _settle(
         and (launcher == "local" or (launcher == "ray" and not given.ray_address))
     ):
         raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
-    # Under srun, an MPI that was not set up for it ends the process, so it has to be asked for.
-    with_mpi = launcher in ("mpirun", "srun") and (
+    # An MPI that was not set up for the launcher can end the process, so it has to be asked for.
+    with_mpi = launcher not in ("local", "ray", "torchrun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
     return Launch(
@@ -117,6 +119,17 @@ def _settle(
         link_ports=link_ports(given.link or ""),
         with_mpi=with_mpi and importlib.util.find_spec("mpi4py") is not None,
     )
+
+
+def _check_room(ranks: int) -> None:
+    """Refuses more ranks than this machine can start, before they exhaust its memory."""
+    from gradwire.system.cgroup import free_memory
+
+    if ranks * _LEAST_RANK_BYTES > (free := free_memory()):
+        raise UsageError(
+            f"this machine's {format_size(free)} of free memory cannot hold "
+            f"{counted(ranks, 'rank')}; use fewer --ranks"
+        )
 
 
 def _check_gpus(ranks: int) -> None:
@@ -176,6 +189,8 @@ def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
         return
     if launch.device == "cuda" and not launch.ray_address:
         _check_gpus(launch.ranks)
+    if not launch.ray_address:
+        _check_room(launch.ranks)
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
     yield Source(partial(ray_pool if launch.launcher == "ray" else LocalPool, launch))

@@ -6,14 +6,17 @@ pickled, so the same messages can cross a socket, a store or Ray.
 
 import importlib
 import inspect
+import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_type_hints
 
 import msgspec
 
 from gradwire import errors
+from gradwire.system.imports import describe_load_failure
 
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
@@ -78,10 +81,26 @@ def describe_exception(error: BaseException) -> Raised:
         # Input is checked before ranks start, so a usage error in one is a failure like others.
         kind = errors.RankError if isinstance(error, errors.UsageError) else type(error)
         return Raised(time.time(), kind.__name__, str(error))
-    return Raised(time.time(), "RankError", with_traceback(error))
+    return Raised(time.time(), "RankError", describe_load_failure(error) or with_traceback(error))
+
+
+def _exit_forked_child(error: BaseException | None) -> NoReturn:
+    """Ends a child that the user's code forked, which would otherwise answer for the rank."""
+    status = 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        status = error.code or 0
+    elif error:
+        traceback.print_exception(error)
+        status = 1
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(status)
 
 
 def perform(rank: "Rank", data: bytes) -> Value | Raised:
+    """Runs an encoded call on this rank, and returns its reply."""
+    own_pid, failure = os.getpid(), None
     try:
         call = msgspec.msgpack.decode(data, type=_Call)
         function = getattr(importlib.import_module(call.module), call.function)
@@ -92,4 +111,8 @@ def perform(rank: "Rank", data: bytes) -> Value | Raised:
         }
         return Value(msgspec.msgpack.encode(function(rank, **arguments)))
     except BaseException as error:
+        failure = error
         return describe_exception(error)
+    finally:
+        if os.getpid() != own_pid:
+            _exit_forked_child(failure)

@@ -97,6 +97,8 @@ class Kept:
     def last_words(self, index: int) -> str:
         with contextlib.suppress(OSError):
             lines = log_path(self.folder, index).read_text(errors="replace").strip().splitlines()
+            if len(lines) == 1:
+                return f"; its last output was: {lines[0]}"
             if lines:
                 return "; its last output was:\n" + "\n".join(f"  {line}" for line in lines[-15:])
         return ""

@@ -59,7 +59,7 @@ def nursery(modules: Sequence[str] = ()) -> Iterator[str | None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _become_keeper(channel: Channel, parent: int) -> None:
+def _become_keeper(channel: Channel, parent: int, loaded: bool) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     order = msgspec.msgpack.decode(channel.receive(), type=Order)
@@ -67,10 +67,10 @@ def _become_keeper(channel: Channel, parent: int) -> None:
     os.environb.update(order.environment)
     os.chdir(order.working_folder)
     tempfile.tempdir = None
-    keeper.keep(channel, parent, forks=True)
+    keeper.keep(channel, parent, forks=loaded)
 
 
-def _serve(listener: socket.socket, owner: int) -> None:
+def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no keeper lingers as a zombie
     own, used = os.getpid(), False
     while os.getppid() == owner:
@@ -86,7 +86,7 @@ def _serve(listener: socket.socket, owner: int) -> None:
             try:
                 listener.close()
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                _become_keeper(Channel(connection), own)
+                _become_keeper(Channel(connection), own, loaded)
             except (EOFError, ConnectionError):
                 pass  # the launcher has given up
             except Exception:
@@ -95,14 +95,25 @@ def _serve(listener: socket.socket, owner: int) -> None:
                 os._exit(0)
 
 
+def _preload(modules: Sequence[str]) -> bool:
+    """Imports what ranks need, and returns whether all of it loaded.
+
+    If not, ranks start as new processes. They meet the same error, and the launcher reports it.
+    """
+    try:
+        with for_good():
+            for module in ("numpy", "gradwire.launch.worker", "gradwire.launch.rank", *modules):
+                importlib.import_module(module)
+    except Exception:
+        return False
+    return True
+
+
 def main() -> None:
     owner, *modules = sys.argv[1:]
     listener = socket.socket(fileno=os.dup(0))
     folder = Path(listener.getsockname()).parent
-    with for_good():
-        for module in ("gradwire.launch.worker", "gradwire.launch.rank", *modules):
-            importlib.import_module(module)
-    _serve(listener, int(owner))
+    _serve(listener, int(owner), _preload(modules))
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -13,7 +13,7 @@ from gradwire.launch.channelpool import serve
 from gradwire.launch.emulation import enter_host, host_address
 from gradwire.launch.pool import START_SECONDS, Launch
 from gradwire.system.cores import Share
-from gradwire.system.imports import for_good
+from gradwire.system.imports import exit_if_a_library_fails, for_good
 from gradwire.system.network import LOOPBACK
 
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
@@ -36,7 +36,7 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
         address = host_address(host)
         enter_host(folder, host)
 
-    with for_good():
+    with exit_if_a_library_fails(), for_good():
         import torch
         from torch.distributed import FileStore
 

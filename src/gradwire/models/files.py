@@ -1,6 +1,8 @@
 """Shapes from a safetensors header, a safetensors index, or a JSON list."""
 
+import math
 import re
+import reprlib
 from pathlib import Path
 
 import msgspec
@@ -9,8 +11,13 @@ from safetensors import SafetensorError, safe_open
 from gradwire.errors import UsageError
 from gradwire.models.shapes import Shapes, numbered
 from gradwire.system.files import read_json
+from gradwire.units import MOST_PARAMETERS
 
 _LIST_FIX = "write a list of shapes, such as [[256, 784], [256]]"
+# The index of a model with a trillion parameters has about 200,000 tensors in 20 MB.
+_LARGEST_FILE = 64 * 2**20
+_MOST_TENSORS = 10**6
+_MOST_DIMENSIONS = 64
 _STATISTICS = ("running_mean", "running_var")
 
 # By name: a tensor's shape, and its type as safetensors spells it.
@@ -19,12 +26,15 @@ _Header = dict[str, tuple[tuple[int, ...], str]]
 
 def _header(path: Path) -> _Header:
     try:
+        # safetensors reports a missing file whatever kept it from opening one.
+        path.open("rb").close()
+    except (FileNotFoundError, ValueError):  # an index may hold a name that no file can have
+        raise UsageError(f"there is no file {path}; check the path, or download it") from None
+    try:
         # The file is mapped, not read: no weight is touched.
         with safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-    except FileNotFoundError:
-        raise UsageError(f"there is no file {path}; check the path, or download it") from None
     except (OSError, SafetensorError) as error:
         raise UsageError(
             f"cannot read {path} as safetensors ({error}); if it was cut short or is a "
@@ -34,7 +44,7 @@ def _header(path: Path) -> _Header:
 
 def _layer_order(name: str) -> list[str | int]:
     """Puts layer 10 after layer 9."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]{1,18})", name))]
 
 
 def _trainable(header: _Header) -> Shapes:
@@ -71,13 +81,25 @@ def _index_shapes(path: Path, weight_map: object) -> Shapes:
 def _shape(path: Path, index: int, entry: object) -> list[int]:
     sizes = entry if isinstance(entry, list) else [-1]
     if not all(type(size) in (int, float) and size >= 0 and size % 1 == 0 for size in sizes):
-        raise UsageError(f"entry {index + 1} of {path} is {str(entry)[:40]}; {_LIST_FIX}")
+        raise UsageError(f"entry {index + 1} of {path} is {reprlib.repr(entry)}; {_LIST_FIX}")
+    # In this order, so that no product of very many or very long numbers is computed.
+    if (
+        len(sizes) > _MOST_DIMENSIONS
+        or max(sizes, default=0) > MOST_PARAMETERS
+        or math.prod(sizes) > MOST_PARAMETERS
+    ):
+        raise UsageError(
+            f"the shape in entry {index + 1} of {path} is too large; give at most "
+            f"{_MOST_DIMENSIONS} dimensions and {MOST_PARAMETERS:.0e} elements"
+        )
     return [int(size) for size in sizes]
 
 
 def json_shapes(path: Path) -> Shapes:
-    content = read_json(path, _LIST_FIX)
+    content = read_json(path, _LIST_FIX, _LARGEST_FILE)
     if isinstance(content, list):
+        if len(content) > _MOST_TENSORS:
+            raise UsageError(f"{path} has more than {_MOST_TENSORS:,} shapes; give fewer")
         return numbered([_shape(path, index, entry) for index, entry in enumerate(content)])
     if isinstance(content, dict) and "weight_map" in content:
         return _index_shapes(path, content["weight_map"])

@@ -3,10 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-
-from torch import nn
+from typing import TYPE_CHECKING
 
 from gradwire.errors import UsageError
+from gradwire.system.imports import one_line as one_line
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ def numbered(shapes: list[list[int]]) -> Shapes:
     return Shapes({str(index): tuple(shape) for index, shape in enumerate(shapes)})
 
 
-def shapes_of(module: nn.Module) -> Shapes:
+def shapes_of(module: "nn.Module") -> Shapes:
     """Frozen parameters have no gradient, and `named_parameters` yields tied ones once."""
+    from torch import nn  # only here, so that reading a file of shapes does not load torch
+
     trainable = {name: each for name, each in module.named_parameters() if each.requires_grad}
     elements: Counter[str] = Counter()
     for name, parameter in trainable.items():
@@ -48,9 +53,3 @@ def shapes_of(module: nn.Module) -> Shapes:
         elements.most_common(1)[0][0] if elements else None,
         tuple(notes),
     )
-
-
-def one_line(error: BaseException) -> str:
-    """Another library's exception, cut down to fit in one of our messages."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0].rstrip('.') if lines else 'no message'}"

@@ -13,6 +13,7 @@ from gradwire.system.files import read_versioned, save_json
 from gradwire.units import parse_dtype
 
 FORMAT = 1
+_LARGEST_FILE = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         fix = "give a file that Plan.save wrote"
-        fields = read_versioned(Path(path), FORMAT, "plan", fix)
+        fields = read_versioned(Path(path), FORMAT, "plan", fix, _LARGEST_FILE)
         del fields["format"]
         if unknown := set(fields) - {field.name for field in dataclasses.fields(cls)}:
             raise UsageError(f"{path} is not a plan: it has the field {min(unknown)!r}; {fix}")

@@ -93,7 +93,7 @@ def parse_spec(text: str, ranks: int) -> Spec:
                     "ends the spec, where a limit goes; write ALGORITHM:LIMIT:ALGORITHM"
                 )
             else:
-                limits.append(_limit(field, max(limits, default=0)))
+                limits.append(_limit(field, limits[-1] if limits else 0))
         except UsageError as error:
             where = f", field {place} of {text!r}," if len(fields) > 1 else ""
             raise UsageError(f"{field!r}{where} {error}") from None

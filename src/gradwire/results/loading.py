@@ -48,12 +48,17 @@ def _tamed(value: Any, depth: int = 0) -> Any:
 
 
 def load_for_display(path: Path) -> Result:
-    """No name in it can move a terminal's cursor, or start a new line of a report."""
+    """Reads a result for a report, a comparison or a prediction.
+
+    No name in it can move a terminal's cursor, or start a new line of a report. A setting that
+    is null is left out, as it means the same as one that is absent.
+    """
     result = load_result(path)
     result.environment, result.workload = _tamed(result.environment), _tamed(result.workload)
     for row in result.measurements:
         for name in ("benchmark", "backend", "settings", "reason", "path", "ddp_options"):
             setattr(row, name, _tamed(getattr(row, name)))
+        row.settings = {name: each for name, each in row.settings.items() if each is not None}
         if row.status != "ok":
             row.seconds = None
     return result

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import reprlib
 import secrets
 import shutil
+import stat
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
 from gradwire.errors import GradwireError, UsageError
-from gradwire.units import format_size
+from gradwire.units import format_size, map_text, printable
 
 LARGEST_JSON = 256 * 2**20
 
@@ -19,6 +22,11 @@ LARGEST_JSON = 256 * 2**20
 def user_path(text: str) -> Path:
     """Unlike Path.expanduser, this leaves the `~name` of an unknown user as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def real_path(path: Path) -> Path:
+    """Follows symbolic links. Unlike Path.resolve, it does not raise an error on a loop of them."""
+    return Path(os.path.realpath(path))
 
 
 def read_at_most(path: Path | None, most: int, fix: str) -> bytes:
@@ -38,9 +46,11 @@ def read_at_most(path: Path | None, most: int, fix: str) -> bytes:
 def parse_json(data: bytes | str, name: object, fix: str) -> Any:
     try:
         return json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UsageError(f"cannot read {name} as JSON: it is nested too deeply; {fix}") from None
+    except ValueError as error:
         raise UsageError(
-            f"cannot read {name} as JSON, so it may be truncated: {error}; {fix}"
+            f"cannot read {name} as JSON, so it may be truncated or mistyped: {error}; {fix}"
         ) from None
 
 
@@ -51,7 +61,8 @@ def read_json(path: Path, fix: str, most: int = LARGEST_JSON) -> Any:
 
 def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:
     if type(version) is not int or version < 1:
-        raise UsageError(f"{path} is not a {kind}: it has no format number; {fix}")
+        found = "" if version is None else f", only {reprlib.repr(version)}"
+        raise UsageError(f"{path} is not a {kind}: it has no format number{found}; {fix}")
     if version > newest:
         raise UsageError(f"{path} has format {version}, newer than {newest}; upgrade gradwire")
 
@@ -72,11 +83,12 @@ def _beside(target: Path) -> Path:
 def check_writable(path: Path, flag: str) -> None:
     """Refuses a path that `write_whole` would fail on, and leaves what is there untouched."""
     try:
-        target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise UsageError(f"{flag} {path} is not a regular file; name one, such as run.json")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise UsageError(f"{flag} {path} is read-only; name another file")
+        target = real_path(path)
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISREG(target.stat().st_mode):
+                raise UsageError(f"{flag} {path} is not a regular file; name one, such as run.json")
+            if not os.access(target, os.W_OK):
+                raise UsageError(f"{flag} {path} is read-only; name another file")
         trial = _beside(target)
         trial.touch(exist_ok=False)
         trial.unlink()
@@ -87,13 +99,13 @@ def check_writable(path: Path, flag: str) -> None:
         ) from None
 
 
-def _fill(file: BinaryIO, data: bytes) -> None:
-    file.write(data)
+def _fill(file: BinaryIO, chunks: Iterable[bytes]) -> None:
+    file.writelines(chunks)
     file.flush()
     os.fsync(file.fileno())
 
 
-def _write_unnamed(draft: Path, data: bytes) -> bool:
+def _write_unnamed(draft: Path, chunks: Iterable[bytes]) -> bool:
     """The file gets its name only once it is whole, so that a kill leaves no part of it behind.
 
     Returns False where the system or its file system cannot do that.
@@ -105,7 +117,7 @@ def _write_unnamed(draft: Path, data: bytes) -> bool:
             descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
         except (AttributeError, OSError):
             return False
-        _fill(stack.enter_context(os.fdopen(descriptor, "wb")), data)
+        _fill(stack.enter_context(os.fdopen(descriptor, "wb")), chunks)
         try:
             os.link(str(descriptor), draft, src_dir_fd=own)
         except OSError:
@@ -115,19 +127,27 @@ def _write_unnamed(draft: Path, data: bytes) -> bool:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Replaces the file in one step. A link is followed rather than replaced."""
-    target = Path(os.path.realpath(path))
+    write_whole_in_chunks(path, lambda: [data])
+
+
+def write_whole_in_chunks(path: Path, make_chunks: Callable[[], Iterable[bytes]]) -> None:
+    """Does as `write_whole` for content too large for memory. It may ask for the chunks twice."""
+    target = real_path(path)
     draft = _beside(target)
     try:
-        if not _write_unnamed(draft, data):
+        if not _write_unnamed(draft, make_chunks()):
             with draft.open("xb") as file:
-                _fill(file, data)
+                _fill(file, make_chunks())
         with contextlib.suppress(OSError):  # a private file stays private
             shutil.copymode(target, draft)
         draft.replace(target)
+    except GradwireError:  # from making the chunks; a timeout is an OSError too
+        raise
     except OSError as error:
         raise GradwireError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # its folder may be the very problem
+            draft.unlink()
 
 
 def write_in_folder(path: Path, data: bytes) -> None:
@@ -140,4 +160,10 @@ def write_in_folder(path: Path, data: bytes) -> None:
 
 
 def save_json(content: object, path: Path) -> None:
-    write_whole(path, msgspec.json.encode(content) + b"\n")
+    """Writes `content` as JSON, with escapes for any name in it that is not valid UTF-8."""
+    try:
+        data = msgspec.json.encode(content)
+    except UnicodeEncodeError:
+        # Only when needed: this copies every sample, and a result is saved after each round.
+        data = msgspec.json.encode(map_text(msgspec.to_builtins(content), printable))
+    write_whole(path, data + b"\n")

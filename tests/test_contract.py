@@ -1,14 +1,17 @@
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from contract import CHECKS
+from support import assert_same, random_tensor, reference
 from test_messages import DISAGREEMENT, disagree
 
 from gradwire.bench.timing import comm_of
 from gradwire.comm.backends import connect
 from gradwire.comm.engine import join_host
+from gradwire.comm.group import Group
 from gradwire.comm.reducer import Reducer
 from gradwire.plan.backends import BACKENDS
 from gradwire.plan.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
@@ -29,6 +32,46 @@ def run_check(rank, backend, name):
 def test_cpu(pools, ranks, backend, name):
     pool = pools(ranks, mpi=backend == "mpi")
     assert pool.call(run_check, backend, name) == list(range(ranks))
+
+
+def in_tiny_pieces(rank, dtype_name, count):
+    """Returns the length of each share that MPI was given, after checking both results."""
+    comm, dtype = comm_of(rank, "mpi"), getattr(torch, dtype_name)
+    inputs = [random_tensor(seed, comm.size * count, dtype) for seed in range(comm.size)]
+    total = reference(inputs, "sum")
+    with (
+        mock.patch.multiple("gradwire.comm.mpi", _MOST_ELEMENTS=8, _STAGED_ELEMENTS=4 * comm.size),
+        mock.patch.object(comm, "_comm", mock.Mock(wraps=comm._comm)) as library,
+    ):
+        for in_place in (False, True):
+            whole = inputs[comm.rank].clone()
+            share = whole.view(comm.size, count)[comm.rank]
+            share = share if in_place else torch.empty_like(share)
+            comm.reduce_scatter(share, whole)
+            assert_same(share, total.view(comm.size, count)[comm.rank])
+            comm.all_gather(whole, share)
+            assert_same(whole, total)
+    sent = [call.args[1][0] for call in library.Reduce_scatter_block.call_args_list]
+    gathered = [call.args[1][0] for call in library.Allgather.call_args_list]
+    return (
+        [len(each) // dtype.itemsize for each in sent],
+        [len(each) // dtype.itemsize // comm.size for each in gathered],
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+@pytest.mark.parametrize(("count", "pieces"), [(8, [8]), (9, [4, 4, 1]), (12, [4, 4, 4])])
+def test_mpi_cuts_long_shares_into_pieces(pools, dtype, count, pieces):
+    assert pools(3, mpi=True).call(in_tiny_pieces, dtype, count) == [[pieces * 2, pieces * 2]] * 3
+
+
+def test_subsets_with_different_members_share_no_keys():
+    store = torch.distributed.HashStore()
+    group = Group(0, 100_000, store, 1, torch.device("cpu"))
+    for ranks in ([0, 1], [0, 2], [0, 1, 2], [0, 2, 1], [0, 12], [*range(100_000)]):
+        assert group.subset(ranks).store.add("visits", 1) == 1
+    assert replace(group, rank=2).subset([0, 2]).store.add("visits", 1) == 2
+    assert max(map(len, store.list_keys())) < 100
 
 
 @pytest.mark.parametrize("name", CHECKS)

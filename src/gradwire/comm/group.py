@@ -1,5 +1,6 @@
 """Some ranks that are about to connect."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -39,9 +40,11 @@ class Group:
         return replace(self, store=PrefixStore(name, self.store))
 
     def subset(self, ranks: list[int]) -> "Group":
-        """Some of the ranks, this one among them, numbered from 0."""
+        """Some of the ranks, this one among them, numbered from 0 and with keys of their own."""
         members = tuple(map(self.name_of, ranks))
-        own = self.within(f"{len(ranks)} from {ranks[0]}")
+        # Every member counts, but a list of thousands would be too long for a store's key.
+        digest = hashlib.sha256(",".join(map(str, ranks)).encode()).hexdigest()
+        own = self.within(f"subset {digest[:32]}")
         return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
 
 

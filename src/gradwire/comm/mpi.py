@@ -6,6 +6,7 @@ The launcher supplies it, by ending ranks that do not answer.
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from gradwire.comm.base import Handle, Op
 from gradwire.comm.group import Group
 from gradwire.comm.library import LibraryComm, as_bytes
 from gradwire.comm.stepping import COMBINE
+from gradwire.comm.tensors import flat_view
 from gradwire.errors import UnavailableError, UsageError, WaitTimeoutError
 
 _TYPES = {
@@ -38,6 +40,8 @@ _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 # Before MPI 4 a count is a C int.
 _MOST_ELEMENTS = 2**30
+# Shares that are longer than that go through a buffer of this many elements.
+_STAGED_ELEMENTS = 2**24
 
 
 def library() -> str:
@@ -61,6 +65,21 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.numel() <= _MOST_ELEMENTS:
         return (tensor,)
     return tensor.detach().view(-1).split(_MOST_ELEMENTS)  # type: ignore[no-any-return]
+
+
+def _staged_pieces(whole: Tensor, ranks: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Cuts every rank's share of `whole` at the same places.
+
+    Yields the range within a share, a view with that range of each share as a row, and a
+    contiguous buffer of the same shape, which is what MPI needs.
+    """
+    shares = flat_view(whole).view(ranks, -1)
+    length = max(1, _STAGED_ELEMENTS // ranks)
+    buffer = shares.new_empty(ranks * length)
+    for start in range(0, shares.shape[1], length):
+        span = slice(start, start + length)
+        rows = shares[:, span]
+        yield span, rows, buffer[: rows.numel()].view(rows.shape)
 
 
 @dataclass
@@ -114,9 +133,14 @@ class Mpi(LibraryComm):
         # MPI forbids the two to overlap.
         overlap = share.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
         result = torch.empty_like(share) if overlap else share
-        self._comm.Reduce_scatter_block(
-            _message(whole), _message(result), self._op(share.dtype, op)
-        )
+        combine = self._op(share.dtype, op)
+        if share.numel() <= _MOST_ELEMENTS:
+            self._comm.Reduce_scatter_block(_message(whole), _message(result), combine)
+        else:
+            for span, rows, staged in _staged_pieces(whole, self.size):
+                staged.copy_(rows)
+                piece = flat_view(result)[span]
+                self._comm.Reduce_scatter_block(_message(staged), _message(piece), combine)
         share.detach().copy_(result)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
@@ -125,7 +149,13 @@ class Mpi(LibraryComm):
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
         as_bytes(whole).view(self.size, share.nbytes)[self.rank].copy_(as_bytes(share))
-        self._comm.Allgather(MPI.IN_PLACE, _message(whole))
+        if whole.numel() // self.size <= _MOST_ELEMENTS:
+            self._comm.Allgather(MPI.IN_PLACE, _message(whole))
+            return
+        for _, rows, staged in _staged_pieces(whole, self.size):
+            staged[self.rank].copy_(rows[self.rank])
+            self._comm.Allgather(MPI.IN_PLACE, _message(staged))
+            rows.copy_(staged)
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         requests = [self._comm.Isend(_message(piece), peer, tag) for piece in _pieces(tensor)]

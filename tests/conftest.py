@@ -91,7 +91,6 @@ def pools(warm_nursery):
 def ray_pools():
     """The same for Ray actors, on one embedded Ray."""
     started = {}
-    before = dict(os.environ)
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_session(Launch(ranks=16, timeout=60)))
 
@@ -101,6 +100,3 @@ def ray_pools():
             return started[ranks]
 
         yield pool
-    before["RAY_AUTH_TOKEN"] = os.environ["RAY_AUTH_TOKEN"]  # Ray keeps the first that it saw
-    os.environ.clear()
-    os.environ.update(before)

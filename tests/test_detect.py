@@ -36,6 +36,42 @@ def test_the_innermost_launcher_wins():
     assert detect(SRUN | HYDRA | TORCHRUN) == World("torchrun", 5, 16, ("head", 29500), False)
 
 
+FLUX = {"FLUX_TASK_RANK": "3", "FLUX_JOB_SIZE": "8", "FLUX_JOB_NNODES": "2"}
+PALS = {"PALS_RANKID": "3", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "2"}
+MVAPICH = {
+    f"MV2_COMM_WORLD_{k}": v for k, v in {"RANK": "3", "SIZE": "8", "LOCAL_SIZE": "4"}.items()
+}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "variables", "on_one_node"),
+    [
+        ("flux", FLUX, {"FLUX_JOB_NNODES": "1"}),
+        ("pals", PALS | {"PMI_SIZE": "8"}, {"PALS_LOCAL_SIZE": "8"}),
+        ("pals", PALS | {"WORLD_SIZE": "8"}, {"PALS_LOCAL_SIZE": "8"}),
+        ("mpirun_rsh", MVAPICH, {"MV2_COMM_WORLD_LOCAL_SIZE": "8"}),
+    ],
+)
+def test_flux_pals_and_mpirun_rsh(launcher, variables, on_one_node):
+    assert detect(SBATCH | variables) == World(launcher, 3, 8, None, one_node=False)
+    assert detect(variables | on_one_node).one_node
+    assert detect(variables | {"MASTER_ADDR": "head", "MASTER_PORT": "12"}).master == ("head", 12)
+    assert detect(variables | TORCHRUN).launcher == "torchrun"
+    assert detect(variables | HYDRA).launcher == "mpirun"
+
+
+def test_pals_without_a_size_is_refused_and_srun_on_a_cray_is_not_pals():
+    with pytest.raises(UsageError, match="set WORLD_SIZE"):
+        detect(PALS)
+    assert detect(SRUN | PALS).launcher == "srun"
+    assert detect(SRUN | PALS | {"SLURM_STEP_NUM_TASKS": "1"}) is None
+
+
+def test_a_lone_task_of_flux_or_pals_is_local():
+    assert detect({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "1"}) is None
+    assert detect({"PALS_RANKID": "0", "PMI_SIZE": "1"}) is None
+
+
 def test_a_shell_inside_a_job_is_local():
     assert detect({}) is None
     assert detect(SBATCH) is None

@@ -109,6 +109,35 @@ def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
     assert limit.seconds.median == pytest.approx(2**20 / (1.5 * 1.25e9))  # a port for each rank
 
 
+@pytest.mark.parametrize(
+    ("launcher", "variables"),
+    [
+        ("pals", "PALS_RANKID={} PALS_LOCAL_SIZE=1 WORLD_SIZE=2"),
+        ("mpirun_rsh", "MV2_COMM_WORLD_RANK={} MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_SIZE=1"),
+    ],
+)
+def test_the_variables_of_pals_and_mpirun_rsh_make_one_run(on_hosts, tmp_path, launcher, variables):
+    command = f"MASTER_ADDR={HEAD} MASTER_PORT=1234 {SUM} --backend gloo"
+    outcomes = on_hosts(*[(rank, f"{variables.format(rank)} {command}") for rank in range(2)])
+    _check(outcomes, tmp_path, launcher, [0, 1], {"gloo"})
+
+
+def test_ranks_with_fluxs_variables_meet_through_mpi(on_hosts, tmp_path):
+    # MPICH's launcher supplies the PMI server that Flux has, and its own mark is taken away.
+    task = "unset MPI_LOCALNRANKS; FLUX_TASK_RANK=$PMI_RANK FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1"
+    outcomes = on_hosts((0, f"mpirun -n 2 sh -c '{task} {SUM} --backend gloo,mpi'"))
+    _check(outcomes, tmp_path, "flux", [0, 0], {"gloo", "mpi"})
+
+
+def test_a_launcher_with_no_way_to_meet_is_refused(on_hosts, tmp_path):
+    task = "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2"
+    ((status, output),) = on_hosts((0, f"{task} {SUM}"))
+    assert (status, output.count("\n")) == (2, 1), output
+    assert "flux started 2 ranks" in output
+    assert "set MASTER_ADDR and MASTER_PORT" in output
+    assert not (tmp_path / "out.json").exists()
+
+
 def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
     # Both hosts have a container bridge, the first knows itself as localhost, and the second
     # calls its interface something else.
@@ -164,6 +193,46 @@ def test_embedded_ray(on_hosts, tmp_path):
     outcomes = on_hosts((0, f"{SUM} --launcher ray --launches 2"))
     result = _check(outcomes, tmp_path, "ray", [0, 0], {*ANYWHERE, "ray"})
     assert {rank["address"] for rank in result.environment["ranks"]} == {"127.0.0.1"}
+
+
+_AFTER_AN_EMBEDDED_RAY = """
+import os, sys, time
+from gradwire.launch.pool import Launch
+from gradwire.launch.raysession import ray_session
+
+import ray
+
+def settings():
+    return {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+
+before = settings()
+with ray_session(Launch(ranks=1, timeout=60)):
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+assert settings() == before, settings().items() ^ before.items()
+open("left", "w").close()
+while not os.path.exists("started"):
+    time.sleep(0.2)
+with ray_session(Launch(ranks=1, timeout=60, ray_address=sys.argv[1])):
+    assert ray.get(ray.remote(lambda: 7).remote()) == 7
+assert settings() == before
+assert ray._private.ray_constants.ENABLE_RAY_CLUSTER
+"""
+
+
+def test_a_cluster_without_tokens_can_be_joined_after_an_embedded_ray(on_hosts, tmp_path):
+    (tmp_path / "user.py").write_text(_AFTER_AN_EMBEDDED_RAY)
+    plain = "unset RAY_AUTH_TOKEN; RAY_AUTH_MODE=disabled"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        head = "python -m gradwire.launch.raysession start --head"
+        head += " --disable-usage-stats --num-cpus 1"
+        head += f" --object-store-memory 100000000 --node-ip-address {HEAD} --temp-dir {folder}"
+        wait = "until [ -e left ]; do sleep 0.2; done"
+        ((status, output),) = on_hosts(
+            (0, f"{plain} python user.py {HEAD}:6379"),
+            (0, f"{wait}; {plain} {head} --include-dashboard false; touch started; sleep 280"),
+            wait_for=1,
+        )
+    assert status == 0, output
 
 
 def test_two_node_ray_cluster(on_hosts, tmp_path):

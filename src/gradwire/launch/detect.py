@@ -1,9 +1,9 @@
-"""Whether torchrun, mpirun or srun started this process, and what it says of the job."""
+"""Finds the launcher that started this process, if any, and reads what it says of the job."""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradwire.errors import UsageError
 
@@ -78,6 +78,39 @@ def _slurm(environment: Mapping[str, str]) -> World:
     return World("srun", world.rank, world.size, master, not others)
 
 
+def _flux(environment: Mapping[str, str]) -> World:
+    """Reads the variables of flux-environment(7). Flux unsets them for a batch script or shell."""
+    world = _world(environment, "flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "")
+    return replace(world, one_node=environment.get("FLUX_JOB_NNODES") == "1")
+
+
+def _pals(environment: Mapping[str, str]) -> World:
+    """Reads the variables of HPE Cray's mpiexec, which sets PMI_SIZE only with some kinds of PMI.
+
+    PALS_LOCAL_SIZE counts one node's ranks, so it cannot stand in for the size of the job.
+    """
+    size = next((name for name in ("PMI_SIZE", "WORLD_SIZE") if name in environment), None)
+    if size is None:
+        raise UsageError(
+            "the mpiexec of PALS started this process (PALS_RANKID is set), but does not say how "
+            "many ranks there are; set WORLD_SIZE to the number given to mpiexec -n"
+        )
+    return _world(environment, "pals", "PALS_RANKID", size, "PALS_LOCAL_SIZE")
+
+
+def _site_launcher(environment: Mapping[str, str]) -> World | None:
+    """Returns the job of mpirun_rsh, Flux or PALS, if one of those started this process."""
+    if "MV2_COMM_WORLD_RANK" in environment:
+        names = (f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
+        return _world(environment, "mpirun_rsh", *names)
+    if "FLUX_TASK_RANK" in environment:
+        return _flux(environment)
+    # On a Cray, srun sets the variables of PALS too.
+    if "PALS_RANKID" in environment and "SLURM_STEP_NUM_TASKS" not in environment:
+        return _pals(environment)
+    return None
+
+
 def _is_torchrun(environment: Mapping[str, str]) -> bool:
     """Enroot's hook for containers copies Slurm's numbers into torchrun's variables."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
@@ -104,6 +137,9 @@ def detect(environment: Mapping[str, str]) -> World | None:
         return _world(environment, "mpirun", *names)
     if "MPI_LOCALNRANKS" in environment:  # Hydra's own; srun can set PMI_RANK too
         return _world(environment, "mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+    if world := _site_launcher(environment):
+        # As with srun, a lone task is how one gets a node on which to make a local run.
+        return world if world.size > 1 else None
     # `srun --pty` gives one task a shell. A step started from it has the variable, but no terminal.
     if "SLURM_PTY_PORT" in environment and _has_terminal():
         return None

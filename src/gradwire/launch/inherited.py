@@ -1,4 +1,4 @@
-"""Ranks that torchrun, mpirun or srun started. The first of them also coordinates."""
+"""Ranks that the user's launcher, such as torchrun, started. The first also coordinates."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Starting MPI in ranks that the user's mpirun or srun started."""
+"""Starting MPI in ranks that the user's launcher, such as mpirun or srun, started."""
 
 import contextlib
 import os
@@ -60,6 +60,8 @@ def start_world(world: World, timeout: float) -> Any:
         fix = "use the mpirun of the MPI that mpi4py loads"
         if world.launcher == "srun":
             fix = "give srun --mpi=pmi2 or --mpi=pmix"
+        elif world.launcher != "mpirun":
+            fix = "build mpi4py against your site's MPI"
         raise UnavailableError(
             f"{world.launcher} started {world.size} ranks but {MPI.get_vendor()[0]} sees "
             f"{MPI.COMM_WORLD.size}; {fix}"

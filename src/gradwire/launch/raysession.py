@@ -14,13 +14,15 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.keeper import Job, python_module
 from gradwire.launch.kept import Kept
 from gradwire.launch.pool import START_SECONDS, Launch
+from gradwire.launch.raysettings import ray_settings
 from gradwire.system.cgroup import free_memory
-from gradwire.system.imports import missing
+from gradwire.system.imports import describe_load_failure, missing
 
 _SMALLEST_STORE = 100 * 2**20
 # For a Ray of our own. By default it frees objects by the hundred, and until it is warm that way
@@ -70,10 +72,12 @@ def _head(folder: Path, cpus: int) -> None:
 @contextlib.contextmanager
 def _embedded(launch: Launch) -> Iterator[str]:
     """Under a keeper, since some of Ray's processes outlive a driver that is killed."""
-    # Loopback only, on Linux too. Ray keeps the first token that a process sees.
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **OWN_RAY}
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
-    with contextlib.closing(Kept(os.environ)) as kept:
+    settings = {
+        **OWN_RAY,
+        "RAY_AUTH_TOKEN": os.getenv("RAY_AUTH_TOKEN") or secrets.token_hex(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+    }
+    with ray_settings(settings), contextlib.closing(Kept(os.environ)) as kept:
         cpus = launch.ranks * (launch.threads or 1)
         head = [*python_module(__name__), str(kept.folder), str(cpus)]
         kept.start(Job(commands=[head], verbose=launch.verbose))
@@ -96,24 +100,33 @@ def _check_reachable(address: str, timeout: float) -> None:
         ) from None
 
 
-@contextlib.contextmanager
-def ray_session(launch: Launch) -> Iterator[None]:
-    address = launch.ray_address
+def _import_ray() -> ModuleType:
+    """Raises UnavailableError for a missing or broken Ray, so that other backends can still run."""
     if reason := missing("ray", "Ray", "ray"):
         raise UnavailableError(reason)
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    try:
+        import ray
+    except Exception as error:
+        raise UnavailableError(describe_load_failure(error)) from None
+    return ray
+
+
+@contextlib.contextmanager
+def ray_session(launch: Launch) -> Iterator[None]:
+    """Connects this process to Ray, and leaves its environment as it was afterwards."""
+    address = launch.ray_address
+    ray = _import_ray()
+    if ray.is_initialized():
         if address is None:
             raise UsageError("this process is already on a Ray; use ray_address='auto' to share it")
         yield  # the user's own, and theirs to shut down
         return
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with contextlib.ExitStack() as stack:
+        stack.enter_context(ray_settings({"RAY_USAGE_STATS_ENABLED": "0"}))
         if address is None:
             address = stack.enter_context(_embedded(launch))
         elif address != "auto":
             _check_reachable(address, launch.timeout)
-        import ray  # only now, as it reads those settings on import
-
         stack.callback(ray.shutdown)
         level = logging.INFO if launch.verbose else logging.ERROR
         on_sigterm = signal.getsignal(signal.SIGTERM)

@@ -39,15 +39,17 @@ def split_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: in
     most = max(shard_bytes // width // ranks, 1) * ranks
     shards: list[Shard] = []
     pack: list[Piece] = []
+    packed = 0
     for tensor, count in reversed(counts.items()):
         even = count - count % ranks if count * width >= _OWN_SHARD_BYTES else 0
         step = max(most, _OWN_SHARD_BYTES // width // ranks * ranks)
         for start in range(0, even, step):
             shards.append(_cut_evenly([Piece(tensor, start, min(start + step, even))], ranks))
         pack += [Piece(tensor, even, count)] * (even < count)
-        if length_of(pack) >= most:
+        packed += count - even
+        if packed >= most:
             shards.append(_cut_evenly(pack, ranks))
-            pack = []
+            pack, packed = [], 0
     return shards + ([_cut_evenly(pack, ranks)] if pack else [])
 
 
@@ -58,9 +60,12 @@ def whole_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: in
         owners[tensor] = loads.index(min(loads))
         loads[owners[tensor]] += counts[tensor]
     shards: list[Shard] = []
+    lengths: list[int] = []
     for tensor, count in reversed(counts.items()):
         # Every rank's part is padded to the longest, so a shard closes when the shortest is full.
-        if not shards or min(map(length_of, shards[-1])) * width * ranks >= max(shard_bytes, 1):
+        if not shards or min(lengths) * width * ranks >= max(shard_bytes, 1):
             shards.append([[] for _ in range(ranks)])
+            lengths = [0] * ranks
         shards[-1][owners[tensor]].append(Piece(tensor, 0, count))
+        lengths[owners[tensor]] += count
     return shards

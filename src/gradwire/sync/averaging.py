@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from gradwire.comm.group import host_of
@@ -15,8 +16,12 @@ from gradwire.plan.buckets import assign_buckets
 from gradwire.plan.plan import Plan
 from gradwire.plan.spec import parse_spec
 from gradwire.plan.steps import steps_of
+from gradwire.sync.consistency import Gradients
+from gradwire.sync.fingerprints import stamps
 from gradwire.sync.links import Links
-from gradwire.sync.strategy import Strategy, by_type, clip_own, laid_out_like, wire_for
+from gradwire.sync.slots import GradientSlot
+from gradwire.sync.strategy import Strategy
+from gradwire.sync.tensors import by_type, clip_own, groups_of, match_state_layout, wire_for
 
 
 class AllReduce(Strategy):
@@ -32,25 +37,34 @@ class AllReduce(Strategy):
         buckets.sort(key=min, reverse=True)
         self._plan, self._spec = plan, parse_spec(plan.algorithm, links.comm.size)
         self._flats: list[Tensor] = []
-        self._views: dict[int, Tensor] = {}
+        self._slots: dict[int, GradientSlot] = {}
         for bucket in buckets:
             lengths = [parameters[index].numel() for index in bucket]
             self._flats.append(links.comm.allocate(sum(lengths), parameters[bucket[0]].dtype))
             for index, part in zip(bucket, self._flats[-1].split(lengths), strict=True):
-                self._views[index] = laid_out_like(part, parameters[index])
+                self._slots[index] = GradientSlot(part, parameters[index])
+        names = {parameter: name for name, parameter in named.items()}
+        self._stepped = {
+            names.get(parameter, f"the optimizer's parameter {number}"): parameter
+            for number, parameter in enumerate(groups_of(optimizer))
+        }
+        self._strides = [each.stride() for each in parameters]
+        self._averaged = stamps([])
         super().__init__(links, optimizer, named, [*map(set, buckets)])
 
     def _local_gradient(self, index: int) -> Tensor | None:
         return self.parameters[index].grad
 
     def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
-        for index, gradient in gradients.items():
-            view = self._views[index]
-            if gradient is None:
-                view.zero_()
-            elif gradient is not view:
-                self.parameters[index].grad = view.copy_(gradient)
-        return partial(self._average, bucket)
+        slots = self._slots
+        outside = [slots[i] for i, gradient in gradients.items() if slots[i].fill(gradient)]
+
+        def job() -> None:
+            self._average(bucket)
+            for slot in outside:
+                slot.copy_back()
+
+        return job
 
     def _average(self, bucket: int) -> None:
         links, flat = self.links, self._flats[bucket]
@@ -64,30 +78,61 @@ class AllReduce(Strategy):
         reducer.all_reduce(flat, "avg")
 
     def _conclude(self, made: list[bool]) -> None:
-        for index, parameter in enumerate(self.parameters):
-            if made[index] and parameter.grad is None:
-                parameter.grad = self._views[index]
+        for index, slot in self._slots.items():
+            slot.publish(made[index])
+        self._averaged = self._gradient_stamps()
 
-    def update(self, closure: Callable[[], Any] | None) -> Any:
+    def _gradient_stamps(self) -> list[tuple[int, int] | None]:
+        return stamps([each.grad for each in self._stepped.values()])
+
+    def _gradients_were_edited(self) -> bool:
+        return not self._averaged or self._gradient_stamps() != self._averaged
+
+    def gradients(self) -> Gradients:
+        whole = {name: each.grad for name, each in self._stepped.items()}
+        return Gradients(whole, self._gradients_were_edited(), {})
+
+    def follow_parameters(self) -> str | None:
+        refusal = super().follow_parameters()
+        strides = [each.stride() for each in self.parameters]
+        if strides != self._strides and not refusal:
+            self._strides = strides
+            match_state_layout(self.optimizer)
+            for each in self.parameters:
+                if each.grad is not None and each.grad.layout == torch.strided:
+                    each.grad = torch.empty_like(each).copy_(each.grad)
+        return refusal
+
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[], None]) -> Any:
         if closure is None:
-            self.complete()
+            check()
             return self.optimizer.step()
 
         def same_everywhere() -> Any:
-            # An optimizer such as L-BFGS decides by the loss, and all ranks must decide alike.
             self.expect_round()
             loss = closure()
-            self.complete()
-            if loss is None:
-                return None
-            mean = torch.as_tensor(loss).detach().to(self.links.comm.device, copy=True)
-            self.links.run("loss", partial(self.links.comm.all_reduce, mean, "avg"))
-            return mean
+            check()
+            return self._mean_loss(loss)
 
         return self.optimizer.step(same_everywhere)
 
+    @_disable_dynamo
+    def _mean_loss(self, loss: Any) -> Tensor | None:
+        """An optimizer such as L-BFGS decides by the loss, and all ranks must decide alike."""
+        if loss is None:
+            return None
+        links = self.links
+        mean = torch.as_tensor(loss).detach().to(links.comm.device, copy=True)
+        links.compare(f"step(), for a loss of {mean.numel()} x {mean.dtype}")
+        links.run("loss", partial(links.comm.all_reduce, mean, "avg"))
+        return mean
+
     def clip(self, max_norm: float) -> Tensor:
-        return clip_own(self.optimizer, max_norm)
+        edited = self._gradients_were_edited()
+        norm = clip_own(self.optimizer, max_norm)
+        if not edited:  # scaling changes every element, so a sample of them would show it
+            self._averaged = self._gradient_stamps()
+        return norm
 
 
 class Simple(AllReduce):
@@ -110,7 +155,7 @@ class Simple(AllReduce):
         self._worker = links.among(workers[self._place]) if devices > 1 else None
         self._inside = parse_spec(inside, devices)
 
-    def _is_due(self, bucket: int, ready: set[int]) -> bool:
+    def _is_due(self, round_: object) -> bool:
         return False
 
     def _average(self, bucket: int) -> None:

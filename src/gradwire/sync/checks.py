@@ -1,6 +1,6 @@
 """What a model and its optimizer must be before they are wrapped."""
 
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from gradwire.comm.group import Group
 from gradwire.comm.roll import Roll
 from gradwire.errors import MismatchError, UsageError
 from gradwire.plan.plan import Plan
+from gradwire.sync.consistency import first_difference
 from gradwire.sync.sharded import may_split
-from gradwire.sync.strategy import groups_of
+from gradwire.sync.tensors import groups_of
 
 
 def all_parameters(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
@@ -58,14 +59,21 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
             raise UsageError(f"{name} has gaps in memory; clone it, or use strategy='allreduce'")
     if plan.strategy == "ps":
         may_split(optimizer)
-        spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
-        for (start, length, name), (following, _, other) in pairwise(spans):
-            if start + length > following:
-                raise UsageError(
-                    f"{name} and {other} share memory; tie them as one Parameter, "
-                    "or use strategy='allreduce'"
-                )
+        if refusal := shared_memory(named):
+            raise UsageError(refusal)
     return named
+
+
+def shared_memory(named: dict[str, Tensor]) -> str | None:
+    """Returns a refusal if two parameters overlap, as different ranks could then update them."""
+    spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
+    for (start, length, name), (following, _, other) in pairwise(spans):
+        if start + length > following:
+            return (
+                f"{name} and {other} share memory; tie them as one Parameter, "
+                "or use strategy='allreduce'"
+            )
+    return None
 
 
 def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
@@ -76,11 +84,9 @@ def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Ten
         f"{f', in parameter group {groups[each]}' if each in groups else ''}"
         for name, each in tensors.items()
     ]
-    first, *others = Roll(group.within("agreement")).exchange(lines, list[str])
-    for rank, theirs in enumerate(others, start=1):
-        for a, b in zip_longest(first, theirs, fillvalue="nothing more"):
-            if a != b:
-                raise MismatchError(
-                    f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
-                    f"{group.name_of(rank)} has {b}; build the same on every rank"
-                )
+    if found := first_difference(Roll(group.within("agreement")).exchange(lines, list[str])):
+        rank, a, b = found
+        raise MismatchError(
+            f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
+            f"{group.name_of(rank)} has {b}; build the same on every rank"
+        )

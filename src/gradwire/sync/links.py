@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import socket
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from gradwire.comm.joining import beside_torch
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import UnavailableError, UsageError
+from gradwire.sync.calls import CallChecker
 from gradwire.sync.timeline import Timeline
 from gradwire.system import network
 
@@ -51,7 +53,11 @@ def without_autograd(job: Callable[[], T]) -> T:
 
 
 class Links:
-    """Making one is a collective call."""
+    """Holds a strategy's communicators. All ranks must create it together.
+
+    Every series of collectives opens with `compare` or `announce`, and goes on with `run` or
+    `start`.
+    """
 
     def __init__(self, group: Group, backend: str, device: torch.device) -> None:
         self.timeline = Timeline()
@@ -67,7 +73,20 @@ class Links:
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
         self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
-        self._started: list[Future[None]] = []
+        self._started: list[Future[Any]] = []
+        self.calls = CallChecker(self.comm, self.group.name_of)
+        # The thread of the user's loop, and whether it is waiting for the other ranks.
+        self.training_thread, self.blocked = threading.get_ident(), False
+
+    @property
+    def allows_threads(self) -> bool:
+        """Whether a thread other than the user's may make collective calls."""
+        return self.comm.device.type == "cpu" and self._backend not in ("mpi", "ray")
+
+    @staticmethod
+    def on_python_thread() -> bool:
+        """Whether the caller is not on a thread of autograd's own, as it has one for each GPU."""
+        return not isinstance(threading.current_thread(), threading._DummyThread)
 
     def _address(self, group: Group) -> str:
         if group.address or len(self.hosts) == 1:
@@ -96,36 +115,73 @@ class Links:
     def inside_host(self) -> Comm:
         return self.among(self.hosts[host_of(self.hosts, self.group.rank)])
 
-    def run(self, what: str, job: Callable[[], None], follows: bool = False) -> None:
-        """`job` makes collective calls. All ranks must be doing the same `what`.
-
-        That goes without saying for one that always `follows` the last.
-        """
+    def run(self, what: str, job: Callable[[], T]) -> T:
+        """Runs `job`, which makes collective calls. A failure in it reaches all ranks."""
         with self.timeline.span("blocked", what):
             if self._guard is None:
-                without_autograd(job)
-                return
-            with self._guard.around(what, follows):
-                without_autograd(job)
+                return without_autograd(job)
+            with self._guard.around(what, follows=True):
+                return without_autograd(job)
 
-    def announce(self, what: str) -> None:
-        """Opens a series of `start`s. Hosts agree on it while its first bucket is still filling."""
-        if self._guard and self._thread:
-            self._started.append(self._thread.submit(self.run, what, lambda: None))
+    def compare(self, call: str, facts: Sequence[int] = ()) -> list[list[int]] | None:
+        """Raises unless all ranks are making this `call`.
+
+        Returns each rank's `facts`, or None if all have the same.
+        """
+        self.blocked = True
+        try:
+            return self._compare(call, facts)
+        finally:
+            self.blocked = False
+
+    def _compare(self, call: str, facts: Sequence[int] = ()) -> list[list[int]] | None:
+        if self.comm.size == 1:
+            return None
+        headers = self.run(call, partial(self.calls.exchange, call, facts))
+        return None if headers is None else self.calls.facts_in(headers)
+
+    def gather_json(self, value: object) -> list[Any]:
+        return self.run("explain", partial(self.calls.gather_json, value))
+
+    def raise_first(self, refusal: str | None) -> None:
+        """Raises, on every rank, the `refusal` of the first rank that has one."""
+        refusals = self.gather_json(refusal) if self.comm.size > 1 else [refusal]
+        for rank, text in enumerate(refusals):
+            if text:
+                where = "" if all(refusals) else f"on rank {self.group.name_of(rank)}, "
+                raise UsageError(where + text)
+
+    def announce(self, call: str) -> None:
+        """As `compare`, but it may return early. It opens a series of `start`s."""
+        if self._thread:
+            self._started = [self._thread.submit(self._compare, call)]
+        else:
+            self.compare(call)
 
     def start(self, what: str, job: Callable[[], None]) -> None:
         """As `run`, but it may return early. Call `finish` before any other call."""
-        if self._thread:
-            self._started.append(self._thread.submit(self.run, what, job, follows=True))
-        else:
+        if not self._thread:
+            self.run(what, job)
+            return
+        earlier = self._started[-1:]
+
+        def unless_earlier_failed() -> None:
+            for each in earlier:
+                each.result()
             self.run(what, job)
 
+        self._started.append(self._thread.submit(unless_earlier_failed))
+
     def finish(self) -> None:
+        """Waits for all that was started. The last job fails if any before it did."""
         started, self._started = self._started, []
         if started:
-            with self.timeline.span("blocked", "the last buckets"):
-                for each in started:
-                    each.result()
+            self.blocked = True
+            try:
+                with self.timeline.span("blocked", "the last buckets"):
+                    started[-1].result()
+            finally:
+                self.blocked = False
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         """Every rank's become rank 0's, in one call per type and 32 MiB."""

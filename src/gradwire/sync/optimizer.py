@@ -1,12 +1,13 @@
 """Data-parallel training in the user's own loop."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
@@ -15,9 +16,12 @@ from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan, check_plan
 from gradwire.sync.averaging import AllReduce, Simple
 from gradwire.sync.checks import agree, all_parameters, checked_parameters
+from gradwire.sync.consistency import ReplicaChecker
+from gradwire.sync.deadlock import DeadlockWatchdog
 from gradwire.sync.links import Links, group_like
 from gradwire.sync.servers import Servers
 from gradwire.sync.strategy import Strategy
+from gradwire.sync.tensors import match_state_layout
 
 _FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
 
@@ -53,6 +57,8 @@ class DistributedOptimizer(Optimizer):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or "allreduce")
         self._wrap(optimizer, module, plan, lambda: group_like(process_group))
+        if self._links.comm.size > 1 and self._links.allows_threads:
+            self._hooks.append(DeadlockWatchdog(self._links))
 
     @classmethod
     def _among(
@@ -80,8 +86,9 @@ class DistributedOptimizer(Optimizer):
         group, tensors = join(), everything | dict(module.named_buffers())
         agree(group, plan, optimizer, tensors)
         self._links = links = Links(group, plan.backend, next(iter(named.values())).device)
-        hooks: list[Any] = []
-        self._close = weakref.finalize(self, _end, links, hooks)
+        # Whatever has to be removed when the wrapper goes.
+        self._hooks: list[Any] = []
+        self._close = weakref.finalize(self, _end, links, self._hooks)
         links.copy_from_first([*tensors.values()])
         self._strategy: Strategy
         if plan.strategy == "simple":
@@ -89,7 +96,10 @@ class DistributedOptimizer(Optimizer):
         else:
             kind = Servers if plan.strategy == "ps" else AllReduce
             self._strategy = kind(links, optimizer, named, plan)
-        hooks += self._strategy.hooks
+        self._hooks += self._strategy.hooks
+        self._checker = ReplicaChecker(links, optimizer, module, named)
+        # Whether the optimizer's state came from the user since the last step.
+        self._new_state, self._checked = True, False
 
     def __getattr__(self, name: str) -> Any:
         """`param_groups`, `state`, `defaults` and the hooks are the wrapped optimizer's."""
@@ -100,6 +110,8 @@ class DistributedOptimizer(Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         theirs = name in ("param_groups", "state", "defaults")
         object.__setattr__(self._optimizer if theirs else self, name, value)
+        if name == "state":
+            self._new_state = True
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError(
@@ -108,19 +120,44 @@ class DistributedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Afterwards every rank has the same weights, and rank 0's buffers."""
-        if _members(self._optimizer) != self._members:
-            raise UsageError(_FIXED)
-        for name, parameter in self._frozen.items():
-            if parameter.requires_grad:
-                raise UsageError(
-                    f"{name} was frozen when it was wrapped; drop this wrapper and wrap again"
-                )
-        loss = self._strategy.update(closure)
-        self._strategy.expect_round()
-        self._strategy.steps += 1
-        self._links.copy_from_first([*self._module.buffers()])
+        loss = self._strategy.update(closure, self._average_and_check)
+        self._end_step()
         return loss
 
+    # torch.compile may trace the wrapped optimizer's step, but not what surrounds it.
+    @_disable_dynamo
+    def _average_and_check(self) -> None:
+        strategy = self._strategy
+        strategy.complete()
+        refusal = self._changed_members() or strategy.follow_parameters()
+        self._new_state = self._checker.check(refusal, strategy.gradients(), self._new_state)
+        self._checked = True
+
+    def _changed_members(self) -> str | None:
+        """Returns a refusal if there are other parameters to train than when it was wrapped."""
+        if _members(self._optimizer) != self._members:
+            return _FIXED
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                return f"{name} was frozen when it was wrapped; drop this wrapper and wrap again"
+        return None
+
+    @_disable_dynamo
+    def _end_step(self) -> None:
+        links, checker = self._links, self._checker
+        if not self._checked:  # an optimizer need not call its closure
+            self._average_and_check()
+        self._strategy.expect_round()
+        self._checked = False
+        links.calls.steps += 1
+        links.training_thread = threading.get_ident()
+        links.copy_from_first(checker.buffers)
+        checker.note_weights()
+        if self._new_state:  # states that differ show only in the weights that they give
+            self._new_state = False
+            checker.check_weights()
+
+    @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._strategy.expect_round()
         self._strategy.zero_grad(set_to_none)
@@ -134,6 +171,7 @@ class DistributedOptimizer(Optimizer):
         finally:
             self._strategy.enabled = before
 
+    @_disable_dynamo
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Limits the 2-norm of its parameters' mean gradient. Returns the norm before."""
         self._strategy.complete()
@@ -149,11 +187,16 @@ class DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state_dict)
-        # Fused kernels pair elements by their order in memory, and a file does not keep that.
-        for parameter, state in self._optimizer.state.items():
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.dim() > 1 and value.shape == parameter.shape:
-                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        match_state_layout(self._optimizer)  # which a file does not keep
+        self._new_state = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError(_FIXED)
+
+    def join_hook(self, **_: Any) -> NoReturn:
+        """Refuses torch's `Join`, which calls this."""
+        raise UsageError(
+            "a DistributedOptimizer does not work under Join; give every rank the same number of "
+            "batches, as DistributedSampler does, or let a rank that has run out call zero_grad() "
+            "and step() for each batch that the others still have"
+        )

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradwire.comm.tensors import flat_view
 from gradwire.plan.buckets import Piece
 from gradwire.plan.shards import Shard, length_of
-from gradwire.sync.strategy import laid_out_like
+from gradwire.sync.tensors import laid_out_like
 
 
 def _slots(row: Tensor, pieces: list[Piece]) -> list[Tensor]:
@@ -43,6 +43,10 @@ class Route:
         self.tensors = {piece.tensor for piece in self._pieces}
         self.mean = homes[min(self.tensors)].new_zeros(max(map(length_of, shard)))
         self.means = _slots(self.mean, self.own)
+        self.find_weights()
+
+    def find_weights(self) -> None:
+        """Makes the views of the weights. It is called again when one of `homes` is replaced."""
         self._weights = [*map(self._weights_of, self._pieces)]
 
     def _weights_of(self, piece: Piece) -> Tensor:
@@ -73,23 +77,28 @@ class PackedRoute(Route):
     """Short tensors are copied to and from a pack, which has a row for each rank."""
 
     def __init__(self, shard: Shard, rank: int, homes: list[Tensor]) -> None:
+        length = max(map(length_of, shard))
+        self._runs = _runs(shard, length)
+        self._whole = [p.stop - p.start == homes[p.tensor].numel() for p, _ in self._runs]
         super().__init__(shard, rank, homes)
-        pack = self.mean.new_zeros(len(shard) * len(self.mean))
+        pack = self.mean.new_zeros(len(shard) * length)
         self._rows = [*pack.view(len(shard), -1)]
         self._own_slots = _slots(self._rows[rank], self.own)
+        self._slots = []
+        for (piece, place), whole in zip(self._runs, self._whole, strict=True):
+            slot = pack[place : place + piece.stop - piece.start]
+            self._slots.append(laid_out_like(slot, homes[piece.tensor]) if whole else slot)
+
+    def find_weights(self) -> None:
         self._own_weights = [*map(self._weights_of, self.own)]
-        self._pieces, self._weights, self._slots, self._whole = [], [], [], []
-        for piece, place in _runs(shard, len(self.mean)):
-            home, slot = homes[piece.tensor], pack[place : place + piece.stop - piece.start]
-            whole = len(slot) == home.numel()
-            self._pieces.append(piece)
-            self._whole.append(whole)
-            self._slots.append(laid_out_like(slot, home) if whole else slot)
-            self._weights.append(home if whole else self._weights_of(piece))
+        self._weights = [
+            self._homes[piece.tensor] if whole else self._weights_of(piece)
+            for (piece, _), whole in zip(self._runs, self._whole, strict=True)
+        ]
 
     def gradient_rows(self, gradients: dict[int, Tensor | None]) -> list[Tensor]:
         parts = []
-        for piece, whole, slot in zip(self._pieces, self._whole, self._slots, strict=True):
+        for (piece, _), whole, slot in zip(self._runs, self._whole, self._slots, strict=True):
             gradient = gradients[piece.tensor]
             if gradient is None:
                 parts.append(torch.zeros_like(slot))

@@ -4,6 +4,7 @@ Gradients are reduced straight from where autograd left them, and weights are ga
 into the parameters. Only short tensors are packed.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -11,17 +12,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from gradwire.comm.base import Finish, finished
-from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.plan.shards import LANES, SHARD_BYTES, split_shards, whole_shards
+from gradwire.sync.calls import OutOfSyncError
+from gradwire.sync.checks import shared_memory
+from gradwire.sync.consistency import Gradients
 from gradwire.sync.links import Links
-from gradwire.sync.placeholder import Placeholder
 from gradwire.sync.route import route_for
+from gradwire.sync.shard_gradients import ShardedGradients
 from gradwire.sync.sharded import ShardedOptimizer, may_split
-from gradwire.sync.strategy import Strategy, by_type, weakly, wire_for
+from gradwire.sync.strategy import Strategy
+from gradwire.sync.tensors import by_type, groups_of, wire_for
+
+_USE_ALLREDUCE = "which the strategy ps cannot honour; use strategy='allreduce'"
 
 
 class Servers(Strategy):
@@ -45,31 +52,20 @@ class Servers(Strategy):
         self._under_way: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._served = [pair for r in self._routes for pair in zip(r.own, r.means, strict=True)]
         self._sharded = ShardedOptimizer(optimizer, parameters, self._served)
-        self._placeholders = [*map(Placeholder.like, parameters)]
-        # Whether a parameter's mean from earlier rounds still counts.
-        self._carried = [False] * len(parameters)
+        means: list[list[Tensor]] = [[] for _ in parameters]
+        for piece, mean in self._served:
+            means[piece.tensor].append(mean)
+        self._gradients = ShardedGradients(parameters, means)
+        served = {*parameters}
+        self._frozen = [each for each in groups_of(optimizer) if each not in served]
         super().__init__(links, optimizer, named, [route.tensors for route in self._routes])
-        # Kept, since autograd would otherwise drop these nodes and their hooks.
-        self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
-        self.hooks += [
-            node.register_prehook(weakly(self._make_room, index))
-            for index, node in enumerate(self._nodes)
-        ]
-
-    def _make_room(self, index: int) -> None:
-        """Before autograd adds to `.grad`."""
-        parameter = self.parameters[index]
-        if parameter.grad is self._placeholders[index]:
-            self._carried[index], parameter.grad = True, None
-        elif parameter.grad is None:
-            self._carried[index] = False
+        self.hooks.append(self._gradients)
 
     def _local_gradient(self, index: int) -> Tensor | None:
-        gradient = self.parameters[index].grad
-        if gradient is None or gradient is self._placeholders[index]:
-            self._carried[index] = gradient is not None
-            return None
-        return gradient
+        return self._gradients.local(index)
+
+    def _on_local_gradient(self, index: int) -> None:
+        self._gradients.hide_local(index)
 
     def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
         route = self._routes[bucket]
@@ -77,13 +73,12 @@ class Servers(Strategy):
         # No layer follows the last. Freed now, its pages would only go back to the system.
         self._last_gradients = gradients if route is self._routes[-1] else {}
         for index, gradient in gradients.items():
-            # Let go at once, the next layer's gradient reuses the pages and need not fault in new.
             if gradient is not None and self._last_route[index] == bucket:
-                self.parameters[index].grad = self._placeholders[index]
+                self._gradients.release(index, gradient)
         earlier = [
             (mean, mean.clone())
             for piece, mean in zip(route.own, route.means, strict=True)
-            if self._carried[piece.tensor]
+            if self._gradients.carries(piece.tensor)
         ]
         return partial(self._reduce, bucket, rows, earlier)
 
@@ -107,44 +102,90 @@ class Servers(Strategy):
                 mean.add_(before)
 
     def _conclude(self, made: list[bool]) -> None:
-        for index, parameter in enumerate(self.parameters):
-            parameter.grad = (
-                self._placeholders[index] if made[index] or self._carried[index] else None
-            )
-        self._carried = [False] * len(self.parameters)  # from here on, the placeholder says it
+        self._gradients.conclude(made)
+
+    def _abandon_round(self) -> None:
+        super()._abandon_round()
+        self._gradients.clear()
+        self._under_way.clear()
 
     def _live(self) -> list[bool]:
-        """Which parameters have a gradient. The user may have cleared some since the round."""
-        self.complete()
-        live = []
-        for name, parameter, placeholder in zip(
-            self.names, self.parameters, self._placeholders, strict=True
-        ):
-            live.append(parameter.grad is placeholder)
-            if not live[-1] and parameter.grad is not None:
-                raise UsageError(
-                    f"the .grad of {name} was replaced after backward(), which the strategy ps "
-                    "cannot honour; use strategy='allreduce'"
-                )
-        return live
+        """Returns which parameters have a gradient. The user may have cleared some."""
+        return [*map(self._gradients.is_live, range(len(self.parameters)))]
 
-    def _rehome(self) -> None:
-        """After `parameter.data = ...`, its values go back to the memory that we serve from."""
-        for name, parameter, home in zip(self.names, self.parameters, self._homes, strict=True):
-            if parameter.data_ptr() != home.data_ptr():
-                if (parameter.dtype, parameter.shape) != (home.dtype, home.shape):
-                    raise UsageError(
-                        f"{name} has changed its type or shape; do that before wrapping"
-                    )
-                parameter.data = home.copy_(parameter.detach())
+    def gradients(self) -> Gradients:
+        rows = zip(self.names, self._live(), self._gradients.rounds, strict=True)
+        descriptions = {
+            name: f"the gradients of {rounds} backward passes" if live else "no gradient"
+            for name, live, rounds in rows
+        }
+        return Gradients(
+            {}, False, descriptions | {"the optimizer": self._sharded.describe_state()}
+        )
 
-    def update(self, closure: Callable[[], Any] | None) -> Any:
+    def _unusable_gradient(self) -> str | None:
+        """Returns a refusal if the user has put values in a gradient that was already sent."""
+        for name, parameter, live in zip(self.names, self.parameters, self._live(), strict=True):
+            if not live and parameter.grad is not None:
+                return f"the .grad of {name} was replaced after backward(), {_USE_ALLREDUCE}"
+        if (index := self._gradients.edited_source()) is not None:
+            return (
+                f"a tensor that held the .grad of {self.names[index]} was edited after "
+                f"backward(), {_USE_ALLREDUCE}"
+            )
+        if any(each.grad is not None and each.grad.any() for each in self._frozen):
+            return f"a parameter that was frozen when it was wrapped has a .grad, {_USE_ALLREDUCE}"
+        return None
+
+    def follow_parameters(self) -> str | None:
+        optimizer: Any = self.optimizer
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return (
+                "with the strategy ps a step hook would see only pieces of the weights; run it "
+                "around step() yourself, or use strategy='allreduce'"
+            )
+        return super().follow_parameters() or self._unusable_gradient() or self._find_weights()
+
+    def _find_weights(self) -> str | None:
+        """Follows `parameter.data = ...` to the new memory. Returns a refusal if it cannot."""
+        moved = [
+            index
+            for index, (now, home) in enumerate(zip(self.parameters, self._homes, strict=True))
+            if now.data_ptr() != home.data_ptr() or now.stride() != home.stride()
+        ]
+        if not moved:
+            return None
+        if refusal := shared_memory(dict(zip(self.names, self.parameters, strict=True))):
+            return refusal
+        for index in moved:
+            parameter, home = self.parameters[index], self._homes[index]
+            if parameter.stride() != home.stride():  # the shards follow the order in memory
+                same_layout = home.new_empty_strided(home.shape, home.stride())
+                parameter.data = same_layout.copy_(parameter.detach())
+            self._homes[index] = parameter.detach()
+            self._gradients.watch(index)
+        for route in self._routes:
+            route.find_weights()
+        self._sharded.find_weights()
+        return None
+
+    @_disable_dynamo
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[], None]) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
-        live = self._live()
-        self._rehome()
-        self._sharded.step(live)
+        check()
+        initializing = self._is_initializing_step()
+        self._sharded.step(self._live())
         self.links.run("step", self._hand_back)
+        if initializing:
+            self.consolidate()
         return loss
+
+    def _is_initializing_step(self) -> bool:
+        """Whether this is how torch's `get_state_dict` makes a new optimizer create its state.
+
+        It steps with a learning rate of 0 and gradients of zeros, and then reads the state.
+        """
+        return not self.optimizer.state and all(g["lr"] == 0 for g in self.optimizer.param_groups)
 
     def _hand_back(self) -> None:
         started = [self.links.comm.start_gathering(route.weight_rows()) for route in self._routes]
@@ -155,7 +196,14 @@ class Servers(Strategy):
         torch.autograd.graph.increment_version(self.parameters)
 
     def clip(self, max_norm: float) -> Tensor:
-        live, comm = self._live(), self.links.comm
+        links, comm, refusal = self.links, self.links.comm, self._unusable_gradient()
+        everyones = links.compare(
+            "clip_grad_norm_()", [bool(refusal), zlib.crc32(repr(max_norm).encode())]
+        )
+        if refusal or everyones:
+            links.raise_first(refusal)
+            raise OutOfSyncError("max_norm differs between the ranks; clip alike on every rank")
+        live = self._live()
         means = [mean for piece, mean in self._served if live[piece.tensor]]
         square = torch.zeros((), dtype=torch.float64, device=comm.device)
         for mean in means:
@@ -170,25 +218,25 @@ class Servers(Strategy):
 
     def zero_grad(self, set_to_none: bool) -> None:
         self._last_gradients = {}
-        for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None and parameter.grad is not placeholder:
-                parameter.grad.detach_().zero_()
         if set_to_none:
-            self._carried = [False] * len(self.parameters)
-        for route in () if set_to_none else self._routes:
-            route.mean.zero_()
+            self._gradients.clear()
+        for parameter in self._frozen if set_to_none else (*self._frozen, *self.parameters):
+            if set_to_none or parameter.grad is None:
+                parameter.grad = None
+            else:
+                gradient = parameter.grad
+                (gradient.detach_() if gradient.grad_fn else gradient).zero_()
 
     def held_state(self) -> dict[Tensor, Any]:
         return self._sharded.state
 
     def warm_up(self) -> None:
         self.complete()
-        self._rehome()
+        self.links.compare("warmup()")
+        self._find_weights()
         self.links.run("step", self._hand_back)
 
     def consolidate(self) -> None:
-        self.links.run(
-            "consolidate_state_dict", partial(self._sharded.consolidate, self.links.comm)
-        )
+        if not self._sharded.whole:
+            self.links.compare("consolidate_state_dict()")
+            self.links.run("consolidate", partial(self._sharded.consolidate, self.links.comm))

@@ -13,7 +13,8 @@ from gradwire.comm.tensors import flat_view
 from gradwire.errors import UsageError
 from gradwire.plan.buckets import Piece
 from gradwire.sync.consolidation import SCALARS, StatePiece, gather_state
-from gradwire.sync.strategy import groups_of, laid_out_like
+from gradwire.sync.fingerprints import full_checksum
+from gradwire.sync.tensors import groups_of, laid_out_like
 
 _ELEMENTWISE = (
     "SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop",
@@ -45,6 +46,10 @@ class _Spread(MutableMapping[Tensor, Any]):
 
     __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
 
+    def __bool__(self) -> bool:
+        """torch's `set_state_dict` asks whether there is a state before it replaces it."""
+        return True
+
 
 class ShardedOptimizer:
     """The optimizer keeps its own groups, so schedulers work on it as ever."""
@@ -59,17 +64,33 @@ class ShardedOptimizer:
         self._groups: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
         self._pieces: list[tuple[Piece, Tensor, Tensor]] = []
         for piece, mean in served:
-            parameter = parameters[piece.tensor]
-            weights = flat_view(parameter)[piece.start : piece.stop]
-            if not self._split:
-                weights, mean = parameter.detach(), laid_out_like(mean, parameter)
+            parameter, weights = parameters[piece.tensor], self._weights_of(piece)
             self._groups[groups[parameter]].append(weights)
-            self._pieces.append((piece, weights, mean))
+            shaped = mean if self._split else laid_out_like(mean, parameter)
+            self._pieces.append((piece, weights, shaped))
         self._live: list[bool] = []
         self._take_state()
 
+    def _weights_of(self, piece: Piece) -> Tensor:
+        parameter = self._parameters[piece.tensor]
+        return flat_view(parameter)[piece.start : piece.stop] if self._split else parameter.data
+
+    def find_weights(self) -> None:
+        """Points the pieces at the parameters' memory again, after that was replaced."""
+        for piece, weights, _ in self._pieces:
+            weights.data = self._weights_of(piece)
+
+    def describe_state(self) -> str:
+        """Returns words that are the same on ranks that were given the same state."""
+        if not self.whole:
+            return "a state that is spread over the ranks"
+        states = (self._optimizer.state.get(each, {}) for each in self._parameters)
+        values = [value for state in states for _, value in sorted(state.items())]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        return f"a whole state of {len(tensors)} tensors (checksum {full_checksum(tensors)})"
+
     @property
-    def _whole(self) -> bool:
+    def whole(self) -> bool:
         """Before the first step, and after the state was consolidated, loaded or replaced."""
         return not isinstance(self._optimizer.state, _Spread)
 
@@ -89,12 +110,7 @@ class ShardedOptimizer:
     def step(self, live: list[bool]) -> None:
         """`live` says which parameters have a gradient. The others skip decay and the count."""
         optimizer: Any = self._optimizer
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise UsageError(
-                "with the strategy ps a step hook would see only pieces of the weights; run it "
-                "around step() yourself, or use strategy='allreduce'"
-            )
-        if self._whole:
+        if self.whole:
             self._take_state()
         if live != self._live:
             self._live = live
@@ -113,8 +129,6 @@ class ShardedOptimizer:
 
     def consolidate(self, comm: Comm) -> None:
         """Gives the optimizer its whole state on every rank. It is a collective call."""
-        if self._whole:
-            return
         own = [
             StatePiece(piece.tensor, piece.start if self._split else None, key, value)
             for piece, weights, _ in self._pieces

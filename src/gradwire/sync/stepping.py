@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire.sync.replica import Feed, Replica
-from gradwire.sync.strategy import clip_own
+from gradwire.sync.tensors import clip_own
 from gradwire.sync.timeline import Timeline
 
 

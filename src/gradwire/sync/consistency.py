@@ -1,0 +1,218 @@
+"""Checks before each step that the replicas are still the same, and says why if they are not.
+
+Averaging the gradients keeps replicas equal only if the loop treats them all alike. The ranks
+compare checksums in the header of `step()`. Only when those differ do they compare the tensors.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.sync.calls import OutOfSyncError
+from gradwire.sync.fingerprints import full_checksum, sample_checksum, stamps
+from gradwire.sync.links import Links
+
+# Every element is checked this often, whenever torch has counted an edit, and always in a model
+# so small that it costs nothing. Otherwise a sample is.
+_FULL_CHECK_STEPS = 100
+_SMALL_MODEL_ELEMENTS = 2**14
+# Any other setting that differs shows in the weights one step later.
+_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "alpha", "maximize")
+_NOT_COMPUTED = -1
+
+_FIXES = {
+    "weights": "change parameters, load weights and load the optimizer's state in the same way on "
+    "every rank, with the same random seed",
+    "gradient": "after backward(), change or clear .grad in the same way on every rank, or do it "
+    "inside no_sync(), before the gradients are averaged",
+}
+
+
+class Gradients(NamedTuple):
+    """What a strategy knows of the gradients that it is about to apply."""
+
+    # Those that every rank holds whole, by their parameter's name.
+    whole: Mapping[str, Tensor | None]
+    # Whether torch has counted an edit to them since they were averaged.
+    edited: bool
+    # For those that no rank holds whole, words that must be the same on every rank.
+    descriptions: Mapping[str, str]
+
+
+def _rounded(value: Any) -> str:
+    """Schedulers on different hosts may differ in the last bits of a cosine."""
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_rounded, value))})"
+    is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    return f"{float(value):.7g}" if is_number else type(value).__name__
+
+
+def _settings_of(optimizer: Optimizer) -> list[str]:
+    return [
+        f"{key}={_rounded(group[key])} in parameter group {number}"
+        for number, group in enumerate(optimizer.param_groups)
+        for key in _SETTINGS
+        if key in group
+    ]
+
+
+def _describe(kind: str, named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    return [f"the {kind} {name} of {[*each.shape]} x {each.dtype}" for name, each in named]
+
+
+def first_difference(lines_by_rank: list[list[str]]) -> tuple[int, str, str] | None:
+    """Returns the first rank whose lines differ from rank 0's, rank 0's line, and its own."""
+    first, *others = lines_by_rank
+    for rank, theirs in enumerate(others, start=1):
+        for a, b in zip_longest(first, theirs, fillvalue="nothing more"):
+            if a != b:
+                return rank, a, b
+    return None
+
+
+def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether they differ by no more than adding something and taking it away again explains."""
+    ulps = 64 if ours.itemsize > 2 else 2
+    largest = theirs.nan_to_num(0, 0, 0).abs().max().item()
+    tolerance = ulps * torch.finfo(ours.dtype).eps * largest
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
+
+
+class ReplicaChecker:
+    def __init__(
+        self, links: Links, optimizer: Optimizer, module: nn.Module, named: dict[str, Tensor]
+    ) -> None:
+        """`named` has the parameters that were trainable when the module was wrapped."""
+        self._links, self._optimizer, self._module = links, optimizer, module
+        self._named, self._weights = named, [*named.values()]
+        self._known = {*map(id, self._weights), *map(id, module.parameters())}
+        self._small = sum(each.numel() for each in self._weights) <= _SMALL_MODEL_ELEMENTS
+        self.buffers: list[Tensor] = []
+        self.note_weights()
+
+    def note_weights(self) -> None:
+        """Records the weights as they are now, so that a later edit can be told."""
+        self._stamps = stamps(self._weights)
+
+    def _walk_module(self) -> list[Tensor]:
+        """Finds the module's buffers, and returns the trainable parameters that it has gained."""
+        buffers: dict[Tensor, None] = {}
+        gained = []
+        for layer in self._module.modules():
+            for buffer in layer._buffers.values():
+                if buffer is not None:
+                    buffers[buffer] = None
+            for each in layer._parameters.values():
+                if id(each) not in self._known and each is not None and each.requires_grad:
+                    gained.append(each)
+        self.buffers = [*buffers]
+        return [each for each in gained if type(each) is nn.Parameter]  # not a lazy one
+
+    def check(self, refusal: str | None, gradients: Gradients, new_state: bool) -> bool:
+        """Raises on every rank if one has a `refusal`, or if the replicas differ.
+
+        `new_state` says that the optimizer's state may have been replaced on this rank. The
+        result says whether that holds for any rank.
+        """
+        links, gained = self._links, self._walk_module()
+        if links.comm.size == 1:
+            links.raise_first(refusal)
+            return False
+        facts = [1] if refusal else self._facts(gained, gradients, new_state)
+        everyones = links.compare("step()", facts)
+        if refusal or (everyones and any(each[0] for each in everyones)):
+            links.raise_first(refusal)
+        if everyones is None:
+            return new_state
+        _, replaced, outline, *checksums = (
+            len({*each}) > 1 for each in zip(*everyones, strict=True)
+        )
+        if outline:
+            self._explain_outline(gained, gradients)
+        if any(checksums[:2]):
+            self._compare_tensors("weights", self._named | self._names_of(gained))
+        if any(checksums[2:]):
+            self._compare_tensors("gradient", gradients.whole)
+        return new_state or replaced
+
+    def check_weights(self) -> None:
+        """Raises on every rank if the weights differ, whatever torch has counted."""
+        checksums = sample_checksum(self._weights), full_checksum(self._weights)
+        if self._links.compare("step(), at its end", checksums):
+            self._compare_tensors("weights", self._named)
+
+    def _facts(self, gained: list[Tensor], gradients: Gradients, new_state: bool) -> list[int]:
+        always = self._small or self._links.calls.steps % _FULL_CHECK_STEPS == 0
+        weights, whole = self._weights + gained, [*gradients.whole.values()]
+        edited = bool(gained) or not self._stamps or stamps(self._weights) != self._stamps
+        sizes = [(each.numel(), each.itemsize) for each in (*gained, *self.buffers)]
+        words = "\n".join([*_settings_of(self._optimizer), *gradients.descriptions.values()])
+        return [
+            0,
+            new_state,
+            hash((zlib.crc32(words.encode()), len(gained), *sizes)),
+            sample_checksum(weights),
+            full_checksum(weights) if always or edited else _NOT_COMPUTED,
+            sample_checksum(whole),
+            full_checksum(whole) if always or gradients.edited else _NOT_COMPUTED,
+        ]
+
+    def _names_of(self, parameters: list[Tensor]) -> dict[str, Tensor]:
+        wanted = {*parameters}
+        return {name: each for name, each in self._module.named_parameters() if each in wanted}
+
+    def _explain_outline(self, gained: list[Tensor], gradients: Gradients) -> None:
+        self._compare_lines(
+            _settings_of(self._optimizer),
+            "set it alike on every rank, and give a scheduler such as ReduceLROnPlateau a value "
+            "that is averaged over the ranks",
+        )
+        self._compare_lines(
+            [f"{words} for {name}" for name, words in gradients.descriptions.items()],
+            "clear the gradients, and load the optimizer's state, in the same way on every rank",
+        )
+        self._compare_lines(
+            _describe("new parameter", self._names_of(gained).items())
+            + _describe("buffer", self._module.named_buffers()),
+            "change the module in the same way on every rank",
+        )
+
+    def _compare_lines(self, lines: list[str], fix: str) -> None:
+        if found := first_difference(self._links.gather_json(lines)):
+            rank, a, b = found
+            name_of = self._links.group.name_of
+            raise OutOfSyncError(
+                f"the replicas would drift apart: rank {name_of(0)} has {a} but rank "
+                f"{name_of(rank)} has {b}; {fix}"
+            )
+
+    def _compare_tensors(self, kind: str, named: Mapping[str, Tensor | None]) -> None:
+        """Compares with rank 0's. A difference in rounding is mended, and any other refused."""
+        links, fix = self._links, _FIXES[kind]
+        self._compare_lines(
+            [f"{'no' if each is None else 'a'} {kind} for {name}" for name, each in named.items()],
+            fix,
+        )
+        different = None
+        for name, tensor in named.items():
+            if tensor is None or not tensor.numel():
+                continue
+            ours = tensor.detach().to_dense()
+            links.copy_from_first([firsts := ours.clone(memory_format=torch.contiguous_format)])
+            if torch.equal(ours, firsts):
+                continue
+            if _is_rounding(ours, firsts) and tensor.layout == torch.strided:
+                tensor.data.copy_(firsts)
+            else:
+                different = different or name
+        for rank, name in enumerate(links.gather_json(different)):
+            if name:
+                raise OutOfSyncError(
+                    f"the replicas would drift apart: rank {links.group.name_of(0)} and rank "
+                    f"{links.group.name_of(rank)} differ in the {kind} of {name}; {fix}"
+                )

@@ -1,0 +1,376 @@
+"""DistributedOptimizer under loops that go wrong, and beside other parts of torch."""
+
+import contextlib
+import copy
+import gc
+import io
+import time
+import warnings
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import raised, run_ranks
+from test_backend import _join
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
+from gradwire.plan import shards
+
+STRATEGIES = ["allreduce", "simple", "ps"]
+SGD, ADAM = partial(torch.optim.SGD, lr=0.1), partial(torch.optim.Adam, lr=0.1)
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+on_one_host_and_two = pytest.mark.parametrize("hosts", [(), (1, 1)], ids=str)
+
+
+class Pair:
+    """A wrapped model, and one that trains in a single process on the batches of all ranks."""
+
+    def __init__(self, place, strategy, make=SGD, net=None, **plan):
+        self.rank, self.size = _join(place)
+        torch.manual_seed(0)
+        self.net = net() if net else nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).double()
+        self.alone = copy.deepcopy(self.net)
+        self.plain = make(self.alone.parameters())
+        self.plan = Plan(strategy=strategy, **plan)
+        self.wrapped = DistributedOptimizer(make(self.net.parameters()), self.net, plan=self.plan)
+        self.shape = 3, 4
+
+    def backward(self, model=None):
+        inputs = torch.randn(self.size, *self.shape, dtype=next(self.net.parameters()).dtype)
+        (model or self.net)(inputs[self.rank]).square().mean().backward()
+        self.alone(inputs.flatten(0, 1)).square().mean().backward()
+
+    def train(self, steps, model=None, step=None):
+        for _ in range(steps):
+            self.wrapped.zero_grad()
+            self.plain.zero_grad()
+            self.backward(model)
+            (step or self.wrapped.step)()
+            self.plain.step()
+        self.assert_same()
+
+    def assert_same(self):
+        torch.testing.assert_close(self.net.state_dict(), self.alone.state_dict())
+
+
+def assigning_grad_data(place, strategy):
+    pair = Pair(place, strategy)
+    pair.backward()
+    for parameter in (*pair.net.parameters(), *pair.alone.parameters()):
+        parameter.grad.data = parameter.grad.data.clamp(-0.1, 0.1)
+    pair.wrapped.step()
+    pair.plain.step()
+    pair.train(2)
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "simple"])
+def test_assigning_to_grad_data_once_leaves_later_steps_right(pools, strategy):
+    assert pools(2).call(assigning_grad_data, strategy) == [None, None]
+
+
+def _out_of_memory(_):
+    raise torch.OutOfMemoryError("simulated")
+
+
+def failing_part_way(place, strategy):
+    def with_unused():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).double()
+        net[1].unused = nn.Parameter(torch.ones(1, dtype=torch.float64))
+        return net
+
+    for bucket_bytes in (None, 0):
+        pair = Pair(place, strategy, net=with_unused, bucket_bytes=bucket_bytes)
+        inputs = torch.ones(1, 4, dtype=torch.float64)
+        for failing in ([0, 1], [1]):
+            with contextlib.ExitStack() as stack:
+                if pair.rank in failing:
+                    stack.enter_context(pair.net[0].weight.register_hook(_out_of_memory))
+                    stack.enter_context(pytest.raises(torch.OutOfMemoryError))
+                pair.net(inputs).sum().backward()
+            dist.barrier()  # as in a handler that tells the other ranks
+            pair.net.zero_grad()
+            pair.plain.zero_grad()
+            pair.backward()
+            if strategy != "ps":
+                torch.testing.assert_close(pair.net[0].weight.grad, pair.alone[0].weight.grad)
+            pair.wrapped.step()
+            pair.plain.step()
+            pair.assert_same()
+
+
+@every_strategy
+@on_one_host_and_two
+def test_after_a_backward_pass_that_raised_the_next_gives_the_mean(pools, hosts, strategy):
+    assert pools(2, emulated=hosts).call(failing_part_way, strategy) == [None, None]
+
+
+def changing_the_layout(place, strategy):
+    def conv():
+        return nn.Conv2d(3, 4, 3).double()
+
+    for ranks, steps_before in (([0, 1], 0), ([0, 1], 2), ([1], 1)):
+        pair = Pair(place, strategy, partial(torch.optim.AdamW, lr=0.1, fused=True), conv)
+        pair.shape = 2, 3, 5, 5
+        pair.train(steps_before)
+        if pair.rank in ranks:
+            pair.net.to(memory_format=torch.channels_last)
+        pair.train(3)
+
+
+@every_strategy
+def test_the_memory_layout_does_not_change_the_weights(pools, strategy):
+    assert pools(2).call(changing_the_layout, strategy) == [None, None]
+
+
+def moving_the_module(place, strategy):
+    pair = Pair(place, strategy, ADAM, lambda: nn.Linear(4, 2))
+    pair.train(1)
+    for net in (pair.net, pair.alone):
+        net.cpu().to("cpu").share_memory().double()
+    pair.assert_same()
+    torch.save(pair.net, io.BytesIO())
+    with pytest.raises(UsageError, match=r"weight has changed its type .* to \[2, 4\] x .*float64"):
+        pair.backward()
+    for net in (pair.net, pair.alone):
+        net.float()
+    pair.train(1)
+    for net in (pair.net, pair.alone):  # with the gradients of the last step still in place
+        net.double().float()
+    pair.backward()
+    pair.wrapped.step()
+    pair.plain.step()
+    pair.assert_same()
+
+
+@every_strategy
+def test_the_module_can_be_moved_after_a_step(pools, strategy):
+    assert pools(2).call(moving_the_module, strategy) == [None, None]
+
+
+def resuming_as_torch_asks(place, strategy):
+    first = Pair(place, strategy, ADAM)
+    first.train(2)
+    first.wrapped.consolidate_state_dict()
+    weights, state = copy.deepcopy(get_state_dict(first.net, first.wrapped))
+    resumed = Pair(place, strategy, ADAM)
+    _, template = get_state_dict(resumed.net, resumed.wrapped)
+    assert sorted(template["state"]) == sorted(state["state"]) == sorted(weights)
+    resumed.assert_same()
+    for _ in range(2):  # the second time it goes back, over a state that ps has spread
+        saved = copy.deepcopy(state)
+        set_state_dict(
+            resumed.net, resumed.wrapped, model_state_dict=weights, optim_state_dict=saved
+        )
+        resumed.alone.load_state_dict(first.alone.state_dict())
+        resumed.plain.load_state_dict(copy.deepcopy(first.plain.state_dict()))
+        resumed.train(2)
+
+
+@every_strategy
+def test_a_new_optimizer_resumes_through_get_state_dict(pools, strategy):
+    assert pools(2).call(resuming_as_torch_asks, strategy) == [None, None]
+
+
+def loading_on_one_rank(place, strategy):
+    pair = Pair(place, strategy, ADAM)
+    pair.alone(torch.ones(4, dtype=torch.float64)).sum().backward()
+    pair.plain.step()
+    pair.backward()
+    if pair.rank == 0:
+        pair.wrapped.load_state_dict(pair.plain.state_dict())
+    with pytest.raises(UsageError, match="load the optimizer's state"):
+        pair.wrapped.step()
+
+
+@every_strategy
+def test_a_state_loaded_on_one_rank_is_refused(pools, strategy):
+    assert pools(2).call(loading_on_one_rank, strategy) == [None, None]
+
+
+def compiling(place, strategy):
+    torch.compiler.reset()
+    pair = Pair(place, strategy, ADAM, lambda: nn.Linear(4, 2))  # compiled, it counts in float32
+    pair.train(2, step=torch.compile(pair.wrapped.step, backend="eager"))
+
+    @torch.compile(backend="eager")
+    def whole_step(inputs):
+        pair.wrapped.zero_grad()
+        pair.net(inputs).square().mean().backward()
+        pair.wrapped.clip_grad_norm_(1e6)
+        pair.wrapped.step()
+
+    for inputs in torch.randn(2, pair.size, 3, 4):
+        whole_step(inputs[pair.rank])
+        pair.plain.zero_grad()
+        pair.alone(inputs).square().mean().backward()
+        pair.plain.step()
+    pair.assert_same()
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ps"])
+def test_the_step_can_be_compiled(pools, strategy):
+    assert pools(2).call(compiling, strategy) == [None, None]
+
+
+def beside_ddp(place, strategy):
+    for views in (False, True):
+        pair = Pair(place, strategy, bucket_bytes=0)
+        with pytest.warns(UserWarning, match="each gradient is sent twice"):
+            ddp = DistributedDataParallel(pair.net, gradient_as_bucket_view=views)
+        pair.train(3, ddp)
+    ddp = DistributedDataParallel(net := nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="each gradient is sent twice"):
+        DistributedOptimizer(SGD(net.parameters()), ddp.module, strategy=strategy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        DistributedDataParallel(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ps"])
+@on_one_host_and_two
+def test_ddp_around_a_wrapped_module_warns_and_trains_rightly(pools, hosts, strategy):
+    assert pools(2, emulated=hosts).call(beside_ddp, strategy) == [None, None]
+
+
+def refusing_on_every_rank(place, strategy):
+    pair = Pair(place, strategy)
+    with pytest.raises(UsageError, match=r"Join; .* call zero_grad\(\) and step\(\)"):
+        Join([pair.wrapped])
+
+    def sparse_on_rank_1():
+        rows = nn.functional.embedding(torch.tensor([0]), pair.net[0].weight, sparse=pair.rank == 1)
+        rows.sum().backward()
+
+    with pytest.raises(UsageError, match=r"on rank 1, 0\.weight has a sparse gradient"):
+        sparse_on_rank_1()
+    pair.train(1)
+
+    pair.backward()
+    if strategy == "ps":
+        with pytest.raises(UsageError, match="max_norm differs"):
+            pair.wrapped.clip_grad_norm_(0.01 + pair.rank)
+    else:
+        pair.wrapped.clip_grad_norm_(0.01 + pair.rank)
+        with pytest.raises(UsageError, match=r"differ in the gradient of 0\.weight"):
+            pair.wrapped.step()
+
+    pair.wrapped.zero_grad()
+    pair.backward()
+    skip_the_step = pair.backward if pair.rank else pair.wrapped.step
+    with pytest.raises(UsageError, match=r"step\(\) in step 2, but rank 1 .* backward") as caught:
+        skip_the_step()
+    assert isinstance(caught.value, MismatchError)
+
+
+@every_strategy
+@on_one_host_and_two
+def test_what_one_rank_does_wrong_is_raised_on_all(pools, hosts, strategy):
+    assert pools(2, emulated=hosts).call(refusing_on_every_rank, strategy) == [None, None]
+
+
+def differentiating_the_gradient(place):
+    pair = Pair(place, "allreduce")
+    inputs = torch.ones(1, 4, dtype=torch.float64) * (1 + torch.arange(pair.size)[:, None])
+    with warnings.catch_warnings(action="ignore"):  # torch's, of a reference cycle
+        pair.net(inputs[pair.rank]).square().mean().backward(create_graph=True)
+    pair.alone(inputs).square().mean().backward()
+    pair.wrapped.step()
+    pair.plain.step()
+    pair.assert_same()
+    with pytest.raises(UsageError, match="cannot be differentiated"):
+        pair.net[0].weight.grad.square().sum().backward()
+
+
+def test_an_averaged_gradient_is_not_silently_a_constant(pools):
+    assert pools(2).call(differentiating_the_gradient) == [None, None]
+
+
+def hiding_an_edit(place):
+    pair = Pair(place, "allreduce", net=lambda: nn.Linear(4, 5000).double())
+    pair.train(1)
+    pair.net.weight.data[1, 1] += pair.rank
+    with pytest.raises(UsageError, match="differ in the weights of weight"):
+        pair.train(100)
+    return pair.wrapped._links.calls.steps
+
+
+def test_an_edit_that_torch_does_not_count_is_found_within_100_steps(pools):
+    assert pools(2).call(hiding_an_edit) == [100, 100]
+
+
+def dropping_the_wrapper(place):
+    pair = Pair(place, "ps")
+    pair.train(1)
+    del pair.wrapped
+    gc.collect()
+    pair.backward()
+    return pair.net[0].weight.grad.shape
+
+
+def test_a_dropped_wrapper_leaves_an_ordinary_module(pools):
+    assert pools(2).call(dropping_the_wrapper) == [[4, 4]] * 2
+
+
+def uneven_batches(group, backend, strategy):
+    where = {"store": group.within("torch").store, "rank": group.rank, "world_size": group.size}
+    dist.init_process_group(backend, timeout=timedelta(seconds=60), **where)
+    net = nn.Linear(6, 1)
+    optimizer = DistributedOptimizer(SGD(net.parameters()), net, strategy=strategy)
+
+    def epoch():
+        for step in range(3 + (group.rank == 1)):
+            if group.rank == 0 and step == 1:
+                time.sleep(1)  # a rank that is only late is no deadlock
+            optimizer.zero_grad()
+            net(torch.randn(4, 6)).square().mean().backward()
+            optimizer.step()
+        dist.all_reduce(torch.ones(1))
+
+    with warnings.catch_warnings(record=True) as warned:
+        kind, text, _ = raised(epoch)
+    time.sleep(0.5)  # or the others would only see that this rank has ended
+    return kind, " ".join([text, *(str(each.message) for each in warned)])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend", "strategy"),
+    [(2, "gradwire", "ps"), (3, "gradwire", "allreduce"), (2, "gloo", "simple")],
+)
+def test_uneven_batches_raise_on_every_rank_with_the_step_counts(ranks, backend, strategy):
+    for kind, text in run_ranks(ranks, uneven_batches, backend, strategy):
+        assert kind != "WaitTimeoutError"
+        assert "rank 0 has finished step 3 and waits in torch.distributed.all_reduce()" in text
+        assert "rank 1 has called backward() in step 4" in text
+        assert "timeout" not in text or backend == "gloo"
+
+
+def uneven_between_hosts(place):
+    pair = Pair(place, "ps")
+    theirs = dist.new_group()
+    wrapped = DistributedOptimizer(SGD((net := nn.Linear(2, 2)).parameters()), net)
+    wrapped.step()
+    backward = net(torch.ones(2)).sum().backward
+    _, text, _ = raised(backward if pair.rank else partial(dist.barrier, theirs))
+    dist.barrier()
+    return text
+
+
+def test_uneven_batches_between_hosts(pools):
+    for text in pools(2, emulated=(1, 1)).call(uneven_between_hosts):
+        assert "rank 0 has finished step 1 and waits in torch.distributed.barrier()" in text
+
+
+@pytest.mark.parametrize("cut", [shards.split_shards, shards.whole_shards])
+def test_cutting_shards_reads_each_piece_a_bounded_number_of_times(cut):
+    counts = dict.fromkeys(range(5000), 4)
+    with mock.patch.object(shards, "length_of", wraps=shards.length_of) as length_of:
+        found = cut(counts, 4, 2, shards.SHARD_BYTES)
+    assert sum(len(call.args[0]) for call in length_of.call_args_list) <= 2 * len(counts)
+    assert sum(shards.length_of(pieces) for shard in found for pieces in shard) == 4 * len(counts)

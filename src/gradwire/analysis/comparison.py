@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gradwire.analysis.ratios import Ratio, across_runs
+from gradwire.analysis.ratios import RISK, Ratio, across_runs, least_ratio
 from gradwire.analysis.statistics import launch_medians
 from gradwire.analysis.tuning import is_heat
 from gradwire.results.facts import environment_of
@@ -13,8 +13,6 @@ from gradwire.results.schema import LIMIT, Measurement, Result
 from gradwire.units import format_rate, format_size
 
 FEWEST_LAUNCHES = 5
-# The chance of a false alarm, over all rows, if every one is slower by exactly the threshold.
-_RISK = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Match:
     def least_ratio(self) -> float:
         """The fastest new launch over the slowest old one. One very slow launch widens the
         interval, and must not hide that all are slow."""
-        return min(launch_medians(self.new.samples)) / max(launch_medians(self.old.samples))
+        return least_ratio(self.new, self.old)
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Comparison:
         return [
             each
             for each in gated
-            if (across_runs(each.new, each.old, _RISK / len(gated)).low or 0) > 1 + allowed
+            if (across_runs(each.new, each.old, RISK / len(gated)).low or 0) > 1 + allowed
             or each.least_ratio > (1 + allowed) ** 2
         ]
 

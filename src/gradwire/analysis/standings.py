@@ -1,9 +1,12 @@
 """Who was fastest at each size, and how close each came to the limit."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
+from gradwire.analysis.ratios import is_faster
 from gradwire.analysis.statistics import clearly_faster
+from gradwire.analysis.throughput import compared_seconds
 from gradwire.results.schema import LIMIT, LOCAL, PARTS, TF_GRPC, Interval, Measurement
 from gradwire.units import format_size
 
@@ -43,11 +46,13 @@ class Standing:
         wanted = f"{LOCAL} (TensorFlow)" if entry.measurement.backend == TF_GRPC else LOCAL
         return next((each for each in self.entries if each.name == wanted), None)
 
-    @property
+    @cached_property
     def leaders(self) -> list[Entry]:
         """The fastest rival, and those that it does not beat beyond the noise."""
         rivals = self.rivals
-        return [each for each in rivals if not clearly_faster(rivals[0].seconds, each.seconds)]
+        return rivals[:1] + [
+            each for each in rivals[1:] if not is_faster(rivals[0].measurement, each.measurement)
+        ]
 
     def share_of_limit(self, entry: Entry) -> float | None:
         """None for work with no transport, which does not face the limit."""
@@ -91,7 +96,7 @@ def standings(measurements: list[Measurement]) -> list[Standing]:
             by_size.setdefault(key, []).append(Entry(name_of(each), each.seconds, each))
     found = []
     for (size, wire), entries in sorted(by_size.items()):
-        entries.sort(key=lambda entry: entry.seconds.median)
+        entries.sort(key=lambda entry: compared_seconds(entry.measurement))
         limit = next((entry for entry in entries if entry.measurement.backend == LIMIT), None)
         found.append(
             Standing(size, wire, [entry for entry in entries if entry is not limit], limit)

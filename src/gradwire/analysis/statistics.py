@@ -2,12 +2,18 @@
 
 import math
 from functools import cache
+from itertools import accumulate, chain
+from statistics import median as _median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradwire.results.schema import Interval, Samples
 
-_RESAMPLES = 500
+_TAIL = 0.025
+_RESAMPLES = 4000
+# With fewer values their order gives no interval, or one that ends at the slowest outlier.
+_FEWEST_FOR_ORDER = 9
 
 
 @cache
@@ -23,34 +29,63 @@ def student(tail: float, freedom: float) -> float:
 
 
 def round_medians(samples: Samples) -> list[float]:
-    return [float(np.median(turn)) for rounds in samples for turn in rounds if turn]
+    return [_median(turn) for rounds in samples for turn in rounds if turn]
 
 
 def launch_medians(samples: Samples) -> list[float]:
-    return [float(np.median(np.concatenate(rounds))) for rounds in samples if any(rounds)]
+    return [_median(chain(*rounds)) for rounds in samples if any(rounds)]
+
+
+def _from_order(values: list[float]) -> tuple[float, float]:
+    """Return the two values that hold the true median between them at least 95% of the time.
+
+    Each value falls below the true median like a tossed coin, whatever the distribution.
+    """
+    count, ordered = len(values), sorted(values)
+    chances = accumulate(math.comb(count, below) / 2**count for below in range(count))
+    left_out = sum(chance <= _TAIL for chance in chances) - 1
+    return ordered[left_out], ordered[-1 - left_out]
+
+
+def _from_resampling(values: list[float], median: float) -> tuple[float, float]:
+    """Return an interval for the median of a few values.
+
+    The percentiles of their resamples cannot reach past the values themselves and cover far less
+    than 95%, so the resamples give only the spread, and Student's t gives the width.
+    """
+    count = len(values)
+    # In logarithms, since noise is proportional and a time cannot be negative.
+    ordered = np.sort(np.log(values))
+    spread = float(ordered[_middles_of_resamples(count)].mean(axis=1).std())
+    # Resamples spread less than fresh values would. Bessel's correction makes up for that.
+    spread *= math.sqrt(count / (count - 1))
+    factor = math.exp(min(student(_TAIL, count - 1) * spread, 20))
+    return median / factor, median * factor
+
+
+@cache
+def _middles_of_resamples(count: int) -> NDArray[np.int64]:
+    """Return, for each resample of `count` sorted values, the indices of its two middle ones."""
+    draws = np.sort(np.random.default_rng(0).integers(count, size=(_RESAMPLES, count)))
+    return draws[:, [(count - 1) // 2, count // 2]]
 
 
 def summarise(samples: Samples) -> Interval | None:
-    """The median of all samples, with a 95% interval from resampling launches, or else rounds.
+    """Return the median of all samples, with a 95% interval from the launches, or else the rounds.
 
-    Calls that follow each other share their luck, so they are never resampled singly. The
-    percentiles of a few units' resamples cannot reach past the units themselves and cover far
-    less than 95%, so the resamples give only the spread, and Student's t gives the width.
+    Calls that follow each other share their luck, so they never count singly.
     """
     launches = [rounds for rounds in samples if rounds]
     if not launches:
         return None
-    units = [np.concatenate(each) for each in launches] if len(launches) > 1 else launches[0]
-    median = float(np.median(np.concatenate(units)))
-    count = len(units)
-    if count < 2:
+    median = _median(seconds for rounds in launches for turn in rounds for seconds in turn)
+    units = launch_medians(launches) if len(launches) > 1 else round_medians(launches)
+    if len(units) < 2:
         return Interval(median)
-    # In logarithms, since noise is proportional and a time cannot be negative.
-    logs = np.log([np.median(unit) for unit in units])
-    draws = np.random.default_rng(0).choice(logs, (_RESAMPLES, count))
-    spread = float(np.median(draws, axis=1).std())
-    factor = math.exp(min(student(0.025, count - 1) * spread, 20))
-    return Interval(median, median / factor, median * factor)
+    if len(units) < _FEWEST_FOR_ORDER:
+        return Interval(median, *_from_resampling(units, median))
+    low, high = _from_order(units)
+    return Interval(median, min(low, median), max(high, median))
 
 
 def usable(interval: Interval) -> bool:
@@ -59,9 +94,10 @@ def usable(interval: Interval) -> bool:
 
 
 def is_tight(interval: Interval | None, tolerance: float) -> bool:
-    if interval is None or interval.high is None:
+    """Return whether both ends of the interval are within `tolerance` of the median."""
+    if interval is None or interval.low is None or interval.high is None:
         return False
-    return interval.high <= interval.median * (1 + tolerance)
+    return max(interval.high / interval.median, interval.median / interval.low) <= 1 + tolerance
 
 
 def scaled(interval: Interval, factor: float) -> Interval:
@@ -70,4 +106,5 @@ def scaled(interval: Interval, factor: float) -> Interval:
 
 
 def clearly_faster(a: Interval, b: Interval) -> bool:
+    """Return whether `a` lies wholly below `b`. `ratios.is_faster` judges rows with samples."""
     return a.high is not None and b.low is not None and a.high < b.low

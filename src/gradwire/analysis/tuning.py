@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradwire.analysis.ratios import within_run
+from gradwire.analysis.ratios import is_faster, within_run
 from gradwire.plan.strategies import STOCK
 from gradwire.results.schema import Measurement, Result
 
@@ -16,15 +16,18 @@ def is_heat(row: Measurement) -> bool:
     return bool(row.settings.get("stage", CONFIRMATION) != CONFIRMATION)
 
 
-def beats(challenger: Measurement, holder: Measurement) -> bool:
-    ratio = within_run(holder, challenger, tail=0.05)
-    return ratio.value >= WORTHWHILE and (ratio.low or 0) > 1
+def beats(challenger: Measurement, holder: Measurement, challengers: int = 1) -> bool:
+    """Return whether a change is worth making. All `challengers` together share one risk."""
+    gain = within_run(holder, challenger).value
+    return gain >= WORTHWHILE and is_faster(challenger, holder, challengers)
 
 
 @dataclass(frozen=True)
 class Choice:
     default: Measurement
     best: Measurement
+    # All that were confirmed, these two among them.
+    rows: list[Measurement]
 
     @classmethod
     def among(cls, rows: list[Measurement]) -> "Choice | None":
@@ -33,9 +36,9 @@ class Choice:
             return None
         best = rows[0]
         for row in rows[1:]:
-            if beats(row, best):
+            if beats(row, best, len(rows) - 1):
                 best = row
-        return cls(rows[0], best)
+        return cls(rows[0], best, rows)
 
 
 def choices(result: Result) -> tuple[Choice | None, Choice | None]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.analysis.comparison import Comparison, Match, differences
+from gradwire.analysis.ratios import LAUNCH_NOISE, is_compared_per_sample
 from gradwire.analysis.standings import name_of
+from gradwire.analysis.throughput import compared_seconds
 from gradwire.report.tables import Part, add_row, case_of, full_name, new_table
 from gradwire.results.schema import Measurement, Result
 from gradwire.units import counted, format_seconds
@@ -14,14 +16,12 @@ _MOST_NAMED = 10
 
 
 def _cells(match: Match) -> list[str]:
-    assert match.old.seconds
-    assert match.new.seconds
     value, low, high = match.ratio
     span, word = "unknown", ""
     if low and high and high < 100 * low:
         span, word = f"{low:.2f}-{high:.2f}", "slower" if low > 1 else "faster" if high < 1 else ""
-    medians = [format_seconds(each.median) for each in (match.old.seconds, match.new.seconds)]
-    return [*medians, f"{value:.2f}", span, word]
+    seconds = [format_seconds(compared_seconds(row)) for row in (match.old, match.new)]
+    return [*seconds, f"{value:.2f}", span, word]
 
 
 def _some(lead: str, rows: list[Measurement]) -> Iterator[str]:
@@ -60,9 +60,11 @@ def render_comparison(found: Comparison, old: Result, new: Result) -> list[Part]
     said += defects(found, {"old": old, "new": new})
     if found.gated and found.fewest_launches < 2 and found.gated[0].new.statistic != "mean_rank":
         said.append(
-            "A run with one launch has intervals that are too narrow for comparing runs; measure "
-            "both with --launches 5."
+            f"For a run with one launch the intervals assume that launches differ by "
+            f"{LAUNCH_NOISE:.0%}, and may be too narrow; measure both with --launches 5."
         )
+    if any(is_compared_per_sample(each.new, each.old) for each in found.matches):
+        said.append("Where the batches vary in size, new / old is of the time per sample.")
     return [*parts, *map(Text, said)]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.analysis.overhead import by_shape
-from gradwire.analysis.ratios import within_run
+from gradwire.analysis.ratios import is_faster, within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import Entry, Standing, standings
+from gradwire.analysis.throughput import compared_seconds
 from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.report.doctor import link_rates
 from gradwire.report.notes import notes
@@ -23,23 +24,19 @@ def _is_stock(entry: Entry) -> bool:
     return row.settings.get("strategy", "ddp") in STOCK and row.backend in ("gloo", "nccl")
 
 
-def _leads(entry: Entry, other: Entry) -> bool:
-    """As the findings judge it."""
-    return (within_run(other.measurement, entry.measurement).low or 0) > 1
-
-
 def _cells(rivals: list[Entry], ideal: Entry | None) -> list[str]:
     best, stock = rivals[0], next(filter(_is_stock, rivals), None)
-    tied = len(rivals) > 1 and not _leads(best, rivals[1])
-    share = (
-        percent(ideal.seconds.median / best.seconds.median) + f" of {ideal.name}" if ideal else ""
-    )
+    row = best.measurement
+    tied = not all(is_faster(row, other.measurement) for other in rivals[1:])
+    share = ""
+    if ideal:
+        share = f"{percent(within_run(ideal.measurement, row).value)} of {ideal.name}"
     against = ""
     if stock and stock is not best:
-        against = f"{times(stock.seconds.median / best.seconds.median)} as fast as {stock.name}"
-        if not _leads(best, stock):
+        against = f"{times(within_run(stock.measurement, row).value)} as fast as {stock.name}"
+        if not is_faster(row, stock.measurement, max(2, len(rivals) - 1)):
             against = f"no clear lead on {stock.name}"
-    return [best.name + " ~" * tied, format_seconds(best.seconds.median), share, against]
+    return [best.name + " ~" * tied, format_seconds(compared_seconds(row)), share, against]
 
 
 def _contests(section: Section) -> Iterator[tuple[str, list[Entry], Entry | None]]:
@@ -74,7 +71,9 @@ def render_survey(result: Result) -> list[Part]:
         for title, rivals, ideal in _contests(section):
             if rivals:
                 add_row(table, [title, *(cells := _cells(rivals, ideal))])
-                said |= {"~ Not clearly faster than the next.": None} if "~" in cells[0] else {}
+                said |= (
+                    {"~ Not clearly faster than all the others.": None} if "~" in cells[0] else {}
+                )
         if section.kind == "links" and (rates := link_rates(section.result).values()):
             span = dict.fromkeys(map(format_rate, (min(rates), max(rates))))
             said[f"The links deliver {' to '.join(span)}."] = None

@@ -1,14 +1,17 @@
 """What all terminal reports share."""
 
+from collections.abc import Callable
+
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from gradwire.analysis.standings import Entry, Standing, name_of
 from gradwire.analysis.statistics import usable
+from gradwire.analysis.throughput import mean_differs, mean_step
 from gradwire.results.facts import environment_of
 from gradwire.results.schema import Measurement, Result
-from gradwire.units import counted, figures, format_rate, format_size, time_unit
+from gradwire.units import counted, figures, format_rate, format_seconds, format_size, time_unit
 
 # What a report is made of, on a terminal, on a page or in Markdown.
 Part = Text | Table
@@ -54,6 +57,18 @@ def interval(entry: Entry) -> str:
         return "unknown"
     _, scale = time_unit(seconds.median)
     return f"{figures(seconds.low / scale)}-{figures(seconds.high / scale)}"
+
+
+def step_columns(rows: list[Measurement]) -> dict[str, Callable[[Entry], str]]:
+    """Return the columns of a step's time, with the mean if any differs from its median."""
+    with_mean = any(mean_differs(row) for row in rows)
+    columns: dict[str, Callable[[Entry], str]] = {
+        "median\nstep" if with_mean else "step": lambda entry: format_seconds(entry.seconds.median),
+        "95%\ninterval": interval,
+    }
+    if with_mean:
+        columns["mean\nstep"] = lambda entry: format_seconds(mean_step(entry.measurement))
+    return columns
 
 
 def percent(share: float | None) -> str:

@@ -1,15 +1,26 @@
 """A training result as tables and sentences."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
 
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.analysis.ratios import within_run
 from gradwire.analysis.standings import Entry, Standing, name_of, standings
+from gradwire.analysis.throughput import (
+    batches_vary,
+    compared_seconds,
+    mean_batch,
+    samples_per_step,
+    step_batches,
+    throughput,
+)
 from gradwire.report.notes import notes
-from gradwire.report.tables import interval, new_table, percent, where
+from gradwire.report.tables import new_table, percent, step_columns, where
 from gradwire.report.verdict import verdict
-from gradwire.results.schema import PARTS, Result
+from gradwire.results.schema import PARTS, Measurement, Result
 from gradwire.units import counted, figures, format_seconds, format_size
 
 _WINDOW = 5
@@ -18,13 +29,14 @@ _MOST_RANKS = 4
 
 
 def by_ranks(result: Result) -> dict[int, Standing]:
+    """Return the timed rows for each number of ranks, fastest first."""
     found: dict[int, Standing] = {}
-    for row in sorted(
-        result.measurements, key=lambda row: row.seconds.median if row.seconds else 0
-    ):
+    for row in result.measurements:
         if row.status == "ok" and row.seconds:
             standing = found.setdefault(row.ranks, Standing(row.bytes, "", [], None))
             standing.entries.append(Entry(name_of(row), row.seconds, row))
+    for standing in found.values():
+        standing.entries.sort(key=lambda entry: compared_seconds(entry.measurement))
     return dict(sorted(found.items()))
 
 
@@ -33,22 +45,23 @@ def _named(standing: Standing, name: str) -> Entry | None:
 
 
 def _speed(entry: Entry, reference: Entry | None) -> str:
-    comparable = reference and entry.name != "single"
-    return (
-        percent(reference.seconds.median / entry.seconds.median) if reference and comparable else ""
-    )
+    if reference is None or entry.name == "single":
+        return ""
+    return percent(within_run(reference.measurement, entry.measurement).value)
 
 
 def _speeds(found: dict[int, Standing], batch: int | None) -> Table:
     fewest, scales = min(found), len(found) > 1
-    titles = ["ranks", "strategy", "step", "95%\ninterval", "samples\na second", "of\nnone"]
+    steps = step_columns([entry.measurement for each in found.values() for entry in each.entries])
+    titles = ["ranks", "strategy", *steps, "samples\na second", "of\nnone"]
     titles += [f"scaling\nfrom {fewest}"] * scales + ["optimizer\nstate", "peak\nmemory"]
     table = new_table(titles, left=2)
     for ranks, standing in found.items():
         for index, entry in enumerate(standing.entries):
-            row, step = entry.measurement, entry.seconds.median
-            cells = ["" if index else str(ranks), entry.name, format_seconds(step), interval(entry)]
-            cells += [figures(ranks * batch / step) if batch else ""]
+            row, rate = entry.measurement, throughput(entry.measurement, batch)
+            cells = ["" if index else str(ranks), entry.name]
+            cells += [cell(entry) for cell in steps.values()]
+            cells += [figures(rate) if rate else ""]
             cells += [_speed(entry, _named(standing, "none"))]
             cells += [_speed(entry, _named(found[fewest], entry.name))] * scales
             cells += [
@@ -77,26 +90,51 @@ def _parts(standing: Standing) -> Table:
     return table
 
 
+def _peak_throughput(row: Measurement, batch: int) -> float | None:
+    """Return the samples a second in the best few steps in a row, all of one launch."""
+    used, rates = iter(samples_per_step(row, batch)), []
+    for launch in row.samples:
+        seconds = [step for turn in launch for step in turn]
+        samples = [*islice(used, len(seconds))]
+        rates += [
+            sum(samples[at : at + _WINDOW]) / sum(seconds[at : at + _WINDOW])
+            for at in range(len(seconds) - _WINDOW + 1)
+        ]
+    return max(rates, default=None)
+
+
 def _throughput(entry: Entry, batch: int) -> Iterator[str]:
     row = entry.measurement
-    yield f"Median throughput: {figures(row.ranks * batch / entry.seconds.median)} samples a second"
-    windows = [
-        sum(steps[at : at + _WINDOW])
-        for steps in ([step for turn in launch for step in turn] for launch in row.samples)
-        for at in range(len(steps) - _WINDOW + 1)
-    ]
-    if windows:
-        peak = figures(_WINDOW * row.ranks * batch / min(windows))
-        yield f"Peak throughput: {peak}, in the best {_WINDOW} steps, which flatters it"
+    overall = throughput(row, batch)
+    assert overall
+    yield f"Throughput: {figures(overall)} samples a second, over all timed steps"
+    if not batches_vary(row):  # or the median step might be that of any batch
+        median = row.ranks * (mean_batch(row) or batch) / entry.seconds.median
+        yield f"Median throughput: {figures(median)} samples a second"
+    if peak := _peak_throughput(row, batch):
+        yield f"Peak throughput: {figures(peak)}, in the best {_WINDOW} steps, which flatters it"
+
+
+def _batch(found: dict[int, Standing], result: Result) -> tuple[int | None, str]:
+    """Return one rank's batch size on the most ranks, and its description for the heading."""
+    row = found[max(found)].entries[0].measurement if found else result.measurements[0]
+    if not (mean := mean_batch(row)):
+        batch = row.settings.get("batch_size") or result.workload.get("batch_size")
+        return batch, f"batch {batch} per rank" if batch else ""
+    text = f"batch {round(mean)} per rank"
+    if batches_vary(row):
+        sizes = [size for step in step_batches(row) for size in step]
+        text += f" on average, from {min(sizes)} to {max(sizes)}"
+    return math.ceil(mean), text
 
 
 def render_train(result: Result) -> list[Text | Table]:
     found, settings = by_ranks(result), result.measurements[0].settings
-    batch = settings.get("batch_size") or result.workload.get("batch_size")
+    batch, batch_text = _batch(found, result)
     about = [
         counted(count, "parameter") if (count := result.workload.get("parameters")) else "",
         {"synthetic": "synthetic data", "own": "its own data"}.get(settings.get("data", "")),
-        batch and f"batch {batch} per rank",
+        batch_text,
     ]
     subject = ": ".join(filter(None, [settings.get("model"), ", ".join(filter(None, about))]))
     heading = f"Training {subject}\n{where(result)}\n"

@@ -5,27 +5,31 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.analysis.advice import change_to
-from gradwire.analysis.ratios import within_run
+from gradwire.analysis.ratios import needs_more_launches, within_run
 from gradwire.analysis.standings import Entry, name_of
-from gradwire.analysis.tuning import CONFIRMATION, Choice, beats, choices
+from gradwire.analysis.throughput import compared_seconds
+from gradwire.analysis.tuning import CONFIRMATION, WORTHWHILE, Choice, beats, choices
 from gradwire.plan.strategies import STOCK
 from gradwire.report.notes import notes
-from gradwire.report.tables import Part, add_row, interval, new_table, where
+from gradwire.report.tables import Part, add_row, new_table, step_columns, where
+from gradwire.report.verdict import MORE_LAUNCHES
 from gradwire.results.schema import Measurement, Result
-from gradwire.units import format_seconds, format_size, listed, times
+from gradwire.units import format_size, listed, times
 
 
 def _table(rows: list[Measurement]) -> Part:
-    table = new_table(["heat", "candidate", "step", "95%\ninterval"], left=2)
+    steps = step_columns([row for row in rows if row.seconds])
+    table = new_table(["heat", "candidate", *steps], left=2)
     for stage in dict.fromkeys(row.settings["stage"] for row in rows):
         entries = [
             Entry(name_of(row), row.seconds, row)
             for row in rows
             if row.seconds and row.settings["stage"] == stage
         ]
-        for index, entry in enumerate(sorted(entries, key=lambda entry: entry.seconds.median)):
-            step = format_seconds(entry.seconds.median)
-            add_row(table, ["" if index else stage, entry.name, step, interval(entry)])
+        entries.sort(key=lambda entry: compared_seconds(entry.measurement))
+        for index, entry in enumerate(entries):
+            cells = [cell(entry) for cell in steps.values()]
+            add_row(table, ["" if index else stage, entry.name, *cells])
         table.add_section()
     return table
 
@@ -48,6 +52,17 @@ def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
         yield f"  Bucket size: no clear difference from the default, or worse, at {sizes}."
 
 
+def _unconfirmed(choice: Choice) -> Iterator[str]:
+    """Name the fastest candidate, if only the lack of launches kept it from being advised."""
+    fastest = min(choice.rows, key=compared_seconds)
+    gain = within_run(choice.best, fastest).value
+    if gain >= WORTHWHILE and needs_more_launches(fastest, choice.best):
+        yield (
+            f"  {name_of(fastest)} was {_gain(fastest, choice.best)}, but that is not confirmed."
+        )
+        yield f"  {MORE_LAUNCHES}"
+
+
 def _advice(result: Result) -> Iterator[str]:
     rows, (stock, plans) = result.measurements, choices(result)
     if stock and stock.best is stock.default:
@@ -57,7 +72,9 @@ def _advice(result: Result) -> Iterator[str]:
     elif stock:
         yield f"Staying on DDP: {name_of(stock.best)} is {_gain(stock.best, stock.default)}."
         yield f"  {change_to(stock.best)}"
-    yield from _buckets(rows, stock) if stock else ()
+    if stock:
+        yield from _buckets(rows, stock)
+        yield from _unconfirmed(stock)
     if not plans:
         yield "No plan was confirmed, so there is none to recommend."
         return
@@ -68,7 +85,8 @@ def _advice(result: Result) -> Iterator[str]:
         yield f"Best plan: {name_of(best)} is {_gain(best, plans.default)}."
     yield f"  {change_to(best)}"
     yield from _buckets(rows, plans)
-    if stock and beats(best, stock.best):
+    yield from _unconfirmed(plans)
+    if stock and beats(best, stock.best, len(plans.rows)):
         yield f"That plan is {_gain(best, stock.default)}."
     elif stock:
         yield f"That plan does not clearly beat {name_of(stock.best)}, so you may stay on DDP."

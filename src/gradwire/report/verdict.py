@@ -2,13 +2,17 @@
 
 from itertools import groupby
 
+from gradwire.analysis.ratios import needs_more_launches, within_run
 from gradwire.analysis.standings import Entry, Standing
 from gradwire.analysis.statistics import usable
+from gradwire.analysis.throughput import compared_seconds
 from gradwire.units import format_seconds, format_size, listed, times
+
+MORE_LAUNCHES = "The lead may be the luck of one launch. Run it again, or with --launches 5."
 
 
 def _ratio(slow: Entry, fast: Entry) -> float:
-    return slow.seconds.median / fast.seconds.median
+    return within_run(slow.measurement, fast.measurement).value
 
 
 def _outcome(standing: Standing) -> tuple[int, list[str]]:
@@ -20,7 +24,7 @@ def _sentence(run: list[Standing], where: str) -> str:
     rivals, leaders = _outcome(run[0])
     best, *others = run[0].rivals
     if rivals == 1:
-        time = f": {format_seconds(best.seconds.median)}" if len(run) == 1 else ""
+        time = f": {format_seconds(compared_seconds(best.measurement))}" if len(run) == 1 else ""
         return f"{best.name} had no other backend to be compared with{where}{time}."
     if len(leaders) > 1 and not all(usable(entry.seconds) for entry in run[0].leaders):
         return f"Too few samples to tell {listed(leaders)} apart{where}."
@@ -49,8 +53,15 @@ def _sentences(standings: list[Standing]) -> list[str]:
     return sentences
 
 
+def _leader_needs_launches(standing: Standing) -> bool:
+    rows = [entry.measurement for entry in standing.leaders]
+    return len(rows) > 1 and all(needs_more_launches(rows[0], other) for other in rows[1:])
+
+
 def verdict(standings: list[Standing]) -> str:
     """A lossy wire type gives another sum, so each type has a contest of its own."""
     wires = dict.fromkeys(standing.wire for standing in standings)
     said = [_sentences([each for each in standings if each.wire == wire]) for wire in wires]
+    if any(map(_leader_needs_launches, standings)):
+        said.append([MORE_LAUNCHES])
     return "\n".join(" ".join(each) for each in said if each) or "There is no backend to compare."

@@ -79,6 +79,8 @@ class Measurement(msgspec.Struct, kw_only=True):
     # By launch, round and sample; `rank_samples` has one more level, the rank.
     samples: Samples = []
     rank_samples: list[list[list[list[Amount]]]] = []
+    # Of training on the user's own data: the size of each batch, by launch, round, step and rank.
+    batch_sizes: list[list[list[list[Count]]]] = []
 
 
 class Result(msgspec.Struct, kw_only=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 
 from gradwire.analysis.statistics import round_medians
+from gradwire.analysis.throughput import is_compared_by_mean
 from gradwire.results.facts import Environment, RankFacts, cores_of, environment_of
 from gradwire.results.schema import Result
 from gradwire.units import counted
@@ -61,6 +62,9 @@ def of_cores(result: Result) -> Iterator[str]:
 def of_noise(result: Result) -> Iterator[str]:
     spreads = []
     for row in result.measurements:
+        # The user's own steps may differ because their batches do.
+        if is_compared_by_mean(row):
+            continue
         if row.status == "ok" and len(rounds := round_medians(row.samples)) >= _FEWEST_ROUNDS:
             low, _, high = quantiles(rounds, n=4, method="inclusive")
             spreads.append(high / low)

@@ -6,9 +6,12 @@ from statistics import median
 
 from gradwire.analysis.advice import change_to
 from gradwire.analysis.findings.machine import is_crowded
-from gradwire.analysis.ratios import within_run
+from gradwire.analysis.findings.uneven import of_uneven_work
+from gradwire.analysis.ratios import is_faster, within_run
 from gradwire.analysis.sections import Section
 from gradwire.analysis.standings import name_of
+from gradwire.analysis.throughput import batches_vary, rank_step_times, step_batches
+from gradwire.analysis.throughput import compared_seconds as _step
 from gradwire.plan.strategies import ALONE, STOCK
 from gradwire.plan.traffic import crossing_factor, ports_in_use
 from gradwire.results.facts import Environment, environment_of
@@ -22,17 +25,18 @@ _LEAST_LATE_SECONDS = 2e-3
 _OWN_PARTS = ("data", "compute", "optimizer")
 
 
-def _step(row: Measurement) -> float:
-    assert row.seconds
-    return row.seconds.median
-
-
 def _part(row: Measurement, name: str) -> list[float]:
     return [parts.get(name, 0) for parts in row.parts] or [0]
 
 
 def _excess(values: list[float], rank: int) -> float:
     return values[rank] - median(values[:rank] + values[rank + 1 :])
+
+
+def _usually_has_most(row: Measurement, rank: int) -> bool:
+    """Return whether the rank's batch is larger than the others' in three steps of four."""
+    steps = [step for step in step_batches(row) if rank < len(step) > 1]
+    return sum(_excess([*map(float, step)], rank) > 0 for step in steps) >= 0.75 * len(steps)
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ class _Run:
         if late < max(share * _step(row), _LEAST_LATE_SECONDS):
             return
         # The parts are of a few steps. A rank that is really late is so in the others too.
-        launches = self.none.rank_samples if self.none else []
-        steps = [step for rounds in launches for turn in rounds for step in turn]
+        steps = rank_step_times(self.none) if self.none else []
         steps = [step for step in steps if len(step) == len(waits)]
+        if not steps and batches_vary(row) and not _usually_has_most(row, rank):
+            return
         if steps and sorted(_excess(step, rank) for step in steps)[len(steps) // 4] < late / 2:
             return
         cause = max(_OWN_PARTS, key=lambda name: _excess(_part(row, name), rank))
@@ -89,7 +94,9 @@ class _Run:
         """On every rank. One rank's slow loader makes a late rank."""
         row = self.fastest
         data = min(_part(row, "data"))
-        return data >= _LOADER * _step(row) and data >= _part(row, "transfer")[0]
+        # The parts are medians too, so a few long steps hide nothing.
+        assert row.seconds
+        return data >= _LOADER * row.seconds.median and data >= _part(row, "transfer")[0]
 
     def loader(self) -> Iterator[str]:
         row = self.fastest
@@ -119,7 +126,7 @@ class _Run:
         )
 
     def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[str]:
-        if not self.none or (within_run(row, self.none).low or 0) <= 1:
+        if not self.none or not is_faster(self.none, row):
             return
         lost = _step(row) - _step(self.none)
         if lost - max(_part(row, "waiting")) >= _EXPOSED * _step(row):
@@ -146,11 +153,13 @@ class _Run:
                 " `gradwire doctor` tests the links, and --trace-file shows where it falls."
             )
 
-    def one_host(self, alone: float | None) -> Iterator[str]:
-        """`alone` is the seconds in which one host would get through this run's samples."""
+    def one_host(self, base: Measurement, repeats: float) -> Iterator[str]:
+        """One host would get through this run's samples in `repeats` steps of `base`."""
         row = self.fastest
-        if row.hosts < 2 or not alone or _step(row) < (1 + _GAIN) * alone:
+        ratio = within_run(row, base)
+        if row.hosts < 2 or ratio.value < (1 + _GAIN) * repeats or (ratio.low or 0) <= repeats:
             return
+        alone = _step(row) / ratio.value * repeats
         exposed, link = _part(row, "transfer")[0], self.machine.link
         excess = _step(row) - alone
         cure = "A faster link alone would not change that"
@@ -172,7 +181,7 @@ class _Run:
         exact = [row for row in self.synchronised if not row.settings.get("wire_dtype")]
         best = min(exact, key=_step, default=stock)
         ratio = within_run(stock, best)
-        if ratio.value >= 1 + _GAIN and (ratio.low or 0) > 1:
+        if ratio.value >= 1 + _GAIN and is_faster(best, stock, max(2, len(exact) - 1)):
             yield (
                 f"{name_of(best)} is {times(ratio.value)} as fast as {name_of(stock)}. "
                 f"To use it: {change_to(best)}"
@@ -188,6 +197,7 @@ def of_training(section: Section) -> Iterator[str]:
     none = next((row for row in rows if row.settings["strategy"] == "none"), None)
     run = _Run(synchronised, none, environment_of(section.result))
     yield from run.late_rank()
+    yield from of_uneven_work(run.fastest, run.none)
     if run.loader_is_slow:
         yield from run.loader()
         return
@@ -195,11 +205,12 @@ def of_training(section: Section) -> Iterator[str]:
         return
     # A measured host is better evidence than hosts that do not synchronise.
     measured = [
-        _step(row) * ranks / row.ranks
+        (row, ranks / row.ranks)
         for row in section.timed
         if row.hosts == 1 and row.settings["strategy"] not in ALONE
     ]
-    yield from run.one_host(min(measured, default=_step(none) * none.hosts if none else None))
+    if bases := measured or ([(none, none.hosts)] if none else []):
+        yield from run.one_host(*min(bases, key=lambda each: _step(each[0]) * each[1]))
     yield from run.unexplained()
     yield from run.exposed()
     yield from run.better_plan()
@@ -210,4 +221,5 @@ def of_tuning(section: Section) -> Iterator[str]:
     if rows := [row for row in section.timed if row.parts]:
         run = _Run(rows, None, environment_of(section.result))
         yield from run.late_rank()
+        yield from of_uneven_work(run.fastest, run.none)
         yield from run.loader() if run.loader_is_slow else ()

@@ -43,6 +43,7 @@ class Own(torch.optim.SGD):
 def create(worker, device):
     module = torch.nn.Sequential(*(torch.nn.Linear(400, 400) for _ in range(4)))
     optimizer, batches = Own(module.parameters(), 1e-4), [torch.ones(2, 400)]
+    assert torch.distributed.get_rank() == worker
     return gradwire.Replica(module, optimizer, batches, lambda m, x: m(x).square().mean())
 """
 

@@ -59,6 +59,9 @@ class Case:
     must_cross: int = 0
     # Whatever else is wanted of the ranks, once the timing is over.
     finish: Callable[[Pool], None] = lambda _: None
+    # Whether its samples are steps through the user's data. Such cases all take the same steps,
+    # and the number of a sample is that of its batch.
+    shares_batches: bool = False
     chosen: int = 0
     per_turn: int = 1
 

@@ -1,6 +1,5 @@
 """Schedules the rounds of any benchmark over its pools, and fills in the result."""
 
-import itertools
 import random
 import re
 import statistics
@@ -14,6 +13,7 @@ from gradwire.analysis.standings import name_of
 from gradwire.analysis.statistics import is_tight, summarise
 from gradwire.bench.cases import Case, Schedule, Source
 from gradwire.bench.profiling import save_profiles, start_profile
+from gradwire.bench.timing import Timed
 from gradwire.errors import GradwireError
 from gradwire.launch.layout import Layout
 from gradwire.launch.pool import Pool
@@ -25,6 +25,12 @@ _MOST_SAMPLES_PER_TURN = 20
 _ENOUGH_ROUNDS = 10
 _MOST_ROUNDS = 200
 _TIGHT = 0.02
+
+
+def _per_operation(case: Case, ranks: list[Timed]) -> list[list[float]]:
+    calls = case.measurement.calls_per_sample
+    by_sample = zip(*(timed.seconds for timed in ranks), strict=True)
+    return [[seconds / calls for seconds in sample] for sample in by_sample]
 
 
 @dataclass
@@ -49,12 +55,15 @@ class Coordinator:
     _pools: dict[Source, Pool] = field(default_factory=dict)
     _launch: int = 0
     _next_sample: int = 0
+    # Of cases that share batches: where each one's next turn starts, and the furthest any has got.
+    _first_batch: int = 0
+    _batches_taken: int = 0
 
     def run(self) -> None:
         """Fills in `result`. After an exception it holds the rounds that were completed."""
         try:
             for launch in range(self.schedule.launches):
-                self._launch = launch
+                self._launch, self._first_batch, self._batches_taken = launch, 0, 0
                 with ExitStack() as stack:
                     self._start(stack)
                     self._warm_up()
@@ -128,8 +137,13 @@ class Coordinator:
                 case.drop(refusals[case.source], skipped=True)
 
     def _sample(self, case: Case, variant: int, count: int) -> list[list[float]]:
-        """Seconds per operation, by sample and rank. A wrong result fails the case."""
-        first, self._next_sample = self._next_sample, self._next_sample + count
+        """Take samples, and return the seconds per operation by sample and rank."""
+        return _per_operation(case, self._time(case, variant, count))
+
+    def _time(self, case: Case, variant: int, count: int) -> list[Timed]:
+        """Take samples, and return each rank's. A wrong result fails the case."""
+        first = self._first_batch if case.shares_batches else self._next_sample
+        self._next_sample += count
         try:
             ranks = case.variants[variant](self._pools[case.source], first, count)
         except GradwireError as error:
@@ -150,8 +164,8 @@ class Coordinator:
                     f"it went round the emulated links, which carried {crossed:,} bytes of the "
                     f"{case.must_cross:,} that must cross"
                 )
-        by_sample = zip(*(timed.seconds for timed in ranks), strict=True)
-        return [[seconds / calls for seconds in sample] for sample in by_sample]
+        self._batches_taken = max(self._batches_taken, *(timed.batches_taken for timed in ranks))
+        return ranks
 
     def _warm_up(self) -> None:
         cases = self._live()
@@ -167,6 +181,9 @@ class Coordinator:
                     case.measurement.first_call_seconds = firsts[case.chosen]
             if self.schedule.warm_ups:
                 self._sample(case, case.chosen, self.schedule.warm_ups)
+        sharing = [case for case in cases if case.shares_batches]
+        for case in sharing:
+            case.per_turn = min(each.per_turn for each in sharing)
 
     def _calibrate(self, case: Case) -> None:
         start = time.monotonic()
@@ -178,8 +195,10 @@ class Coordinator:
 
     def _fastest(self, case: Case, passes: int) -> int:
         times: list[list[float]] = [[] for _ in case.variants]
-        for _, variant in itertools.product(range(passes), range(len(times))):
-            times[variant] += map(max, self._sample(case, variant, min(case.per_turn, 5)))
+        for _ in range(passes):
+            self._first_batch = self._batches_taken
+            for variant, taken in enumerate(times):
+                taken.extend(map(max, self._sample(case, variant, min(case.per_turn, 5))))
         return min(range(len(times)), key=lambda variant: statistics.median(times[variant]))
 
     def _measure(self) -> None:
@@ -189,10 +208,12 @@ class Coordinator:
         for case in self._live():
             case.measurement.samples.append([])
             case.measurement.rank_samples.append([])
+            if case.shares_batches:
+                case.measurement.batch_sizes.append([])
         exact = min(schedule.samples, _ENOUGH_ROUNDS) if schedule.samples else 0
         rounds, last = 0, 0.0
         while cases := self._due(rounds, exact, time.monotonic() + last - start < share):
-            began = time.monotonic()
+            began, self._first_batch = time.monotonic(), self._batches_taken
             for index, case in enumerate(random.sample(cases, len(cases))):
                 done = (rounds + index / len(cases)) / (exact or schedule.fewest_rounds)
                 if not exact and share > 0:
@@ -200,7 +221,7 @@ class Coordinator:
                 self._report(f"measuring, round {rounds + 1}", 0.1 + 0.9 * done)
                 # An exact count is spread evenly over the rounds.
                 count = len(range(rounds, schedule.samples or 0, exact or 1)) or case.per_turn
-                self._turn(case, count)
+                self._turn(case, count, rounds)
             rounds, last = rounds + 1, time.monotonic() - began
             self.save(self.result)
 
@@ -218,13 +239,20 @@ class Coordinator:
         }
         return [case for case in self._live() if case.measurement.bytes in unsettled]
 
-    def _turn(self, case: Case, count: int) -> None:
+    def _turn(self, case: Case, count: int, round_number: int) -> None:
         # A short case starts cold after the others' turns, so its first sample is let go.
         cold = int(case.per_turn > 1)
-        samples = self._sample(case, case.chosen, cold + count)[cold:]
+        if cold and case.shares_batches:
+            # Or data that repeats, such as every fourth batch being long, might never be timed.
+            cold = random.Random(round_number).randint(1, 2)
+        ranks = self._time(case, case.chosen, cold + count)
+        samples = _per_operation(case, ranks)[cold:]
         if case.live:
             measurement = case.measurement
             measurement.rank_samples[-1].append(samples)
             measurement.samples[-1].append([max(sample) for sample in samples])
+            if case.shares_batches:
+                sizes = [timed.batch_sizes[cold:] for timed in ranks if timed.batch_sizes]
+                measurement.batch_sizes[-1].append([[*step] for step in zip(*sizes, strict=True)])
             measurement.seconds = summarise(measurement.samples)
             self.sampled(measurement, count)

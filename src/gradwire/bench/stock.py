@@ -1,8 +1,6 @@
 """torch's own DistributedDataParallel, alone or with ZeroRedundancyOptimizer, as rivals."""
 
-import os
 import time
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,22 +9,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.launch.rank import Rank
 from gradwire.plan.buckets import assign_buckets
-from gradwire.sync.replica import Replica
+from gradwire.sync.replica import Feed, Replica
 from gradwire.sync.stepping import Stepper
 from gradwire.sync.timeline import Span, Timeline
-from gradwire.system.network import addresses
-
-
-def torch_group(rank: Rank, members: list[int], backend: str) -> Any:
-    """A call for all ranks, members or not."""
-    group, timeout = rank.group, timedelta(seconds=rank.group.timeout)
-    if not dist.is_initialized():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", addresses().get(group.address, "lo"))
-        where: Any = {"store": group.within("torch").store, "rank": group.rank}
-        dist.init_process_group("gloo", world_size=group.size, timeout=timeout, **where)
-    return dist.new_group(members, timeout, backend)
 
 
 def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
@@ -42,9 +28,16 @@ def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
 
 class Stock(Stepper):
     def __init__(
-        self, replica: Replica, group: Any, zero: bool, as_views: bool, bucket_bytes: int | None
+        self,
+        replica: Replica,
+        feed: Feed,
+        group: Any,
+        zero: bool,
+        as_views: bool,
+        bucket_bytes: int | None,
     ) -> None:
         super().__init__(replica)
+        self.feed = feed
         self._group, self._local, self._bucket_bytes = group, replica.optimizer, bucket_bytes
         # DDP fails without the option, and is slower with it.
         self.finds_unused = _leaves_some_unused(self, group)

@@ -25,6 +25,8 @@ class Trial(ABC):
 
     # The way that the bytes take.
     path: str
+    # Whether the garbage collector's pauses belong to what is timed. If not, it is turned off.
+    collects_garbage = False
 
     @abstractmethod
     def calls(self) -> list[Call]:
@@ -49,6 +51,9 @@ class Timed(msgspec.Struct):
     # Of training steps.
     losses: list[float] = []
     ddp_options: list[str] = []
+    batch_sizes: list[int] = []
+    # How many batches the case has taken so far, the untimed ones too.
+    batches_taken: int = 0
 
 
 def comm_of(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:
@@ -91,7 +96,9 @@ def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
     for sample in range(first, first + count):
         trial.prepare(sample)
         settle(rank)
-        gc.disable()
+        pauses_collector = gc.isenabled() and not trial.collects_garbage
+        if pauses_collector:
+            gc.disable()
         try:
             align()
             align()  # a rank that slept through the first would otherwise start late
@@ -102,7 +109,8 @@ def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
                 settle(rank)
             end = clock()
         finally:
-            gc.enable()
+            if pauses_collector:
+                gc.enable()
         align()  # a rank that is done must not take memory or a core from one that is not
         timed.seconds.append(max(end - start, 1) / 1e9)
         timed.fault = timed.fault or trial.fault(sample)

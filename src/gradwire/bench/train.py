@@ -9,6 +9,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from gradwire.analysis.throughput import mean_batch
 from gradwire.bench.cases import Case, Source
 from gradwire.bench.contenders import Contender
 from gradwire.bench.memory import check_memory
@@ -112,10 +113,12 @@ class Train:
             row = self._row(each, len({facts.host for facts in used}))
             setups = [replace(setup, as_views=views) for views in self._variants(each)]
             case = Case(row, each.source, [partial(self._sample, one) for one in setups])
+            case.shares_batches = not is_synthetic(self._model)
             alone = self.apart and tenants[each.source] == 1
             if self.examined:
                 case.finish = partial(self._finish, case, setups, alone)
             cases.append(case)
+        self._rows = [case.measurement for case in cases]
         return cases
 
     def _row(self, each: Contender, hosts: int) -> Measurement:
@@ -151,7 +154,8 @@ class Train:
 
     def _finish(self, case: Case, setups: list[Setup], has_its_pool: bool, pool: Pool) -> None:
         row, setup = case.measurement, setups[case.chosen]
-        seconds = row.seconds.median if row.seconds else 1
+        # The same number for every case, so that these steps too are on the same batches.
+        seconds = max((each.seconds.median for each in self._rows if each.seconds), default=1)
         found = [*filter(None, pool.call(examine, setup, max(3, min(int(1 / seconds), 25))))]
         if setup.strategy not in ALONE and len({each.weights for each in found}) > 1:
             case.drop("the replicas' weights differ")
@@ -162,8 +166,8 @@ class Train:
         row.optimizer_bytes = [each.state_bytes for each in found]
         if has_its_pool:
             row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]
-        if not is_synthetic(self._model):
-            self.workload.facts["batch_size"] = found[0].batch
+        if batch := mean_batch(row):
+            self.workload.facts["batch_size"] = round(batch)
         if self.tracks is not None:
             lanes = [
                 [

@@ -5,20 +5,29 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import msgspec
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from gradwire.bench.batches import RepeatableFeed, seed_generators
 from gradwire.bench.pair import Idle
-from gradwire.bench.stock import Stock, torch_group
+from gradwire.bench.stock import Stock
 from gradwire.bench.timing import Call, Timed, Trial, common_barrier, settle, time_trial
 from gradwire.errors import UsageError
 from gradwire.launch.rank import Rank
+from gradwire.models.process_group import (
+    as_default_group,
+    init_default_group,
+    torchrun_variables,
+    world_of,
+)
 from gradwire.models.replicas import is_synthetic, make_replica
 from gradwire.plan.plan import Plan
 from gradwire.plan.strategies import ALONE, STOCK
@@ -27,6 +36,8 @@ from gradwire.sync.stepping import Stepper
 from gradwire.sync.timeline import Span
 from gradwire.sync.trainer import Trainer
 from gradwire.system.linux import peak_memory, reset_peak_memory
+
+Context = Callable[[], AbstractContextManager[None]]
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,35 +61,69 @@ class Examined(msgspec.Struct):
     # Of a step's communication with no compute, a few times over.
     exchanges: list[list[Span]]
     weights: bytes
-    batch: int
     state_bytes: int
     peak_bytes: int | None
 
 
+def _torchrun_context(rank: Rank, members: tuple[int, ...]) -> Context:
+    """Return a context in which torch's default group is `members`. All ranks must call it."""
+    init_default_group(rank.group)
+    world, hosts = world_of([*members], rank.group.timeout), rank.hosts
+    if rank.group.rank not in members:
+        return nullcontext
+    return partial(as_default_group, world, torchrun_variables(rank.group, hosts, [*members]))
+
+
+def _thaw_heap() -> None:
+    """Undo the freezing of our imports, which spares the collector work that the user's job has."""
+    gc.unfreeze()
+    gc.collect()
+
+
 class _Training(Trial):
-    def __init__(self, rank: Rank, setup: Setup, theirs: Any) -> None:
+    collects_garbage = True
+
+    def __init__(self, rank: Rank, setup: Setup, context: Context) -> None:
+        """Call it, and whatever runs the user's code afterwards, inside `context`."""
         group, plan = rank.group.within(f"train {setup}").subset([*setup.members]), setup.plan
+        self.context, self._beat = context, rank.beat
+        if not is_synthetic(setup.model):
+            rank.keep("thawed heap", _thaw_heap)
+        # A creator that sets no seed of its own still makes the same data for every strategy.
+        seed_generators(group.rank, group.rank, group.rank)
         where = divmod(group.rank, setup.devices)
         replica = make_replica(setup.model, *where, setup.batch, group.device)
+        self.feed = RepeatableFeed(replica.batches)
         self.losses: list[Tensor] = []
+        self.batch_sizes: list[int] = []
         self.path = "no exchange"
         self.ddp_options: list[str] = []
         if setup.strategy in ALONE:
             self.stepper = Stepper(replica)
         elif setup.strategy in STOCK:
-            zero = setup.strategy == "zero"
-            self.stepper = Stock(replica, theirs, zero, setup.as_views, plan.bucket_bytes)
+            theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
+            zero, views = setup.strategy == "zero", setup.as_views
+            self.stepper = Stock(replica, self.feed, theirs, zero, views, plan.bucket_bytes)
             self.path = f"torch.distributed's {plan.backend}"
             self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
             self.ddp_options += ["find_unused_parameters"] * self.stepper.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
             self.path = self.stepper.optimizer._links.comm.path(torch.float32)
+        self.stepper.feed = self.feed
+
+    def prepare(self, sample: int) -> None:
+        """Skip to batch number `sample`, if other cases took more steps to warm up."""
+        while self.feed.position < sample:
+            self.feed.take()
+            self._beat()
+        self.feed.seed()
 
     def calls(self) -> list[Call]:
         return [(lambda _: self.losses.append(self.stepper.step()), None)]
 
     def fault(self, sample: int) -> str | None:
+        self.batch_sizes.append(self.feed.last_size)
         loss = self.losses[-1].item()
         return None if math.isfinite(loss) else f"the loss became {loss}"
 
@@ -97,20 +142,24 @@ def _trial(rank: Rank, setup: Setup) -> Trial:
     if setup not in trials:
         for earlier in [each for each in trials if each.stage != setup.stage]:
             _let_go(trials.pop(earlier))
-        stock = setup.strategy in STOCK
-        theirs = torch_group(rank, [*setup.members], setup.plan.backend) if stock else None
-        trials[setup] = (
-            _Training(rank, setup, theirs) if rank.group.rank in setup.members else Idle()
-        )
+        needs_torch = setup.strategy in STOCK or not is_synthetic(setup.model)
+        context = _torchrun_context(rank, setup.members) if needs_torch else nullcontext
+        with context():
+            is_member = rank.group.rank in setup.members
+            trials[setup] = _Training(rank, setup, context) if is_member else Idle()
     return trials[setup]
 
 
 def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+    """Time `count` steps, from batch number `first` or, if that is past, from the next batch."""
     trial = _trial(rank, setup)
-    timed = time_trial(rank, trial, first, count)
-    if isinstance(trial, _Training):
-        timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
-        timed.ddp_options = trial.ddp_options
+    if not isinstance(trial, _Training):
+        return time_trial(rank, trial, first, count)
+    with trial.context():
+        timed = time_trial(rank, trial, first, count)
+    timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
+    timed.batch_sizes, trial.batch_sizes = trial.batch_sizes, []
+    timed.batches_taken, timed.ddp_options = trial.feed.position, trial.ddp_options
     return timed
 
 
@@ -131,6 +180,7 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
 
     def watch(action: Callable[[Stepper], object]) -> list[Span]:
         rank.beat()
+        trial.prepare(0)
         align()
         align()
         if not isinstance(trial, _Training):
@@ -142,27 +192,23 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
         spans = timeline.spans or []
         return [span._replace(start=span.start - origin, end=span.end - origin) for span in spans]
 
-    found = [watch(lambda stepper: stepper.step()) for _ in range(steps)]
+    context = trial.context if isinstance(trial, _Training) else nullcontext
+    with context():
+        found = [watch(lambda stepper: stepper.step()) for _ in range(steps)]
     peak = peak_memory() if resettable else None
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
     # Now, since an exchange would bring replicas that had drifted back together.
     weights = _fingerprint(trial.stepper.replica.module) if isinstance(trial, _Training) else b""
-    exchanges = [watch(lambda stepper: stepper.exchange()) for _ in range(max(2, steps // 3))]
+    with context():
+        exchanges = [watch(lambda stepper: stepper.exchange()) for _ in range(max(2, steps // 3))]
     if not isinstance(trial, _Training):
         return None
-    stepper = trial.stepper
-    # The longest of a few, since a pass may end with a short one. 0 if they hold no tensor.
-    leaves = [tree_leaves(stepper.feed.take()) for _ in range(3)]
-    sizes = [
-        next((len(t) for t in each if isinstance(t, Tensor) and t.dim()), 0) for each in leaves
-    ]
-    states = tree_leaves(stepper.optimizer_states())
+    states = tree_leaves(trial.stepper.optimizer_states())
     return Examined(
         steps=found,
         exchanges=exchanges,
         weights=weights,
-        batch=max(sizes),
         state_bytes=sum(each.nbytes for each in states if isinstance(each, Tensor)),
         peak_bytes=peak,
     )
@@ -172,7 +218,8 @@ def ps_refusal(rank: Rank, model: str) -> str | None:
     """Why `ps` would not take this model and its optimizer, if so."""
     if is_synthetic(model):
         return None
-    replica = make_replica(model, rank.group.rank, 0, 1, rank.group.device)
+    with _torchrun_context(rank, tuple(range(rank.group.size)))():
+        replica = make_replica(model, rank.group.rank, 0, 1, rank.group.device)
     try:
         checked_parameters(replica.optimizer, replica.module, Plan(strategy="ps"))
     except UsageError as error:

@@ -4,6 +4,7 @@ The machine drifts, so times are compared only within a heat. The leaders run in
 could unseat them.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -24,9 +25,19 @@ from gradwire.results.schema import Measurement, Result
 from gradwire.units import counted
 
 # Of the budget: the search, and any one heat of it.
-_SEARCH, _HEAT = 0.65, 0.14
+_SEARCH, _HEAT = 0.5, 0.1
 _LARGEST_HEAT = 6
 _HEAT_ROUNDS, _CONFIRMING_ROUNDS = 4, 8
+# The rounds of the confirmation are divided among its launches, down to this many for each.
+_FEWEST_ROUNDS = 3
+# Two launches say so little about the noise between launches that they confirm less than one.
+_FEWEST_LAUNCHES, _MOST_LAUNCHES = 3, 5
+
+
+def affordable_launches(seconds_left: float, seconds_each: float) -> int:
+    """Return on how many launches to confirm, if each takes at least `seconds_each`."""
+    launches = min(int(seconds_left / seconds_each), _MOST_LAUNCHES)
+    return launches if launches >= _FEWEST_LAUNCHES else 1
 
 
 @dataclass
@@ -36,10 +47,12 @@ class Tuning:
     lineup: Lineup
     batch: int
     result: Result
-    # Its budget is for the whole run, and its launches for the confirmation.
+    # Its budget is for the whole run.
     schedule: Schedule
     save: Callable[[Result], None]
     progress: Callable[[str, float], None]
+    # Of the confirmation. None stands for as many as the budget allows.
+    launches: int | None = None
     # By whether they are DDP's: all that have led, in order.
     _leaders: dict[bool, list[Candidate]] = field(default_factory=dict)
     _heats: int = 0
@@ -50,20 +63,32 @@ class Tuning:
 
     def run(self) -> None:
         with self.lineup.home.start() as pool:
+            start_seconds = time.monotonic() - self.schedule.started
             self._search(pool)
         if self._untried:
             self._note(f"The budget left {counted(self._untried, 'candidate')} untried; raise it.")
         finalists = self._finalists()
-        schedule = replace(self.schedule, fewest_rounds=_CONFIRMING_ROUNDS)
+        launches = self.launches or 1
+        if self.launches is None and self._starts_ranks:
+            left = self.schedule.started + self.schedule.budget - time.monotonic()
+            launches = affordable_launches(
+                left, start_seconds + len(finalists) * self._seconds_each
+            )
+        rounds = max(_FEWEST_ROUNDS, math.ceil(_CONFIRMING_ROUNDS / launches))
+        schedule = replace(self.schedule, launches=launches, fewest_rounds=rounds)
         try:
             bench = self._bench(finalists, self.lineup, CONFIRMATION, apart=True)
         except UsageError:  # there is room for their models, but not for a process for each
             bench = self._bench(finalists, self.lineup, CONFIRMATION)
-        if self.launch.launcher not in ("local", "ray"):
+        if not self._starts_ranks:
             self._note(
                 f"Under {self.launch.launcher} the confirmation has new models on the same ranks."
             )
         self._measure(bench, CONFIRMATION, schedule)
+
+    @property
+    def _starts_ranks(self) -> bool:
+        return self.launch.launcher in ("local", "ray")
 
     def _finalists(self) -> list[Candidate]:
         """From the least changed to the most. The first leaders are those, and the last fastest."""
@@ -177,7 +202,7 @@ class Tuning:
             self._promote(dict(zip(heat, rows, strict=True)), holders)
 
     def _promote(self, rows: dict[Candidate, Measurement], holders: list[Candidate]) -> None:
-        """A lead that was luck is found out in the confirmation, so the medians decide here."""
+        """A lead that was luck is found out in the confirmation, so any lead counts here."""
         for holder in holders:
             permits, held = self.space.permits, rows[holder]
             gains = {

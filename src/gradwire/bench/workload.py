@@ -41,8 +41,8 @@ def sizes_workload(sizes: list[int], dtype: str | None) -> Workload:
     return Workload(dtype, [(size // width,) for size in sizes])
 
 
-def model_workload(model: str, dtype: str | None, packing: Packing) -> Workload:
-    shapes = load_shapes(model)
+def model_workload(model: str, dtype: str | None, packing: Packing, ranks: int = 1) -> Workload:
+    shapes = load_shapes(model, ranks)
     dtype = dtype or parse_dtype(shapes.dtype or "float32")
     width = DTYPE_BYTES[dtype]
     tensors = [(name, shape) for name, shape in shapes.tensors.items() if all(shape)]
@@ -66,8 +66,8 @@ def check_batch(model: str, batch: int | None) -> None:
         raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
 
 
-def training_workload(model: str, batch: int | None) -> Workload:
-    workload = model_workload(model, None, Packing())
+def training_workload(model: str, batch: int | None, ranks: int = 1) -> Workload:
+    workload = model_workload(model, None, Packing(), ranks)
     check_trainable(model, workload.trainable)
     check_batch(model, batch)
     return workload

@@ -1,5 +1,9 @@
 """`gradwire tune`."""
 
+from typing import Annotated
+
+from typer import Option
+
 from gradwire.cli import flags, parsing
 from gradwire.cli.request import Request
 from gradwire.errors import GradwireError, UsageError
@@ -9,6 +13,15 @@ from gradwire.plan.strategies import TUNED
 # The others need ranks that they started, or never win, so they have to be named.
 _BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
 _SECONDS = 120
+_Launches = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=flags.MOST_LAUNCHES,
+        metavar="N",
+        help="Launches of the confirmation. By default, up to 5 that fit.",
+    ),
+]
 
 
 def tune(
@@ -21,7 +34,7 @@ def tune(
     bucket_bytes: flags.BucketSizes = None,
     wire_dtype: flags.WireDtypes = None,
     budget: flags.Budget = None,
-    launches: flags.Launches = 1,
+    launches: _Launches = None,
     rank_flags: flags.RankFlags,
     plan_out: flags.PlanOut = None,
 ) -> int:
@@ -29,7 +42,7 @@ def tune(
     from gradwire.plan.plan import Plan
 
     request = Request.of(
-        rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
+        rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches or 1)
     )
     strategies = parsing.chosen("--strategy", strategy, TUNED)
     sizes = [size for size in parsing.bucket_sizes(bucket_bytes) if size is not None]
@@ -60,7 +73,7 @@ def tune(
         out, plan_out = checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
         offered = (*BACKENDS,) if request.backends else _BACKENDS
         lineup = line_up(launch, site.home, request.backends, [], offered)
-        workload = training_workload(model, batch_size)
+        workload = training_workload(model, batch_size, launch.ranks)
         space = Space(
             workload=workload,
             ranks=launch.ranks,
@@ -73,11 +86,13 @@ def tune(
             wires=wires,
         )
         result = new_result(site, workload.facts)
-        schedule = schedule_of(request, _SECONDS / launches)
+        schedule = schedule_of(request, _SECONDS / request.launches)
         # The plan is written even if the result cannot be.
         with recording(result, out) as (save, progress):
             progress("starting ranks", 0)
-            Tuning(space, launch, lineup, batch_size or 1, result, schedule, save, progress).run()
+            Tuning(
+                space, launch, lineup, batch_size or 1, result, schedule, save, progress, launches
+            ).run()
             _, plans = choices(result)
             if plan_out and not plans:
                 raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")

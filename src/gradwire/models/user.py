@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -15,12 +16,48 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradwire.errors import UsageError
+from gradwire.models.process_group import lone_rank
 from gradwire.models.shapes import Shapes, one_line, shapes_of
 from gradwire.sync.replica import Replica
 from gradwire.system.files import user_path
+
+# Not the file's own name, which might be that of a module in use, such as `random`.
+_FILE_MODULE = "_gradwire_model"
+# Source that matches may have stored its rank or the world size when it was imported.
+_ASKS_FOR_RANK = re.compile(rb"distributed|RANK|WORLD_SIZE")
+# The user's modules that this process has imported, by name: their file, and the job they saw.
+_imported: dict[str, tuple[Path, object]] = {}
+
+
+@contextlib.contextmanager
+def _importing_for(job: object, folder: Path) -> Iterator[None]:
+    """Have the user's modules imported again if they may remember another job's ranks.
+
+    Under torchrun, one process builds the model alone for its shapes, and then again as rank 0.
+    """
+    stale = {name: file for name, (file, seen) in _imported.items() if seen != job}
+    if any(_ASKS_FOR_RANK.search(file.read_bytes()) for file in stale.values() if file.is_file()):
+        for name in stale:
+            del _imported[name]
+            sys.modules.pop(name, None)
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in sys.modules.keys() - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str) and _is_users(file, folder) and name != _FILE_MODULE:
+                _imported[name] = Path(file), job
+
+
+def _is_users(file: str, folder: Path) -> bool:
+    ours = Path(file).is_relative_to(Path(__file__).parents[1])
+    library = "site-packages" in file or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    return Path(file).is_relative_to(folder) and not (ours or library)
 
 
 @contextlib.contextmanager
@@ -39,8 +76,7 @@ def _as_if_run_in(folder: Path) -> Iterator[None]:
 def _import(source: str) -> ModuleType:
     if not source.endswith(".py"):
         return importlib.import_module(source)
-    # Not the file's own name, which might be that of a module in use, such as `random`.
-    spec = importlib.util.spec_from_file_location("_gradwire_model", user_path(source))
+    spec = importlib.util.spec_from_file_location(_FILE_MODULE, user_path(source))
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -78,13 +114,7 @@ def _create(found: object, name: str) -> object:
 
 def _where(error: BaseException, folder: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        frame
-        for frame in frames
-        if Path(frame.filename).is_relative_to(folder)
-        and "site-packages" not in frame.filename
-        and frame.filename != __file__
-    ]
+    theirs = [frame for frame in frames if _is_users(frame.filename, folder)]
     return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
 
 
@@ -93,15 +123,32 @@ def user_replica(name: str, worker: int, device: int) -> object:
     source, _, attribute = name.rpartition(":")
     folder = user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
     sys.path.insert(0, str(folder))
-    with _as_if_run_in(folder):
+    with _as_if_run_in(folder), _importing_for(dist.group.WORLD, folder):
         creator: Any = attrgetter(attribute)(_import(source))
         if isinstance(creator, nn.Module) or not _arguments(creator, name):
             raise UsageError(f"{name} must take (worker, device) and return a gradwire.Replica")
         return creator(worker, device)
 
 
-def user_shapes(name: str) -> Shapes:
+def _create_alone(name: str, folder: Path, ranks: int) -> object:
+    """Call the creator in a job of one rank, or if it fails there, as the first of `ranks`."""
     source, _, attribute = name.rpartition(":")
+
+    def create(size: int) -> object:
+        with _as_if_run_in(folder), lone_rank(size), _importing_for(size, folder):
+            return _create(attrgetter(attribute)(_import(source)), name)
+
+    try:
+        return create(1)
+    except Exception:
+        if ranks == 1:
+            raise
+    return create(ranks)
+
+
+def user_shapes(name: str, ranks: int = 1) -> Shapes:
+    """Return the shapes of the user's model, which is meant for a job of `ranks`."""
+    source = name.rpartition(":")[0]
     folder = Path.cwd()
     if source.endswith(".py"):
         file = user_path(source)
@@ -109,8 +156,7 @@ def user_shapes(name: str) -> Shapes:
             raise UsageError(f"there is no file {source}; check the path")
         folder = file.absolute().parent
     try:
-        with _as_if_run_in(folder):
-            created = _create(attrgetter(attribute)(_import(source)), name)
+        created = _create_alone(name, folder, ranks)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 import time
 from datetime import timedelta
 
@@ -187,6 +186,84 @@ def works_and_futures(rank, size):
 
 
 @program
+def a_blocking_calls_work_has_its_result(rank, size):
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    tensors = [torch.ones(2), torch.full((3,), 2.0)]
+    works = [dist.group.WORLD.allreduce([tensor], options) for tensor in tensors]
+    for work, tensor in zip(works, tensors, strict=True):
+        assert work.result()[0] is work.get_future().wait()[0] is tensor
+    assert (tensors[0][0], tensors[1][0]) == (size, 2 * size)
+
+
+@program
+def a_work_that_only_cpp_holds_still_finishes(rank, size):
+    time.sleep(0.3 * (rank == 1))
+    calls = [
+        lambda: dist.all_reduce(torch.ones(3), async_op=True),
+        lambda: dist.all_reduce(torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True),
+    ]
+    works = [dist.Work.unbox(call().boxed()) for call in calls]
+    assert all(work.wait() for work in works)
+    assert [work.get_future().value()[0][0] for work in works] == [size, 2**size - 1]
+
+
+@program
+def every_name_of_a_method_gives_a_whole_work(rank, size):
+    world, share, whole = dist.group.WORLD, torch.ones(2), torch.ones(2 * size)
+    works = [
+        world._allgather_base(whole, share),
+        world.allgather_into_tensor_coalesced([whole], [share]),
+        world.alltoall_base(whole, whole.clone(), [], []),
+        world._reduce_scatter_base(share, whole),
+        world.reduce_scatter_tensor_coalesced([share], [whole], dist.ReduceScatterOptions()),
+        world.broadcast(tensor=share, root=0),
+        world.allreduce(tensor=share, op=ReduceOp.MAX),
+        world.allreduce(tensors=[share]),
+        world.barrier(timeout=timedelta(seconds=30)),
+    ]
+    assert all(work.wait() and work.is_completed() for work in works)
+    assert share.tolist() == [size**2] * 2
+
+
+@program
+def an_operator_called_directly_may_pass_a_queued_call(rank, size):
+    """As compiled code does. Ranks must still agree on which calls belong together."""
+    time.sleep(0.3 * (rank == 1))
+    first = dist.all_reduce(torch.ones(3), async_op=True)
+    second = dist.all_reduce(bits := torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True)
+    share, whole = torch.full((2,), float(rank)), torch.empty(2 * size)
+    _, work = torch.ops.c10d._allgather_base_(whole, share, dist.group.WORLD.boxed())
+    assert all(each.wait() for each in (dist.Work.unbox(work), first, second))
+    assert (whole[::2].tolist(), bits.item()) == ([*range(size)], 2**size - 1)
+
+
+@program
+def the_sequence_number_counts_collectives_and_not_messages(rank, size):
+    world, whole = dist.group.WORLD, torch.ones(size)
+    sparse = torch.sparse_coo_tensor([[0]], [1.0], (2,), check_invariants=True)
+    calls = [
+        lambda: dist.all_reduce(torch.ones(3)),
+        lambda: dist.all_reduce(torch.ones(3, 3).t()),
+        lambda: dist.all_reduce(torch.ones(3), async_op=True),
+        lambda: dist.all_reduce(sparse),
+        lambda: dist.reduce(torch.ones(3), 0),
+        lambda: dist.broadcast(torch.ones(3), 0),
+        lambda: dist.Work.unbox(
+            torch.ops.c10d._allgather_base_(whole, torch.ones(1), world.boxed())[1]
+        ).wait(),
+        dist.monitored_barrier,
+        dist.barrier,
+    ]
+    for call in calls:
+        before = world._get_sequence_number_for_group()
+        if size > 1 and rank < 2:
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        call()
+        assert world._get_sequence_number_for_group() == before + 1
+
+
+@program
 def an_asynchronous_call_does_not_wait_for_a_peer_that_waits_for_us(rank, size):
     other = dist.new_group()
     for _ in range(3 * (size > 1)):
@@ -218,17 +295,14 @@ def a_callback_may_wait_for_a_later_collective(rank, size):
 @program
 def a_call_of_gloos_may_be_waited_for_briefly_and_its_callback_may_wait(rank, size):
     def again(done):
-        queued.wait(10)
         dist.all_reduce(done.value()[0])
         return done.value()[0]
 
-    queued = threading.Event()
     if rank == 1:
         dist.recv(torch.zeros(1), 0)
     work = dist.all_reduce(torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True)
     later = dist.all_reduce(torch.ones(1), async_op=True)
     chained = work.get_future().then(again)
-    queued.set()
     if rank == 0 and size > 1:
         time.sleep(0.05)  # until the later call waits for it too
         with pytest.raises(RuntimeError, match=r"(?i)timed out|did not finish"):

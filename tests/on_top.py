@@ -1,7 +1,9 @@
 """What sits on top of a backend. Each trains on a group, and returns what Gloo's must equal."""
 
+import time
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -69,6 +71,83 @@ def uneven_inputs(group):
     return dict(model.module.named_parameters())
 
 
+def join_dividing_by_the_ranks_left(group, hook=False, late=False, **options):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Net(), process_group=group, **options)
+    if hook:
+        model.register_comm_hook(group, allreduce_hook)
+    with model.join(divide_by_initial_world_size=False):
+        # The count of ranks is then still under way when DDP takes it over.
+        time.sleep(0.3 * (late and dist.get_rank() == 0))
+        _train(model, torch.optim.SGD(model.parameters(), lr=0.1), 0, 2 + dist.get_rank())
+    return dict(model.module.named_parameters())
+
+
+def join_with_zero(group):
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Net(), process_group=group)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, group, lr=0.1)
+    with Join([model, optimizer], divide_by_initial_world_size=False):
+        _train(model, optimizer, 0, 2 + dist.get_rank())
+    return dict(model.module.named_parameters())
+
+
+def join_that_throws(group):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Net(), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    joining = model.join(throw_on_early_termination=True)
+    with pytest.raises(RuntimeError, match="exhausted"), joining:
+        _train(model, optimizer, 0, 2 + dist.get_rank())
+    return dict(model.module.named_parameters())
+
+
+def compiled(group, inner=False, python_reducer=False):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 16))
+    settings = (
+        {"optimize_ddp": "python_reducer", "compiled_autograd": True} if python_reducer else {}
+    )
+    with torch._dynamo.config.patch(settings):
+        if inner:
+            model = torch.compile(net, backend="aot_eager")
+            model = DistributedDataParallel(model, process_group=group)
+        else:
+            model = DistributedDataParallel(net, process_group=group)
+            model = torch.compile(model, backend="aot_eager")
+        _train(model, torch.optim.SGD(net.parameters(), lr=0.1), dist.get_rank())
+    return net.state_dict()
+
+
+def compiled_collectives(group):
+    """Calls that Dynamo traces, and calls at which it has to leave the graph."""
+    from torch.distributed import _functional_collectives as functional
+
+    def traced(x):
+        y = x + 1
+        dist.all_reduce(y, group=group)
+        return y, functional.all_reduce(y, "max", group) * 2
+
+    def with_breaks(x):
+        y = x + 1
+        dist.all_reduce(y, group=group, async_op=True).wait()
+        dist.barrier(group)
+        z = dist.all_reduce(y * 2, group=group, async_op=True).get_future().wait()[0]
+        dist.all_reduce(z, group=group)
+        return y, z + 1
+
+    torch.compiler.reset()
+    x = torch.full((3,), float(dist.get_rank()))
+    whole = torch.compile(traced, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    return [*whole(x), *torch.compile(with_breaks, backend="aot_eager")(x)]
+
+
 def _mesh(group):
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -110,6 +189,17 @@ TRAINERS = {
     "sparse gradients": partial(ddp, sparse=True),
     "zero": partial(ddp, zero=True),
     "uneven inputs": uneven_inputs,
+    "join, dividing by the ranks left": partial(join_dividing_by_the_ranks_left, late=True),
+    "join with a hook": partial(join_dividing_by_the_ranks_left, hook=True),
+    "join with unused parameters": partial(
+        join_dividing_by_the_ranks_left, find_unused_parameters=True
+    ),
+    "join with zero": join_with_zero,
+    "join that throws": join_that_throws,
+    "compiled around ddp": compiled,
+    "compiled inside ddp": partial(compiled, inner=True),
+    "compiled with the python reducer": partial(compiled, python_reducer=True),
+    "compiled collectives": compiled_collectives,
     **{
         name: partial(stock_hook, name=name)
         for name in ("allreduce_hook", "fp16_compress_hook", "powerSGD_hook")

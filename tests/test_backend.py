@@ -64,12 +64,13 @@ def who_carries(rank):
         dist.reduce_scatter(one, [*whole.split(4)])
         dist.barrier()
         dist.all_to_all_single(whole, whole.clone())
-    return sorted({event.name for event in trace.events() if event.name.startswith("c10d::")})
+    names = {event.name for event in trace.events() if event.name.startswith("gloo:")}
+    return sorted(names - {"gloo:send", "gloo:recv"})  # the engine's own messages between hosts
 
 
 @pytest.mark.parametrize(("ranks", "hosts"), [(2, ()), (3, (2, 1))])
 def test_the_five_collectives_go_through_the_engine(pools, ranks, hosts):
-    assert pools(ranks, emulated=hosts).call(who_carries) == [["c10d::alltoall_base_"]] * ranks
+    assert pools(ranks, emulated=hosts).call(who_carries) == [["gloo:all_to_all"]] * ranks
 
 
 def bytes_on_links(rank):

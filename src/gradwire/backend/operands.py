@@ -14,35 +14,44 @@ from gradwire.comm.base import Op
 from gradwire.comm.engine import TYPES
 from gradwire.errors import UsageError
 
-_OPS: dict[Any, Op] = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.PRODUCT: "product",
+_KINDS: Any = dist.ReduceOp
+# By their numbers, which is how an operator's kernel gets them.
+_OPS: dict[int, Op] = {
+    int(_KINDS.SUM): "sum",
+    int(_KINDS.AVG): "avg",
+    int(_KINDS.MIN): "min",
+    int(_KINDS.MAX): "max",
+    int(_KINDS.PRODUCT): "product",
 }
 _ON_TRUTHS: dict[Op, Op] = {"sum": "max", "max": "max", "product": "min", "min": "min"}
 _BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    """What is true of one rank's tensor alone must not decide which way a call goes."""
-    if type(tensor).__name__ == "AsyncCollectiveTensor":  # its module is slow to import
-        tensor = tensor.wait()  # type: ignore[attr-defined]
-    if tensor.is_conj() or tensor.is_neg():
+def tensors_in(value: object) -> list[Tensor]:
+    """Returns the tensors in `value`, which may be a tensor or nested lists."""
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def refuse_lazy_views(outputs: object) -> None:
+    """Raises for a conjugated or negated view. The dispatcher would send the result to a copy."""
+    if any(each.is_conj() or each.is_neg() for each in tensors_in(outputs)):
         raise UsageError("a lazily conjugated view cannot be sent; call resolve_conj() first")
-    return tensor
 
 
-def _plain(tensor: Tensor) -> bool:
-    """Whether its values are simply the memory that it points to."""
-    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    odd = wrapper or tensor.is_quantized or tensor.is_nested
-    return tensor.is_cpu and tensor.layout == torch.strided and not odd
+def is_ordinary(tensor: Tensor) -> bool:
+    """Returns whether the dispatcher would pass `tensor` to a CPU kernel untouched."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested or tensor.is_quantized)
+    )
 
 
 def _ready(tensors: Sequence[Tensor]) -> bool:
-    return all(map(_plain, tensors)) and len({each.dtype for each in tensors}) == 1
+    return all(each.is_cpu for each in tensors) and len({each.dtype for each in tensors}) == 1
 
 
 def alike(tensors: Sequence[Tensor]) -> bool:
@@ -51,7 +60,6 @@ def alike(tensors: Sequence[Tensor]) -> bool:
 
 def moving(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """For a copy, any type will do that has the same width."""
-    tensors = [*map(_unwrapped, tensors)]
     if not tensors or not _ready(tensors):
         return None
     dtype = tensors[0].dtype
@@ -62,8 +70,8 @@ def moving(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     return [each.detach().view(_BY_WIDTH[dtype.itemsize]) for each in tensors]
 
 
-def reducing(tensors: Sequence[Tensor], opts: Any) -> tuple[list[Tensor], Op] | None:
-    op, views = _OPS.get(opts.reduceOp.op), moving(tensors)
+def reducing(tensors: Sequence[Tensor], kind: int) -> tuple[list[Tensor], Op] | None:
+    op, views = _OPS.get(kind), moving(tensors)
     if op is None or views is None:
         return None
     dtype = tensors[0].dtype

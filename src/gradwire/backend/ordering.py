@@ -10,15 +10,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire.backend.work import GlooWork, Work
-from gradwire.comm.engine import Engine
+from gradwire.backend.work import GlooWork, PythonWork, Work
+from gradwire.comm.engine import TYPES, Engine
 from gradwire.comm.spanning import Spanning
 from gradwire.errors import GradwireError, UsageError
 
@@ -41,7 +40,7 @@ def _after(earlier: list[GlooWork], job: Job) -> None:
 class _Background:
     """The thread, apart from its owner so that the owner can be collected."""
 
-    def __init__(self, comm: Engine | Spanning, turn: threading.Lock) -> None:
+    def __init__(self, comm: Engine | Spanning, turn: threading.RLock) -> None:
         self._comm, self._turn = comm, turn
         self.jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
         self._callbacks = ThreadPoolExecutor(_MOST_CALLBACKS, "gradwire-callback")
@@ -75,14 +74,18 @@ class _Background:
 
 
 class Ordering:
+    """Runs one group's collectives in the order of their calls, and counts them."""
+
     def __init__(self, comm: Engine | Spanning) -> None:
         self._comm = comm
         self._engine = comm if isinstance(comm, Engine) else None
-        # Held by whoever is running a collective.
-        self._turn = threading.Lock()
-        self._queueing = threading.Lock()
+        self.calls = 0
+        # Held by whoever is running a collective, and by whoever is deciding where one runs. They
+        # are RLocks because those know their owner: see `_count_call`.
+        self._turn: Any = threading.RLock()
+        self._queueing: Any = threading.RLock()
         # Keeps a job from being queued behind the end of the queue.
-        self._closing = threading.Lock()
+        self._closing = threading.RLock()
         self._background: _Background | None = None
         self._last: Work | None = None
         # Gloo's collectives that may still be running.
@@ -92,6 +95,16 @@ class Ordering:
         self._closed = False
         # True only while nothing is queued or running on Gloo: the turn is then all that it takes.
         self._idle = True
+
+    def _count_call(self) -> None:
+        """Counts a new collective, or refuses it if it would have to wait for its own thread."""
+        if self._turn._is_owned() or self._queueing._is_owned():
+            raise UsageError(
+                "a collective was called, as from a signal handler, while this thread was inside "
+                "another on the same group; have the handler set a flag and make the call later, "
+                "or give it a group of its own"
+            )
+        self.calls += 1
 
     def _queue_is_empty(self) -> bool:
         if self._last is not None and self._last.is_completed():
@@ -113,13 +126,15 @@ class Ordering:
         self._impatient = self._penalty = 4 * self._penalty + 4
         return False
 
-    def run(self, job: Job, outputs: list[Tensor], asynchronous: bool) -> Work:
-        """A collective of the engine."""
+    def run(self, job: Job, outputs: list[Tensor], asynchronous: bool, on_queued: Job) -> Work:
+        """Starts a collective of the engine. Calls `on_queued` if earlier ones hold it up."""
+        self._count_call()
         with self._queueing:
             earlier, self._gloos = self._running_on_gloo(), []
             in_place = not earlier and self._queue_is_empty() and self._turn.acquire(False)
             self._idle = in_place
             if not in_place:
+                on_queued()
                 work = self._enqueue(partial(_after, earlier, job), outputs)
             elif asynchronous and not self._turn_up_or_release():
                 in_place, work = False, self._enqueue(job, outputs)
@@ -150,33 +165,45 @@ class Ordering:
         return keep
 
     def sum_at_once(self, tensor: Tensor) -> bool:
-        """A blocking all-reduce by the shortest way, or nothing if that way is not open."""
-        if not (self._idle and self._engine and self._turn.acquire(False)):
+        """Sums an ordinary CPU tensor with the fewest calls. Returns False if that cannot be."""
+        code, turn, engine = TYPES.get(tensor.dtype), self._turn, self._engine
+        if not (self._idle and engine and code is not None and tensor.is_contiguous()):
+            return False
+        if turn._is_owned() or not turn.acquire(False):
             return False
         try:
-            return self._engine.sum_if_plain(tensor)
+            self.calls += 1
+            engine.sum_unchecked(tensor, code)
         finally:
-            self._turn.release()
+            turn.release()
+        return True
 
-    def run_on_gloo(self, start: Callable[[], Any], outputs: list[Tensor], on_cpu: bool) -> Any:
-        """A collective of Gloo's, which `start` begins once the engine's earlier ones are over."""
+    def run_on_gloo(
+        self, start: Callable[[], GlooWork], outputs: list[Tensor], on_cpu: bool, on_queued: Job
+    ) -> PythonWork:
+        """Has `start` begin a collective of Gloo's, once the engine's earlier ones are over."""
+        self._count_call()
         with self._queueing:
             self._idle = False
             if not on_cpu and self._last:  # it must start from the caller's own stream
                 self._last.wait()
             if self._queue_is_empty():
-                self._gloos = [*self._running_on_gloo(), GlooWork(start())]
-                return self._gloos[-1]
+                self.follow(work := start())
+                return work
+            on_queued()
             return self._enqueue(lambda: start().wait(), outputs)
 
-    def drain(self, timeout: timedelta) -> None:
-        """Until all that is queued has run. How it went is for its own callers to hear."""
+    def follow(self, work: GlooWork) -> None:
+        """Makes the engine's later collectives wait for one that Gloo has started."""
+        with self._queueing:
+            self._idle = False
+            self._gloos = [*self._running_on_gloo(), work]
+
+    def drain(self, seconds: float) -> None:
+        """Counts a collective that the caller runs itself, and waits for all that is queued."""
+        self._count_call()
         if last := self._last:
-            try:
-                last.wait(timeout)
-            except Exception:
-                if not last.is_completed():
-                    raise
+            last.wait_at_most(seconds)
 
     def _enqueue(self, job: Job, outputs: list[Tensor]) -> Work:
         with self._closing:

@@ -1,96 +1,197 @@
-"""What a collective returns."""
+"""The `Work` objects that collectives return."""
 
+import itertools
+import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from gradwire.errors import WaitTimeoutError
+from gradwire.backend.untraced import untraced
+from gradwire.comm.forking import forked_child_error
+from gradwire.comm.timeouts import ADVICE
+from gradwire.errors import RankError, WaitTimeoutError
 
 
-def _too_late(seconds: float | None) -> WaitTimeoutError:
-    return WaitTimeoutError(f"the collective did not finish in {seconds:g} s; wait longer")
+def _too_late(seconds: float) -> WaitTimeoutError:
+    return WaitTimeoutError(
+        f"the collective did not finish within the timeout of {seconds:g} s that its caller gave; "
+        f"it is still under way, so wait again, or find the late rank, {ADVICE}"
+    )
 
 
-class Work(dist.Work):
+class _Holders(dist.ProcessGroup):
+    """Makes native `Work` objects that keep a Python one alive.
+
+    torch makes one for whatever a Python process group returns to C++, and in no other way. So
+    this group's `send` only hands back the work whose number it is given as a tag.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        self._works: dict[int, dist.Work] = {}
+        self._numbers = itertools.count()
+
+    def send(self, tensors: Any, peer: int, tag: int) -> dist.Work:
+        return self._works.pop(tag)
+
+    def hold(self, work: dist.Work) -> dist.Work:
+        number = next(self._numbers) % 2**31
+        self._works[number] = work
+        return dist.ProcessGroup.send(self, [], 0, number)
+
+
+_holders = _Holders()
+
+
+class PythonWork(dist.Work):
+    """A `Work` whose methods are written in Python.
+
+    C++ keeps only the native half of such an object. Once Python has dropped the other half, a
+    `wait` from C++ never returns. So C++ must always be given `native()` instead.
+    """
+
+    @untraced
+    def native(self) -> dist.Work:
+        """Returns a native `Work` that keeps this one alive, and has its `wait` and future."""
+        return _holders.hold(self)
+
+    @untraced
+    def boxed(self) -> Any:
+        return self.native().boxed()
+
+
+class Work(PythonWork):
+    """A collective that has finished, or is `pending` on the group's background thread.
+
+    It takes no lock that `finish` needs, since a signal handler may interrupt any of its methods
+    and then wait for a later collective.
+    """
+
     def __init__(self, outputs: list[Tensor], pending: bool = False) -> None:
         super().__init__()
         self.outputs = outputs
         self.error: Exception | None = None
-        self._done = threading.Event() if pending else None
-        self._lock = threading.Lock()
-        self._source: Future[Any] | None = None
-        self._future: Future[Any] | None = None
+        self._pending = pending
+        if pending:
+            self._process = os.getpid()
+            # One lock for each thread that waits, and the futures that have no value yet.
+            self._waiters: deque[threading.Lock] = deque()
+            self._futures: deque[Future[Any]] = deque()
 
-    def finish(self, elsewhere: Callable[[Callable[[], None]], object]) -> None:
-        """A future's callbacks may wait for later collectives, so they run `elsewhere`."""
-        with self._lock:
-            if self._done:
-                self._done.set()
-            if self._source is not None:
-                try:
-                    elsewhere(self._settle)
-                except RuntimeError:  # Python is exiting, and its executors take no more
-                    threading.Thread(target=self._settle, daemon=True).start()
+    def finish(self, submit: Callable[[Callable[[], None]], object]) -> None:
+        """Marks the work as done, and has `submit` complete its futures on other threads.
 
-    def _settle(self) -> None:
-        assert self._source is not None
+        Their callbacks may wait for later collectives, which the calling thread has to run.
+        """
+        self._pending = False
+        while waiter := _take(self._waiters):
+            waiter.release()
+        while future := _take(self._futures):
+            complete = partial(self._complete, future)
+            try:
+                submit(complete)
+            except RuntimeError:  # Python is exiting, and its executors take no more
+                threading.Thread(target=complete, daemon=True).start()
+
+    def _complete(self, future: Future[Any]) -> None:
         if self.error:
-            self._source.set_exception(self.error)
+            future.set_exception(self.error)
         else:
-            self._source.set_result(self.outputs)
+            future.set_result(self.outputs)
 
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise forked_child_error()
+
+    @untraced
     def get_future(self) -> Future[Any]:
-        with self._lock:
-            if self._future is None:
-                self._source = self._future = Future()
-                done = self.is_completed()
-                if self.error or not done:
-                    # To C++, set_exception is just a value. One raised in a callback is an error.
-                    self._future = self._source.then(lambda source: source.value())
-                if done:
-                    self._settle()
-            return self._future
+        """Returns a new future. After `wait` it has its value at once, which DDP relies on."""
+        future: Future[Any] = Future()
+        pending = self._pending
+        # To C++, set_exception is just a value. One that is raised in a callback is an error.
+        result = future.then(Future.value) if pending or self.error else future
+        if not pending:
+            self._complete(future)
+            return result
+        self._require_own_process()
+        self._futures.append(future)
+        while not self._pending and (missed := _take(self._futures)):
+            self._complete(missed)  # `finish` ran in the meantime
+        return result
 
+    def wait_at_most(self, seconds: float | None) -> None:
+        """Waits for the end, whether good or bad. With None, the collective's timeout applies."""
+        if not self._pending:
+            return
+        self._require_own_process()
+        waiter = threading.Lock()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        if self._pending and not waiter.acquire(timeout=-1 if seconds is None else seconds):
+            raise _too_late(seconds or 0)
+
+    @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # With no timeout, the collective's own deadline ends the wait.
-        seconds = timeout.total_seconds() if timeout else None
-        if self._done and not self._done.wait(seconds):
-            raise _too_late(seconds)
+        self.wait_at_most(timeout.total_seconds() if timeout else None)  # to torch, 0 means none
         if self.error:
             raise self.error
         return True
 
+    @untraced
     def is_completed(self) -> bool:
-        return self._done is None or self._done.is_set()
+        return not self._pending
 
+    @untraced
     def is_success(self) -> bool:
         return self.error is None
 
+    @untraced
     def exception(self) -> BaseException | None:
         return self.error
 
+    @untraced
     def result(self) -> list[Tensor]:
         self.wait()
         return self.outputs
 
 
-class GlooWork(dist.Work):
-    """Waits for Gloo's only once. Its reduce-scatter would write the output again each time."""
+def _take(items: deque[Any]) -> Any:
+    """Removes and returns the first item, or None. Two threads never get the same one."""
+    try:
+        return items.popleft()
+    except IndexError:
+        return None
 
-    def __init__(self, inner: dist.Work) -> None:
+
+class GlooWork(PythonWork):
+    """A collective of the inner Gloo group.
+
+    It waits for Gloo's own work only once: a reduce-scatter would write its output again each
+    time. `failure` returns the reason for which the group was ended, if it was.
+    """
+
+    def __init__(self, inner: dist.Work, failure: Callable[[], RankError | None]) -> None:
         super().__init__()
-        self._inner, self._over, self._lock = inner, False, threading.Lock()
+        self._inner, self._failure = inner, failure
+        self._process = os.getpid()
+        # Re-entrant, since a signal handler may wait for the work that its thread is waiting for.
+        self._over, self._lock = False, threading.RLock()
         try:
             self._future: Future[Any] | None = inner.get_future()
         except RuntimeError:  # not every kind has one
             self._future = None
 
+    @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._over and os.getpid() != self._process:
+            raise forked_child_error()
         # With no timeout, Gloo's own deadline ends the wait of whoever holds the lock.
         seconds = timeout.total_seconds() if timeout else -1
         if not self._lock.acquire(timeout=seconds):
@@ -99,28 +200,45 @@ class GlooWork(dist.Work):
             if not self._over:
                 self._inner.wait(timeout or timedelta(0))
                 self._over = True
+        except RuntimeError as error:
+            raise self._explained(error) from None
         finally:
             self._lock.release()
         return True
 
-    def wait_for_outputs(self) -> None:
-        """Gloo's own wait lasts until the callbacks are over, and they may wait for our caller."""
-        (self._future or self).wait()
+    def _explained(self, error: RuntimeError) -> Exception:
+        if failure := self._failure():
+            return failure
+        if "timed out" in str(error).lower():
+            return WaitTimeoutError(f"{error}; after this timeout, find the late rank, {ADVICE}")
+        return error
 
-    def is_completed(self) -> bool:
-        return self._over or self._inner.is_completed()
+    def wait_for_outputs(self) -> None:
+        """Waits as `wait` does, but not for the callbacks, which may be waiting for our caller."""
+        try:
+            (self._future or self).wait()
+        except RuntimeError as error:
+            raise self._failure() or error from None
 
     def has_outputs(self) -> bool:
         return self._future.done() if self._future else self.is_completed()
 
+    @untraced
+    def is_completed(self) -> bool:
+        return self._over or self._inner.is_completed()
+
+    @untraced
     def is_success(self) -> bool:
         return self._inner.is_success()
 
+    @untraced
     def exception(self) -> Any:
         return self._inner.exception()
 
+    @untraced
     def get_future(self) -> Future[Any]:
         return self._inner.get_future()
 
+    @untraced
     def result(self) -> list[Tensor]:
         return self._inner.result()

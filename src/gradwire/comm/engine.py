@@ -106,17 +106,9 @@ class Engine(Comm):
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._open.all_reduce(tensor.data_ptr(), tensor.numel(), _code(tensor), _OPS[op])
 
-    def sum_if_plain(self, tensor: Tensor) -> bool:
-        """All-reduce with the fewest calls, or nothing if the tensor needs more care than that."""
-        code = TYPES.get(tensor.dtype)
-        if (
-            code is None
-            or type(tensor) is not Tensor
-            or not (tensor.is_cpu and tensor.is_contiguous())
-        ):
-            return False
+    def sum_unchecked(self, tensor: Tensor, code: int) -> None:
+        """Sums a contiguous CPU tensor in place. `code` is its entry in `TYPES`."""
         self._open.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
-        return True
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._open.broadcast(tensor.data_ptr(), tensor.numel(), _code(tensor), root)

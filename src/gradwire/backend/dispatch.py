@@ -1,0 +1,184 @@
+"""Sends the group's collectives through PyTorch's dispatcher, where observers can see them.
+
+A collective of Gloo's is a `c10d` operator. It passes the profiler, dispatch modes and any
+`BackendSelect` kernel, and ends in a CPU kernel that calls the group's C++ backend. The engine is
+not such a backend, and replacing the CPU kernels would put Python in the way of every other group.
+
+So our kernels are registered for a dispatch key that nothing else uses, and that comes after all
+observers and before the CPU. The group switches that key on, for its own thread, while it calls
+the operator. Calls on other groups never reach Python.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from gradwire.backend import patches
+from gradwire.backend.untraced import untraced
+from gradwire.backend.work import PythonWork
+
+_KEY_NAME = "FPGA"
+_KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
+
+# Every collective operator of torch 2.11 to 2.14. Sends and receives go straight to Gloo.
+_OPERATORS = (
+    "allreduce_",
+    "allreduce_coalesced_",
+    "broadcast_",
+    "barrier",
+    "monitored_barrier_",
+    "allgather_",
+    "allgather_coalesced_",
+    "_allgather_base_",
+    "allgather_into_tensor_coalesced_",
+    "reduce_scatter_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+    "reduce_",
+    "gather_",
+    "gather_into_tensor_",
+    "scatter_",
+    "alltoall_",
+    "alltoall_base_",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One call of a `c10d` operator."""
+
+    operator: str
+    # By their names in the operator's schema, and in its order.
+    arguments: dict[str, Any]
+    # Runs torch's own kernel, unseen by observers, on the process group that it is given.
+    run_on: Callable[[dist.ProcessGroup], dist.Work | None]
+
+
+class _Latest(threading.local):
+    """The native work that this thread's kernel has just returned, and the one that it holds."""
+
+    works: tuple[dist.Work, PythonWork] | None = None
+
+
+_latest = _Latest()
+
+
+def is_dispatching() -> bool:
+    """Returns whether this thread is between one of the group's methods and our kernel."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(_KEY)
+
+
+def _set_dispatching(on: bool) -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, on)
+
+
+class Dispatching:
+    """A context in which `c10d` operators on our groups end in our kernels."""
+
+    def __enter__(self) -> "Dispatching":
+        # An observer or a signal handler may make a call inside another.
+        self._outer = is_dispatching(), _latest.works
+        _latest.works = None
+        _set_dispatching(True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        was_dispatching, _latest.works = self._outer
+        _set_dispatching(was_dispatching)
+
+    def python_work(self, returned: Any) -> Any:
+        """Returns the work that `returned` holds, which has the whole interface.
+
+        Anything else, such as a work that a dispatch mode made up, is passed on.
+        """
+        works = _latest.works
+        return works[1] if works and works[0] is returned else returned
+
+
+class _Kernel:
+    """Hands one operator's calls to the group that they are for."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._operator = name, getattr(torch.ops.c10d, name).default
+        schema = self._operator._schema
+        self._defaults = {each.name: each.default_value for each in schema.arguments}
+        self._returns = len(schema.returns)
+
+    @untraced
+    def run(self, keys: DispatchKeySet, *args: Any) -> Any:
+        arguments = self._defaults | dict(zip(self._defaults, args, strict=False))
+        keys = keys.remove(_KEY)
+        router = getattr(dist.ProcessGroup.unbox(arguments["process_group"]), "_router", None)
+        # An observer may use another group, and meta tensors have nothing to exchange.
+        if router is None or keys.has(DispatchKey.Meta):
+            return self._operator.redispatch(keys, *args)
+        call = Call(self._name, arguments, partial(self._run_on, keys, arguments))
+        was_dispatching = is_dispatching()
+        try:
+            _set_dispatching(False)  # the engine's own tensor operations are ordinary ones
+            work = router.run(call)
+        finally:
+            _set_dispatching(was_dispatching)
+        if work is None:
+            return None
+        native = work.native()
+        _latest.works = native, work
+        return native.boxed() if self._returns == 1 else (args[0], native.boxed())
+
+    def _run_on(
+        self, keys: DispatchKeySet, arguments: dict[str, Any], group: dist.ProcessGroup
+    ) -> dist.Work | None:
+        args = (arguments | {"process_group": group.boxed()}).values()
+        returned = self._operator.redispatch(keys, *args)
+        if not self._returns:
+            return None
+        return dist.Work.unbox(returned if self._returns == 1 else returned[1])
+
+
+def _register() -> list[torch.library.Library]:
+    kernels, others = torch.library.Library("c10d", "IMPL"), torch.library.Library("_", "IMPL")
+    for name in _OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            kernels.impl(name, _Kernel(name).run, _KEY_NAME, with_keyset=True)
+    # An observer may compute with tensors while the key is on.
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    return [kernels, others]
+
+
+# A library's kernels are removed when it is collected.
+_libraries = _register()
+
+# The keys that an all-reduce of a plain CPU tensor passes, and their aliases.
+_KEYS_ON_THE_WAY = ("BackendSelect", "ADInplaceOrView", "AutogradCPU", "Autograd", "AutocastCPU")
+_OBSERVING_KERNELS = frozenset(f"c10d/allreduce_/{key}" for key in (*_KEYS_ON_THE_WAY, "CPU"))
+# torch.library lists its kernels in a set. Asking the dispatcher takes as long as a short
+# all-reduce, so that is done only once, for kernels that were registered from C++.
+_python_kernels = torch.library._impls
+_has_native_observer = any(
+    torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", key)
+    and f"c10d/allreduce_/{key}" not in _python_kernels
+    for key in _KEYS_ON_THE_WAY
+)
+_profiler_enabled = torch._C._autograd._profiler_enabled
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_in_function_transform = torch._C._are_functorch_transforms_active
+
+
+def all_reduce_is_observed() -> bool:
+    """Returns whether anything would see an all-reduce of a plain CPU tensor in the dispatcher."""
+    return bool(
+        _profiler_enabled()
+        or _count_dispatch_modes()
+        or is_in_torch_dispatch_mode()  # pre-dispatch modes are on a stack of their own
+        or _in_function_transform()
+        or not _OBSERVING_KERNELS.isdisjoint(_python_kernels)
+        or _has_native_observer
+        or patches.execution_traces
+    )

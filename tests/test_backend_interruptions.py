@@ -1,0 +1,294 @@
+"""Forked children, signal handlers, timeouts, and other threads that end a blocked call."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import raised, run_ranks
+from test_backend_faults import _join, _torchrun
+from test_engine_faults import KILLED, _die
+
+from gradwire.comm.backends import connect, join_engine
+from gradwire.errors import RankError
+
+ONE_HOST, TWO_HOSTS = [[0, 1]], [[0], [1]]
+either_layout = pytest.mark.parametrize("hosts", [ONE_HOST, TWO_HOSTS])
+
+
+def _in_a_child(function):
+    """Returns the text that `function` returns in a forked child."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(20)
+            os.write(writing, function().encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        text = pipe.read()
+    os.waitpid(child, 0)
+    return text
+
+
+def _child_calls(group, hosts):
+    _join(group, hosts)
+    comm, tensor = join_engine(group.within("own")), torch.full((4,), 100.0)
+    if group.rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    pending = dist.all_reduce(torch.ones(1), async_op=True)
+    calls = [
+        partial(dist.all_reduce, tensor),
+        partial(dist.all_reduce, tensor, async_op=True),
+        partial(dist.broadcast, tensor, 0),
+        partial(dist.reduce, tensor, 0),
+        partial(dist.send, tensor, 1),
+        partial(dist.recv, tensor),
+        dist.barrier,
+        dist.monitored_barrier,
+        pending.wait,
+        partial(comm.all_reduce, tensor),
+        partial(comm.isend, tensor, 1),
+        comm.barrier,
+    ]
+
+    def child():
+        errors = {": ".join(raised(call)[:2]) for call in calls}
+        comm.give_up(RankError("the child gave up"))
+        comm.close()
+        dist.destroy_process_group()
+        gc.collect()
+        return "\n".join(errors)
+
+    refusals = None
+    if group.rank == 0:
+        refusals = _in_a_child(child)
+        dist.send(torch.zeros(1), 1)
+    total = torch.full((4,), group.rank + 1.0)
+    dist.all_reduce(total)
+    comm.all_reduce(total)
+    dist.all_reduce(bits := torch.tensor([1 << group.rank]), dist.ReduceOp.BOR)
+    dist.barrier()
+    return total[0].item(), bits.item(), refusals
+
+
+@either_layout
+def test_a_forked_child_is_refused_and_leaves_the_group_unharmed(hosts):
+    (*first, refusals), (*second, _) = run_ranks(2, _child_calls, hosts)
+    assert first == second == [6, 3]
+    (refusal,) = refusals.splitlines()
+    assert refusal.startswith("UsageError: a forked child")
+
+
+CHILD_EXITS = """
+import os, sys, torch, torch.distributed as dist, gradwire.backend
+from gradwire.comm.meeting import Meeting
+dist.init_process_group("gradwire")
+Meeting.hosts = lambda _: [[0], [1]]
+apart = dist.new_group()
+dist.all_reduce(torch.ones(1), group=apart, async_op=True).wait()
+if (child := os.fork()) == 0:
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+for group in (None, apart):
+    dist.all_reduce(total := torch.ones(1, dtype=int), group=group)
+    dist.all_reduce(total, dist.ReduceOp.BOR, group=group)
+    assert total == 2
+dist.destroy_process_group()
+"""
+
+
+def test_a_forked_child_may_exit_normally(tmp_path):
+    (tmp_path / "fork.py").write_text(CHILD_EXITS)
+    run = _torchrun(tmp_path / "fork.py")
+    try:
+        _, errors = run.communicate(timeout=100)
+    finally:
+        run.terminate()
+    assert run.returncode == 0, errors
+
+
+def _dies_with_a_child(group, hosts, note):
+    _join(group, hosts)
+    dist.barrier()
+    if group.rank == 1:
+        if os.fork() == 0:
+            os.closerange(0, 3)
+            deadline = time.monotonic() + 20
+            while note.parent.joinpath("waiting").exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            os._exit(0)
+        _die(note)
+    on_the_engine = raised(dist.all_reduce, torch.ones(4))
+    on_gloo = raised(dist.all_reduce, torch.ones(4, dtype=int), dist.ReduceOp.BOR)
+    note.with_name("waiting").unlink()
+    return on_the_engine, on_gloo[2]
+
+
+@either_layout
+def test_a_death_is_noticed_within_2_s_while_the_ranks_child_lives(hosts, tmp_path):
+    (tmp_path / "waiting").touch()
+    ((kind, text, _), when), dead = run_ranks(2, _dies_with_a_child, hosts, tmp_path / "died")
+    assert (dead, kind, "rank 1" in text) == (KILLED, "RankError", True)
+    assert when - float((tmp_path / "died").read_text()) < 2
+
+
+def _handler_calls(group, hosts):
+    """Rank 0's handler interrupts a sleep, a wait for a queued call, and then a running call."""
+    _join(group, hosts)
+    other, outcomes = dist.new_group(), []
+    for interrupted, handlers_group in [
+        ("sleep", None),
+        ("queued", None),
+        ("running", other),
+        ("running", None),
+    ]:
+        first, second = torch.ones(4), torch.full((4,), 10.0)
+        refused = interrupted == "running" and handlers_group is None
+
+        def handler(*_, second=second, where=handlers_group):
+            try:
+                dist.all_reduce(second, group=where)
+            except ValueError as error:
+                outcomes.append(str(error))
+
+        dist.barrier()
+        if group.rank == 0:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5 if interrupted == "queued" else 0.2)
+        if group.rank == 1 or interrupted == "sleep":
+            time.sleep(0.9 if interrupted == "queued" else 0.6)
+        if interrupted == "sleep" and group.rank == 1:
+            handler()
+        # Across hosts a handler cannot run until Gloo's wait is over, so rank 1 calls in this order.
+        late = dist.all_reduce(first, async_op=interrupted == "queued" or handlers_group is other)
+        if interrupted != "sleep" and group.rank == 1 and not refused:
+            handler()
+        assert late is None or late.wait()
+        outcomes.append((first[0].item(), second[0].item()))
+    dist.barrier()
+    return outcomes
+
+
+@either_layout
+def test_a_signal_handlers_collective_works_or_is_refused(hosts):
+    first, second = run_ranks(2, _handler_calls, hosts)
+    assert "signal handler" in first.pop(3)
+    assert first == second == [(2, 20)] * 3 + [(2, 10)]
+
+
+def _with_timeout(options, **fields):
+    options.timeout, options.asyncOp = timedelta(seconds=0.2), False
+    for name, value in fields.items():
+        setattr(options, name, value)
+    return options
+
+
+def _impatient_calls(group, hosts):
+    _join(group, hosts)
+    one, whole = torch.ones(4), torch.ones(8)
+    reducing, scattering = dist.AllreduceOptions, dist.ReduceScatterOptions
+
+    def behind_another(each):
+        each.allreduce([torch.ones(1)])
+        return each.allreduce([one], _with_timeout(reducing()))
+
+    def group_wide(each):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), each)
+        return each.allreduce([one])
+
+    calls = [
+        lambda each: each.allreduce([one], _with_timeout(reducing())),
+        lambda each: each.allreduce([one], _with_timeout(reducing(), asyncOp=True)),
+        lambda each: each.allreduce(one, dist.ReduceOp.MAX, timedelta(seconds=0.2)),
+        lambda each: each.broadcast([one], _with_timeout(dist.BroadcastOptions(), rootRank=1)),
+        lambda each: each.allgather([*whole.split(4)], one, timedelta(seconds=0.2)),
+        lambda each: each._reduce_scatter_base(one, whole, _with_timeout(scattering())),
+        lambda each: each.reduce([one], _with_timeout(dist.ReduceOptions())),
+        behind_another,
+        group_wide,
+    ]
+    groups = [dist.new_group() for _ in calls]
+    outcomes = []
+    for call, each in zip(calls, groups, strict=True) if group.rank == 0 else ():
+        start = time.monotonic()
+        kind, text, end = raised(lambda: call(each).wait())  # noqa: B023
+        outcomes.append((kind, "timeout" in text, "raise the timeout" in text, end - start < 5))
+    dist.barrier()
+    return outcomes
+
+
+@either_layout
+def test_every_call_honours_a_timeout_of_its_own(hosts):
+    outcomes, _ = run_ranks(2, _impatient_calls, hosts)
+    assert outcomes == [("WaitTimeoutError", True, False, True)] * 9
+
+
+def _zero_timeout(group):
+    _join(group)
+    idle, busy = dist.new_group(), dist.new_group()
+    texts = None
+    if group.rank == 0:
+        dist.all_reduce(torch.ones(1), group=busy, async_op=True)
+        texts = [raised(dist.monitored_barrier, each, timedelta(0))[1] for each in (idle, busy)]
+    dist.barrier()
+    return texts
+
+
+def test_monitored_barrier_honours_a_zero_timeout():
+    (idle, busy), _ = run_ranks(2, _zero_timeout)
+    assert "Rank 0 timed out in monitoredBarrier after 0 ms" in idle
+    assert "timeout of 0 s" in busy
+
+
+def _late_peer(group, backend):
+    with connect(backend, group) as comm:
+        text = None if group.rank else raised(comm.irecv(torch.ones(1), 1).wait, 0.1)[1]
+        if group.rank == 0:
+            group.store.set("over", "")
+        group.store.wait(["over"])
+        return text
+
+
+@pytest.mark.parametrize("backend", ["gradwire", "gloo", "tcp"])
+def test_a_timeout_names_the_late_rank_and_what_to_check(backend):
+    text, _ = run_ranks(2, _late_peer, backend)
+    assert all(words in text for words in ("rank 1", "timeout", "on the same groups"))
+    assert "raise the timeout" not in text
+
+
+def _ended_by_a_thread(group, hosts):
+    _join(group, hosts)
+    tensor, error = torch.ones(4), RankError("the ranks wait for each other; " + "so " * 200)
+    calls = [
+        lambda each: dist.all_reduce(tensor, group=each),
+        lambda each: dist.all_reduce(tensor, group=each, async_op=True).wait(),
+        lambda each: dist.barrier(each),
+        lambda each: dist.all_to_all_single(tensor, tensor.clone(), group=each),
+        lambda each: dist.monitored_barrier(each),
+    ]
+    groups, comm = [dist.new_group() for _ in calls], join_engine(group.within("own"))
+    cases = [(partial(call, each), each._fail) for call, each in zip(calls, groups, strict=True)]
+    cases.append((partial(comm.all_reduce, tensor), comm.give_up))
+    outcomes = []
+    for call, end in cases if group.rank == 0 else ():
+        start = time.monotonic()
+        threading.Timer(0.3, end, [error]).start()
+        kind, text, when = raised(call)
+        outcomes.append((kind, text == str(error), when - start < 5))
+    dist.barrier()
+    return outcomes, [each._get_sequence_number_for_group() for each in groups[:3]]
+
+
+@either_layout
+def test_another_thread_can_end_a_blocked_call(hosts):
+    (outcomes, _), (_, numbers) = run_ranks(2, _ended_by_a_thread, hosts)
+    assert outcomes == [("RankError", True, True)] * 6
+    assert numbers == [0] * 3

@@ -76,6 +76,58 @@ def test_what_the_link_does_not_explain_is_called_unexplained():
     assert re.search(r"the other (899|90\d) ms is unexplained", findings(made(*rows))[0])
 
 
+def slow_sum(seconds, algorithm, ranks=8, backend="gloo"):
+    """Returns an all-reduce on two hosts, beside a link that needs 35 ms."""
+    row = timed("allreduce", backend, seconds, ranks=ranks, hosts=2, algorithm=algorithm)
+    return made(row, timed("allreduce", "limit", 0.035, ranks=ranks, hosts=2))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "ranks", "factor"),
+    [
+        ("ring", 8, 1.75),
+        ("native", 8, 1.75),
+        ("simple", 4, 4),
+        ("ps", 8, 4),
+        ("halving", 8, 4),
+        ("simple:1k:ring", 8, 1.75),
+    ],
+)
+def test_an_algorithm_that_sends_more_than_it_has_to_is_blamed(algorithm, ranks, factor):
+    (said,) = findings(slow_sum(0.035 * factor * 1.37, algorithm, ranks))
+    assert f"Its algorithm sends {factor} times the bytes" in said
+    explained = float(re.search(r"which explains (\S+) ms", said)[1])
+    assert explained == pytest.approx(35 * factor, rel=0.01)
+    assert ("unexplained" in said, "doctor" in said) == (False, False)
+
+
+def test_what_the_algorithm_does_not_explain_is_still_unexplained():
+    (said,) = findings(slow_sum(0.5, "ring"))
+    assert re.search(r"sends 1.75 times.*The other 4[34]\d ms is unexplained", said)
+    for result in (slow_sum(0.5, "native/ring"), slow_sum(0.5, "native", backend="gradwire")):
+        (said,) = findings(result)
+        assert ("unexplained" in said, "algorithm" in said) == (True, False)
+
+
+def test_the_bytes_of_an_algorithm_follow_from_where_the_ranks_are_or_from_their_count():
+    in_turn = slow_sum(0.3, "ring")
+    for facts in in_turn.environment["ranks"]:
+        facts["host"] = facts["rank"] % 2
+    assert "sends 7 times" in findings(in_turn)[0]
+    counted = slow_sum(0.12, "native", backend="mpi")
+    counted.measurements[0].link_bytes = 2 * 3 * 10**8
+    assert "sends 3 times" in findings(counted)[0]
+
+
+def test_a_gpu_that_gets_one_of_its_four_ports_has_a_slow_link():
+    def said(rate):
+        link = {"link_bytes_per_second": 3200 * GIGABIT, "link_ports": 32}
+        return findings(made(*linked("ab", lambda *_: rate), each_rank={"gpu": "a GPU"}, **link))
+
+    assert said(380 * GIGABIT) == []
+    assert "against 400 Gbit/s expected" in said(95 * GIGABIT)[0]
+
+
 def test_one_host_is_faster_and_from_which_link_two_would_win():
     rows = steps("ddp", ranks=2, hosts=2, data=0, compute=0.19, transfer=1.28)
     said = findings(made(*rows, link_bytes_per_second=625e6 / 8))[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import median_high
 
+from gradwire.plan.traffic import ports_in_use
 from gradwire.results.facts import Environment, environment_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.system.network import is_loopback
@@ -52,9 +53,14 @@ def _transports(machine: Environment) -> Iterator[str]:
 
 
 def _expected_rate(machine: Environment) -> float:
-    """What one pair of ranks should reach by `--link`; 0 without it. A pair uses one port."""
-    port = (machine.link_bytes_per_second or 0) / machine.link_ports
-    return port if any(facts.gpu for facts in machine.ranks) else min(port, _FASTEST_SOCKET)
+    """Returns what one pair of ranks should reach by `--link`, or 0 without it.
+
+    A GPU uses all the ports next to it, and a socket uses one port.
+    """
+    link = machine.link_bytes_per_second or 0
+    if any(facts.gpu for facts in machine.ranks):
+        return link * ports_in_use(machine.link_ports, 1)
+    return min(link / machine.link_ports, _FASTEST_SOCKET)
 
 
 def _refusals(rows: list[Measurement]) -> Iterator[str]:

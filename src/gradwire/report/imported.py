@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from gradwire.analysis.plateau import NORMAL, bus_rate, kind_of, plateau
+from gradwire.analysis.line_rate import IMPOSSIBLE, NORMAL, Verdict, doubt_about, judge
+from gradwire.analysis.plateau import VECTOR_BYTES, Plateau, bus_rate, kind_of, plateau
 from gradwire.analysis.sections import Section
 from gradwire.report.tables import Part, add_row, new_table
+from gradwire.results.facts import link_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
@@ -26,9 +28,79 @@ def _table(rows: list[Measurement]) -> Part:
     titles = [t for each in placements for t in (f"{each}\ntime", "algbw\nGB/s", "busbw\nGB/s")]
     table = new_table(["size", "type", *titles], left=2)
     for (kind, size), line in sorted(lines.items()):
+        # Rounding would hide the few bytes by which a size is not aligned.
+        label = f"{size:,} B" if size % VECTOR_BYTES else format_size(size)
         cells = [cell for each in placements for cell in _cells(line.get(each))]
-        add_row(table, [format_size(size), kind, *cells])
+        add_row(table, [label, kind, *cells])
     return table
+
+
+def _rate(rate: float) -> str:
+    return f"{format_gigabytes(rate)} GB/s"
+
+
+def _shape(section: Section, found: Plateau) -> str:
+    """Says where the bandwidth levels off, or that it does not."""
+    sizes = " to ".join(dict.fromkeys(map(format_size, (found.smallest, found.largest))))
+    if len({*map(kind_of, section.timed)}) > 1:
+        sizes += f" of {kind_of(section.timed[0])}"
+    if found.peak:
+        return (
+            f"The busbw falls from {_rate(found.peak.rate)} at {format_size(found.peak.size)} to "
+            f"{_rate(found.rate)} at {sizes}, which is not a plateau."
+        )
+    if not found.reached:
+        advice = "" if doubt_about(section) else "; add larger sizes"
+        return f"The sweep ends before its plateau, at {_rate(found.rate)} for {sizes}{advice}."
+    aligned = ", counting only aligned sizes" if found.unaligned else ""
+    return f"The plateau is a busbw of {_rate(found.rate)}, at {sizes}{aligned}."
+
+
+def _too_fast(row: Measurement, verdict: Verdict) -> str:
+    said = (
+        f"That is too much for this link, which allows {_rate(verdict.allowed)}, so there is no "
+        "verdict. Check --link: it is a host's total, as in 8x400gbit."
+    )
+    if not row.hosts:
+        said += " Or the ranks were on one host, in which case the network was not tested."
+    elif row.backend != "mpi" or "device" in row.settings:
+        said += (
+            " Or the hosts may share one NVLink domain, in which case the network was not tested; "
+            "run with NCCL_MNNVL_ENABLE=0 to test it."
+        )
+    return said
+
+
+def _above_line_rate(row: Measurement, wire_rate: float, allowed: float) -> str:
+    if wire_rate > IMPOSSIBLE * allowed:
+        return "busbw can exceed the line rate where the switches do the sums (SHARP)."
+    how = "a tree" if row.hosts == 2 else "an algorithm that works inside each host first"
+    return (
+        f"On {'two' if row.hosts == 2 else row.hosts} hosts, {how} sends fewer bytes than busbw "
+        f"assumes, so busbw can exceed the line rate. If that ran, the rate on the wire was "
+        f"{_rate(wire_rate)}, {wire_rate / allowed:.0%} of the link. Do not expect this busbw "
+        "from more hosts."
+    )
+
+
+def _against_link(row: Measurement, found: Plateau, verdict: Verdict) -> Iterator[str]:
+    if verdict.word == "impossible":
+        yield _too_fast(row, verdict)
+        return
+    word = "normal" if verdict.word == "normal" else f"low, as it is under {NORMAL:.0%}"
+    if verdict.wire_rate:
+        word += f" for {'two' if row.hosts == 2 else row.hosts} hosts"
+    share = found.rate / verdict.allowed
+    is_several_ports = share > IMPOSSIBLE and not verdict.wire_rate
+    source = "one rank's ports allow, so it used more" if is_several_ports else "the link allows"
+    yield f"That is {word}: {share:.0%} of the {_rate(verdict.allowed)} that {source}."
+    if verdict.wire_rate:
+        yield _above_line_rate(row, verdict.wire_rate, verdict.allowed)
+    if verdict.whole:
+        yield (
+            "This counts one port for each rank. If these ranks can use all of a host's ports, "
+            f"they got only {found.rate / verdict.whole:.0%} of {_rate(verdict.whole)}."
+        )
 
 
 def _verdict(section: Section) -> Iterator[str]:
@@ -37,34 +109,21 @@ def _verdict(section: Section) -> Iterator[str]:
         yield "These are CPU times, which end once a call is queued; run without -C."
     if first.settings.get("guessed"):
         yield f"The log does not name its collective; its columns suggest {first.benchmark}."
+    if first.ranks == 1:
+        yield "One rank exchanges nothing, so no link was tested. Run on two ranks or more."
     if found is None:
         return
-    sizes = " to ".join(dict.fromkeys(map(format_size, (found.smallest, found.largest))))
-    rate = f"{format_gigabytes(found.rate)} GB/s"
-    if len({*map(kind_of, section.timed)}) > 1:
-        sizes += f" of {kind_of(section.timed[0])}"
-    if found.reached:
-        said = f"The plateau is a busbw of {rate}, at {sizes}."
+    shape = _shape(section, found)
+    verdict = judge(section, found) if link_of(section.result)[0] else doubt_about(section)
+    if isinstance(verdict, Verdict):
+        opening, *rest = _against_link(first, found, verdict)
+        yield from (f"{shape} {opening}", *rest)
+    elif verdict:
+        yield from (shape, f"There is no verdict: {verdict}.")
     else:
-        said = f"The sweep ends before its plateau, at {rate} for {sizes}; add larger sizes."
-    if found.allowed and (found.is_low or found.is_normal):
-        word = "normal" if found.is_normal else f"low, as it is under {NORMAL:.0%}"
-        said += (
-            f" That is {word}: {found.rate / found.allowed:.0%} of the "
-            f"{format_gigabytes(found.allowed)} GB/s that the link allows."
-        )
-    elif found.allowed and found.rate > found.allowed:
-        said += " That is too much for this link; --link is a host's total, as in 8x400gbit."
-    yield said
-    if not section.result.environment.get("link_bytes_per_second"):
-        yield from ["Give --link to learn whether that is normal."] * (first.hosts != 1)
-    elif not found.allowed and not first.hosts:
-        yield "The log does not say how many hosts ran; give --hosts to judge it by --link."
-    elif not found.allowed and first.hosts == 1:
-        yield "This run was on one host, so --link does not apply."
-    elif not found.allowed:
-        hint = "; paste the command line that names it" * bool(first.settings.get("guessed"))
-        yield f"There is no verdict by --link for this collective{hint}."
+        yield shape
+        if first.hosts != 1 and not found.peak:
+            yield "Give --link to learn whether that is normal."
 
 
 def render_imported(result: Result) -> list[Part]:

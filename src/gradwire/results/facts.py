@@ -88,6 +88,7 @@ class _Workload(TypedDict, total=False):
     bucket_bytes: list[Count]
     batch_size: Count
     notes: list[str]
+    failures: list[str]
 
 
 _Settings = TypedDict(
@@ -98,7 +99,8 @@ _Settings = TypedDict(
         "bucket_bytes": Count | None, "iters_per_step": Count, "batch_size": Count,
         "num_features": Count, "num_hidden": Count, "accumulate": Count, "from": str, "to": str,
         "emulated": Emulation, "tool": str, "op": str, "placement": str, "run": Count,
-        "clock": str, "groups": Positive, "link_bytes_per_second": Rate,
+        "clock": str, "groups": Positive, "unfinished": bool, "ranks_in_doubt": bool,
+        "link_bytes_per_second": Rate,
     },
     total=False,
 )  # fmt: skip
@@ -106,6 +108,14 @@ _Settings = TypedDict(
 
 def environment_of(result: Result) -> Environment:
     return msgspec.convert(result.environment, Environment)
+
+
+def link_of(result: Result) -> tuple[float | None, int]:
+    """Returns the rate and the ports that `--link` gave.
+
+    Unlike `environment_of`, this takes no longer for a log of many runs, so each run can ask.
+    """
+    return result.environment.get("link_bytes_per_second"), result.environment.get("link_ports", 1)
 
 
 def check_types(result: Result) -> None:

@@ -1,17 +1,21 @@
 """Findings about imported logs."""
 
 from collections.abc import Iterator
+from statistics import median
 
-from gradwire.analysis.plateau import NORMAL, plateau
+from gradwire.analysis.line_rate import NORMAL, Verdict, judge
+from gradwire.analysis.plateau import plateau
 from gradwire.analysis.sections import Section
-from gradwire.results.facts import environment_of
+from gradwire.results.facts import environment_of, link_of
 from gradwire.results.schema import Result
-from gradwire.units import counted, figures, listed
+from gradwire.units import counted, format_gigabytes, format_size, listed
 
 _MOST_NAMES = 4
 
 
 def of_jobs(result: Result) -> Iterator[str]:
+    """Names the runs that did not finish, and those that did not test the network."""
+    yield from (f"Incomplete: {each}" for each in result.workload.get("failures", []))
     machine = environment_of(result)
     jobs = [job for job in machine.jobs if job.hosts]
     if any(job.nccl_transport == "Socket" and len(job.hosts) > 1 for job in jobs):
@@ -37,12 +41,33 @@ def of_jobs(result: Result) -> Iterator[str]:
 
 
 def of_imported(section: Section) -> Iterator[str]:
+    """Says what is wrong with the bandwidth of one run."""
     found, row = plateau(section), section.timed[0]
-    if found and found.allowed and found.is_low:
+    if found is None:
+        return
+    run = f"{row.benchmark} on {counted(row.ranks, 'rank')}"
+    rate = f"{format_gigabytes(found.rate)} GB/s"
+    # MPI on CPUs slows down on a healthy machine too, once its buffers outgrow the cache.
+    may_be_cache = row.backend == "mpi" and "device" not in row.settings and row.hosts < 2
+    if found.peak and not may_be_cache:
         yield (
-            f"The plateau of {row.benchmark} on {counted(row.ranks, 'rank')} is low: "
-            f"{figures(found.rate / 1e9)} GB/s is {found.rate / found.allowed:.0%} of the "
-            f"{figures(found.allowed / 1e9)} GB/s that the link allows, where {NORMAL:.0%} is the "
-            "least to expect. Check which transport and ports it uses (NCCL_DEBUG=INFO), and find "
-            "a slow host with `gradwire doctor`."
+            f"The bandwidth of {run} falls from {format_gigabytes(found.peak.rate)} GB/s at "
+            f"{format_size(found.peak.size)} to {rate} at {format_size(found.largest)}, the "
+            "largest size. Run it again to rule out other traffic. If it stays, look for "
+            "congestion or dropped packets, and for a change of algorithm at that size."
+        )
+    if found.unaligned:
+        slow = format_gigabytes(median(point.rate for point in found.unaligned))
+        yield (
+            f"Sizes that are not aligned, such as {found.unaligned[-1].size:,} bytes, get {slow} "
+            f"GB/s in {run}, where aligned ones reach {rate}. The network is not the cause. Pad "
+            "such tensors to a multiple of 4 KiB."
+        )
+    verdict = judge(section, found) if link_of(section.result)[0] else None
+    if isinstance(verdict, Verdict) and verdict.word == "low":
+        yield (
+            f"The plateau of {run} is low: {rate} is {found.rate / verdict.allowed:.0%} of the "
+            f"{format_gigabytes(verdict.allowed)} GB/s that the link allows, where {NORMAL:.0%} is "
+            "the least to expect. Check which transport and ports it uses (NCCL_DEBUG=INFO), and "
+            "find a slow host with `gradwire doctor`."
         )

@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 
 from gradwire.analysis.sections import Section
-from gradwire.analysis.standings import standings
+from gradwire.analysis.standings import Entry, standings
 from gradwire.analysis.statistics import clearly_faster, scaled
+from gradwire.errors import UsageError
+from gradwire.plan.spec import Algorithm, parse_spec
+from gradwire.plan.traffic import algorithm_crossing, bus_factor
 from gradwire.results.facts import environment_of
 from gradwire.results.schema import Measurement, Result
-from gradwire.units import counted, format_rate, format_seconds, format_size, times
+from gradwire.units import DTYPE_BYTES, counted, format_rate, format_seconds, format_size, times
 
 # Below this size latency counts for more than a link's rate.
 _LARGE = 4 * 2**20
 _SLOW = 0.7
+# An algorithm is blamed if it sends this many times the bytes that it has to. Headers add less.
+_WASTEFUL = 1.15
 
 
 def of_emulation(result: Result) -> Iterator[str]:
@@ -27,20 +32,65 @@ def of_emulation(result: Result) -> Iterator[str]:
         )
 
 
+def _algorithm_of(row: Measurement) -> Algorithm | None:
+    """Returns the algorithm that reduced the row's bytes, if it was the same for all of them."""
+    try:
+        spec = parse_spec(row.settings.get("algorithm", "native"), row.ranks)
+    except UsageError:  # one that a later release knows
+        return None
+    if spec.limits and "model" in row.settings:
+        return None
+    picked = spec.pick(row.bytes // DTYPE_BYTES.get(row.settings.get("dtype", ""), 4))
+    return Algorithm("ring") if (picked.name, row.backend) == ("native", "gloo") else picked
+
+
+def _excess_bytes(row: Measurement, result: Result) -> float:
+    """Returns what an all-reduce sends over a link, as a multiple of the least that would do."""
+    if row.benchmark != "allreduce" or row.hosts < 2:
+        return 1
+    hosts = [facts.host for facts in environment_of(result).ranks][: row.ranks]
+    algorithm = _algorithm_of(row)
+    crossing = None
+    if algorithm and len(hosts) == row.ranks:
+        crossing = algorithm_crossing(algorithm, hosts)
+    if crossing is None and row.link_bytes and not row.settings.get("wire_dtype"):
+        crossing = row.link_bytes / row.hosts / row.bytes  # as emulated hosts counted them
+    return crossing / bus_factor(row.hosts) if crossing else 1
+
+
+def _why_slower(best: Entry, limit: Entry, excess: float) -> str:
+    """Returns the finding for a backend that takes more than twice the link's time."""
+    seconds, least = best.seconds.median, limit.seconds.median
+    takes = f"{best.name} takes {format_seconds(seconds)} for {format_size(best.measurement.bytes)}"
+    if excess < _WASTEFUL:
+        return (
+            f"Even {takes}, where the link explains {format_seconds(least)}; the other "
+            f"{format_seconds(seconds - least)} is unexplained. `gradwire doctor` tests each link."
+        )
+    explained = min(least * excess, seconds)
+    said = (
+        f"{takes}, where the link needs only {format_seconds(least)}. Its algorithm sends "
+        f"{excess:.3g} times the bytes over the link that it has to, which explains "
+        f"{format_seconds(explained)}. Use one that sums inside each host first: --algorithm "
+        "native/ring, or the gradwire backend's own."
+    )
+    if clearly_faster(scaled(limit.seconds, 2 * excess), best.seconds):
+        said += (
+            f" The other {format_seconds(seconds - explained)} is unexplained. `gradwire doctor` "
+            "tests each link."
+        )
+    return said
+
+
 def of_bandwidth(section: Section) -> Iterator[str]:
+    """Says why the fastest backend is far from the link's limit at the largest size, if it is."""
     for standing in standings(section.timed)[-1:]:
         limit, rivals = standing.limit, standing.rivals
         if not (limit and rivals and limit.measurement.hosts > 1 and standing.bytes >= _LARGE):
             continue
         best = rivals[0]
         if clearly_faster(scaled(limit.seconds, 2), best.seconds):
-            yield (
-                f"Even {best.name} takes {format_seconds(best.seconds.median)} for "
-                f"{format_size(standing.bytes)}, where the link explains "
-                f"{format_seconds(limit.seconds.median)}; the other "
-                f"{format_seconds(best.seconds.median - limit.seconds.median)} is unexplained. "
-                "`gradwire doctor` tests each link."
-            )
+            yield _why_slower(best, limit, _excess_bytes(best.measurement, section.result))
 
 
 def _throughput(row: Measurement) -> float:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradwire.analysis.prediction.fitting import Compute, Fit
 from gradwire.analysis.prediction.playing import Cluster, Model, Work, play
 from gradwire.errors import UsageError
 from gradwire.plan.strategies import OURS
-from gradwire.plan.traffic import ports_in_use
+from gradwire.plan.traffic import GPUS_PER_HOST, ports_in_use
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.units import counted, format_rate, format_seconds
 
@@ -64,10 +64,16 @@ class Question:
     def share(self, backend: str) -> float:
         """Of the ports in use, how much the backend gets."""
         known = self.fit.link_for(backend)
-        if not (known and known.nominal):
+        if not (known and known.line_rate):
             return 1
         # A tree can beat the ring that this is reckoned by, but no link beats its rate.
-        return min(known.rate / known.nominal / ports_in_use(known.ports, known.ranks_per_host), 1)
+        share = known.rate / known.line_rate
+        return share if known.beat_line_rate else min(share, 1)
+
+    def about(self, strategy: str, hosts: int) -> "Question":
+        """Returns the question with only the measured rates that hold for one row."""
+        fit = self.fit.for_cluster(hosts, self.ranks_per_host, strategy in ("ddp", "allreduce"))
+        return replace(self, fit=fit)
 
     def rates(self, backend: str) -> tuple[float, float]:
         """A link's nominal rate, and how much of it the backend gets from these ranks."""
@@ -134,6 +140,7 @@ def _prediction(asked: Question, strategy: str, cluster: Cluster) -> Prediction:
 
 
 def _row(asked: Question, strategy: str, hosts: int) -> Measurement:
+    asked = asked.about(strategy, hosts)
     backend, work = asked.backend(strategy), asked.work
     cluster = asked.cluster(backend, hosts)
     step = play(strategy, asked.model, work or Work(accumulate=asked.accumulate), cluster)
@@ -167,12 +174,34 @@ def _about_link(asked: Question, backend: str) -> str:
     name = backend if known else "A host"
     said = f"{name} is taken to get {format_rate(nominal * share)} from the link"
     if share < asked.share(backend):
-        said += ", with one port for each rank"
+        ports = asked.ports if asked.link or not known else known.ports
+        many = f"1/{GPUS_PER_HOST} of the ports" if ports > GPUS_PER_HOST else "one port"
+        said += f", with {many} for each rank"
     if known and (known.nominal or not asked.link):
         who = "it" if backend in asked.fit.links else "another backend"
         of = f" of {format_rate(known.nominal)}" if known.nominal else ""
         said += f" ({who} got {format_rate(known.rate)}{of})"
     return f"{said}, at a latency of {format_seconds(asked.cluster(backend, 2).latency)}."
+
+
+def _about_tree(asked: Question, backend: str) -> Iterator[str]:
+    """Says how a rate is used that may have come from an algorithm other than a ring."""
+    known = asked.fit.link_for(backend)
+    if not (known and known.tree_rate):
+        return
+    measured = f"The busbw of {format_rate(known.rate)} on {counted(known.hosts, 'host')}"
+    if known.beat_line_rate:
+        yield (
+            f"{measured} is above the line rate, as a tree sends fewer bytes than busbw assumes. "
+            "It is used only for ddp and allreduce on those same hosts and ranks. Other rows use "
+            f"the rate on the wire, {format_rate(known.on_the_wire().rate)}."
+        )
+    elif not (known.nominal or asked.link) and known.hosts == 2 < max(asked.hosts):
+        yield (
+            f"{measured} is taken to be a ring's. If a tree ran, the wire carried only "
+            f"{format_rate(known.tree_rate)}, and more hosts will be slower than shown. Give the "
+            "result its --link, or measure on four hosts or more."
+        )
 
 
 def _about_compute(asked: Question) -> Iterator[str]:
@@ -187,9 +216,12 @@ def _about_compute(asked: Question) -> Iterator[str]:
 
 
 def _assumptions(asked: Question) -> Iterator[str]:
+    yield from asked.fit.notes
     backends = [*dict.fromkeys(map(asked.backend, asked.strategies))]
     if max(asked.hosts) > 1:
-        yield from (_about_link(asked, backend) for backend in backends)
+        for backend in backends:
+            yield _about_link(asked.about("ddp", max(asked.hosts)), backend)
+            yield from _about_tree(asked, backend)
         if asked.device == "cpu" and (asked.link or 0) > _FASTEST_SOCKETS:
             yield "CPUs' sockets seldom fill a link this fast. For GPUs, give --device cuda."
     unknown = [backend for backend in backends if backend not in asked.fit.insides]
@@ -204,6 +236,8 @@ def _assumptions(asked: Question) -> Iterator[str]:
 def forecast(asked: Question, facts: dict[str, Any]) -> Result:
     """`facts` are the result's `workload`."""
     if max(asked.hosts) > 1 and not (asked.link or asked.fit.links):
+        if asked.fit.notes:
+            raise UsageError(f"there is no link to predict for; give --link. {asked.fit.notes[-1]}")
         raise UsageError(
             "one host's figures say nothing about a network; give --link, or --from a result "
             "that sent 1 MiB or more between hosts"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gradwire.analysis.line_rate import allowance
 from gradwire.analysis.overhead import NEGLIGIBLE, by_shape, overheads
-from gradwire.analysis.plateau import plateau
 from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import mean_parts, name_of
@@ -106,8 +106,8 @@ def _sweeps(subject: str, group: Group) -> Iterator[Chart]:
 
     rates = _by_size(group, rate)
     for source, section in group:
-        if section.kind == "imported" and (found := plateau(section)) and found.allowed:
-            ends = [Point(x, found.allowed / 1e9) for x in (min(sizes), max(sizes))]
+        if section.kind == "imported" and (found := allowance(section)):
+            ends = [Point(x, found.expected / 1e9) for x in (min(sizes), max(sizes))]
             link = Series(", ".join(filter(None, ["the link", source])), LIMIT, ends)
             rates += [link] * (link not in rates)
     name = "rate" if subject == "Transfer" else "busbw"

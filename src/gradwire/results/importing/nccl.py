@@ -4,19 +4,25 @@ import re
 from typing import NamedTuple
 
 from gradwire.errors import UsageError
-from gradwire.plan.traffic import bus_factor
 from gradwire.results.facts import Job
+from gradwire.results.importing.collectives import Clues, disagree, guess_collective
 from gradwire.results.importing.runs import Log, Row, Run
-from gradwire.units import printable
+from gradwire.units import DTYPE_BYTES, listed, printable
 
-_PROGRAMS = {
+# By the name of the program, less its `_perf`.
+COLLECTIVES = {
     "all_reduce": "allreduce",
     "all_gather": "allgather",
     **{name: name for name in ("reduce_scatter", "broadcast", "reduce", "alltoall", "sendrecv")},
     **{name: name for name in ("gather", "scatter", "hypercube")},
 }
-_PROGRAM = re.compile(rf"\b({'|'.join(_PROGRAMS)})_perf")
+# These are recognised so that they are not taken for another collective. The ranks of alltoallv
+# send different amounts, and its builds differ in which amount they print.
+_NOT_IMPORTED = ("alltoallv", "all_gatherv", "all_reduce_bias")
+_PROGRAM = re.compile(rf"\b({'|'.join([*COLLECTIVES, *_NOT_IMPORTED])})_perf")
+_ANNOUNCED = re.compile(r"Collective test starting: (?:\S*/)?(\w{1,60}?)_perf")
 _TYPES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
+_MOST_COUNTS = 8
 
 
 class Device(NamedTuple):
@@ -25,18 +31,12 @@ class Device(NamedTuple):
     host: str
 
 
-class Hint(NamedTuple):
-    """What a row shows of a collective that the log does not name."""
-
-    algbw: float
-    busbw: float
-    reduces: bool
-    rooted: bool
-
-
 def program_in(text: str) -> str | None:
-    found = _PROGRAM.search(text)
-    return _PROGRAMS[found[1]] if found else None
+    """Returns the test that a line names, such as `all_reduce` for `./all_reduce_perf -e 8G`."""
+    if "_perf" not in text:
+        return None
+    found = _PROGRAM.search(text) or _ANNOUNCED.search(text)
+    return found[1] if found else None
 
 
 def row_settings(dtype: str, op: str, placement: str) -> tuple[tuple[str, str], ...]:
@@ -44,21 +44,10 @@ def row_settings(dtype: str, op: str, placement: str) -> tuple[tuple[str, str], 
     return (*found.items(), *[("op", printable(op))] * (op not in ("", "none")))
 
 
-def _misfit(hint: Hint, collective: str, ranks: int) -> float:
-    """How far the printed busbw is from that of these ranks. 0 with too few digits to tell."""
-    return (
-        abs(hint.busbw / hint.algbw / (bus_factor(ranks, collective) or 1) - 1)
-        if hint.algbw >= 1 and ranks > 1
-        else 0
-    )
-
-
-def _guess(hint: Hint, ranks: int) -> str:
-    if hint.rooted:
-        names = ["reduce"] if hint.reduces else ["broadcast", "scatter"]
-    else:
-        names = ["allreduce", "reduce_scatter"] if hint.reduces else ["allgather"]
-    return min([*names, "sendrecv"], key=lambda name: _misfit(hint, name, ranks))
+def is_divided(size: int, count: int, dtype: str) -> bool:
+    """Whether a row's count of elements is one rank's share of its size."""
+    width = 1 if dtype.startswith(("f8", "fp8")) else DTYPE_BYTES.get(_TYPES.get(dtype, dtype))
+    return width is not None and 0 < 2 * count * width <= size
 
 
 def _jobs(devices: list[Device]) -> list[list[Device]]:
@@ -80,46 +69,83 @@ class Table:
 
     def __init__(self) -> None:
         self.tool = "nccl-tests"
-        self.collective: str | None = None
+        self.program: str | None = None
         self.devices: list[Device] = []
         self.rows: list[Row] = []
-        self.hint = Hint(0, 0, reduces=True, rooted=False)
         self.cpu_time = False
         self.transport = ""
+        self.crashed = False
+        self.failed_its_check = False
+        # The rows that the `error` column of older logs does not show to be exact.
+        self.inexact: list[int] = []
+        self._clues: list[Clues] = []
 
-    def add(self, rows: list[Row], hint: Hint, log: Log) -> None:
-        """The groups of one printed row."""
+    def add(self, rows: list[Row], clues: Clues, log: Log) -> None:
+        """Adds the out-of-place and in-place timings of one printed row."""
         usable = [row for row in rows if row.usable]
         if usable:
-            self.hint = hint if not self.rows or hint.algbw >= self.hint.algbw else self.hint
+            self._clues.append(clues)
             self.rows += usable
         elif rows and rows[0].size == 0:
             log.empty += 1
         else:
             log.broken += 1
 
-    def fail(self, suspects: list[int]) -> None:
-        """The run's own check failed. If no row shows where, none of them can be trusted."""
-        if not any(row.fault for row in self.rows):
-            for index in suspects or range(len(self.rows)):
+    def _mark_failed_rows(self) -> None:
+        """If the run's own check failed and no row shows where, none of them can be trusted."""
+        if self.failed_its_check and not any(row.fault for row in self.rows):
+            for index in self.inexact or range(len(self.rows)):
                 self.rows[index] = self.rows[index]._replace(fault="the run's own check failed")
 
-    def _fits(self, ranks: int) -> bool:
-        return _misfit(self.hint, self.collective or _guess(self.hint, ranks), ranks) < 0.015
+    @property
+    def _clearest(self) -> Clues:
+        """The clues of the fastest row, which has the most digits."""
+        return max(reversed(self._clues), key=lambda clues: clues.algbw)
 
-    def _is_whole(self, job: list[Device], listed: int, ranks: int | None) -> bool:
+    def _collective(self, ranks: int) -> str:
+        if self.program:
+            return COLLECTIVES[self.program]
+        return guess_collective(self._clearest, ranks)
+
+    def _fits(self, ranks: int) -> bool:
+        return self._clearest.fits(self._collective(ranks), ranks)
+
+    def _implied_ranks(self) -> str:
+        """Says which rank counts the rows point to, as in `8 and 16 ranks`."""
+        rows = self._clues if disagree(self._clues) else [self._clearest]
+        distinct: list[Clues] = []
+        for row in sorted(rows, key=lambda clues: -clues.algbw):
+            is_new = all(disagree([row, other]) for other in distinct)
+            if len(distinct) < _MOST_COUNTS and row.ratios and is_new:
+                distinct.append(row)
+        counts = sorted({count for row in distinct if (count := row.implied_ranks())})
+        return f"{listed([*map(str, counts)])} ranks" if counts else "another collective"
+
+    def _is_whole(self, job: list[Device], in_log: int, ranks: int | None) -> bool:
         """Whether the log lists all of a job's ranks. A paste may leave some out."""
-        if ranks in (None, listed):
+        if ranks in (None, in_log):
             if not ranks and sorted(each.rank for each in job) != [*range(len(job))]:
                 raise UsageError("the log lacks some ranks' lines; give --ranks and --hosts")
             return True
-        if ranks < listed or (self._fits(listed) and not self._fits(ranks)):
-            raise UsageError(f"the log is of {listed} ranks, not {ranks}; leave out --ranks")
+        if ranks < in_log or (self._fits(in_log) and not self._fits(ranks)):
+            raise UsageError(f"the log is of {in_log} ranks, not {ranks}; leave out --ranks")
         return False
 
-    def close(self, log: Log, ranks: int | None, hosts: int | None) -> None:
+    def close(self, log: Log, ranks: int | None, hosts: int | None) -> Run | None:
+        """Adds the run to `log` and returns it, unless it has no rows that can be imported."""
+        if not self.rows:
+            return None
+        if self.program and self.program not in COLLECTIVES:
+            log.leave_out(f"{self.program}_perf")
+            return None
+        if disagree(self._clues):
+            log.notes.append(
+                "Left out a table that mixes rows of different runs: its busbw / algbw shows "
+                f"{self._implied_ranks()}. Import each run apart, with its own --ranks and --hosts."
+            )
+            return None
         jobs, settings = _jobs(self.devices), dict[str, object]()
-        if self.rows and jobs:
+        if jobs:
             first = [each for each in jobs[-1] if each.group == jobs[-1][0].group]
             if (groups := len({each.group for each in jobs[-1]})) > 1:
                 settings["groups"] = groups
@@ -127,20 +153,28 @@ class Table:
                 ranks, hosts = len(first), len({each.host for each in first})
             else:
                 jobs = []
-        if self.rows and ranks and not self._fits(ranks):
-            jobs = []
+        if not ranks:
+            raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
+        if not self._fits(ranks):
+            misfit = (
+                f"busbw does not fit {ranks} ranks: busbw / algbw shows {self._implied_ranks()}"
+            )
+            if not self.devices:
+                log.notes.append(f"Left out a run whose {misfit}. Give its --ranks and --hosts.")
+                return None
+            jobs, settings["ranks_in_doubt"] = [], True
             log.notes.append(
-                f"The log's own busbw does not fit {ranks} ranks. If some ranks' lines were cut, "
-                "give --ranks and --hosts."
+                f"The log's own {misfit}. If some ranks' lines were cut, give --ranks and --hosts."
             )
         for job in jobs:
             log.jobs.append(Job([*dict.fromkeys(printable(e.host) for e in job)], self.transport))
-        if not self.rows:
-            return
-        if not ranks:
-            raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
+        self._mark_failed_rows()
         settings |= {"clock": "cpu"} if self.cpu_time else {}
-        settings |= {} if self.collective else {"guessed": True}
-        collective = self.collective or _guess(self.hint, ranks)
+        settings |= {} if self.program else {"guessed": True}
+        settings |= {"unfinished": True} if self.crashed else {}
         backend = self.tool.removesuffix("-tests")
-        log.runs.append(Run(self.tool, backend, collective, ranks, hosts or 0, self.rows, settings))
+        run = Run(
+            self.tool, backend, self._collective(ranks), ranks, hosts or 0, self.rows, settings
+        )
+        log.runs.append(run)
+        return run

@@ -5,10 +5,13 @@ from typing import Annotated
 import msgspec
 
 from gradwire.errors import UsageError
-from gradwire.results.importing.nccl import Device, Hint, Table, program_in, row_settings
+from gradwire.results.importing.collectives import Clues
+from gradwire.results.importing.crashes import describe_crash
+from gradwire.results.importing.nccl import Device, Table, is_divided, program_in, row_settings
 from gradwire.results.importing.runs import Log, Row
 
 _NEWEST = 3
+_MOST_RANKS = 2**20
 _Few = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 
@@ -38,6 +41,7 @@ class _Timing(msgspec.Struct):
 
 class _Row(msgspec.Struct):
     size: int
+    count: int = 0
     type: str = ""
     redop: str = ""
     # Printed with a width, so it may be text with spaces.
@@ -56,6 +60,25 @@ class _File(msgspec.Struct):
     config: _Config = msgspec.field(default_factory=_Config)
 
 
+def _was_checked(timing: _Timing | None) -> bool:
+    # A count that was not taken is null, NaN or -1.
+    return timing is not None and timing.nwrong is not None and timing.nwrong >= 0
+
+
+def _clues(row: _Row) -> Clues:
+    timing = row.out_of_place or row.in_place or _Timing()
+    return Clues(
+        timing.alg_bw or 0,
+        timing.bus_bw or 0,
+        reduces=row.redop.strip() not in ("", "none"),
+        rooted=str(row.root).strip().isdecimal(),
+        divided=is_divided(row.size, row.count, row.type.strip()),
+        in_place_unchecked=bool(row.in_place)
+        and _was_checked(row.out_of_place)
+        and not _was_checked(row.in_place),
+    )
+
+
 def read_nccl_json(
     content: object, name: str, log: Log, ranks: int | None, hosts: int | None
 ) -> None:
@@ -71,10 +94,12 @@ def read_nccl_json(
             "import the text that the run printed"
         )
     table = Table()
-    table.collective = program_in(" ".join(file.args[:1]))
+    table.program = program_in(" ".join(file.args[:1]))
     # A process that drives several GPUs lists only the first.
     listed, driven = file.config.devices, file.config.nthreads * file.config.ngpus
     more = range(1 if any(each.rank % driven for each in listed) else driven)
+    if len(listed) * len(more) > _MOST_RANKS:
+        raise UsageError(f"{name} lists more than {_MOST_RANKS:,} ranks; write it again with -J")
     table.devices = [Device(d.rank + n, d.group, d.hostname) for d in listed for n in more]
     for each in file.results:
         groups = {"out-of-place": each.out_of_place, "in-place": each.in_place}
@@ -89,11 +114,10 @@ def read_nccl_json(
             )
             for placement, timing in timings.items()
         ]
-        first = next(iter(timings.values()), _Timing())
-        reduces, rooted = each.redop.strip() not in ("", "none"), str(each.root).strip().isdecimal()
-        table.add(rows, Hint(first.alg_bw or 0, first.bus_bw or 0, reduces, rooted), log)
-    for check in filter(None, [file.out_of_bounds, file.bitwise_mismatches]):
-        if str(check.okay).lower() == "false":
-            table.fail([])
-    log.crashed |= any(map(str.strip, file.errors))
+        table.add(rows, _clues(each), log)
+    checks = filter(None, [file.out_of_bounds, file.bitwise_mismatches])
+    table.failed_its_check = any(str(check.okay).lower() == "false" for check in checks)
+    if errors := [error.strip() for error in file.errors if error.strip()]:
+        table.crashed = True
+        log.failures.append(describe_crash(errors))
     table.close(log, ranks, hosts)

@@ -8,6 +8,7 @@ import json
 from importlib import import_module
 
 import msgspec
+import pytest
 import torch
 import typer
 from hypothesis import given
@@ -81,12 +82,18 @@ def create(worker, device):
     return gradwire.Replica(module, optimizer, batches, lambda m, x: m(x).exp().mean(), scheduler)
 
 
-def test_a_checkpoint_of_format_1_trains_on_as_it_did():
-    with gradwire.DistributedSGD(create) as sgd:
-        assert sgd.restore_checkpoint(RELEASED / "checkpoint-1.ckpt") == 3
-        losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(4)]
+def test_a_checkpoint_of_format_1_trains_on_as_it_did(tmp_path):
+    """Both files hold the same state, one without checksums and one with them."""
     expected = json.loads((RELEASED / "checkpoint-1-losses.json").read_text())
-    torch.testing.assert_close(losses, expected, rtol=1e-9, atol=0)
+    checked = (RELEASED / "checkpoint-1-checksums.ckpt").read_bytes()
+    (tmp_path / "damaged").write_bytes(checked[:-8] + bytes([0xFF] * 8))
+    with gradwire.DistributedSGD(create) as sgd:
+        for name in ("checkpoint-1.ckpt", "checkpoint-1-checksums.ckpt"):
+            assert sgd.restore_checkpoint(RELEASED / name) == 3
+            with pytest.raises(gradwire.UsageError, match="does not match its checksum"):
+                sgd.restore_checkpoint(tmp_path / "damaged")
+            losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(4)]
+            torch.testing.assert_close(losses, expected, rtol=1e-9, atol=0)
 
 
 ANY_JSON = st.recursive(

@@ -120,6 +120,12 @@ class LocalPool(ChannelPool):
             return RankError(f"{who}mpiexec {how}{self._kept.last_words(0)}")
         return RankError(f"rank {process} {how}{self._kept.last_words(process)}")
 
+    def abort(self) -> None:
+        """Makes a call that is running in another thread fail soon, which ends the ranks."""
+        # The keeper takes this as the order to end them, and the call is watching the keeper.
+        with contextlib.suppress(OSError):
+            self._kept.channel.socket.shutdown(socket.SHUT_RDWR)
+
     def close(self, orderly: bool = True) -> None:
         try:
             if orderly and not self.ended:

@@ -21,15 +21,19 @@ from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, per
 from gradwire.launch.emulation import host_address
 from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
 from gradwire.launch.rank import Rank
+from gradwire.launch.ray_fork import forks_leave_ray_alone
 from gradwire.launch.raysession import ray_session
 from gradwire.launch.rendezvous import reach_store, serve_store, with_users_interface
 from gradwire.system import network
 from gradwire.units import counted, ranks_text
 
+# How often a waiting call looks whether it has been aborted.
+_POLL_SECONDS = 0.2
+
 
 @contextlib.contextmanager
-def ray_pool(launch: Launch) -> Iterator[Pool]:
-    with ray_session(launch), RayPool(launch) as pool:
+def ray_pool(launch: Launch) -> Iterator["RayPool"]:
+    with ray_session(launch), forks_leave_ray_alone(), RayPool(launch) as pool:
         yield pool
 
 
@@ -98,6 +102,7 @@ class RayPool(Pool):
 
         self._ray: Any = ray
         self._actors: list[Any] = []
+        self._aborted = False
         bundle = {"CPU": float(launch.threads or 1), "GPU": float(launch.device == "cuda")}
         if launch.placement == "STRICT_SPREAD":
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -170,8 +175,26 @@ class RayPool(Pool):
             cause = getattr(error, "cause", None) or f"it died ({str(error).splitlines()[0]})"
             raise RankError(f"rank {rank}: {cause}") from None
 
+    @property
+    def ended(self) -> bool:
+        return not self._actors or not self._ray.is_initialized()
+
+    def abort(self) -> None:
+        """Makes a call that is running in another thread fail soon, which ends the ranks."""
+        self._aborted = True
+
+    def _wait(self, waiting: list[Any], seconds: float) -> tuple[list[Any], list[Any]]:
+        """Does as `ray.wait`, but raises an error once the pool has been aborted."""
+        deadline = time.monotonic() + seconds
+        while not self._aborted:
+            left = max(0.0, deadline - time.monotonic())
+            done, rest = self._ray.wait(waiting, timeout=min(left, _POLL_SECONDS))
+            if done or left <= _POLL_SECONDS:
+                return done, rest
+        raise RankError("the ranks were ended during the call")
+
     def _exchange(self, call: bytes) -> list[bytes]:
-        if not self._actors:
+        if self.ended:
             raise RankError("the ranks have ended; start new ones")
         pending = waiting = [actor.perform.remote(call) for actor in self._actors]
         values: dict[int, bytes] = {}
@@ -179,7 +202,7 @@ class RayPool(Pool):
         try:
             while waiting:
                 seconds = INQUEST_SECONDS if raised else self._launch.patience
-                done, waiting = self._ray.wait(waiting, timeout=seconds)
+                done, waiting = self._wait(waiting, seconds)
                 if not done and raised:
                     break
                 if not done:
@@ -207,6 +230,9 @@ class RayPool(Pool):
         raise silence(frozen, busy)
 
     def close(self, orderly: bool = True) -> None:
+        if not self._ray.is_initialized():
+            # The actors ended with the session, and `ray.kill` would start a new Ray.
+            self._actors, self._placement = [], None
         while self._actors:
             self._ray.kill(self._actors.pop())
         if self._placement is not None:

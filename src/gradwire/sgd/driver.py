@@ -6,26 +6,34 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-from gradwire.errors import RankError, UnavailableError, UsageError
+from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.local import LocalPool
-from gradwire.launch.pool import Launch, Pool
+from gradwire.launch.pool import Launch
 from gradwire.launch.ray import ray_pool
 from gradwire.plan.plan import Plan, check_plan
 from gradwire.plan.shards import SHARD_BYTES
 from gradwire.plan.spec import parse_spec
-from gradwire.sgd import remote
+from gradwire.sgd import checkpoints, remote
+from gradwire.sgd.pool_thread import PoolThread
 from gradwire.sync.replica import Replica
-from gradwire.system.files import check_writable, user_path, write_whole
+from gradwire.system.files import user_path
 
 T = TypeVar("T")
+
+
+def _can_pickle(function: object) -> bool:
+    try:
+        cloudpickle.dumps(function)
+    except Exception:
+        return False
+    return True
 
 
 def _pickled(function: object, name: str) -> bytes:
@@ -34,18 +42,11 @@ def _pickled(function: object, name: str) -> bytes:
     try:
         return bytes(cloudpickle.dumps(function))
     except Exception as error:  # whatever it refers to may refuse in its own way
+        if _can_pickle(function):
+            raise  # a signal handler raised it, and the caller expects it as it is
         raise UsageError(
             f"{name} cannot be sent to the workers ({error}); make such things inside it"
         ) from None
-
-
-def _values(answers: list[remote.Answer]) -> list[bytes]:
-    for rank, answer in enumerate(answers):
-        if answer.refusal:
-            raise UsageError(answer.refusal)
-        if answer.trace:
-            raise RankError(f"rank {rank}: {answer.trace}")
-    return [b"".join(answer.parts) for answer in answers if answer.parts]
 
 
 def _plan_of(plan: Plan | None, strategy: str, shard_bytes: int, inside: str) -> Plan:
@@ -67,6 +68,9 @@ class DistributedSGD:
 
     `model_creator(worker, device)` returns a `Replica`, and is called once for each device, in
     that device's process. Leaving the `with` block ends them all.
+
+    Threads and signal handlers may call it, and their calls run one at a time. Ctrl-C ends the
+    caller's wait, while the workers finish the call and live on.
     """
 
     def __init__(
@@ -106,32 +110,31 @@ class DistributedSGD:
             launcher="ray" if ray_address else "local",
             ray_address=None if here else ray_address,
         )
-        exits = ExitStack()
-        self._close = weakref.finalize(self, exits.close)
+        path = [os.fspath(Path(each).absolute()) for each in sys.path] if here else []
+        arguments = (creator, path, plan, devices_per_worker, all_reduce_alg)
+        self._thread = PoolThread(ray_pool(launch) if ray_address else LocalPool(launch))
+        # This runs only once: on leaving the block, on garbage collection or at exit.
+        self._close = weakref.finalize(self, self._thread.close)
         try:
-            self._pool: Pool = exits.enter_context(self._start(launch))
-            path = [os.fspath(Path(each).absolute()) for each in sys.path] if here else []
-            self._pool.call(remote.create, creator, path, plan, devices_per_worker, all_reduce_alg)
+            self._thread.run(lambda pool: pool.call(remote.create, *arguments))
         except BaseException:
             self._close()
             raise
 
-    @staticmethod
-    def _start(launch: Launch) -> Any:
-        return ray_pool(launch) if launch.launcher == "ray" else LocalPool(launch)
-
     def step(self, fetch_stats: bool = False) -> dict[str, float] | None:
         """One step on every replica. The stats are `{"loss": their mean}`."""
-        losses = self._pool.call(remote.step, bool(fetch_stats))
-        return {"loss": sum(losses) / len(losses)} if fetch_stats else None
+        fetch_loss = bool(fetch_stats)
+        losses = self._thread.run(lambda pool: pool.call(remote.step, fetch_loss))
+        return {"loss": sum(losses) / len(losses)} if fetch_loss else None
 
     def warmup(self) -> None:
         """Touches every buffer and connection. It changes no weight and takes no batch."""
-        self._pool.call(remote.warm_up)
+        self._thread.run(lambda pool: pool.call(remote.warm_up))
 
     def _apply(self, fn: Callable[[Replica], T], every: int) -> list[T]:
-        answers = self._pool.call(remote.apply, remote.in_parts(_pickled(fn, "fn")), every)
-        return [*map(pickle.loads, _values(answers))]
+        function = remote.in_parts(_pickled(fn, "fn"))
+        answers = self._thread.run(lambda pool: pool.call(remote.apply, function, every))
+        return [*map(pickle.loads, remote.values_of(answers))]
 
     def foreach_model(self, fn: Callable[[Replica], T]) -> list[T]:
         """`fn(replica)` for every replica, by worker and then device."""
@@ -147,21 +150,14 @@ class DistributedSGD:
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes one file on this machine, and replaces an old one only when it is whole."""
-        file = user_path(os.fspath(path))
-        check_writable(file, "the checkpoint")
-        own_states = _values(self._pool.call(remote.own_state))
-        (data,) = _values(self._pool.call(remote.save, own_states))
-        write_whole(file, data)
+        file = user_path(os.fspath(path)).absolute()  # the working folder may change meanwhile
+        self._thread.run(lambda pool: checkpoints.save(pool, file))
 
     def restore_checkpoint(self, path: str | os.PathLike[str]) -> int:
         """Returns the number of steps that had been taken."""
-        file = user_path(os.fspath(path))
-        try:
-            parts = remote.in_parts(file.read_bytes())
-        except OSError as error:
-            raise UsageError(f"cannot read {file}: {error.strerror}; check the path") from None
-        _values(self._pool.call(remote.check, parts, str(file)))
-        return self._pool.call(remote.restore)[0]
+        # Opened here, where Ctrl-C can end the wait for a pipe or a slow network disk.
+        file = checkpoints.open_to_restore(user_path(os.fspath(path)))
+        return self._thread.run(lambda pool: checkpoints.restore(pool, file))
 
     def __enter__(self) -> Self:
         return self

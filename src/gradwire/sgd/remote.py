@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from gradwire.errors import UsageError
+from gradwire.errors import RankError, UsageError
 from gradwire.launch.calls import with_traceback
 from gradwire.launch.rank import Rank
 from gradwire.plan.plan import Plan
@@ -20,11 +20,21 @@ _PART_BYTES = 2**30
 
 
 class Answer(msgspec.Struct):
-    """Of a call whose failure leaves the ranks as they were, so that it need not end them."""
+    """The value or the error of a call whose failure does no harm and need not end the ranks."""
 
     parts: list[bytes] = []
     refusal: str | None = None
     trace: str | None = None
+
+
+def values_of(answers: list[Answer]) -> list[bytes]:
+    """Returns the values of the ranks that gave one, or raises the first rank's error."""
+    for rank, answer in enumerate(answers):
+        if answer.refusal:
+            raise UsageError(answer.refusal)
+        if answer.trace:
+            raise RankError(f"rank {rank}: {answer.trace}")
+    return [b"".join(answer.parts) for answer in answers if answer.parts]
 
 
 def in_parts(data: bytes) -> list[bytes]:
@@ -72,34 +82,60 @@ def apply(rank: Rank, function: list[bytes], every: int) -> Answer:
     return _attempt(lambda: cloudpickle.dumps(trainer.apply(pickle.loads(b"".join(function)))))
 
 
-def own_state(rank: Rank) -> Answer:
-    trainer = _trainer(rank)
+def _transfer(rank: Rank) -> dict[str, Any]:
+    """Returns what this rank holds between the calls that save or restore one checkpoint."""
+    held: dict[str, Any] = rank.keep("checkpoint", dict)
+    return held
+
+
+def begin_save(rank: Rank) -> Answer:
+    """Answers with the `Outline` of this rank's part. Rank 0's has the state that all share."""
+    trainer, index = _trainer(rank), rank.group.rank
     trainer.optimizer.consolidate_state_dict()
-    return _attempt(lambda: checkpoint.encode(trainer.own_state()))
+
+    def outline() -> bytes:
+        own = trainer.own_state()
+        if index == 0:
+            writer = checkpoint.Writer({**trainer.common_state(), "ranks": [own]})
+        else:
+            writer = checkpoint.Writer(own, f"ranks.{index}")
+        _transfer(rank)["writer"] = writer
+        return msgspec.msgpack.encode(writer.outline)
+
+    return _attempt(outline)
 
 
-def save(rank: Rank, own_states: list[bytes]) -> Answer:
-    def produce() -> bytes:
-        ranks = [
-            checkpoint.decode(each, "a rank's state", checkpoint.OWN_PARTS) for each in own_states
-        ]
-        return checkpoint.encode({**_trainer(rank).common_state(), "ranks": ranks})
-
-    return Answer() if rank.group.rank else _attempt(produce)
+def next_chunk(rank: Rank, owner: int, count: int) -> Answer:
+    """Answers with the next `count` bytes of its tensors if this rank is `owner`."""
+    if rank.group.rank != owner:
+        return Answer()
+    return _attempt(lambda: _transfer(rank)["writer"].read(count))
 
 
-def check(rank: Rank, parts: list[bytes], name: str) -> Answer:
-    """Holds the checkpoint for `restore`, which follows only if it fits every rank."""
-    held: list[dict[str, Any]] = rank.keep("checkpoint", list)
+def begin_restore(rank: Rank, name: str) -> None:
+    _transfer(rank)["reader"] = checkpoint.Reader(name)
 
-    def hold() -> None:
-        held.clear()
-        _trainer(rank).check_fits(state := checkpoint.decode(b"".join(parts), name))
-        held.append(state)
 
-    return _attempt(hold)
+def add_chunk(rank: Rank, chunk: bytes) -> Answer:
+    return _attempt(lambda: _transfer(rank)["reader"].add(chunk))
+
+
+def check_checkpoint(rank: Rank) -> Answer:
+    """Verifies what has arrived. `restore` follows only if it is intact and fits every rank."""
+    held = _transfer(rank)
+
+    def check() -> None:
+        held["state"] = held.pop("reader").finish()
+        _trainer(rank).check_fits(held["state"])
+
+    return _attempt(check)
 
 
 def restore(rank: Rank) -> int:
-    _trainer(rank).load(rank.kept("checkpoint").pop())
+    _trainer(rank).load(_transfer(rank).pop("state"))
     return _trainer(rank).steps
+
+
+def end_transfer(rank: Rank) -> None:
+    """Frees the memory of a checkpoint that has been saved, or that failed half way."""
+    _transfer(rank).clear()

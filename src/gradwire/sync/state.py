@@ -108,12 +108,17 @@ def _in_order_of(replica: Replica, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_state(replica: Replica, optimizer: DistributedOptimizer, state: dict[str, Any]) -> None:
-    weights: Any = OrderedDict(state["module"])
+    """Loads a checkpoint's state, and removes the weights from `state`.
+
+    Their memory is then free for the optimizer, which copies its own state as it loads.
+    """
+    weights: Any = OrderedDict(state.pop("module"))
     weights._metadata = state["versions"]
     replica.module.load_state_dict(weights)
+    del weights
     with torch.no_grad():
         for name, parameter in _outside(replica).items():
-            parameter.copy_(state["outside"][name])
+            parameter.copy_(state["outside"].pop(name))
     optimizer.load_state_dict(_in_order_of(replica, state["optimizer"]))
     if replica.scheduler:
         replica.scheduler.load_state_dict(state["scheduler"]["state"])

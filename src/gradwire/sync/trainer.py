@@ -79,12 +79,14 @@ class Trainer(Stepper):
         self.feed.check_reachable(self._place_in(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
+        """Loads a checkpoint's state, which cannot be used again afterwards."""
         ranks, before = state["ranks"], random_state()
         self.steps = state["steps"]
         self.optimizer.zero_grad()
         known = self._group.rank < len(ranks)
-        own = ranks[self._group.rank]["extra"] if known else {}
-        load_state(self.replica, self.optimizer, state | {"module": state["module"] | own})
+        if known:
+            state["module"] |= ranks[self._group.rank]["extra"]
+        load_state(self.replica, self.optimizer, state)
         self.feed.go_to(self._place_in(ranks))
         set_random_state(ranks[self._group.rank]["random"] if known else before)
 

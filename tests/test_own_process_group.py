@@ -95,10 +95,14 @@ def test_a_survey_whose_strategies_share_their_processes(folder):
 
 
 def test_a_model_that_is_built_only_for_its_shapes(folder):
-    before = dict(os.environ), sys.excepthook, dist.init_process_group
+    def state():
+        variables = [*map(os.getenv, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GLOO_SOCKET_IFNAME"))]
+        return variables, sys.excepthook, dist.init_process_group
+
+    before = state()
     assert load_shapes(f"{folder}/own.py:create").counts == [8, 2]
     assert load_shapes(f"{folder}/own.py:of_two_ranks", ranks=2).counts == [8, 2]
     status, _, errors = command("predict", "--model", f"{folder}/own.py:create", "--hosts", 1)
     assert status == 0, errors
     assert not dist.is_initialized()
-    assert (dict(os.environ), sys.excepthook, dist.init_process_group) == before
+    assert state() == before

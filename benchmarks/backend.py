@@ -2,6 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 benchmarks/backend.py [calls] [wait] [MODEL ...]
 
+`make bench PARTS=backend-hosts` runs `across_hosts`, with one rank on each of two emulated hosts.
+
 A figure is the median of the slowest rank's times. Inputs are rewritten before each sample, and
 results are checked. Gloo gets the faster of one and two connections per pair.
 """
@@ -22,7 +24,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import gradwire.backend  # noqa: F401
+from gradwire.launch.rank import Rank
 from gradwire.models.builtin import MODULES
+from gradwire.units import format_size
 
 # What to do before the clock starts, what to time, and whether the result is right.
 Case = tuple[Callable[[], object], Callable[[], object], Callable[[], bool]]
@@ -38,7 +42,8 @@ class Nothing(dist.ProcessGroup):
         pass
 
 
-def race(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> None:
+def compare(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> str:
+    """Times the cases in turns, and returns a line that sets ours beside the fastest other."""
     times: dict[str, list[float]] = {name: [] for name in cases}
     for number in range(-3, rounds):  # DDP rebuilds its buckets in its second step
         for name in random.Random(number).sample([*cases], len(cases)):
@@ -56,13 +61,19 @@ def race(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: 
     medians = {name: statistics.median(each) for name, each in times.items()}
     ours, floor = medians.pop("gradwire"), medians.pop(FLOOR, None)
     rival = min(medians, key=medians.__getitem__)
+    line = (
+        f"{title:24} gradwire {1e3 * ours:9.4f} ms   {rival:12} {1e3 * medians[rival]:9.4f} ms"
+        f"   {medians[rival] / ours:5.2f}x"
+    )
+    if floor:
+        line += f"   ({FLOOR} {1e3 * floor:.2f} ms, {medians[rival] / floor:.2f}x)"
+    return line
+
+
+def race(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> None:
+    line = compare(title, cases, rounds, turn, calls)
     if dist.get_rank() == 0:
-        print(
-            f"{title:24} gradwire {1e3 * ours:9.4f} ms   {rival:12} {1e3 * medians[rival]:9.4f} ms"
-            f"   {medians[rival] / ours:5.2f}x",
-            f"  ({FLOOR} {1e3 * floor:.2f} ms, {medians[rival] / floor:.2f}x)" if floor else "",
-            flush=True,
-        )
+        print(line, flush=True)
 
 
 def all_reduce(group: Any, nbytes: int, calls: int = 1) -> Case:
@@ -148,12 +159,30 @@ def wait() -> None:
             print(f"waiting 5 s, async_op={asynchronous}: {share:.2%} of a core", flush=True)
 
 
-def main(chosen: list[str]) -> None:
+def connect(**where: Any) -> dict[str, Any]:
+    """Returns our group, and Gloo's with one and with two connections per pair."""
     interface = os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gradwire")
+    dist.init_process_group("gradwire", **where)
     groups = {"gradwire": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
     os.environ["GLOO_SOCKET_IFNAME"] = f"{interface},{interface}"
     groups["gloo, twice"] = dist.new_group(backend="gloo")
+    return groups
+
+
+def across_hosts(rank: Rank, rounds: int = 20) -> list[str]:
+    """Compares `dist.all_reduce` on the ranks of a pool, and returns a line for each size."""
+    group = rank.group
+    groups = connect(store=group.within("torch").store, rank=group.rank, world_size=group.size)
+    lines = []
+    for nbytes, repeats in ((2**10, 32), (2**20, 1), (2**24, 1), (2**26, 1)):
+        cases = {name: all_reduce(each, nbytes, repeats) for name, each in groups.items()}
+        lines.append(compare(f"all-reduce {format_size(nbytes)}", cases, rounds, 3, repeats))
+    dist.destroy_process_group()
+    return lines
+
+
+def main(chosen: list[str]) -> None:
+    groups = connect()
     for name in chosen:
         if name in MODULES:
             ddp(groups, name)

@@ -14,6 +14,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import backend
 import probes
 from runs import measured, must, rows, table
 
@@ -162,6 +163,12 @@ def in_private_network(*words: object) -> None:
     subprocess.run([*private, sys.executable, *map(str, words)], check=True, timeout=7200)
 
 
+def backend_across_hosts() -> None:
+    print("One rank on each of two emulated hosts, on an unshaped link. Under 1x, Gloo is faster.")
+    with LocalPool(Launch(ranks=2, timeout=600, emulated=(1, 1))) as pool:
+        print(*pool.call(backend.across_hosts)[0], sep="\n")
+
+
 def training() -> None:
     cases = {
         "`mlp-small`, batch 64": "mlp-small --batch-size 64 --strategy ps,ddp,zero",
@@ -197,6 +204,7 @@ PARTS = {
     "fetching": fetching,
     "peers": partial(in_private_network, HERE / "peers.py"),
     "backend": partial(in_private_network, *TORCHRUN, HERE / "backend.py"),
+    "backend-hosts": backend_across_hosts,
     "training": training,
     "accuracy": accuracy,
     "survey": lambda: run("survey", "survey"),

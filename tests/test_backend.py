@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 
+import drop_in_works  # noqa: F401 (it adds to PROGRAMS)
 import pytest
 import torch
 import torch.distributed as dist

@@ -41,6 +41,7 @@ def _in_a_child(function):
 def _child_calls(group, hosts):
     _join(group, hosts)
     comm, tensor = join_engine(group.within("own")), torch.full((4,), 100.0)
+    tcp = connect("tcp", group.within("tcp"))
     if group.rank == 1:
         dist.recv(torch.zeros(1), 0)
     pending = dist.all_reduce(torch.ones(1), async_op=True)
@@ -57,6 +58,7 @@ def _child_calls(group, hosts):
         partial(comm.all_reduce, tensor),
         partial(comm.isend, tensor, 1),
         comm.barrier,
+        tcp.barrier,
     ]
 
     def child():
@@ -74,6 +76,7 @@ def _child_calls(group, hosts):
     total = torch.full((4,), group.rank + 1.0)
     dist.all_reduce(total)
     comm.all_reduce(total)
+    tcp.all_reduce(total, "max")
     dist.all_reduce(bits := torch.tensor([1 << group.rank]), dist.ReduceOp.BOR)
     dist.barrier()
     return total[0].item(), bits.item(), refusals
@@ -167,7 +170,7 @@ def _handler_calls(group, hosts):
             time.sleep(0.9 if interrupted == "queued" else 0.6)
         if interrupted == "sleep" and group.rank == 1:
             handler()
-        # Across hosts a handler cannot run until Gloo's wait is over, so rank 1 calls in this order.
+        # No handler runs during a wait for another host, so the call on `other` is not blocking.
         late = dist.all_reduce(first, async_op=interrupted == "queued" or handlers_group is other)
         if interrupted != "sleep" and group.rank == 1 and not refused:
             handler()

@@ -1,5 +1,6 @@
 """The `Work` objects that collectives return."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -34,7 +35,7 @@ class _Holders(dist.ProcessGroup):
     """
 
     def __init__(self) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         self._works: dict[int, dist.Work] = {}
         self._numbers = itertools.count()
 
@@ -79,6 +80,8 @@ class Work(PythonWork):
         self.outputs = outputs
         self.error: Exception | None = None
         self._pending = pending
+        # The futures that callers were given while the work was pending.
+        self._given: tuple[Future[Any], ...] = ()
         if pending:
             self._process = os.getpid()
             # One lock for each thread that waits, and the futures that have no value yet.
@@ -124,6 +127,7 @@ class Work(PythonWork):
         self._futures.append(future)
         while not self._pending and (missed := _take(self._futures)):
             self._complete(missed)  # `finish` ran in the meantime
+        self._given += (result,)
         return result
 
     def wait_at_most(self, seconds: float | None) -> None:
@@ -140,6 +144,13 @@ class Work(PythonWork):
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.wait_at_most(timeout.total_seconds() if timeout else None)  # to torch, 0 means none
+        # As on Gloo, they have their values afterwards. That does not wait for their callbacks.
+        for future in self._given:
+            if not future.done():
+                self._require_own_process()
+                with contextlib.suppress(RuntimeError):
+                    future.wait()
+        self._given = ()
         if self.error:
             raise self.error
         return True

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradwire.comm.base import Handle
+from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
 from gradwire.comm.messages import MessageComm, contents, disagreement, memory_of
 from gradwire.comm.sockets import Sockets
@@ -70,6 +71,11 @@ class Tcp(MessageComm):
             raise
         for pair in self._pairs.values():
             pair.socket.setblocking(False)
+        protect_from_children(self)
+
+    def after_fork(self) -> None:
+        """Makes a forked child's copy refuse every call, and closes its copies of the sockets."""
+        self._fail(forked_child_error())
 
     def path(self, dtype: torch.dtype) -> str:
         return self._path

@@ -8,7 +8,7 @@ X86 := $(filter x86_64,$(shell uname -m))
 CHECKED := csrc/check/stress.cpp $(filter-out %/module.cpp %_avx2.cpp,$(wildcard csrc/*.cpp))
 CHECK_FLAGS := -std=c++17 -O1 -g -Wall -Wextra -pthread -Wl,--wrap=mmap,--wrap=munmap,--wrap=fcntl
 
-.PHONY: run test lint setup system-packages stress bench sanitize arm
+.PHONY: run test lint setup system-packages stress bench gpu sanitize arm
 
 run: $(INSTALLED)
 	$(BIN)/gradwire survey
@@ -34,6 +34,11 @@ stress: $(INSTALLED)
 
 bench: $(INSTALLED) $(OPENMPI)
 	$(BIN)/python benchmarks/everything.py $(PARTS)
+
+# It installs nothing, since a machine with a GPU often has its own torch and no network.
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+gpu:
+	$(GPU_PYTHON) tests/gpu.py
 
 # The core alone, under the sanitizers. Older ones cannot start under full address randomisation.
 sanitize: build/check/thread build/check/address

@@ -41,6 +41,7 @@ class Loop:
 
     def __init__(self, net, optimizer, ranks):
         self.net, self.optimizer, self.ranks = net, optimizer, ranks
+        self.device = net.conv.weight.device
         self.wrapped = hasattr(optimizer, "no_sync")
 
     def loss(self, seed, **options):
@@ -48,6 +49,7 @@ class Loop:
         for rank in self.ranks:
             generator = torch.Generator().manual_seed(100 * seed + rank)
             inputs = torch.randn(4, 2, 3, 3, dtype=torch.float64, generator=generator)
+            inputs = inputs.to(self.device)
             losses.append(self.net(inputs, rare=rank == 0 and seed % 3 == 0, **options))
         return sum(losses) / len(losses)
 
@@ -206,7 +208,7 @@ def change_the_memory_format(loop, seed):
 
 @among(ANY_TIME)
 def move_the_module_to_where_it_is(loop, seed):
-    loop.net.cpu().to("cpu").double()
+    loop.net.to(loop.device).double()
 
 
 @among(ANY_TIME)
@@ -231,7 +233,7 @@ def evaluate_other_weights_on_rank_0(loop, seed):
         weights = copy.deepcopy(loop.net.state_dict())
         loop.net.load_state_dict({key: each + 1 for key, each in weights.items()})
         with torch.no_grad():
-            copy.deepcopy(loop.net).eval()(torch.ones(1, 2, 3, 3, dtype=torch.float64))
+            copy.deepcopy(loop.net).eval()(loop.net.conv.weight.new_ones(1, 2, 3, 3))
         loop.net.load_state_dict(weights)
 
 
@@ -289,7 +291,7 @@ def keep_gradients_and_add_them_to_the_next(loop, seed):
 def accumulate_into_a_buffer_of_ones_own(loop, seed):
     loop.optimizer.zero_grad()
     weight = loop.net.down.weight
-    buffer = torch.zeros(weight.numel() + 1, dtype=weight.dtype)
+    buffer = weight.new_zeros(weight.numel() + 1)
     weight.grad = buffer[1:].view_as(weight)
     loop.loss(seed).backward()
     buffer.clamp_(-0.001, 0.001)

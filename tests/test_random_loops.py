@@ -39,19 +39,20 @@ def _draw_step(draw, uses_values):
 
 def _assert_same_weights(ours, alone):
     torch.testing.assert_close(ours.net.state_dict(), alone.net.state_dict(), rtol=0, atol=1e-7)
-    flat = torch.cat([each.flatten() for each in ours.net.state_dict().values()])
+    flat = torch.cat([each.flatten() for each in ours.net.state_dict().values()]).cpu()
     dist.broadcast(first := flat.clone(), 0)
     assert torch.equal(flat, first)
 
 
-def _run_loop(rank, size, strategy, seed, done):
+def _run_loop(place, strategy, backend, seed, done):
     """Returns how the loop ended. `done` collects the actions, for the report of a failure."""
+    rank, size = _join(place)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     # Of the wider model's weights, a step compares only a sample between the ranks.
-    net, make = Net(draw.choice([5, 901])), draw.choice(OPTIMIZERS)
+    net, make = Net(draw.choice([5, 901])).to(place.group.device), draw.choice(OPTIMIZERS)
     other = copy.deepcopy(net)
-    plan = Plan(strategy=strategy, bucket_bytes=draw.choice([None, 0, 2000]))
+    plan = Plan(strategy=strategy, backend=backend, bucket_bytes=draw.choice([None, 0, 2000]))
     wrapped = DistributedOptimizer(make(net.parameters()), net, plan=plan)
     ours, alone = Loop(net, wrapped, [rank]), Loop(other, make(other.parameters()), range(size))
     uses_values = strategy != "ps" or seed % 3 == 0
@@ -70,6 +71,8 @@ def _run_loop(rank, size, strategy, seed, done):
             return f"refused after {len(done)} actions"
         raise
 
+    if size == 1:
+        return "trained"
     action = ON_ONE_RANK[seed % len(ON_ONE_RANK)]
     done.append(action.__name__)
     loop_actions.backward(ours, seed)
@@ -80,13 +83,12 @@ def _run_loop(rank, size, strategy, seed, done):
     return "trained"
 
 
-def run_loops(place, strategy, seeds):
-    rank, size = _join(place)
+def run_loops(place, strategy, seeds, backend="auto"):
     endings = []
     for seed in seeds:
         done = []
         try:
-            endings.append(_run_loop(rank, size, strategy, seed, done))
+            endings.append(_run_loop(place, strategy, backend, seed, done))
         except BaseException as error:
             raise AssertionError(f"seed {seed}, after {done}") from error
     return endings

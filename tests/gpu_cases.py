@@ -1,0 +1,169 @@
+"""The cases of `make gpu`. On the CPU, Gloo stands in for NCCL."""
+
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from contract import CHECKS
+from test_backend import _join
+from test_contract import ALGORITHMS, run_algorithm, run_check
+from test_random_loops import run_loops
+from torch import nn
+
+from gradwire import DistributedOptimizer, DistributedSGD, Plan, Replica, load_result
+from gradwire.launch.local import LocalPool
+from gradwire.launch.pool import Launch
+from gradwire.plan.strategies import OURS
+
+NEEDS_MORE = {
+    "NCCL between ranks, and its overlap with the backward pass": "it needs a GPU for each rank",
+    "transfer, matmul and doctor's links on GPUs": "they need two GPUs",
+}
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[], None] | None
+    # Why it cannot run here, if it cannot.
+    cannot: str | None = None
+
+
+def _with_batch_norm(device):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Linear(300, 8)).to(device)
+
+
+def train_in_mixed_precision(place, strategy, backend):
+    """With buffers, autocast and 16-bit gradients on the wire."""
+    rank, size = _join(place)
+    device = place.group.device
+    net = _with_batch_norm(device)
+    alone = copy.deepcopy(net)
+    plan = Plan(strategy=strategy, backend=backend, wire_dtype="bfloat16")
+    wrapped = DistributedOptimizer(torch.optim.SGD(net.parameters(), 0.1), net, plan=plan)
+    plain = torch.optim.SGD(alone.parameters(), 0.1)
+    for batches in torch.randn(3, size, 16, 8).to(device):
+        for model, optimizer, own in ((net, wrapped, [rank]), (alone, plain, range(size))):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = sum(model(batches[each]).float().square().mean() for each in own)
+            (loss / len(own)).backward()
+            optimizer.step()
+    torch.testing.assert_close([*net.parameters()], [*alone.parameters()], rtol=0, atol=5e-3)
+    flat = torch.cat([each.flatten().double().cpu() for each in net.state_dict().values()])
+    dist.broadcast(first := flat.clone(), 0)
+    assert torch.equal(flat, first)
+
+
+def train_with_ddp(place):
+    """On the backend "gradwire", which hands CUDA tensors to its inner Gloo."""
+    rank, size = _join(place)
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)).double().to(place.group.device)
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    for batches in torch.randn(3, size, 4, 8, dtype=torch.float64).to(place.group.device):
+        ddp(batches[rank]).square().mean().backward()
+        alone(batches).square().mean().backward()
+    gradients = ([each.grad for each in model.parameters()] for model in (ddp, alone))
+    torch.testing.assert_close(*gradients)
+
+
+def _replica(device, *_):
+    module = _with_batch_norm(device).append(nn.Dropout())
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+    batches = [*torch.randn(5, 16, 8).to(device)]
+    return Replica(module, optimizer, batches, lambda m, x: m(x).square().mean(), max_grad_norm=1)
+
+
+class Cases:
+    """The cases in order. Ranks are started once for all cases that can share them."""
+
+    def __init__(self, device, cores, seconds):
+        self._device, self._seconds = device, seconds
+        self._cores = cores or len(os.sched_getaffinity(0))
+        self._key = self._pool = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._pool:
+            self._pool.close()
+
+    def _call(self, ranks, function, *args, device=None):
+        key = ranks, device or self._device
+        if key != self._key or self._pool.ended:
+            self.__exit__()
+            # The launcher waits one and a half times as long for a rank that is silent.
+            launch = Launch(ranks=ranks, timeout=self._seconds / 2, device=key[1])
+            self._key, self._pool = key, LocalPool(launch)
+        return self._pool.call(function, *args)
+
+    def _collectives(self, ranks, backend, device=None):
+        for name in CHECKS:
+            if (backend, name) != ("nccl", "tags_match_in_any_order"):  # NCCL has no tags
+                assert self._call(ranks, run_check, backend, name, device=device) == [*range(ranks)]
+
+    def _algorithms(self, ranks, backend):
+        for algorithm in ALGORITHMS:
+            found = self._call(ranks, run_algorithm, backend, algorithm, ["every_length"])
+            assert found == [*range(ranks)]
+
+    def _strategy(self, ranks, backend, strategy):
+        endings = self._call(ranks, run_loops, strategy, [1, 2, 4, 5, 7, 8], backend)
+        assert endings == [["trained"] * 6] * ranks
+        self._call(ranks, train_in_mixed_precision, strategy, backend)
+
+    def _resume(self):
+        create = partial(_replica, self._device)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            DistributedSGD(create, num_workers=1, gpu=self._device == "cuda") as sgd,
+        ):
+            sgd.step()
+            sgd.save_checkpoint(path := Path(folder, "run.ckpt"))
+            losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(3)]
+            assert sgd.restore_checkpoint(path) == 1
+            torch.testing.assert_close([sgd.step(True)["loss"] for _ in range(3)], losses)
+            where = sgd.for_model(lambda replica: next(replica.module.parameters()).device.type)
+            assert where == self._device
+
+    def _command(self, *words):
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--device", self._device, "--ranks", "1", "--out", f"{folder}/result.json"]
+            command = [sys.executable, "-m", "gradwire", *words, *flags]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=self._seconds)
+            assert done.returncode == 0, done.stdout + done.stderr
+            statuses = {each.status for each in load_result(flags[-1]).measurements}
+            assert statuses == {"ok"}, done.stdout
+
+    def __iter__(self):
+        alone = "nccl" if self._device == "cuda" else "gloo"
+        for ranks, backend, where in ((1, alone, "1 rank"), (2, "gloo", "2 ranks of one device")):
+            on = f"{backend} on {where}"
+            yield Case(f"{on}: collectives", partial(self._collectives, ranks, backend))
+            yield Case(f"{on}: all-reduce algorithms", partial(self._algorithms, ranks, backend))
+            for strategy in OURS:
+                run = partial(self._strategy, ranks, backend, strategy)
+                yield Case(f"{on}: the strategy {strategy} against one process", run)
+        yield Case("DDP on the backend gradwire, 2 ranks", partial(self._call, 2, train_with_ddp))
+        yield Case("DistributedSGD resumes from a checkpoint", self._resume)
+        for words in (
+            f"allreduce --sizes 1KiB,1MiB --backend {alone} --iters 2",
+            f"train --model mlp-small --strategy ps,allreduce,ddp,zero --backend {alone} --iters 2",
+        ):
+            yield Case(f"gradwire {words.split()[0]}", partial(self._command, *words.split()))
+        for ranks in (4, 8, 16):
+            cannot = None if ranks <= self._cores else f"there are {self._cores} cores"
+            run = partial(self._collectives, ranks, "gradwire", "cpu")
+            yield Case(f"the engine on {ranks} ranks", run, cannot)
+        for name, reason in NEEDS_MORE.items():
+            yield Case(name, None, reason)

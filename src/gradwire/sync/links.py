@@ -83,11 +83,6 @@ class Links:
         """Whether a thread other than the user's may make collective calls."""
         return self.comm.device.type == "cpu" and self._backend not in ("mpi", "ray")
 
-    @staticmethod
-    def on_python_thread() -> bool:
-        """Whether the caller is not on a thread of autograd's own, as it has one for each GPU."""
-        return not isinstance(threading.current_thread(), threading._DummyThread)
-
     def _address(self, group: Group) -> str:
         if group.address or len(self.hosts) == 1:
             return group.address or network.LOOPBACK

@@ -5,6 +5,7 @@ fill go at its end, with zeros for the gradients that are missing. A pass that r
 round in the same way, so the ranks stay in step and `.grad` is the mean of what they had.
 """
 
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -188,7 +189,9 @@ class Strategy(ABC):
         if self._round is None:
             return
         self._round.end_of_backward = None
-        if not self.links.on_python_thread():  # the user's code is already running on
+        # A GPU's backward pass has a thread of its own, which rarely outlasts the caller's wait.
+        foreign = isinstance(threading.current_thread(), threading._DummyThread)
+        if foreign and self.links.comm.device.type != "cpu":
             return
         try:
             self.close_round()

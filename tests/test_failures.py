@@ -135,6 +135,22 @@ def test_a_library_that_fails_only_as_ranks_start_is_named(tmp_path):
     assert "cannot load torch" in line
 
 
+def test_a_library_that_ends_the_process_as_it_loads_is_quoted(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import importlib, os, sys\n"
+        "def crash():\n"
+        "    os.write(2, b'libx: cannot start')\n"
+        "    os._exit(1)\n"
+        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
+        "    real = importlib.import_module\n"
+        "    importlib.import_module = lambda n, *a: crash() if n == 'numpy' else real(n, *a)\n"
+    )
+    run = gradwire(*SUM, "--backend", "gloo", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    (line,) = _errors(run)
+    assert run.returncode == 1
+    assert line.endswith("ranks failed; its last output was: libx: cannot start")
+
+
 @pytest.mark.parametrize("backend", ["grpc", "ray"])
 def test_a_backends_library_that_does_not_load_is_named(backend, tmp_path):
     run = gradwire(*SUM, "--backend", backend, env=_breaking(tmp_path, backend))

@@ -16,6 +16,7 @@ from gradwire.errors import RankError
 from gradwire.launch.channel import Channel, readable
 from gradwire.launch.keeper import Exited, Job, Ready, Started, log_path, python_module
 from gradwire.launch.pool import START_SECONDS
+from gradwire.system.imports import memory_limit_note
 
 
 class Order(msgspec.Struct):
@@ -32,12 +33,32 @@ def describe_status(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
+def startup_log(nursery: str) -> Path:
+    """Returns the file that holds what the nursery at this address printed as it loaded torch."""
+    return Path(nursery).with_suffix(".log")
+
+
+def _last_output(log: Path) -> str:
+    """Returns the end of an error message: the limit on memory, and what a process printed last."""
+    try:
+        lines = log.read_text(errors="replace").strip().splitlines()[-15:]
+    except OSError:
+        lines = []
+    # If a library could not be loaded, the process has named the limit itself.
+    note = memory_limit_note()
+    limit = f"; {note}" if note and not any(note in line for line in lines) else ""
+    if len(lines) > 1:
+        return f"{limit}; its last output was:\n" + "\n".join(f"  {line}" for line in lines)
+    return f"{limit}; its last output was: {lines[0]}" if lines else limit
+
+
 @contextlib.contextmanager
-def _failing_clearly() -> Iterator[None]:
+def _failing_clearly(nursery: str | None = None) -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError, psutil.Error):
-        raise RankError("the process that starts the ranks failed; see above") from None
+        cause = (nursery and _last_output(startup_log(nursery))) or "; see above"
+        raise RankError(f"the process that starts the ranks failed{cause}") from None
 
 
 class Kept:
@@ -59,7 +80,7 @@ class Kept:
                 )
         self.channel.socket.settimeout(START_SECONDS)
         try:
-            with _failing_clearly():
+            with _failing_clearly(nursery):
                 if nursery:
                     self._order_keeper(nursery, environment)
                 ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
@@ -95,13 +116,7 @@ class Kept:
             self.read_exit()
 
     def last_words(self, index: int) -> str:
-        with contextlib.suppress(OSError):
-            lines = log_path(self.folder, index).read_text(errors="replace").strip().splitlines()
-            if len(lines) == 1:
-                return f"; its last output was: {lines[0]}"
-            if lines:
-                return "; its last output was:\n" + "\n".join(f"  {line}" for line in lines[-15:])
-        return ""
+        return _last_output(log_path(self.folder, index))
 
     def _end_keeper(self) -> None:
         with contextlib.suppress(OSError):

@@ -24,7 +24,7 @@ import psutil
 
 from gradwire.launch import keeper
 from gradwire.launch.channel import Channel, readable
-from gradwire.launch.kept import Order
+from gradwire.launch.kept import Order, startup_log
 from gradwire.system.imports import for_good
 
 # With these, OpenMP would bind every rank to the cores that the nursery had.
@@ -95,26 +95,34 @@ def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
                 os._exit(0)
 
 
-def _preload(modules: Sequence[str]) -> bool:
+def _preload(modules: Sequence[str], log: Path) -> bool:
     """Imports what ranks need, and returns whether all of it loaded.
 
     If not, ranks start as new processes. They meet the same error, and the launcher reports it.
+    What libraries print as they load goes to `log`. The launcher quotes that if one of them
+    crashes this process, unless it has met the same problem itself.
     """
+    errors = os.dup(2)
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 2)
     try:
         with for_good():
             for module in ("numpy", "gradwire.launch.worker", "gradwire.launch.rank", *modules):
                 importlib.import_module(module)
     except Exception:
         return False
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
     return True
 
 
 def main() -> None:
     owner, *modules = sys.argv[1:]
     listener = socket.socket(fileno=os.dup(0))
-    folder = Path(listener.getsockname()).parent
-    _serve(listener, int(owner), _preload(modules))
-    shutil.rmtree(folder, ignore_errors=True)
+    address = listener.getsockname()
+    _serve(listener, int(owner), _preload(modules, startup_log(address)))
+    shutil.rmtree(Path(address).parent, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -131,6 +131,11 @@ def test_a_run_that_hung_before_its_header_is_seen_before_and_after_a_good_one(s
         assert said.startswith("broadcast_perf started and never printed a row")
 
 
+def test_a_hang_is_seen_after_a_run_whose_first_lines_were_not_pasted():
+    hung = nccl([], name="broadcast").partition("# Out")[0]
+    assert not parsed(WHOLE[WHOLE.index("# Using") :] + hung).complete
+
+
 def test_one_of_two_jobs_that_print_at_once_hung():
     good = prefixed(lambda _: "[1,0]<stdout>:")(nccl(hosts="aa"))
     hung = prefixed(lambda _: "[1,1]<stdout>:")(nccl([], hosts="bb").partition("# Out")[0])

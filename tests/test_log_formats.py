@@ -149,7 +149,8 @@ def rccl_records(name="AllReduce", busbw=18.75, **layout):
     ],
 )
 def test_rccl_json_as_an_array_or_a_record_on_each_line(records, hosts, expected):
-    for text in (json.dumps(records, indent=1), "\n".join(map(json.dumps, records))):
+    array = json.dumps(records, indent=1)
+    for text in (array, f"```json\n{array}\n```\n", "\n".join(map(json.dumps, records))):
         result = parsed(text, None, hosts)
         assert figures(result) == [(*expected, 10**9, pytest.approx(0.1))] * 2
         assert {row.backend for row in result.measurements} == {"rccl"}

@@ -37,7 +37,9 @@ def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> R
     The result has no measurements only if the log shows that its runs crashed or hung.
     """
     data = _HOLE.sub(b"", data)
-    text, log = data.decode(json.detect_encoding(data), errors="replace").strip(), Log()
+    text, log = data.decode(json.detect_encoding(data), errors="replace"), Log()
+    # JSON that was copied from an issue or a chat still has its code fence.
+    text = text.strip().strip("`").removeprefix("json").strip()
     if re.match(r'\[\s*+\{\s*+"', text):
         read_rccl_json(parse_json(text, name, _FIX), name, log, ranks, hosts)
     elif re.match(r'\{"(?:numCycle|name)":', text):

@@ -81,7 +81,8 @@ class _Reader:
         if not table.crashed and (sentence := progress.stopped_early(table.program)):
             self._unfinished.append((sentence, run))
         self._starts += len(progress.programs)
-        self._footers += progress.footers
+        # The ending of a run whose beginning was not pasted must not stand for a later run's.
+        self._footers = min(self._footers + progress.footers, self._starts)
         self._table, self._progress, self._columns = Table(), Progress(), []
 
     def finish(self) -> None:

@@ -9,6 +9,7 @@ from gradwire.cli import flags
 from gradwire.cli.report import write_report
 from gradwire.cli.request import Request
 from gradwire.plan.backends import BACKENDS
+from gradwire.units import printable
 
 _SECONDS = 75
 
@@ -36,6 +37,7 @@ def survey(
         from gradwire.cli.running import new_result, recording, schedule_of
         from gradwire.plan.buckets import Packing
         from gradwire.report.survey import render_survey
+        from gradwire.results.loading import load_for_display
         from gradwire.results.schema import has_failed
 
         beside = Path(os.path.splitext(given)[0] + ".html")  # noqa: PTH122
@@ -45,13 +47,13 @@ def survey(
         launch = site.launch
         usual = [name for name in survey.BACKENDS if launch.device in BACKENDS[name].devices]
         lineup = line_up(launch, site.home, request.backends, [], [*BACKENDS] if backend else usual)
-        workload = model_workload(model, None, Packing())
+        workload = model_workload(model, None, Packing(), launch.ranks)
         result = new_result(site, workload.facts)
         schedule = dataclasses.replace(schedule_of(request, _SECONDS), fewest_rounds=4)
         with recording(result, out, render_survey) as (save, progress):
             survey.Survey(
                 workload, launch, lineup, batch_size or 1, result, schedule, save, progress
             ).run()
-        write_report({out.name: result}, page)
+        write_report({printable(out.name): load_for_display(out)}, page)
         print(f"\nThe result is in {given}, and its report in {beside}")
         return int(has_failed(result) or bool(faults(result)))

@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,7 @@ from gradwire.cli.request import Request
 from gradwire.errors import UsageError
 from gradwire.plan.spec import parse_spec
 from gradwire.plan.strategies import OURS, TRAINED
-from gradwire.units import figures, format_seconds, parse_counts
+from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts
 
 if TYPE_CHECKING:
     from gradwire.bench.train import Train
@@ -25,6 +24,8 @@ def _counts(workers: str | None, devices: int, ranks: int | None) -> list[int]:
     if workers is None:
         return []
     counts = [n * devices for n in parsing.parsed("--num-workers", workers, parse_counts)]
+    if max(counts) > flags.MOST_RANKS:
+        raise UsageError(f"--num-workers makes more than {flags.MOST_RANKS:,} ranks; ask for fewer")
     if ranks not in (None, max(counts)):
         raise UsageError(f"the workers have {max(counts)} ranks, not --ranks {ranks}; leave it out")
     return counts
@@ -40,6 +41,8 @@ def _plans(
         if flag := next((flag for flag, text in given.items() if text is not None), None):
             raise UsageError(f"--plan sets what {flag} would; give one of them")
         plan = Plan.load(file)
+        if (plan.bucket_bytes or 0) > LARGEST_SIZE:
+            raise UsageError(f"{file}: bucket_bytes is above {LARGEST_SIZE:,}; use a smaller size")
         return (
             [plan],
             [plan.strategy, *strategies],
@@ -51,9 +54,12 @@ def _plans(
     sizes = parsing.bucket_sizes(given["--bucket-bytes"])
     algorithms = parsing.training_algorithms(given["--algorithm"], strategies) or ["native"]
     wires = parsing.wire_dtypes(given["--wire-dtype"])
+    tried = parsing.combinations(
+        {"--algorithm": algorithms, "--bucket-bytes": sizes, "--wire-dtype": wires}
+    )
     plans = [
         Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=wire)
-        for algorithm, size, wire in product(algorithms, sizes, wires)
+        for algorithm, size, wire in tried
     ]
     return plans, strategies, backends
 
@@ -117,7 +123,7 @@ def train(
                 f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
             )
         parsing.specs([each.algorithm for each in plans], min(counts))
-        workload = training_workload(model, batch_size)
+        workload = training_workload(model, batch_size, launch.ranks)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
         out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])
         tracks: list[Track] | None = [] if trace_file else None

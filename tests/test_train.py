@@ -77,6 +77,9 @@ def test_replicas_that_drift_apart_fail_the_command(tmp_path):
         "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
         "    from gradwire.sync.servers import Servers\n"
         "    Servers._hand_back = lambda self: None\n"
+        # The optimizer would notice first. The benchmark's own check also has to guard DDP.
+        "    from gradwire.sync.consistency import ReplicaChecker\n"
+        "    ReplicaChecker._compare_tensors = lambda *_: None\n"
     )
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     run = gradwire("train", "--model", "mlp-small", "--iters", 1, env=env)

@@ -121,6 +121,7 @@ def changing_the_layout(place, strategy):
         pair.train(steps_before)
         if pair.rank in ranks:
             pair.net.to(memory_format=torch.channels_last)
+        pair.wrapped.consolidate_state_dict()
         pair.train(3)
 
 

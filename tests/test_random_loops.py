@@ -87,6 +87,7 @@ def run_loops(place, strategy, seeds, backend="auto"):
     endings = []
     for seed in seeds:
         done = []
+        place.beat()
         try:
             endings.append(_run_loop(place, strategy, backend, seed, done))
         except BaseException as error:

@@ -36,6 +36,14 @@ def _end(links: Links, hooks: list[Any]) -> None:
     links.close()
 
 
+def _refuse_join(**_: Any) -> NoReturn:
+    raise UsageError(
+        "a DistributedOptimizer does not work under Join; give every rank the same number of "
+        "batches, as DistributedSampler does, or let a rank that has run out call zero_grad() "
+        "and step() for each batch that the others still have"
+    )
+
+
 class DistributedOptimizer(Optimizer):
     """Wraps `optimizer` so that every rank's `module` follows the mean gradient, in place of DDP.
 
@@ -105,7 +113,7 @@ class DistributedOptimizer(Optimizer):
         """`param_groups`, `state`, `defaults` and the hooks are the wrapped optimizer's."""
         if name == "_optimizer" or name.startswith(("__", "_step_supports")):
             raise AttributeError(name)
-        return getattr(self._optimizer, name)
+        return _refuse_join if name == "join_hook" else getattr(self._optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         theirs = name in ("param_groups", "state", "defaults")
@@ -192,11 +200,3 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError(_FIXED)
-
-    def join_hook(self, **_: Any) -> NoReturn:
-        """Refuses torch's `Join`, which calls this."""
-        raise UsageError(
-            "a DistributedOptimizer does not work under Join; give every rank the same number of "
-            "batches, as DistributedSampler does, or let a rank that has run out call zero_grad() "
-            "and step() for each batch that the others still have"
-        )

@@ -239,4 +239,5 @@ class Servers(Strategy):
     def consolidate(self) -> None:
         if not self._sharded.whole:
             self.links.compare("consolidate_state_dict()")
-            self.links.run("consolidate", partial(self._sharded.consolidate, self.links.comm))
+            job = partial(self._sharded.consolidate, self.links.comm, self._homes)
+            self.links.run("consolidate", job)

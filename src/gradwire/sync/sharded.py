@@ -127,13 +127,17 @@ class ShardedOptimizer:
             for group, parameters in zip(optimizer.param_groups, theirs, strict=True):
                 group["params"] = parameters
 
-    def consolidate(self, comm: Comm) -> None:
-        """Gives the optimizer its whole state on every rank. It is a collective call."""
+    def consolidate(self, comm: Comm, layouts: list[Tensor]) -> None:
+        """Gives the optimizer its whole state on every rank. It is a collective call.
+
+        `layouts` has the parameters as they lay in memory at the last step.
+        """
         own = [
             StatePiece(piece.tensor, piece.start if self._split else None, key, value)
             for piece, weights, _ in self._pieces
             for key, value in self.state.get(weights, {}).items()
             if value is not None
         ]
-        gathered = gather_state(comm, self._parameters, own)
+        parameters = dict(zip(layouts, self._parameters, strict=True))
+        gathered = {parameters[k]: each for k, each in gather_state(comm, layouts, own).items()}
         self._optimizer.state = defaultdict(dict, self._of_frozen | gathered)

@@ -76,6 +76,17 @@ def test_what_the_link_does_not_explain_is_called_unexplained():
     assert re.search(r"the other (899|90\d) ms is unexplained", findings(made(*rows))[0])
 
 
+def test_a_training_step_is_allowed_the_bytes_of_its_algorithm():
+    def said(algorithm):
+        rows = steps("allreduce", ranks=8, hosts=2, compute=2, transfer=3)
+        for row in rows:
+            row.settings["algorithm"] = algorithm
+        return " ".join(findings(made(*rows, link_bytes_per_second=GIGABIT)))
+
+    assert "unexplained" in said("native/ring")
+    assert "unexplained" not in said("ps")
+
+
 def slow_sum(seconds, algorithm, ranks=8, backend="gloo"):
     """Returns an all-reduce on two hosts, beside a link that needs 35 ms."""
     row = timed("allreduce", backend, seconds, ranks=ranks, hosts=2, algorithm=algorithm)

@@ -1,5 +1,6 @@
 """Timing the user's own training step: varying batches, and the garbage collector's pauses."""
 
+import csv
 import gc
 import json
 from collections import UserDict
@@ -14,10 +15,13 @@ from support import gradwire
 
 from gradwire import load_result
 from gradwire.analysis.findings import findings
+from gradwire.analysis.prediction.fitting import fit_to
 from gradwire.analysis.ratios import across_runs, within_run
 from gradwire.analysis.throughput import step_batches, throughput
 from gradwire.bench.batches import batch_size
 from gradwire.bench.timing import Timed, Trial, time_trial
+from gradwire.report.document.charts import _time
+from gradwire.report.document.spreadsheet import as_csv
 from gradwire.report.terminal import render, show
 
 
@@ -52,6 +56,16 @@ def test_throughput_is_the_samples_used_over_the_time_taken(capsys):
     assert line.endswith("15.0 ms 80,000 73%")
     assert "Throughput: 80,000 samples a second, over all timed steps" in lines
     assert not any(line.startswith("Median throughput") for line in lines)
+
+
+def test_predictions_charts_and_spreadsheets_use_the_mean_step():
+    result = made(row := own_row("none", RAGGED, 0))
+    assert row.seconds.median == pytest.approx(0.001)
+    ((compute,),) = fit_to([result]).computes.values()
+    assert sum(compute.work) == pytest.approx(0.011)
+    assert _time(row).y == pytest.approx(0.011)
+    (line,) = csv.DictReader(as_csv({"file": result}).splitlines())
+    assert float(line["mean_seconds"]) == pytest.approx(0.011)
 
 
 def test_the_mean_is_left_out_where_it_is_the_median(capsys):

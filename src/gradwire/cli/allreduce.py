@@ -88,7 +88,7 @@ def allreduce(
         if model is None:
             workloads = [sizes_workload(size_list, dtype)]
         else:
-            workloads = [model_workload(model, dtype, packing) for packing in packings]
+            workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
         workload = workloads[0]
         tracks: list[Track] | None = [] if trace_file else None
         bench = AllReduce(workloads, launch, lineup, specs, wires, iters_per_step, tracks)

@@ -8,7 +8,7 @@ from gradwire.analysis.statistics import clearly_faster, scaled
 from gradwire.errors import UsageError
 from gradwire.plan.spec import Algorithm, parse_spec
 from gradwire.plan.traffic import algorithm_crossing, bus_factor
-from gradwire.results.facts import environment_of
+from gradwire.results.facts import Environment, environment_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.units import DTYPE_BYTES, counted, format_rate, format_seconds, format_size, times
 
@@ -44,15 +44,18 @@ def _algorithm_of(row: Measurement) -> Algorithm | None:
     return Algorithm("ring") if (picked.name, row.backend) == ("native", "gloo") else picked
 
 
+def crossing_of_algorithm(row: Measurement, machine: Environment) -> float | None:
+    """Returns how many tensors the row's algorithm sends over the busiest link, if known."""
+    hosts = [facts.host for facts in machine.ranks][: row.ranks]
+    algorithm = _algorithm_of(row)
+    return algorithm_crossing(algorithm, hosts) if algorithm and len(hosts) == row.ranks else None
+
+
 def _excess_bytes(row: Measurement, result: Result) -> float:
     """Returns what an all-reduce sends over a link, as a multiple of the least that would do."""
     if row.benchmark != "allreduce" or row.hosts < 2:
         return 1
-    hosts = [facts.host for facts in environment_of(result).ranks][: row.ranks]
-    algorithm = _algorithm_of(row)
-    crossing = None
-    if algorithm and len(hosts) == row.ranks:
-        crossing = algorithm_crossing(algorithm, hosts)
+    crossing = crossing_of_algorithm(row, environment_of(result))
     if crossing is None and row.link_bytes and not row.settings.get("wire_dtype"):
         crossing = row.link_bytes / row.hosts / row.bytes  # as emulated hosts counted them
     return crossing / bus_factor(row.hosts) if crossing else 1

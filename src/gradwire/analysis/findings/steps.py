@@ -6,6 +6,7 @@ from statistics import median
 
 from gradwire.analysis.advice import change_to
 from gradwire.analysis.findings.machine import is_crowded
+from gradwire.analysis.findings.network import crossing_of_algorithm
 from gradwire.analysis.findings.uneven import of_uneven_work
 from gradwire.analysis.ratios import is_faster, within_run
 from gradwire.analysis.sections import Section
@@ -142,6 +143,8 @@ class _Run:
             return
         link *= ports_in_use(self.machine.link_ports, row.ranks / row.hosts)
         factor = crossing_factor(row.settings["strategy"], row.backend, row.ranks, row.hosts)
+        if row.settings["strategy"] == "allreduce":
+            factor = crossing_of_algorithm(row, self.machine) or factor
         # As if nothing overlapped, and as if the wire were no narrower than the gradients.
         crossing = row.bytes * factor / link * (2 if row.settings["strategy"] == "zero" else 1)
         rest = _step(row) - _step(self.none) - crossing

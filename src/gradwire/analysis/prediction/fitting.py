@@ -10,6 +10,7 @@ from gradwire.analysis.line_rate import IMPOSSIBLE
 from gradwire.analysis.plateau import plateau
 from gradwire.analysis.prediction.playing import Work
 from gradwire.analysis.sections import Section, sections
+from gradwire.analysis.throughput import compared_seconds
 from gradwire.plan.traffic import (
     bus_factor,
     crossing_factor,
@@ -205,8 +206,8 @@ def _fit_work(section: Section, fit: Fit) -> None:
         slowest = max(row.parts, key=lambda parts: sum(parts.values()), default={})
         parts = [slowest.get(name, 0) for name in ("compute", "optimizer", "data")]
         parts = parts if sum(parts) > 0 else [1, 0, 0]
-        # The parts are of a few steps, and the median of many.
-        compute, optimizer, data = (part / sum(parts) * row.seconds.median for part in parts)
+        # The parts are of a few steps, and the step's time of many.
+        compute, optimizer, data = (part / sum(parts) * compared_seconds(row) for part in parts)
         key = row.settings.get("model", ""), row.settings.get("device", "cpu"), row.bytes
         batch = row.settings.get("batch_size") or section.result.workload.get("batch_size")
         each = Compute(Work(compute, optimizer, data), row.ranks // max(row.hosts, 1), batch)

@@ -10,6 +10,7 @@ from gradwire.analysis.ratios import within_run
 from gradwire.analysis.sections import Section, sections
 from gradwire.analysis.standings import mean_parts, name_of
 from gradwire.analysis.statistics import usable
+from gradwire.analysis.throughput import is_compared_by_mean, mean_step
 from gradwire.analysis.tuning import is_heat
 from gradwire.plan.traffic import bus_factor
 from gradwire.report.doctor import link_rates
@@ -65,6 +66,8 @@ Group = list[tuple[str, Section]]
 
 def _time(row: Measurement, x: float = 0) -> Point:
     assert row.seconds
+    if is_compared_by_mean(row):  # its interval is the median's
+        return Point(x, mean_step(row))
     ends = (row.seconds.low, row.seconds.high) if usable(row.seconds) else ()
     return Point(x, row.seconds.median, *ends)
 

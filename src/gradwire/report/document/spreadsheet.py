@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from gradwire.analysis.standings import mean_parts
+from gradwire.analysis.throughput import is_compared_by_mean, mean_step
 from gradwire.plan.traffic import bus_factor
 from gradwire.results.schema import Measurement, Result
 
@@ -36,6 +37,8 @@ def _line(file: str, complete: bool, row: Measurement) -> dict[str, Any]:
         rate = row.bytes / row.seconds.median
         line["bytes_per_second"] = rate
         line["bus_bytes_per_second"] = rate * bus_factor(row.ranks, row.benchmark)
+    if row.seconds and is_compared_by_mean(row):
+        line["mean_seconds"] = mean_step(row)
     if row.parts:
         line |= {f"{part}_seconds": seconds for part, seconds in mean_parts(row).items()}
     if row.prediction:

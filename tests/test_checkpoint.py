@@ -124,7 +124,7 @@ def measure(strategy, extra, ray_address):
 
     def create(worker, device):
         module = Large(worker, extra)
-        # Of torch's optimizers this has the most state, which loading copies.
+        # Of torch's optimizers this has the most state.
         optimizer = torch.optim.Adam(module.parameters(), amsgrad=True)
         return Replica(module, optimizer, [torch.ones(1500)], lambda m, batch: m(batch).sum())
 

@@ -137,6 +137,9 @@ class RayPool(Pool):
             num_gpus=bundle["GPU"],
             # The other threads answer `silent_for` and the ray backend during a call.
             max_concurrency=_Actor.threads_for(launch.ranks),
+            # Calls keep to one thread. malloc has an arena for each, so memory that one call
+            # freed would otherwise be of no use to the next.
+            concurrency_groups={"calls": 1},
         )(_Actor)
         self._actors = [
             actor.options(
@@ -196,7 +199,9 @@ class RayPool(Pool):
     def _exchange(self, call: bytes) -> list[bytes]:
         if self.ended:
             raise RankError("the ranks have ended; start new ones")
-        pending = waiting = [actor.perform.remote(call) for actor in self._actors]
+        pending = waiting = [
+            actor.perform.options(concurrency_group="calls").remote(call) for actor in self._actors
+        ]
         values: dict[int, bytes] = {}
         raised: dict[int, Raised] = {}
         try:

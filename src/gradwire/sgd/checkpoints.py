@@ -24,7 +24,7 @@ def _chunk_bytes(file_bytes: int) -> int:
 
     A message is copied a few times, and Ray may hold on to the last hundred in its object store.
     """
-    return min(max(file_bytes // 512, 2**16), 2**23)
+    return min(max(file_bytes // 256, 2**16), 2**23)
 
 
 @contextlib.contextmanager

@@ -129,12 +129,12 @@ class PoolThread:
         """
         if os.getpid() != self._owner or self._closing:
             return
-        self._closing = True
-        self._tasks.put(None)
-        if threading.current_thread() is self._thread:  # through the garbage collector
-            return
         idle = False
         try:
+            self._closing = True
+            self._tasks.put(None)
+            if threading.current_thread() is self._thread:  # through the garbage collector
+                return
             with contextlib.suppress(Empty):
                 self._idle.get(timeout=_GRACE_SECONDS)
                 idle = True

@@ -10,6 +10,7 @@ from gradwire.errors import UsageError
 from gradwire.sync.checks import all_parameters
 from gradwire.sync.optimizer import DistributedOptimizer
 from gradwire.sync.replica import Replica
+from gradwire.sync.tensors import match_state_layout
 
 
 def _outside(replica: Replica) -> dict[str, Tensor]:
@@ -108,10 +109,7 @@ def _in_order_of(replica: Replica, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_state(replica: Replica, optimizer: DistributedOptimizer, state: dict[str, Any]) -> None:
-    """Loads a checkpoint's state, and removes the weights from `state`.
-
-    Their memory is then free for the optimizer, which copies its own state as it loads.
-    """
+    """Loads a checkpoint's state, and takes each part out of `state` to free its memory early."""
     weights: Any = OrderedDict(state.pop("module"))
     weights._metadata = state["versions"]
     replica.module.load_state_dict(weights)
@@ -119,6 +117,10 @@ def load_state(replica: Replica, optimizer: DistributedOptimizer, state: dict[st
     with torch.no_grad():
         for name, parameter in _outside(replica).items():
             parameter.copy_(state["outside"].pop(name))
-    optimizer.load_state_dict(_in_order_of(replica, state["optimizer"]))
+    # The wrapper's load_state_dict does the same, but its argument would keep every tensor alive
+    # beside the copy that is made in the parameter's layout.
+    replica.optimizer.load_state_dict(_in_order_of(replica, state.pop("optimizer")))
+    match_state_layout(replica.optimizer)
+    optimizer.state = replica.optimizer.state  # tells the wrapper that the state is new
     if replica.scheduler:
         replica.scheduler.load_state_dict(state["scheduler"]["state"])

@@ -62,7 +62,7 @@ def test_predictions_charts_and_spreadsheets_use_the_mean_step():
     result = made(row := own_row("none", RAGGED, 0))
     assert row.seconds.median == pytest.approx(0.001)
     ((compute,),) = fit_to([result]).computes.values()
-    assert sum(compute.work) == pytest.approx(0.011)
+    assert compute.work.compute == pytest.approx(0.011)
     assert _time(row).y == pytest.approx(0.011)
     (line,) = csv.DictReader(as_csv({"file": result}).splitlines())
     assert float(line["mean_seconds"]) == pytest.approx(0.011)

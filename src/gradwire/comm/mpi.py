@@ -20,6 +20,7 @@ from gradwire.comm.group import Group
 from gradwire.comm.library import LibraryComm, as_bytes
 from gradwire.comm.stepping import COMBINE
 from gradwire.comm.tensors import flat_view
+from gradwire.comm.timeouts import ADVICE
 from gradwire.errors import UnavailableError, UsageError, WaitTimeoutError
 
 _TYPES = {
@@ -94,7 +95,9 @@ class _Transfer:
         deadline = time.monotonic() + seconds
         while not MPI.Request.Testall(self.requests):
             if time.monotonic() > deadline:
-                raise WaitTimeoutError(f"{self.what} did not finish in {seconds:g} s")
+                raise WaitTimeoutError(
+                    f"{self.what} did not finish within the timeout of {seconds:g} s; {ADVICE}"
+                )
             os.sched_yield()
 
 

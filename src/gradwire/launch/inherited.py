@@ -53,7 +53,7 @@ def _gather_channels(listener: socket.socket, token: bytes, everyone: Group) -> 
         except TimeoutError:
             raise WaitTimeoutError(
                 f"{ranks_text(absent)} did not reach rank 0 at {everyone.address}; "
-                "check the firewall"
+                "after this timeout, check the firewall"
             ) from None
         connection.settimeout(everyone.timeout)
         channels[rank] = Channel(connection)

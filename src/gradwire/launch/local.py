@@ -84,7 +84,9 @@ class LocalPool(ChannelPool):
         deadline = time.monotonic() + max(START_SECONDS, self._launch.timeout)
         while absent := sorted(everyone - set(self._channels)):
             if not self._readable([listener], deadline):
-                raise WaitTimeoutError(f"{ranks_text(absent)} did not start; try --verbose")
+                raise WaitTimeoutError(
+                    f"{ranks_text(absent)} did not start within the timeout; try --verbose"
+                )
             channel = Channel(listener.accept()[0])
             channel.socket.settimeout(self._launch.patience)
             try:

@@ -47,7 +47,8 @@ def reach_store(names: list[str], port: int, timeout: float) -> tuple[Store, str
         time.sleep(0.2)
     raise WaitTimeoutError(
         f"waited {timeout:g} s for rank 0 at {names[0]}:{port} ({problem}); "
-        "check that it was started, or set MASTER_ADDR and MASTER_PORT to where it can be reached"
+        "after this timeout, check that it was started, or set MASTER_ADDR and MASTER_PORT to "
+        "where it can be reached"
     )
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.models.shapes import Shapes, one_line, shapes_of
+from gradwire.models.shapes import Shapes, shapes_of
 from gradwire.system.files import user_path
+from gradwire.system.imports import one_line
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gradwire.errors import UsageError
-from gradwire.system.imports import one_line as one_line
 
 if TYPE_CHECKING:
     from torch import nn

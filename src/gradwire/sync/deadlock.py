@@ -14,7 +14,6 @@ import json
 import sys
 import threading
 import warnings
-from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -22,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from gradwire.comm.gloo import disconnect
 from gradwire.errors import RankError
 from gradwire.sync.calls import STUCK_IN, OutOfSyncError
 from gradwire.sync.links import Links
@@ -31,8 +31,6 @@ _KEY = "waiting rank"
 # No rank can leave these before all have entered.
 _SYMMETRIC = ("all_", "reduce_scatter", "barrier", "monitored_barrier")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
-# A tag that no message of the user's is likely to have.
-_UNUSED_TAG = 2**30 - 1
 
 
 def _groups_by_name() -> dict[str, Any]:
@@ -68,9 +66,7 @@ def _interrupt(group: Any, error: OutOfSyncError) -> None:
         return
     # Gloo raises an error of its own, which does not give the reason.
     warnings.warn(str(error), RuntimeWarning, stacklevel=1)
-    for peer in set(range(group.size())) - {group.rank()}:
-        with contextlib.suppress(RuntimeError):  # a wait that times out closes Gloo's sockets
-            group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    disconnect(group._get_backend(torch.device("cpu")))
 
 
 class DeadlockWatchdog:

@@ -29,7 +29,7 @@ system-packages: | $(BIN)/python
 	$(BIN)/python tests/system_packages.py
 
 # Outside CI, as they take long. Give `bench` a machine with nothing else to do.
-stress: $(INSTALLED)
+stress: $(INSTALLED) system-packages
 	$(BIN)/python -m pytest stress --timeout 1800
 
 bench: $(INSTALLED) $(OPENMPI)

@@ -15,6 +15,9 @@ CRASHES = [
     "node1: Test timeout (30s) common.cu:345",
     "[node1:101:0:101] Caught signal 7 (Bus error: nonexistent physical address)",
     "mpirun noticed that process rank 1 with PID 0 on node b exited on signal 9 (Killed).",
+    "prterun noticed that process rank 1 with PID 0 on node b exited on",
+    "[1700000000.1] [b:1:0] ib_mlx5_log.c:171  UCX  FATAL Transport retry count exceeded",
+    "zsh: segmentation fault  ./osu_allreduce",
     "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD",
     "[b:12] *** An error occurred in MPI_Allreduce",
     "prterun detected that one or more processes exited with non-zero status,",
@@ -66,6 +69,16 @@ def test_a_crashed_run_is_incomplete_and_gets_no_verdict(name, flags, said, tmp_
     assert (status, load_result(file).complete) == (1, False)
     assert said in out.partition("- Incomplete: ")[2]
     assert ("no verdict: the run is incomplete" in out, "normal" in out) == (True, False)
+
+
+def test_the_rows_of_a_crashed_run_are_compared_with_those_of_a_whole_one(tmp_path):
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    command("import", LOGS / "tagged_rows.log", "--out", old)
+    command("import", LOGS / "nccl_segfault.log", "--out", new)
+    status, out, _ = command("compare", old, new, "--fail-slower", "10%")
+    assert status == 1
+    assert "Missing now: allreduce of 1 GiB" in out
+    assert "Missing now: allreduce of 256 MiB" not in out
 
 
 def test_a_second_run_that_hung_is_named_and_the_first_keeps_its_verdict():

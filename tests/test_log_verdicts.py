@@ -75,6 +75,8 @@ def test_a_rate_that_no_algorithm_explains_may_be_nvlink(tmp_path):
     out = judged("nvlink_across_hosts", "--link 4x400gbit")
     assert "may share one NVLink domain, in which case the network was not tested" in out
     assert "Check --link" in out
+    # Without a finding, its report would open with "Nothing was found to be wrong".
+    assert "- The network may not have been tested: allreduce on 8 ranks gets 830 GB/s" in out
     assert "normal" not in out
     # With one rank on each of two hosts, busbw is the rate on the wire.
     out = imported(nccl(hosts="ab", rate=15e9), tmp_path, "--link", "100gbit")[1]
@@ -110,6 +112,48 @@ def test_sizes_that_are_not_aligned_do_not_count_against_the_link(tmp_path):
     assert ("no verdict: sizes that are not multiples" in out, "Findings" in out) == (True, False)
     harmless = sweep({2**29: 11.5, 2**29 + 4: 11.4, 2**30: 11.5, 2**30 + 4: 11.4})
     assert "aligned" not in imported(harmless, tmp_path, "--link", "100gbit")[1]
+
+
+def test_a_sweep_that_falls_is_still_low_or_impossible_if_every_size_is(tmp_path):
+    out = imported(sweep({2**28: 3, 2**29: 3, 2**30: 2}), tmp_path, "--link", "100gbit")[1]
+    assert "which is not a plateau. That is low, as it is under 75%: 16%" in out
+    assert "- The bandwidth of allreduce on 2 ranks is low: 2.00 GB/s" in out
+    out = imported(sweep({2**28: 90, 2**29: 90, 2**30: 60}), tmp_path, "--link", "100gbit")[1]
+    assert "may share one NVLink domain" in out
+
+
+@pytest.mark.parametrize("slow", SIZES[-3:-1])
+def test_a_deep_dip_is_reported_and_does_not_hide_the_plateau(slow, tmp_path):
+    rates = dict.fromkeys(SIZES[-4:], 12)
+    out = imported(sweep(rates | {slow: 3}), tmp_path, "--link", "100gbit")[1]
+    assert "The plateau is a busbw of 12.0 GB/s" in out
+    assert (
+        f"dips to 3.00 GB/s at {slow >> 30} GiB, where smaller and larger sizes reach 12.0" in out
+    )
+    assert "Findings" not in imported(sweep(rates | {slow: 8}), tmp_path, "--link", "100gbit")[1]
+
+
+def test_a_size_that_is_not_aligned_is_set_against_its_neighbour_and_not_the_plateau(tmp_path):
+    log = sweep({2**26: 6, 2**26 + 4: 2, 2**29: 11.5, 2**30: 11.5})
+    assert "where aligned ones reach 5.99 GB/s" in imported(log, tmp_path)[1]
+
+
+def test_one_of_sixteen_ranks_on_a_host_is_held_to_one_of_its_sixteen_ports(tmp_path):
+    log = nccl(hosts=hosts_of(2, 16), rate=12e9, name="sendrecv")
+    log = re.sub(r"(\d+\.\d\d) +\d+\.\d\d  0", r"\1 \1 0", log)  # its busbw is its algbw
+    assert "normal: 96% of the 12.5 GB/s" in imported(log, tmp_path, "--link", "16x100gbit")[1]
+
+
+def test_osus_tables_of_mpi_and_nccl_have_different_headings(tmp_path):
+    table = "# OSU MPI Allreduce Latency Test v7.5\n# Size Avg Latency(us)\n1024 20.00\n"
+    out = imported(table + table.replace("MPI", "NCCL-CUDA"), tmp_path, "--ranks", 2)[1]
+    assert (out.count("from osu"), out.count("from osu on NCCL")) == (2, 1)
+
+
+def test_predict_says_that_its_rate_is_from_a_run_that_crashed(tmp_path):
+    command("import", LOGS / "nccl_segfault.log", "--out", tmp_path / "a.json")
+    out = command("predict", "--params", "1B", "--from", tmp_path / "a.json")[1]
+    assert "The rate at 256 MiB of an imported run is used, although the run is incomplete" in out
 
 
 def test_one_rank_tests_no_link():

@@ -68,7 +68,8 @@ def _identity(row: Measurement, loosely: bool = False) -> str:
             settings["emulated"] = settings["emulated"].get("ranks")
         if "library" in settings:
             settings["library"] = settings["library"].rstrip("0123456789. ")
-        for name in ("link_bytes_per_second", "guessed"):
+        # Nor does what an import could tell about a run make its rows another case.
+        for name in ("link_bytes_per_second", "guessed", "unfinished", "ranks_in_doubt"):
             settings.pop(name, None)
     fields = [row.benchmark, row.backend, row.ranks, row.hosts, row.bytes, row.predicted, settings]
     return json.dumps([*fields, row.statistic], sort_keys=True)

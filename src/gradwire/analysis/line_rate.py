@@ -43,9 +43,9 @@ def allowance(section: Section) -> Allowance | None:
         return None
     if row.benchmark in _ONE_RANK:
         link *= 2 if row.benchmark == "duplex" else 1
-        return Allowance(
-            link * (1 / ports if row.backend == "mpi" else ports_in_use(ports, 1)), link
-        )
+        # A host that runs more ranks than most hosts have GPUs leaves each rank fewer ports.
+        gpus = max(GPUS_PER_HOST, row.ranks / row.hosts if row.hosts else 0)
+        return Allowance(link / (ports if row.backend == "mpi" else min(ports, gpus)), link)
     if row.benchmark not in _ALL_RANKS or not row.hosts:
         return None
     each = row.ranks / row.hosts
@@ -85,14 +85,15 @@ def judge(section: Section, found: Plateau) -> Verdict | str:
         return doubt
     if allows is None:
         return _why_no_link(row)
-    if found.peak:
-        return "the bandwidth has no plateau"
     allowed, whole = allows
     least = found.rate * least_wire_share(row.benchmark, row.ranks, row.hosts)
     if least > IMPOSSIBLE * whole:
         return Verdict("impossible", whole)
+    # A sweep that falls can still be called low, if even its best size is.
+    if found.peak and found.peak.rate >= NORMAL * allowed:
+        return "the bandwidth has no plateau"
     if found.rate < NORMAL * allowed:
-        if not found.reached:
+        if not (found.reached or found.peak):
             return "larger sizes may be faster"
         if found.largest % VECTOR_BYTES:
             return f"sizes that are not multiples of {VECTOR_BYTES} bytes can be slow on any link"

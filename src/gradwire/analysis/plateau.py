@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
@@ -37,6 +38,14 @@ class Point(NamedTuple):
     rate: float
 
 
+class SlowSize(NamedTuple):
+    """A size with its busbw, and the busbw that the sizes around it reach."""
+
+    size: int
+    rate: float
+    usual: float
+
+
 @dataclass(frozen=True)
 class Plateau:
     # The busbw of the largest sizes, in bytes a second.
@@ -47,10 +56,12 @@ class Plateau:
     # The best size, if the largest is much slower. There is then no plateau.
     peak: Point | None
     # The sizes that were left out because they are not aligned, and slower than those that are.
-    unaligned: list[Point]
+    unaligned: list[SlowSize]
+    # The sizes that were left out because both a smaller and a larger size are much faster.
+    dips: list[SlowSize]
 
 
-def _slow_unaligned(rates: dict[int, float]) -> list[Point]:
+def _slow_unaligned(rates: dict[int, float]) -> list[SlowSize]:
     """Returns the sizes that are much slower than an aligned size next to them.
 
     Many healthy sizes are not whole pages, so those are compared only with a near twin.
@@ -64,8 +75,21 @@ def _slow_unaligned(rates: dict[int, float]) -> list[Point]:
             if size % alignment and size >= _LEAST_BYTES and place:
                 twin = aligned[place - 1]
                 if size <= reach * twin and rate < _FALLEN * rates[twin]:
-                    found[size] = Point(size, rate)
+                    found[size] = SlowSize(size, rate, rates[twin])
     return sorted(found.values())
+
+
+def _dips(rates: dict[int, float]) -> list[SlowSize]:
+    """Returns the sizes that are much slower than both a smaller and a larger size."""
+    sizes = sorted(size for size in rates if size >= _LEAST_BYTES)
+    best_below = accumulate((rates[size] for size in sizes), max)
+    best_above = reversed([*accumulate((rates[size] for size in reversed(sizes)), max)])
+    around = zip(sizes, map(min, best_below, best_above), strict=True)
+    return [
+        SlowSize(size, rates[size], usual)
+        for size, usual in around
+        if rates[size] < _FALLEN * usual
+    ]
 
 
 def plateau(section: Section) -> Plateau | None:
@@ -84,15 +108,20 @@ def plateau(section: Section) -> Plateau | None:
     unaligned = _slow_unaligned(rates)
     for point in unaligned:
         del rates[point.size]
+    dips = _dips(rates)
+    for point in dips:
+        del rates[point.size]
     largest = max(rates)
     best = max(
         (size for size in rates if size >= min(_LEAST_BYTES, largest)), key=rates.__getitem__
     )
     if rates[largest] < _FALLEN * rates[best]:
-        return Plateau(rates[largest], largest, largest, False, Point(best, rates[best]), unaligned)
+        peak = Point(best, rates[best])
+        return Plateau(rates[largest], largest, largest, False, peak, unaligned, dips)
     before = max((size for size in rates if 2 * size <= largest), default=None)
     flat = rates[largest] < _FLAT * rates[before] if before else largest >= _LARGE
     lasts = largest * bus_factor(rows[0].ranks, rows[0].benchmark) / rates[largest]
     reached = largest >= _LEAST_BYTES and (flat or lasts >= _LONG_SECONDS)
     top = [size for size in rates if size >= (largest / 2 if reached and flat else largest)]
-    return Plateau(median(rates[size] for size in top), min(top), largest, reached, None, unaligned)
+    rate = median(rates[size] for size in top)
+    return Plateau(rate, min(top), largest, reached, None, unaligned, dips)

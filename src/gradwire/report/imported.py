@@ -74,7 +74,8 @@ def _too_fast(row: Measurement, verdict: Verdict) -> str:
 def _above_line_rate(row: Measurement, wire_rate: float, allowed: float) -> str:
     if wire_rate > IMPOSSIBLE * allowed:
         return "busbw can exceed the line rate where the switches do the sums (SHARP)."
-    how = "a tree" if row.hosts == 2 else "an algorithm that works inside each host first"
+    is_tree = row.hosts == 2 and row.benchmark == "allreduce"
+    how = "a tree" if is_tree else "an algorithm that works inside each host first"
     return (
         f"On {'two' if row.hosts == 2 else row.hosts} hosts, {how} sends fewer bytes than busbw "
         f"assumes, so busbw can exceed the line rate. If that ran, the rate on the wire was "
@@ -131,8 +132,11 @@ def render_imported(result: Result) -> list[Part]:
     first, section = rows[0], Section("imported", result)
     run = f", run {first.settings['run']}" if "run" in first.settings else ""
     hosts = f" on {counted(first.hosts, 'host')}" if first.hosts else ""
+    tool = first.settings.get("tool", first.backend)
+    if tool == "osu" and first.backend != "mpi":  # one log may hold the same test of both
+        tool += f" on {first.backend.upper()}"
     heading = (
-        f"Imported {first.benchmark}, from {first.settings.get('tool', first.backend)}{run}\n"
+        f"Imported {first.benchmark}, from {tool}{run}\n"
         f"{counted(first.ranks, 'rank')}{hosts}; each time is the mean over ranks\n"
     )
     failures = [

@@ -1,7 +1,6 @@
 """Findings about imported logs."""
 
 from collections.abc import Iterator
-from statistics import median
 
 from gradwire.analysis.line_rate import NORMAL, Verdict, judge
 from gradwire.analysis.plateau import plateau
@@ -11,6 +10,8 @@ from gradwire.results.schema import Result
 from gradwire.units import counted, format_gigabytes, format_size, listed
 
 _MOST_NAMES = 4
+# Healthy sweeps dip a little where the library changes its protocol, but not to this share.
+_DEEP_DIP = 0.5
 
 
 def of_jobs(result: Result) -> Iterator[str]:
@@ -56,18 +57,33 @@ def of_imported(section: Section) -> Iterator[str]:
             "largest size. Run it again to rule out other traffic. If it stays, look for "
             "congestion or dropped packets, and for a change of algorithm at that size."
         )
-    if found.unaligned:
-        slow = format_gigabytes(median(point.rate for point in found.unaligned))
+    dip = min(found.dips, key=lambda each: each.rate / each.usual, default=None)
+    if dip and dip.rate < _DEEP_DIP * dip.usual:
         yield (
-            f"Sizes that are not aligned, such as {found.unaligned[-1].size:,} bytes, get {slow} "
-            f"GB/s in {run}, where aligned ones reach {rate}. The network is not the cause. Pad "
+            f"The bandwidth of {run} dips to {format_gigabytes(dip.rate)} GB/s at "
+            f"{format_size(dip.size)}, where smaller and larger sizes reach "
+            f"{format_gigabytes(dip.usual)} GB/s. Run it again to rule out other traffic. If it "
+            "stays, look for a change of algorithm at that size."
+        )
+    if found.unaligned:
+        odd = found.unaligned[-1]
+        yield (
+            f"Sizes that are not aligned, such as {odd.size:,} bytes, get "
+            f"{format_gigabytes(odd.rate)} GB/s in {run}, where aligned ones reach "
+            f"{format_gigabytes(odd.usual)} GB/s. The network is not the cause of that gap. Pad "
             "such tensors to a multiple of 4 KiB."
         )
     verdict = judge(section, found) if link_of(section.result)[0] else None
-    if isinstance(verdict, Verdict) and verdict.word == "low":
+    if isinstance(verdict, Verdict) and verdict.word == "impossible":
         yield (
-            f"The plateau of {run} is low: {rate} is {found.rate / verdict.allowed:.0%} of the "
-            f"{format_gigabytes(verdict.allowed)} GB/s that the link allows, where {NORMAL:.0%} is "
-            "the least to expect. Check which transport and ports it uses (NCCL_DEBUG=INFO), and "
-            "find a slow host with `gradwire doctor`."
+            f"The network may not have been tested: {run} gets {rate}, which no algorithm can get "
+            "from this --link."
+        )
+    if isinstance(verdict, Verdict) and verdict.word == "low":
+        subject = "bandwidth" if found.peak else "plateau"
+        yield (
+            f"The {subject} of {run} is low: {rate} is {found.rate / verdict.allowed:.0%} of "
+            f"the {format_gigabytes(verdict.allowed)} GB/s that the link allows, where "
+            f"{NORMAL:.0%} is the least to expect. Check which transport and ports it uses "
+            "(NCCL_DEBUG=INFO), and find a slow host with `gradwire doctor`."
         )

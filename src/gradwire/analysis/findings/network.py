@@ -73,7 +73,7 @@ def _why_slower(best: Entry, limit: Entry, excess: float) -> str:
     explained = min(least * excess, seconds)
     said = (
         f"{takes}, where the link needs only {format_seconds(least)}. Its algorithm sends "
-        f"{excess:.3g} times the bytes over the link that it has to, which explains "
+        f"{excess:.3g} times the bytes that have to cross the link, which explains "
         f"{format_seconds(explained)}. Use one that sums inside each host first: --algorithm "
         "native/ring, or the gradwire backend's own."
     )

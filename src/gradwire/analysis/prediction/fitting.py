@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
-from gradwire.analysis.line_rate import IMPOSSIBLE
+from gradwire.analysis.line_rate import IMPOSSIBLE, doubt_about
 from gradwire.analysis.plateau import plateau
 from gradwire.analysis.prediction.playing import Work
 from gradwire.analysis.sections import Section, sections
@@ -187,6 +187,10 @@ def _fit_rates(section: Section, fit: Fit) -> None:
         # Of many links, the slowest sets the pace.
         rate = min(rates) if section.kind == "links" else median(rates)
         fit.most_ranks_per_host = max(fit.most_ranks_per_host, top.ranks // top.hosts)
+        if sweep and (doubt := doubt_about(section)):
+            fit.notes.append(
+                f"The rate at {format_size(top.size)} of an imported run is used, although {doubt}."
+            )
         if sweep and sweep.peak:
             fit.notes.append(
                 f"An imported run's bandwidth falls at its largest size, {format_size(top.size)}, "

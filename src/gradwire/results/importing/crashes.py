@@ -19,13 +19,17 @@ _SIGNS = (
     r"terminate called ",
     # Signals, as the shell, UCX and the launchers report them
     r"Segmentation fault",
+    r"zsh: (?:segmentation fault|bus error|abort|killed|terminated)",
     r"Bus error",
     r"Illegal instruction",
     r"Floating point exception",
     r"core dumped",
     r"Caught signal \d",
     r"Process received signal",
+    r"UCX FATAL",
     r"exited on signal \d",
+    # Open MPI 5 breaks that sentence into two lines.
+    r"noticed that process rank \d",
     r"died from signal \d",
     # These are common words, so they count only at a line's start or after a process id.
     *(

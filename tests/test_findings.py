@@ -112,6 +112,21 @@ def test_an_algorithm_that_sends_more_than_it_has_to_is_blamed(algorithm, ranks,
     assert ("unexplained" in said, "doctor" in said) == (False, False)
 
 
+def test_a_ring_is_blamed_even_if_its_bytes_are_all_that_it_loses():
+    (said,) = findings(slow_sum(0.035 * 1.75, "ring"))
+    assert "Its algorithm sends 1.75 times the bytes" in said
+    assert findings(slow_sum(0.035 * 1.75, "native/ring")) == []
+
+
+def test_the_link_is_not_suspected_for_a_ring_whose_ranks_share_cores():
+    result = slow_sum(0.15, "ring")
+    for facts in result.environment["ranks"]:
+        facts["affinity"] = [0, 1]
+    said = " ".join(findings(result))
+    assert ("sends 1.75 times" in said, "Too few cores" in said) == (True, True)
+    assert "doctor" not in said
+
+
 def test_what_the_algorithm_does_not_explain_is_still_unexplained():
     (said,) = findings(slow_sum(0.5, "ring"))
     assert re.search(r"sends 1.75 times.*The other 4[34]\d ms is unexplained", said)

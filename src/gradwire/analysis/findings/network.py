@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradwire.analysis.findings.machine import is_crowded
 from gradwire.analysis.sections import Section
 from gradwire.analysis.standings import Entry, standings
 from gradwire.analysis.statistics import clearly_faster, scaled
@@ -17,6 +18,8 @@ _LARGE = 4 * 2**20
 _SLOW = 0.7
 # An algorithm is blamed if it sends this many times the bytes that it has to. Headers add less.
 _WASTEFUL = 1.15
+# How many times the link's own time is worth a finding: with such an algorithm, and without.
+_FAR_IF_WASTEFUL, _FAR = 1.5, 2
 
 
 def of_emulation(result: Result) -> Iterator[str]:
@@ -61,8 +64,8 @@ def _excess_bytes(row: Measurement, result: Result) -> float:
     return crossing / bus_factor(row.hosts) if crossing else 1
 
 
-def _why_slower(best: Entry, limit: Entry, excess: float) -> str:
-    """Returns the finding for a backend that takes more than twice the link's time."""
+def _why_slower(best: Entry, limit: Entry, excess: float, crowded: bool) -> str:
+    """Returns the finding for a backend that takes far longer than the link needs."""
     seconds, least = best.seconds.median, limit.seconds.median
     takes = f"{best.name} takes {format_seconds(seconds)} for {format_size(best.measurement.bytes)}"
     if excess < _WASTEFUL:
@@ -77,7 +80,8 @@ def _why_slower(best: Entry, limit: Entry, excess: float) -> str:
         f"{format_seconds(explained)}. Use one that sums inside each host first: --algorithm "
         "native/ring, or the gradwire backend's own."
     )
-    if clearly_faster(scaled(limit.seconds, 2 * excess), best.seconds):
+    # Ranks that take turns at the cores are slow on any link, and another finding says so.
+    if not crowded and clearly_faster(scaled(limit.seconds, _FAR * excess), best.seconds):
         said += (
             f" The other {format_seconds(seconds - explained)} is unexplained. `gradwire doctor` "
             "tests each link."
@@ -92,8 +96,10 @@ def of_bandwidth(section: Section) -> Iterator[str]:
         if not (limit and rivals and limit.measurement.hosts > 1 and standing.bytes >= _LARGE):
             continue
         best = rivals[0]
-        if clearly_faster(scaled(limit.seconds, 2), best.seconds):
-            yield _why_slower(best, limit, _excess_bytes(best.measurement, section.result))
+        excess = _excess_bytes(best.measurement, section.result)
+        far = _FAR if excess < _WASTEFUL else _FAR_IF_WASTEFUL
+        if clearly_faster(scaled(limit.seconds, far), best.seconds):
+            yield _why_slower(best, limit, excess, is_crowded(environment_of(section.result)))
 
 
 def _throughput(row: Measurement) -> float:

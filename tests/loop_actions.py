@@ -288,6 +288,12 @@ def keep_gradients_and_add_them_to_the_next(loop, seed):
 
 
 @among(ON_THE_MEAN)
+def exchange_two_gradients(loop, seed):
+    a, b = loop.net.first.weight, loop.net.rare.weight
+    a.grad, b.grad = b.grad, a.grad
+
+
+@among(ON_THE_MEAN)
 def accumulate_into_a_buffer_of_ones_own(loop, seed):
     loop.optimizer.zero_grad()
     weight = loop.net.down.weight
@@ -341,7 +347,7 @@ def lower_the_learning_rate(loop, seed):
 @among(ON_ONE_RANK)
 def convert_the_module(loop, seed):
     loop.net.float()
-    return "on rank 0, conv.weight has changed its type"
+    return r"conv\.weight .* x torch\.float32"
 
 
 @among(ON_ONE_RANK)
@@ -353,6 +359,7 @@ def add_a_buffer(loop, seed):
 @among(ON_ONE_RANK)
 def add_a_layer(loop, seed):
     loop.net.head = nn.Linear(2, 2)
+    loop.net.head(torch.ones(2)).sum().backward()
     return r"new parameter head\.weight"
 
 

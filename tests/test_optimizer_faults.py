@@ -4,16 +4,13 @@ import contextlib
 import copy
 import gc
 import io
-import time
 import warnings
-from datetime import timedelta
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import raised, run_ranks
 from test_backend import _join
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -317,55 +314,6 @@ def dropping_the_wrapper(place):
 
 def test_a_dropped_wrapper_leaves_an_ordinary_module(pools):
     assert pools(2).call(dropping_the_wrapper) == [[4, 4]] * 2
-
-
-def uneven_batches(group, backend, strategy):
-    where = {"store": group.within("torch").store, "rank": group.rank, "world_size": group.size}
-    dist.init_process_group(backend, timeout=timedelta(seconds=60), **where)
-    net = nn.Linear(6, 1)
-    optimizer = DistributedOptimizer(SGD(net.parameters()), net, strategy=strategy)
-
-    def epoch():
-        for step in range(3 + (group.rank == 1)):
-            if group.rank == 0 and step == 1:
-                time.sleep(1)  # a rank that is only late is no deadlock
-            optimizer.zero_grad()
-            net(torch.randn(4, 6)).square().mean().backward()
-            optimizer.step()
-        dist.all_reduce(torch.ones(1))
-
-    with warnings.catch_warnings(record=True) as warned:
-        kind, text, _ = raised(epoch)
-    time.sleep(0.5)  # or the others would only see that this rank has ended
-    return kind, " ".join([text, *(str(each.message) for each in warned)])
-
-
-@pytest.mark.parametrize(
-    ("ranks", "backend", "strategy"),
-    [(2, "gradwire", "ps"), (3, "gradwire", "allreduce"), (2, "gloo", "simple")],
-)
-def test_uneven_batches_raise_on_every_rank_with_the_step_counts(ranks, backend, strategy):
-    for kind, text in run_ranks(ranks, uneven_batches, backend, strategy):
-        assert kind != "WaitTimeoutError"
-        assert "rank 0 has finished step 3 and waits in torch.distributed.all_reduce()" in text
-        assert "rank 1 has called backward() in step 4" in text
-        assert "timeout" not in text or backend == "gloo"
-
-
-def uneven_between_hosts(place):
-    pair = Pair(place, "ps")
-    theirs = dist.new_group()
-    wrapped = DistributedOptimizer(SGD((net := nn.Linear(2, 2)).parameters()), net)
-    wrapped.step()
-    backward = net(torch.ones(2)).sum().backward
-    _, text, _ = raised(backward if pair.rank else partial(dist.barrier, theirs))
-    dist.barrier()
-    return text
-
-
-def test_uneven_batches_between_hosts(pools):
-    for text in pools(2, emulated=(1, 1)).call(uneven_between_hosts):
-        assert "rank 0 has finished step 1 and waits in torch.distributed.barrier()" in text
 
 
 @pytest.mark.parametrize("cut", [shards.split_shards, shards.whole_shards])

@@ -21,7 +21,7 @@ OPTIMIZERS = [
     partial(torch.optim.AdamW, lr=0.01, eps=1e-4, fused=True),
 ]
 # What the strategy ps may say, and only to a loop that has used the values of a gradient.
-REFUSALS_OF_PS = r"no rank holds a whole gradient|\.grad of \S+ was (replaced|edited)"
+REFUSALS_OF_PS = r"no rank holds a whole gradient|\.grad of \S+ was (replaced|edited)|a placeholder"
 STEPS = 4
 
 

@@ -20,7 +20,7 @@ from gradwire.sync.consistency import Gradients
 from gradwire.sync.fingerprints import stamps
 from gradwire.sync.links import Links
 from gradwire.sync.slots import GradientSlot
-from gradwire.sync.strategy import Strategy
+from gradwire.sync.strategy import Round, Strategy
 from gradwire.sync.tensors import by_type, clip_own, groups_of, match_state_layout, wire_for
 
 
@@ -43,6 +43,7 @@ class AllReduce(Strategy):
             self._flats.append(links.comm.allocate(sum(lengths), parameters[bucket[0]].dtype))
             for index, part in zip(bucket, self._flats[-1].split(lengths), strict=True):
                 self._slots[index] = GradientSlot(part, parameters[index])
+        self._slot_at = {slot.address: index for index, slot in self._slots.items()}
         names = {parameter: name for name, parameter in named.items()}
         self._stepped = {
             names.get(parameter, f"the optimizer's parameter {number}"): parameter
@@ -55,9 +56,22 @@ class AllReduce(Strategy):
     def _local_gradient(self, index: int) -> Tensor | None:
         return self.parameters[index].grad
 
+    def _on_local_gradient(self, index: int) -> None:
+        self._slots[index].accumulated = self.parameters[index].grad
+
+    def _open_round(self) -> Round:
+        for index, parameter in enumerate(self.parameters):
+            # One that the user has moved from another parameter would be overwritten in its slot.
+            gradient = parameter.grad
+            if gradient is None or gradient.layout != torch.strided:
+                continue
+            if type(gradient) is Tensor and self._slot_at.get(gradient.data_ptr(), index) != index:
+                parameter.grad = gradient.clone()
+        return super()._open_round()
+
     def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
-        slots = self._slots
-        outside = [slots[i] for i, gradient in gradients.items() if slots[i].fill(gradient)]
+        slots, in_backward = self._slots, bool(self._round and self._round.arrived)
+        outside = [slots[i] for i, each in gradients.items() if slots[i].fill(each, in_backward)]
 
         def job() -> None:
             self._average(bucket)
@@ -93,25 +107,24 @@ class AllReduce(Strategy):
         return Gradients(whole, self._gradients_were_edited(), {})
 
     def follow_parameters(self) -> str | None:
-        refusal = super().follow_parameters()
         strides = [each.stride() for each in self.parameters]
-        if strides != self._strides and not refusal:
+        if strides != self._strides:
             self._strides = strides
             match_state_layout(self.optimizer)
             for each in self.parameters:
                 if each.grad is not None and each.grad.layout == torch.strided:
                     each.grad = torch.empty_like(each).copy_(each.grad)
-        return refusal
+        return None
 
-    def update(self, closure: Callable[[], Any] | None, check: Callable[[], None]) -> Any:
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[bool], None]) -> Any:
         if closure is None:
-            check()
+            check(True)
             return self.optimizer.step()
 
         def same_everywhere() -> Any:
             self.expect_round()
             loss = closure()
-            check()
+            check(False)  # an optimizer such as SAM moves each rank's weights for its closure
             return self._mean_loss(loss)
 
         return self.optimizer.step(same_everywhere)
@@ -155,7 +168,7 @@ class Simple(AllReduce):
         self._worker = links.among(workers[self._place]) if devices > 1 else None
         self._inside = parse_spec(inside, devices)
 
-    def _is_due(self, round_: object) -> bool:
+    def _is_due(self, round_: Round) -> bool:
         return False
 
     def _average(self, bucket: int) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +13,19 @@ from gradwire.errors import MismatchError, UsageError
 _MOST_FACTS = 8
 # The call's name, the steps taken so far, and numbers that the caller wants compared.
 _HEADER = struct.Struct(f"56sq{_MOST_FACTS}q")
-# How a rank announces that it is stuck in a collective of the user's own, whose name follows.
-STUCK_IN = "stuck in "
 
 
 class OutOfSyncError(UsageError, MismatchError):
     """The training loop did something on some ranks that it did not do on the others."""
+
+
+def different_steps(one: str, other: str) -> str:
+    """Returns the error's text, given where two ranks are."""
+    return (
+        f"the ranks are in different steps: {one}, but {other}; give every rank the same number "
+        "of batches, and on every rank call step() as often, and backward() as often outside "
+        "no_sync(). A rank that has no batch may call zero_grad() and then step()"
+    )
 
 
 class CallChecker:
@@ -30,11 +36,9 @@ class CallChecker:
     """
 
     def __init__(self, comm: Comm, name_of: Callable[[int], int]) -> None:
-        self._comm, self.name_of = comm, name_of
-        self.steps = 0
-        # How many headers this rank has exchanged, and whether it is exchanging one now.
-        self.exchanged, self.exchanging = 0, False
-        self._lock = threading.RLock()
+        self._comm, self._name_of = comm, name_of
+        # The steps that this rank has finished, and the call that it has announced last.
+        self.steps, self.last = 0, "DistributedOptimizer()"
         self._own, self._all = bytearray(_HEADER.size), bytearray(_HEADER.size * comm.size)
         with torch.inference_mode(False):
             self._own_tensor = torch.frombuffer(self._own, dtype=torch.uint8)
@@ -42,38 +46,28 @@ class CallChecker:
 
     def exchange(self, call: str, facts: Sequence[int]) -> bytes | None:
         """Sends this rank's header. Returns all ranks' headers, or None if they are the same."""
-        with self._lock:
-            padding = (0,) * (_MOST_FACTS - len(facts))
-            _HEADER.pack_into(self._own, 0, call.encode(), self.steps, *facts, *padding)
-            self.exchanging = True
-            try:
-                if self._comm.device.type == "cpu":
-                    self._comm.all_gather(self._all_tensor, self._own_tensor)
-                else:
-                    self._all[:] = self._gather(self._own)
-            finally:
-                self.exchanged, self.exchanging = self.exchanged + 1, False
-            return None if self._all == self._own * self._comm.size else bytes(self._all)
+        self.last, padding = call, (0,) * (_MOST_FACTS - len(facts))
+        _HEADER.pack_into(self._own, 0, call.encode(), self.steps, *facts, *padding)
+        if self._comm.device.type == "cpu":
+            self._comm.all_gather(self._all_tensor, self._own_tensor)
+        else:
+            self._all[:] = self._gather(self._own)
+        return None if self._all == self._own * self._comm.size else bytes(self._all)
 
-    def facts_in(self, headers: bytes) -> list[list[int]]:
+    def facts_in(self, headers: bytes | None) -> list[list[int]] | None:
         """Returns each rank's facts, or raises if the ranks are in different calls or steps."""
+        if headers is None:
+            return None
         rows = [*_HEADER.iter_unpack(headers)]
         places = [(call.rstrip(b"\0").decode(), steps) for call, steps, *_ in rows]
         for rank, place in enumerate(places):
             if place != places[0]:
-                raise OutOfSyncError(
-                    f"the ranks are in different steps: {self._describe(0, *places[0])}, but "
-                    f"{self._describe(rank, *place)}; give every rank the same number of batches, "
-                    "and on every rank call step() as often, and backward() as often outside "
-                    "no_sync(). A rank that has no batch may call zero_grad() and then step()"
-                )
+                first, other = self.describe(0, *places[0]), self.describe(rank, *place)
+                raise OutOfSyncError(different_steps(first, other))
         return [facts for _, _, *facts in rows]
 
-    def _describe(self, rank: int, call: str, steps: int) -> str:
-        where = f"has called {call} in step {steps + 1}"
-        if call.startswith(STUCK_IN):
-            where = f"has finished step {steps} and waits in {call.removeprefix(STUCK_IN)}"
-        return f"rank {self.name_of(rank)} {where}"
+    def describe(self, rank: int, call: str, steps: int) -> str:
+        return f"rank {self._name_of(rank)} has called {call} in step {steps + 1}"
 
     def gather_json(self, value: object) -> list[Any]:
         """Returns every rank's `value`. It is slow, and is for explaining what went wrong."""

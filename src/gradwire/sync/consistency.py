@@ -7,22 +7,21 @@ compare checksums in the header of `step()`. Only when those differ do they comp
 import zlib
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire.sync.calls import OutOfSyncError
-from gradwire.sync.fingerprints import full_checksum, sample_checksum, stamps
+from gradwire.sync.fingerprints import Tensors, full_checksum, sample_checksum, stamps
 from gradwire.sync.links import Links
+from gradwire.sync.settings import reconcile_settings, settings_of
 
 # Every element is checked this often, whenever torch has counted an edit, and always in a model
 # so small that it costs nothing. Otherwise a sample is.
 _FULL_CHECK_STEPS = 100
 _SMALL_MODEL_ELEMENTS = 2**14
-# Any other setting that differs shows in the weights one step later.
-_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "alpha", "maximize")
 _NOT_COMPUTED = -1
 
 _FIXES = {
@@ -44,25 +43,27 @@ class Gradients(NamedTuple):
     descriptions: Mapping[str, str]
 
 
-def _rounded(value: Any) -> str:
-    """Schedulers on different hosts may differ in the last bits of a cosine."""
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(_rounded, value))})"
-    is_number = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-    return f"{float(value):.7g}" if is_number else type(value).__name__
+class _Facts(NamedTuple):
+    """What a rank puts in the header of `step()`. All but the first two are checksums."""
+
+    refuses: int = 0
+    new_state: int = 0
+    settings: int = 0
+    # Of the buffers' sizes, new parameters, and gradients that no rank holds whole.
+    outline: int = 0
+    some_weights: int = 0
+    all_weights: int = 0
+    some_gradients: int = 0
+    all_gradients: int = 0
 
 
-def _settings_of(optimizer: Optimizer) -> list[str]:
+def _describe(kind: str, named: Iterable[tuple[str, Tensor | None]]) -> list[str]:
     return [
-        f"{key}={_rounded(group[key])} in parameter group {number}"
-        for number, group in enumerate(optimizer.param_groups)
-        for key in _SETTINGS
-        if key in group
+        f"no {kind} for {name}"
+        if each is None
+        else f"the {kind} {name} of {[*each.shape]} x {each.dtype}"
+        for name, each in named
     ]
-
-
-def _describe(kind: str, named: Iterable[tuple[str, Tensor]]) -> list[str]:
-    return [f"the {kind} {name} of {[*each.shape]} x {each.dtype}" for name, each in named]
 
 
 def first_difference(lines_by_rank: list[list[str]]) -> tuple[int, str, str] | None:
@@ -90,7 +91,7 @@ class ReplicaChecker:
         """`named` has the parameters that were trainable when the module was wrapped."""
         self._links, self._optimizer, self._module = links, optimizer, module
         self._named, self._weights = named, [*named.values()]
-        self._known = {*map(id, self._weights), *map(id, module.parameters())}
+        self._known = {*map(id, self._weights), *(id(p) for _, p in module.named_parameters())}
         self._small = sum(each.numel() for each in self._weights) <= _SMALL_MODEL_ELEMENTS
         self.buffers: list[Tensor] = []
         self.note_weights()
@@ -100,20 +101,22 @@ class ReplicaChecker:
         self._stamps = stamps(self._weights)
 
     def _walk_module(self) -> list[Tensor]:
-        """Finds the module's buffers, and returns the trainable parameters that it has gained."""
+        """Finds the module's buffers, and returns the new parameters that have a gradient."""
         buffers: dict[Tensor, None] = {}
         gained = []
-        for layer in self._module.modules():
+        for _, layer in self._module.named_modules():
             for buffer in layer._buffers.values():
                 if buffer is not None:
                     buffers[buffer] = None
             for each in layer._parameters.values():
-                if id(each) not in self._known and each is not None and each.requires_grad:
+                if id(each) not in self._known and each is not None and each.grad is not None:
                     gained.append(each)
         self.buffers = [*buffers]
-        return [each for each in gained if type(each) is nn.Parameter]  # not a lazy one
+        return gained
 
-    def check(self, refusal: str | None, gradients: Gradients, new_state: bool) -> bool:
+    def check(
+        self, refusal: str | None, gradients: Gradients, new_state: bool, with_weights: bool
+    ) -> bool:
         """Raises on every rank if one has a `refusal`, or if the replicas differ.
 
         `new_state` says that the optimizer's state may have been replaced on this rank. The
@@ -123,55 +126,56 @@ class ReplicaChecker:
         if links.comm.size == 1:
             links.raise_first(refusal)
             return False
-        facts = [1] if refusal else self._facts(gained, gradients, new_state)
-        everyones = links.compare("step()", facts)
-        if refusal or (everyones and any(each[0] for each in everyones)):
+        own = _Facts(refuses=True) if refusal else self._facts(gained, gradients, with_weights)
+        everyones = links.compare("step()", own._replace(new_state=new_state))
+        if refusal or (everyones and any(_Facts(*each).refuses for each in everyones)):
             links.raise_first(refusal)
         if everyones is None:
             return new_state
-        _, replaced, outline, *checksums = (
-            len({*each}) > 1 for each in zip(*everyones, strict=True)
-        )
-        if outline:
+        differs = _Facts(*(len({*each}) > 1 for each in zip(*everyones, strict=True)))
+        if differs.settings:
+            reconcile_settings(links, self._optimizer)
+        if differs.outline:
             self._explain_outline(gained, gradients)
-        if any(checksums[:2]):
-            self._compare_tensors("weights", self._named | self._names_of(gained))
-        if any(checksums[2:]):
+        if differs.some_weights or differs.all_weights:
+            named = self._named if with_weights else {}
+            self._compare_tensors("weights", named | self._names_of(gained))
+        if differs.some_gradients or differs.all_gradients:
             self._compare_tensors("gradient", gradients.whole)
-        return new_state or replaced
+        return new_state or bool(differs.new_state)
 
-    def check_weights(self) -> None:
-        """Raises on every rank if the weights differ, whatever torch has counted."""
-        checksums = sample_checksum(self._weights), full_checksum(self._weights)
-        if self._links.compare("step(), at its end", checksums):
+    def weights_were_edited(self) -> bool:
+        return not self._stamps or stamps(self._weights) != self._stamps
+
+    def check_weights(self, in_full: bool) -> None:
+        """Raises on every rank if the weights differ."""
+        if self._links.comm.size > 1 and self._links.compare(
+            "step(), at its end", self._checksums(self._weights, in_full)
+        ):
             self._compare_tensors("weights", self._named)
 
-    def _facts(self, gained: list[Tensor], gradients: Gradients, new_state: bool) -> list[int]:
-        always = self._small or self._links.calls.steps % _FULL_CHECK_STEPS == 0
-        weights, whole = self._weights + gained, [*gradients.whole.values()]
-        edited = bool(gained) or not self._stamps or stamps(self._weights) != self._stamps
+    def _checksums(self, tensors: Tensors, in_full: bool) -> tuple[int, int]:
+        in_full = in_full or self._small or self._links.calls.steps % _FULL_CHECK_STEPS == 0
+        return sample_checksum(tensors), full_checksum(tensors) if in_full else _NOT_COMPUTED
+
+    def _facts(self, gained: list[Tensor], gradients: Gradients, with_weights: bool) -> _Facts:
         sizes = [(each.numel(), each.itemsize) for each in (*gained, *self.buffers)]
-        words = "\n".join([*_settings_of(self._optimizer), *gradients.descriptions.values()])
-        return [
-            0,
-            new_state,
+        words = "\n".join(gradients.descriptions.values())
+        weights = [*self._weights, *gained] if with_weights else gained
+        return _Facts(
+            False,
+            False,
+            zlib.crc32(repr(settings_of(self._optimizer)).encode()),
             hash((zlib.crc32(words.encode()), len(gained), *sizes)),
-            sample_checksum(weights),
-            full_checksum(weights) if always or edited else _NOT_COMPUTED,
-            sample_checksum(whole),
-            full_checksum(whole) if always or gradients.edited else _NOT_COMPUTED,
-        ]
+            *self._checksums(weights, bool(gained) or self.weights_were_edited()),
+            *self._checksums([*gradients.whole.values()], gradients.edited),
+        )
 
     def _names_of(self, parameters: list[Tensor]) -> dict[str, Tensor]:
         wanted = {*parameters}
         return {name: each for name, each in self._module.named_parameters() if each in wanted}
 
     def _explain_outline(self, gained: list[Tensor], gradients: Gradients) -> None:
-        self._compare_lines(
-            _settings_of(self._optimizer),
-            "set it alike on every rank, and give a scheduler such as ReduceLROnPlateau a value "
-            "that is averaged over the ranks",
-        )
         self._compare_lines(
             [f"{words} for {name}" for name, words in gradients.descriptions.items()],
             "clear the gradients, and load the optimizer's state, in the same way on every rank",
@@ -194,10 +198,7 @@ class ReplicaChecker:
     def _compare_tensors(self, kind: str, named: Mapping[str, Tensor | None]) -> None:
         """Compares with rank 0's. A difference in rounding is mended, and any other refused."""
         links, fix = self._links, _FIXES[kind]
-        self._compare_lines(
-            [f"{'no' if each is None else 'a'} {kind} for {name}" for name, each in named.items()],
-            fix,
-        )
+        self._compare_lines(_describe(kind, named.items()), fix)
         different = None
         for name, tensor in named.items():
             if tensor is None or not tensor.numel():

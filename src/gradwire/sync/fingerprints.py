@@ -60,4 +60,6 @@ def _crc(parts: list[Tensor], start: int) -> int:
         return start
     if len({each.device for each in parts}) > 1:
         parts = [each.cpu() for each in parts]
-    return zlib.crc32(torch.cat(parts).cpu().view(torch.uint8).numpy().data, start)
+    with torch._C._DisableAutocast():  # which refuses to join some types
+        joined = torch.cat(parts)
+    return zlib.crc32(joined.cpu().view(torch.uint8).numpy().data, start)

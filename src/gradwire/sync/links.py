@@ -21,8 +21,8 @@ from gradwire.comm.guard import Guard
 from gradwire.comm.joining import beside_torch
 from gradwire.comm.meeting import find_hosts
 from gradwire.comm.spanning import Spanning
-from gradwire.errors import UnavailableError, UsageError
-from gradwire.sync.calls import CallChecker
+from gradwire.errors import GradwireError, RankError, UnavailableError, UsageError
+from gradwire.sync.calls import CallChecker, OutOfSyncError
 from gradwire.sync.timeline import Timeline
 from gradwire.system import network
 
@@ -73,15 +73,22 @@ class Links:
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
         self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
-        self._started: list[Future[Any]] = []
+        self._latest: Future[None] | None = None
         self.calls = CallChecker(self.comm, self.group.name_of)
-        # The thread of the user's loop, and whether it is waiting for the other ranks.
-        self.training_thread, self.blocked = threading.get_ident(), False
+        # For the deadlock watchdog: the thread of the user's loop, how many jobs it has started,
+        # whether it is waiting for one, and the watchdog's verdict.
+        self.training_thread, self.started, self.blocked = threading.get_ident(), 0, False
+        self.deadlock: str | None = None
 
     @property
-    def allows_threads(self) -> bool:
-        """Whether a thread other than the user's may make collective calls."""
-        return self.comm.device.type == "cpu" and self._backend not in ("mpi", "ray")
+    def can_interrupt(self) -> bool:
+        return self.comm.device.type == "cpu" and self._backend in ("gradwire", "gloo")
+
+    def interrupt(self) -> None:
+        """Ends the communicators from another thread, so that a call that waits in one raises."""
+        comm: Any
+        for comm in self._open:
+            comm.give_up(RankError(self.deadlock))
 
     def _address(self, group: Group) -> str:
         if group.address or len(self.hosts) == 1:
@@ -112,28 +119,33 @@ class Links:
 
     def run(self, what: str, job: Callable[[], T]) -> T:
         """Runs `job`, which makes collective calls. A failure in it reaches all ranks."""
-        with self.timeline.span("blocked", what):
-            if self._guard is None:
-                return without_autograd(job)
-            with self._guard.around(what, follows=True):
-                return without_autograd(job)
+        self.started += 1
+        try:
+            self.blocked = True
+            return self._execute(what, job)
+        finally:
+            self.blocked = False
+
+    def _execute(self, what: str, job: Callable[[], T]) -> T:
+        try:
+            with self.timeline.span("blocked", what):
+                if self._guard is None:
+                    return without_autograd(job)
+                with self._guard.around(what, follows=True):
+                    return without_autograd(job)
+        except GradwireError:
+            if self.deadlock:
+                raise OutOfSyncError(self.deadlock) from None
+            raise
 
     def compare(self, call: str, facts: Sequence[int] = ()) -> list[list[int]] | None:
         """Raises unless all ranks are making this `call`.
 
         Returns each rank's `facts`, or None if all have the same.
         """
-        self.blocked = True
-        try:
-            return self._compare(call, facts)
-        finally:
-            self.blocked = False
-
-    def _compare(self, call: str, facts: Sequence[int] = ()) -> list[list[int]] | None:
         if self.comm.size == 1:
             return None
-        headers = self.run(call, partial(self.calls.exchange, call, facts))
-        return None if headers is None else self.calls.facts_in(headers)
+        return self.calls.facts_in(self.run(call, partial(self.calls.exchange, call, facts)))
 
     def gather_json(self, value: object) -> list[Any]:
         return self.run("explain", partial(self.calls.gather_json, value))
@@ -149,32 +161,38 @@ class Links:
     def announce(self, call: str) -> None:
         """As `compare`, but it may return early. It opens a series of `start`s."""
         if self._thread:
-            self._started = [self._thread.submit(self._compare, call)]
+            exchange = partial(self.calls.exchange, call, ())
+            self._submit(lambda: self.calls.facts_in(self._execute(call, exchange)))
         else:
             self.compare(call)
 
     def start(self, what: str, job: Callable[[], None]) -> None:
         """As `run`, but it may return early. Call `finish` before any other call."""
-        if not self._thread:
+        if self._thread:
+            self._submit(partial(self._execute, what, job))
+        else:
             self.run(what, job)
-            return
-        earlier = self._started[-1:]
+
+    def _submit(self, job: Callable[[], object]) -> None:
+        assert self._thread is not None
+        earlier = self._latest
 
         def unless_earlier_failed() -> None:
-            for each in earlier:
-                each.result()
-            self.run(what, job)
+            if earlier:
+                earlier.result()
+            job()
 
-        self._started.append(self._thread.submit(unless_earlier_failed))
+        self.started += 1
+        self._latest = self._thread.submit(unless_earlier_failed)
 
     def finish(self) -> None:
         """Waits for all that was started. The last job fails if any before it did."""
-        started, self._started = self._started, []
-        if started:
-            self.blocked = True
+        latest, self._latest = self._latest, None
+        if latest:
             try:
+                self.blocked = True
                 with self.timeline.span("blocked", "the last buckets"):
-                    started[-1].result()
+                    latest.result()
             finally:
                 self.blocked = False
 

@@ -65,7 +65,7 @@ class DistributedOptimizer(Optimizer):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or "allreduce")
         self._wrap(optimizer, module, plan, lambda: group_like(process_group))
-        if self._links.comm.size > 1 and self._links.allows_threads:
+        if self._links.comm.size > 1 and self._links.can_interrupt:
             self._hooks.append(DeadlockWatchdog(self._links))
 
     @classmethod
@@ -107,7 +107,7 @@ class DistributedOptimizer(Optimizer):
         self._hooks += self._strategy.hooks
         self._checker = ReplicaChecker(links, optimizer, module, named)
         # Whether the optimizer's state came from the user since the last step.
-        self._new_state, self._checked = True, False
+        self._new_state, self._state_entries = True, 0
 
     def __getattr__(self, name: str) -> Any:
         """`param_groups`, `state`, `defaults` and the hooks are the wrapped optimizer's."""
@@ -128,18 +128,27 @@ class DistributedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Afterwards every rank has the same weights, and rank 0's buffers."""
+        edited = self._begin_step(closure is not None)
         loss = self._strategy.update(closure, self._average_and_check)
-        self._end_step()
+        self._end_step(edited)
         return loss
 
     # torch.compile may trace the wrapped optimizer's step, but not what surrounds it.
     @_disable_dynamo
-    def _average_and_check(self) -> None:
+    def _begin_step(self, has_closure: bool) -> bool:
+        """Returns whether the user has edited weights that may be checked only after the step."""
+        self._checked = self._weights_checked = False
+        self._new_state |= len(self._strategy.held_state()) != self._state_entries
+        return has_closure and self._checker.weights_were_edited()
+
+    @_disable_dynamo
+    def _average_and_check(self, with_weights: bool) -> None:
         strategy = self._strategy
         strategy.complete()
         refusal = self._changed_members() or strategy.follow_parameters()
-        self._new_state = self._checker.check(refusal, strategy.gradients(), self._new_state)
-        self._checked = True
+        gradients = strategy.gradients()
+        self._new_state = self._checker.check(refusal, gradients, self._new_state, with_weights)
+        self._checked, self._weights_checked = True, with_weights
 
     def _changed_members(self) -> str | None:
         """Returns a refusal if there are other parameters to train than when it was wrapped."""
@@ -151,19 +160,20 @@ class DistributedOptimizer(Optimizer):
         return None
 
     @_disable_dynamo
-    def _end_step(self) -> None:
+    def _end_step(self, edited: bool) -> None:
         links, checker = self._links, self._checker
         if not self._checked:  # an optimizer need not call its closure
-            self._average_and_check()
+            self._average_and_check(False)
         self._strategy.expect_round()
-        self._checked = False
         links.calls.steps += 1
         links.training_thread = threading.get_ident()
         links.copy_from_first(checker.buffers)
         checker.note_weights()
-        if self._new_state:  # states that differ show only in the weights that they give
-            self._new_state = False
-            checker.check_weights()
+        new_state, self._new_state = self._new_state, False
+        self._state_entries = len(self._strategy.held_state())
+        # States that differ show only in the weights that they give.
+        if new_state or not self._weights_checked:
+            checker.check_weights(in_full=new_state or edited)
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

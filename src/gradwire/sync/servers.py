@@ -104,6 +104,12 @@ class Servers(Strategy):
     def _conclude(self, made: list[bool]) -> None:
         self._gradients.conclude(made)
 
+    def _hook_swapped_parameters(self) -> list[int]:
+        swapped = super()._hook_swapped_parameters()
+        for index in swapped:
+            self._gradients.watch(index)
+        return swapped
+
     def _abandon_round(self) -> None:
         super()._abandon_round()
         self._gradients.clear()
@@ -144,7 +150,7 @@ class Servers(Strategy):
                 "with the strategy ps a step hook would see only pieces of the weights; run it "
                 "around step() yourself, or use strategy='allreduce'"
             )
-        return super().follow_parameters() or self._unusable_gradient() or self._find_weights()
+        return self._wrapped.any_changed() or self._unusable_gradient() or self._find_weights()
 
     def _find_weights(self) -> str | None:
         """Follows `parameter.data = ...` to the new memory. Returns a refusal if it cannot."""
@@ -170,9 +176,9 @@ class Servers(Strategy):
         return None
 
     @_disable_dynamo
-    def update(self, closure: Callable[[], Any] | None, check: Callable[[], None]) -> Any:
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[bool], None]) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
-        check()
+        check(True)
         initializing = self._is_initializing_step()
         self._sharded.step(self._live())
         self.links.run("step", self._hand_back)

@@ -36,7 +36,9 @@ class GradientSlot:
         self._part, self._parameter = part, parameter
         self._parameter_strides = parameter.stride()
         self._place = part.data_ptr(), laid_out_like(part, parameter).stride()
-        self._shape = parameter.shape
+        self.address, self._shape = part.data_ptr(), parameter.shape
+        # The tensor that a backward pass inside no_sync has added to since the last round.
+        self.accumulated: Tensor | None = None
         self._make_view()
         self._outside: Tensor | None = None
         self._displaced: Tensor | None = None
@@ -53,9 +55,10 @@ class GradientSlot:
     def _uses(self) -> int:
         return torch._C._storage_Use_Count(self._storage._cdata)
 
-    def fill(self, gradient: Tensor | None) -> bool:
+    def fill(self, gradient: Tensor | None, in_backward: bool) -> bool:
         """Puts this rank's gradient in the slot. Returns whether `copy_back` has to follow."""
         parameter, self._outside = self._parameter, None
+        from_autograd, self.accumulated = in_backward or gradient is self.accumulated, None
         self._had_graph = gradient is not None and gradient.requires_grad
         if gradient is not None and (gradient.data_ptr(), gradient.stride()) == self._place:
             return False
@@ -65,10 +68,11 @@ class GradientSlot:
             self._displaced = self._view.clone()
             if gradient is not None and gradient.untyped_storage() is self._storage:
                 gradient = gradient.clone()
-        if gradient is not None and self._may_be_held(gradient):
+        # A tensor that the user has only assigned is an input, and is left as it is.
+        if gradient is not None and from_autograd and self._may_be_held(gradient):
             self._outside = gradient
         elif self._displaced is not None or parameter.stride() != self._parameter_strides:
-            self._outside = torch.empty_like(parameter)
+            self._outside = torch.empty_like(parameter if self._fits() else self._view)
         if gradient is None:
             self._view.zero_()
         else:
@@ -81,6 +85,10 @@ class GradientSlot:
         if gradient.is_inference() or self._had_graph:
             return False
         return gradient._version > 0 and gradient.stride() == self._parameter.stride()
+
+    def _fits(self) -> bool:
+        """Whether the parameter still has the shape and type that it was wrapped with."""
+        return (self._parameter.shape, self._parameter.dtype) == (self._shape, self._view.dtype)
 
     def _mean(self) -> Tensor:
         return self._view.detach() if self._outside is None else self._outside
@@ -96,7 +104,7 @@ class GradientSlot:
     def publish(self, made_anywhere: bool) -> None:
         """Sets `.grad` once the mean is there, if only other ranks had a gradient."""
         parameter = self._parameter
-        if made_anywhere and parameter.grad is None:
+        if made_anywhere and parameter.grad is None and self._fits():
             parameter.grad = self._mean()
         if self._had_graph:
             with torch.enable_grad():

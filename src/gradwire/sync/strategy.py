@@ -6,6 +6,7 @@ round in the same way, so the ranks stay in step and `.grad` is the mean of what
 """
 
 import threading
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,9 +21,13 @@ from torch.optim import Optimizer
 from gradwire.sync.consistency import Gradients
 from gradwire.sync.ddp import DDPDetector
 from gradwire.sync.links import Links, without_autograd
-from gradwire.sync.placeholder import Placeholder
+from gradwire.sync.parameters import WrappedParameters
 
-WRAP_AGAIN = "do that before wrapping, or make a new optimizer and wrap that"
+_REMINDER_SECONDS = 10
+_STILL_WAITING = (
+    "backward() has raised an exception on this rank, which is held back until the other ranks "
+    "have finished theirs; press Ctrl-C to see it now"
+)
 
 
 @_disable_dynamo  # autograd calls hooks from inside a compiled training step, too
@@ -36,11 +41,7 @@ def weakly(method: Callable[[int, Any], None], index: int) -> Callable[[Any], No
     return partial(_call_if_alive, weakref.WeakMethod(method), index)
 
 
-def _kind_of(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-    return tensor.shape, tensor.dtype, tensor.device
-
-
-class _Round:
+class Round:
     """The progress of one averaging of all gradients."""
 
     def __init__(self, buckets: list[set[int]]) -> None:
@@ -61,13 +62,13 @@ class Strategy(ABC):
         self.links, self.optimizer = links, optimizer
         self.names, self.parameters = [*named], [*named.values()]
         self.enabled = True
-        self._kinds = [*map(_kind_of, self.parameters)]
+        self._wrapped = WrappedParameters(named)
         self._buckets = buckets
         self._buckets_of: list[list[int]] = [[] for _ in named]
         for bucket, indices in enumerate(buckets):
             for index in indices:
                 self._buckets_of[index].append(bucket)
-        self._round: _Round | None = None
+        self._round: Round | None = None
         self._reduced = False
         self._late_error: BaseException | None = None
         # Whether each gradient was made, and then whether there is a refusal.
@@ -96,8 +97,15 @@ class Strategy(ABC):
         """Describes the averaged gradients, for comparing between the ranks."""
 
     @abstractmethod
-    def update(self, closure: Callable[[], Any] | None, check: Callable[[], None]) -> Any:
-        """Runs the optimizer's step. `check` averages and checks the gradients, just before."""
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[bool], None]) -> Any:
+        """Runs the optimizer's step.
+
+        Just before, `check(with_weights)` averages the gradients and compares the replicas.
+        """
+
+    @abstractmethod
+    def follow_parameters(self) -> str | None:
+        """Adapts to parameters that have moved. Returns why no step can be taken, if none can."""
 
     @abstractmethod
     def clip(self, max_norm: float) -> Tensor: ...
@@ -117,21 +125,6 @@ class Strategy(ABC):
 
     def _on_local_gradient(self, index: int) -> None:  # noqa: B027
         """Called when a gradient has grown inside `no_sync`."""
-
-    def follow_parameters(self) -> str | None:
-        """Adapts to parameters that have moved. Returns why no step can be taken, if none can."""
-        if [*map(_kind_of, self.parameters)] == self._kinds:
-            return None
-        return next(filter(None, map(self._changed_kind, range(len(self.parameters)))))
-
-    def _changed_kind(self, index: int) -> str | None:
-        before, now = self._kinds[index], _kind_of(self.parameters[index])
-        if now == before:
-            return None
-        was, new = (f"{[*shape]} x {dtype} on {device}" for shape, dtype, device in (before, now))
-        return (
-            f"{self.names[index]} has changed its type or shape, from {was} to {new}; {WRAP_AGAIN}"
-        )
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if not self.enabled:
@@ -154,27 +147,40 @@ class Strategy(ABC):
                 f"the gradient of {self.names[index]} grew after it had been sent; "
                 "checkpoint with use_reentrant=False"
             )
-        # As with DDP, the user's own hooks get this rank's gradient, and they may run after ours.
-        if self._is_due(round_) and not self._has_other_hooks(index) and not self._ddp:
-            try:
-                while self._is_due(round_):
-                    self._send_next(round_)
-            except BaseException:
-                self._abandon_round()
-                raise
+        if not self._is_due(round_) or self._ddp:
+            return
+        if not self._has_other_hooks(index):
+            self._send_due()
+            return
 
-    def _open_round(self) -> _Round:
+        # As with DDP, the user's own hooks get this rank's gradient, and they may run after ours.
+        def after_all_hooks(*_: object) -> None:
+            handle.remove()
+            self._send_due()
+
+        handle = torch._C._current_autograd_node().register_hook(after_all_hooks)
+
+    @_disable_dynamo
+    def _send_due(self) -> None:
+        try:
+            while self._round and self._is_due(self._round):
+                self._send_next(self._round)
+        except BaseException:
+            self._abandon_round()
+            raise
+
+    def _open_round(self) -> Round:
         self._raise_late_error()
-        self._round = round_ = _Round(self._buckets)
+        self._round = round_ = Round(self._buckets)
         if self.links.overlaps:  # the hosts can then agree while the first bucket is filling
             self._announce(round_)
         return round_
 
-    def _announce(self, round_: _Round) -> None:
+    def _announce(self, round_: Round) -> None:
         round_.announced = True
         self.links.announce("backward()")
 
-    def _after_backward(self, round_: _Round, then: Callable[[], None]) -> None:
+    def _after_backward(self, round_: Round, then: Callable[[], None]) -> None:
         """Has autograd call `then`. If the pass raises, it drops the callback without a call."""
         callback = partial(then)
         round_.end_of_backward = weakref.ref(callback, self._on_failed_backward)
@@ -193,10 +199,14 @@ class Strategy(ABC):
         foreign = isinstance(threading.current_thread(), threading._DummyThread)
         if foreign and self.links.comm.device.type != "cpu":
             return
+        reminder = threading.Timer(_REMINDER_SECONDS, warnings.warn, [_STILL_WAITING])
         try:
+            reminder.start()
             self.close_round()
         except BaseException as error:  # Python would only print it here
             self._late_error = error
+        finally:
+            reminder.cancel()
 
     def _raise_late_error(self) -> None:
         error, self._late_error = self._late_error, None
@@ -207,34 +217,19 @@ class Strategy(ABC):
         assert self._round is not None
         self._round.refusal = self._round.refusal or reason
 
-    def _is_due(self, round_: _Round) -> bool:
+    def _is_due(self, round_: Round) -> bool:
         return round_.sent < len(self._buckets) and not round_.missing[round_.sent]
 
     def _usable_gradient(self, index: int) -> Tensor | None:
-        gradient, name = self._local_gradient(index), self.names[index]
-        if gradient is None:
+        if (gradient := self._local_gradient(index)) is None:
             return None
-        if gradient.layout != torch.strided:
-            self._refuse(
-                f"{name} has a sparse gradient; make its layer with sparse=False, "
-                "or use DistributedDataParallel"
-            )
-        elif type(gradient) is Placeholder:
-            self._refuse(
-                f"the .grad of {name} is a placeholder of the strategy ps, and not its own; keep "
-                "no .grad for later, and delete an earlier wrapper of the module and its schedulers"
-            )
-        elif _kind_of(gradient) != self._kinds[index]:
-            self._refuse(
-                self._changed_kind(index)
-                or f"the .grad of {name} differs from it in type or shape; convert it back"
-            )
-        else:
-            return gradient
+        if not isinstance(usable := self._wrapped.usable(index, gradient), str):
+            return usable
+        self._refuse(usable)
         self.parameters[index].grad = None
         return None
 
-    def _send_next(self, round_: _Round) -> None:
+    def _send_next(self, round_: Round) -> None:
         if not round_.announced:
             self._announce(round_)
         bucket, gradients = round_.sent, {}
@@ -284,12 +279,23 @@ class Strategy(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
+    def _hook_swapped_parameters(self) -> list[int]:
+        return self._wrapped.hook_swapped()
+
     def complete(self) -> None:
         """The others have had their round even if this rank's backward pass met no parameter."""
+        swapped = self._hook_swapped_parameters()
         if not self._reduced and self._round is None:
             self._open_round()
+            for index in swapped:
+                if (gradient := self.parameters[index].grad) is not None and gradient._version:
+                    self._refuse(
+                        f"{self.names[index]} was swapped, so its .grad was edited before it was "
+                        "averaged; call optimizer.zero_grad() after loading or converting"
+                    )
         self.close_round()
 
     def expect_round(self) -> None:
         self.close_round()
+        self._hook_swapped_parameters()
         self._reduced = False

@@ -93,8 +93,8 @@ def _run(title: str, body: list[str], log: Log, ranks: int | None, hosts: int | 
         return None
     if not any(map(_ANY_ROW.search, body)):
         log.failures.append(
-            f"{printable(title)} started and never printed a row. It hung or was killed, or the "
-            "log was cut short."
+            f"{printable(title)} started and never printed a row. It crashed, hung or was killed, "
+            "or the log was cut short."
         )
         return None
     if not ranks:

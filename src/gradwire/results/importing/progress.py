@@ -12,7 +12,7 @@ from gradwire.units import format_size
 
 _SWEEP = re.compile(rf"maxBytes ({WHOLE}) step: ({WHOLE}) ?\((factor|bytes)\)")
 _REDUCED = re.compile(rf"Reducing maxBytes to ({WHOLE})")
-_WHY = "It hung or was killed, or the log was cut short."
+_WHY = "It crashed, hung or was killed, or the log was cut short."
 
 
 @dataclass

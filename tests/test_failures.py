@@ -67,13 +67,13 @@ def test_python_adds_nothing_as_it_exits(redirection, reason, tmp_path):
     assert load_result(tmp_path / "a.json").measurements[0].seconds.median == pytest.approx(1.5e-6)
 
 
-def test_a_pipe_with_no_reader_gets_one_line():
+def test_a_pipe_with_no_reader_fails_silently_as_for_head():
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer) as pipe:
         options = {"stdout": pipe, "stderr": subprocess.PIPE, "text": True, "timeout": 60}
         run = subprocess.run([COLD_GRADWIRE, "--help"], **options)
-    assert (run.returncode, run.stderr) == (1, UNWRITTEN + "Broken pipe\n")
+    assert (run.returncode, run.stderr) == (1, "")
 
 
 def test_errors_do_not_go_to_the_output_when_their_own_stream_is_closed():

@@ -105,7 +105,9 @@ def main() -> None:
         output.flush()
         if output.error and not error:
             status = status or FAILED
-            error = f"the output could not be written: {output.error.strerror}"
+            # A reader such as `head` closes the pipe on purpose, and expects silence.
+            if not isinstance(output.error, BrokenPipeError):
+                error = f"the output could not be written: {output.error.strerror}"
         if error and world and follower:
             # Rank 0 most likely has the same error, and on its exit the launcher ends the rest.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

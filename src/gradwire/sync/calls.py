@@ -16,7 +16,7 @@ _HEADER = struct.Struct(f"56sq{_MOST_FACTS}q")
 
 
 class OutOfSyncError(UsageError, MismatchError):
-    """The training loop did something on some ranks that it did not do on the others."""
+    """The ranks are in different calls or steps, because their training loops differ."""
 
 
 def different_steps(one: str, other: str) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.sync.calls import OutOfSyncError
+from gradwire.errors import UsageError
 from gradwire.sync.fingerprints import Tensors, full_checksum, sample_checksum, stamps
 from gradwire.sync.links import Links
 from gradwire.sync.settings import reconcile_settings, settings_of
@@ -190,7 +190,7 @@ class ReplicaChecker:
         if found := first_difference(self._links.gather_json(lines)):
             rank, a, b = found
             name_of = self._links.group.name_of
-            raise OutOfSyncError(
+            raise UsageError(
                 f"the replicas would drift apart: rank {name_of(0)} has {a} but rank "
                 f"{name_of(rank)} has {b}; {fix}"
             )
@@ -213,7 +213,7 @@ class ReplicaChecker:
                 different = different or name
         for rank, name in enumerate(links.gather_json(different)):
             if name:
-                raise OutOfSyncError(
+                raise UsageError(
                     f"the replicas would drift apart: rank {links.group.name_of(0)} and rank "
                     f"{links.group.name_of(rank)} differ in the {kind} of {name}; {fix}"
                 )

@@ -16,9 +16,9 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from gradwire.comm.base import Finish, finished
+from gradwire.errors import UsageError
 from gradwire.plan.plan import Plan
 from gradwire.plan.shards import LANES, SHARD_BYTES, split_shards, whole_shards
-from gradwire.sync.calls import OutOfSyncError
 from gradwire.sync.checks import shared_memory
 from gradwire.sync.consistency import Gradients
 from gradwire.sync.links import Links
@@ -208,7 +208,7 @@ class Servers(Strategy):
         )
         if refusal or everyones:
             links.raise_first(refusal)
-            raise OutOfSyncError("max_norm differs between the ranks; clip alike on every rank")
+            raise UsageError("max_norm differs between the ranks; clip alike on every rank")
         live = self._live()
         means = [mean for piece, mean in self._served if live[piece.tensor]]
         square = torch.zeros((), dtype=torch.float64, device=comm.device)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.sync.calls import OutOfSyncError
+from gradwire.errors import UsageError
 from gradwire.sync.links import Links
 
 # These choose the kernel, and not the result.
@@ -50,7 +50,7 @@ def reconcile_settings(links: Links, optimizer: Optimizer) -> None:
         for (group, key, a), (_, _, b) in zip(everyones[0], theirs, strict=True):
             if not _is_close(a, b):
                 first, other = (", ".join(f"{x:.9g}" for x in each) for each in (a, b))
-                raise OutOfSyncError(
+                raise UsageError(
                     f"the replicas would drift apart: rank {links.group.name_of(0)} has "
                     f"{key}={first} in parameter group {group}, but rank "
                     f"{links.group.name_of(rank)} has {key}={other}; set it alike on every rank, "

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from gradwire.errors import UsageError
 from gradwire.sync.fingerprints import Tensors, full_checksum, sample_checksum, stamps
 from gradwire.sync.links import Links
-from gradwire.sync.settings import reconcile_settings, settings_of
+from gradwire.sync.settings import reconcile_settings, settings_checksum
 
 # Every element is checked this often, whenever torch has counted an edit, and always in a model
 # so small that it costs nothing. Otherwise a sample is.
@@ -165,7 +165,7 @@ class ReplicaChecker:
         return _Facts(
             False,
             False,
-            zlib.crc32(repr(settings_of(self._optimizer)).encode()),
+            settings_checksum(self._optimizer),
             hash((zlib.crc32(words.encode()), len(gained), *sizes)),
             *self._checksums(weights, bool(gained) or self.weights_were_edited()),
             *self._checksums([*gradients.whole.values()], gradients.edited),

@@ -1,13 +1,17 @@
 """Cheap summaries of tensors, which show whether they were edited or differ between ranks."""
 
+import ctypes
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _SAMPLES_PER_TENSOR = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 Tensors = Sequence[Tensor | None]
 
@@ -23,24 +27,40 @@ def stamps(tensors: Tensors) -> list[tuple[int, int] | None]:
         return []
 
 
-def _sample_of(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    count = tensor.numel()
-    if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
-        tensor = tensor.contiguous()
-    if count <= _SAMPLES_PER_TENSOR:
-        return tensor.as_strided((count,), (1,))
+def _sampled(count: int) -> slice:
+    """Returns which of `count` elements are in the sample."""
     # Just under an even share, or all samples of a matrix could lie in one column.
-    stride = (count - 1) // _SAMPLES_PER_TENSOR
-    return tensor.as_strided((_SAMPLES_PER_TENSOR,), (max(stride, 1),))
+    step = max((count - 1) // _SAMPLES_PER_TENSOR, 1)
+    return slice(0, step * _SAMPLES_PER_TENSOR, step)
+
+
+@lru_cache(maxsize=2**14)
+def _sample_at(address: int, count: int, itemsize: int) -> memoryview:
+    """Returns a view of the sample in raw memory. It may be read only while a tensor lies there.
+
+    A call into torch for each tensor would cost a small model's step several percent.
+    """
+    memory = (ctypes.c_char * (count * itemsize)).from_address(address)
+    return memoryview(memory).cast("B").cast(_FORMATS[itemsize])[_sampled(count)]
 
 
 def sample_checksum(tensors: Tensors) -> int:
     """Returns a checksum of a few elements of each tensor, and of which tensors are missing."""
-    missing = zlib.crc32(bytes(each is None for each in tensors))
-    samples = [_sample_of(each) for each in tensors if each is not None]
-    return _crc(samples, missing)
+    parts, on_devices = [], []
+    for tensor in tensors:
+        if tensor is None:
+            parts.append(b"-")
+            continue
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
+            tensor = tensor.contiguous()
+        count = tensor.numel()
+        if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter):
+            parts.append(_sample_at(tensor.data_ptr(), count, tensor.itemsize).tobytes())
+        else:
+            on_devices.append(tensor.detach().as_strided((count,), (1,))[_sampled(count)])
+    return _crc(on_devices, zlib.crc32(b"".join(parts)))
 
 
 def full_checksum(tensors: Tensors) -> int:

@@ -1,6 +1,7 @@
 """Compares an optimizer's settings, such as its learning rate, between the ranks."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -20,21 +21,34 @@ _ROUNDING = 1e-6
 
 
 def _numbers(value: Any) -> list[float]:
+    if type(value) in (float, int, bool):
+        return [float(value)]
     if isinstance(value, tuple | list):
         return [number for each in value for number in _numbers(each)]
-    if isinstance(value, float | int | Real) or (isinstance(value, Tensor) and value.numel() == 1):
+    if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return [float(value)]
     return []
 
 
-def settings_of(optimizer: Optimizer) -> list[tuple[int, str, list[float]]]:
+def _keys_of(optimizer: Optimizer) -> Sequence[str]:
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return [key for key in optimizer.defaults if key not in _KERNEL_CHOICES]
+    return _USUAL
+
+
+def settings_checksum(optimizer: Optimizer) -> int:
+    """Returns a number that is the same on ranks whose settings are."""
+    keys = _keys_of(optimizer)
+    values = [group.get(key) for group in optimizer.param_groups for key in keys]
+    return hash(tuple(_numbers(values)))
+
+
+def _settings_of(optimizer: Optimizer) -> list[tuple[int, str, list[float]]]:
     """Returns each setting's parameter group, its name, and the numbers in it."""
-    known = type(optimizer).__module__.startswith("torch.optim.")
-    keys = [key for key in optimizer.defaults if key not in _KERNEL_CHOICES] if known else _USUAL
     return [
         (number, key, _numbers(group.get(key)))
         for number, group in enumerate(optimizer.param_groups)
-        for key in keys
+        for key in _keys_of(optimizer)
     ]
 
 
@@ -45,7 +59,7 @@ def _is_close(ours: list[float], theirs: list[float]) -> bool:
 
 def reconcile_settings(links: Links, optimizer: Optimizer) -> None:
     """Takes rank 0's settings where they differ only by rounding, and otherwise raises."""
-    everyones = links.gather_json(own := settings_of(optimizer))
+    everyones = links.gather_json(own := _settings_of(optimizer))
     for rank, theirs in enumerate(everyones):
         for (group, key, a), (_, _, b) in zip(everyones[0], theirs, strict=True):
             if not _is_close(a, b):

@@ -18,12 +18,12 @@ import backend
 import probes
 from runs import measured, must, rows, table
 
-from gradwire.analysis.overhead import by_shape, estimated_break_even, overheads
-from gradwire.analysis.standings import name_of
-from gradwire.analysis.statistics import clearly_faster
-from gradwire.launch.local import LocalPool
+from gradwire.benchmarks.matmul.overhead import by_shape, estimated_break_even, overheads
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
+from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
+from gradwire.results.statistics import clearly_faster
 from gradwire.units import format_rate, format_seconds, format_size, times
 
 HERE = Path(__file__).parent

@@ -7,7 +7,7 @@ import time
 import psutil
 import torch
 
-from gradwire.comm.engine import join_host
+from gradwire.comm.backends.engine import join_host
 from gradwire.launch.rank import Rank
 
 

@@ -10,21 +10,21 @@ from itertools import product
 from runs import folder, must, table
 
 from gradwire import Plan
-from gradwire.analysis.advice import plan_fields
-from gradwire.analysis.ratios import within_run
-from gradwire.analysis.standings import name_of
-from gradwire.analysis.statistics import clearly_faster
-from gradwire.bench.candidates import Candidate, Space
-from gradwire.bench.cases import Schedule
-from gradwire.bench.contenders import Contender
-from gradwire.bench.coordinator import Coordinator
-from gradwire.bench.train import Train
-from gradwire.bench.workload import Workload, training_workload
-from gradwire.cli.flags import RankFlags
-from gradwire.cli.running import new_result
-from gradwire.cli.starting import Site, site_for
-from gradwire.plan.strategies import OURS
+from gradwire.benchmarks.train.advice import plan_fields
+from gradwire.benchmarks.train.cases import Train
+from gradwire.benchmarks.train.configs import Contender
+from gradwire.benchmarks.tune.candidates import Candidate, Space
+from gradwire.harness.cases import Schedule
+from gradwire.harness.coordinator import Coordinator
+from gradwire.harness.launching import Site, site_for
+from gradwire.harness.run import new_result
+from gradwire.harness.workload import Workload, training_workload
+from gradwire.options.flags import RankFlags
+from gradwire.results.comparison import within_run
+from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
+from gradwire.results.statistics import clearly_faster
+from gradwire.training.strategies.registry import OURS
 
 MODEL, BATCH, PART, ROUNDS = "mlp", 64, 20, 6
 BACKENDS = ["gradwire", "gloo", "tcp"]

@@ -1,5 +1,5 @@
 // gradwire._core. Tensors arrive as addresses, so nothing here links against torch;
-// comm/engine.py is the only caller, and vouches for them.
+// comm/backends/engine.py is the only caller, and vouches for them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>

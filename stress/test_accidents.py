@@ -20,11 +20,11 @@ from test_launchers import kill_a_command
 from torch.distributed import TCPStore
 
 from gradwire import Plan, RankError, Replica
-from gradwire.comm.engine import join_host
-from gradwire.launch.rendezvous import serve_store
-from gradwire.sync import checkpoint
-from gradwire.sync.trainer import Trainer
+from gradwire.comm.backends.engine import join_host
+from gradwire.launch.external.rendezvous import serve_store
 from gradwire.system.files import write_whole
+from gradwire.training.checkpoint import format
+from gradwire.training.trainer import Trainer
 
 RANKS, PAUSE, WORK, TIMEOUT = 3, 0.15, 0.3, 3
 
@@ -61,7 +61,7 @@ def _train(group, file, saves=False):
         if saves:
             trainer.optimizer.consolidate_state_dict()
         if saves and group.rank == 0:
-            write_whole(file, checkpoint.encode({**trainer.common_state(), "ranks": []}))
+            write_whole(file, format.encode({**trainer.common_state(), "ranks": []}))
         yield trainer.optimizer._links.comm
 
 
@@ -119,7 +119,7 @@ def test_50_accidents(phase, tmp_path):
         else:
             assert outcomes == ["done"] * RANKS
         if file.exists():
-            state = checkpoint.decode(file.read_bytes(), file.name)
+            state = format.decode(file.read_bytes(), file.name)
             assert all(w.min() == w.max() == -state["steps"] for w in state["module"].values())
     assert [path.name for path in tmp_path.iterdir() if path.suffix != ".ckpt"] == []
     assert _holdings() == before

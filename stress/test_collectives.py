@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import random_tensor, reference
 
+from gradwire.comm.backends.engine import join_host
 from gradwire.comm.base import OPS
-from gradwire.comm.engine import join_host
-from gradwire.launch.local import LocalPool
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
 
 CALLS, LONGEST = 1_000_000, 6000

@@ -9,10 +9,10 @@ import torch
 from support import GRADWIRE
 
 from gradwire import Plan, RankError, Replica, load_result
-from gradwire.launch.emulation import INTERFACE, find_tool
-from gradwire.launch.local import LocalPool
+from gradwire.launch.local.emulation import INTERFACE, find_tool
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
-from gradwire.sync.trainer import Trainer
+from gradwire.training.trainer import Trainer
 
 
 def _trainer(rank, strategy):

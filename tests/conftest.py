@@ -8,12 +8,12 @@ import system_packages
 from hypothesis import HealthCheck, settings
 from warm import REAL, warm_programs
 
-from gradwire.launch.local import LocalPool
-from gradwire.launch.mpiexec import find_mpiexec
-from gradwire.launch.nursery import FOR_TRAINING, nursery
+from gradwire.launch.local.fork_server import FOR_TRAINING, nursery
+from gradwire.launch.local.mpiexec import find_mpiexec
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
-from gradwire.launch.ray import RayPool
-from gradwire.launch.raysession import ray_session
+from gradwire.launch.ray.pool import RayPool
+from gradwire.launch.ray.session import ray_session
 
 # Ranks import the test modules in order to run the functions in them.
 os.environ["PYTHONPATH"] = os.pathsep.join(

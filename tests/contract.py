@@ -8,7 +8,7 @@ import torch
 from support import assert_same, random_tensor, reference
 
 from gradwire.comm.base import OPS
-from gradwire.comm.fetching import Fetching
+from gradwire.comm.fetch import Fetching
 from gradwire.errors import UsageError
 from gradwire.units import DTYPE_BYTES
 

@@ -19,9 +19,9 @@ from test_random_loops import run_loops
 from torch import nn
 
 from gradwire import DistributedOptimizer, DistributedSGD, Plan, Replica, load_result
-from gradwire.launch.local import LocalPool
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
-from gradwire.plan.strategies import OURS
+from gradwire.training.strategies.registry import OURS
 
 NEEDS_MORE = {
     "NCCL between ranks, and its overlap with the backward pass": "it needs a GPU for each rank",

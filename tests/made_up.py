@@ -9,9 +9,9 @@ from unittest import mock
 
 import numpy as np
 
-from gradwire.analysis.statistics import summarise
 from gradwire.cli.main import main
 from gradwire.results.schema import PARTS, Measurement, Result
+from gradwire.results.statistics import summarise
 from gradwire.system.files import save_json
 
 GIGABIT = 125e6

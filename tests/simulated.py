@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.analysis.statistics import summarise
-from gradwire.analysis.tuning import Choice
+from gradwire.benchmarks.tune.choice import Choice
 from gradwire.results.schema import Measurement
+from gradwire.results.statistics import summarise
 
 
 class Noise(NamedTuple):

@@ -4,9 +4,9 @@ from made_up import command, made, timed
 from support import gradwire
 
 from gradwire import Plan, load_result
-from gradwire.analysis.advice import change_to, plan_fields
-from gradwire.analysis.tuning import choices
-from gradwire.report.tuning import render_tuning
+from gradwire.benchmarks.train.advice import change_to, plan_fields
+from gradwire.benchmarks.tune.choice import choices
+from gradwire.benchmarks.tune.report import render_tuning
 
 
 def test_a_survey_of_two_hosts_is_one_screen_a_result_and_a_page(tmp_path):

@@ -20,7 +20,7 @@ from test_engine_faults import KILLED, _die, _limit_files
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.comm.meeting import Meeting
+from gradwire.comm.host_discovery import Meeting
 
 ONE_HOST, TWO_HOSTS = [[0, 1, 2]], [[0, 2], [1]]
 
@@ -283,7 +283,7 @@ def test_accelerate(tmp_path):
 
 RAY_TRAIN = """
 import sys, ray
-from gradwire.launch.raysession import keep_ray_quiet
+from gradwire.launch.ray.session import keep_ray_quiet
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 

@@ -15,7 +15,7 @@ from support import raised, run_ranks
 from test_backend_faults import _join, _torchrun
 from test_engine_faults import KILLED, _die
 
-from gradwire.comm.backends import connect, join_engine
+from gradwire.comm.connect import connect, join_engine
 from gradwire.errors import RankError
 
 ONE_HOST, TWO_HOSTS = [[0, 1]], [[0], [1]]
@@ -92,7 +92,7 @@ def test_a_forked_child_is_refused_and_leaves_the_group_unharmed(hosts):
 
 CHILD_EXITS = """
 import os, sys, torch, torch.distributed as dist, gradwire.backend
-from gradwire.comm.meeting import Meeting
+from gradwire.comm.host_discovery import Meeting
 dist.init_process_group("gradwire")
 Meeting.hosts = lambda _: [[0], [1]]
 apart = dist.new_group()

@@ -11,8 +11,8 @@ from support import ROOT, gradwire
 
 from gradwire import Plan, UsageError, load_result
 from gradwire.cli.main import app
-from gradwire.plan.spec import parse_spec
-from gradwire.results import facts
+from gradwire.comm.algorithms.spec import parse_spec
+from gradwire.results import environment
 from gradwire.results.schema import Measurement, Prediction
 
 GROUP = typer.main.get_command(app)
@@ -27,11 +27,11 @@ READERS = {
 # Where each optional part of a result is, and the fields that it may have.
 FIELDS = {
     "row": Measurement.__struct_fields__,
-    "settings": facts._Settings.__annotations__,
+    "settings": environment._Settings.__annotations__,
     "prediction": Prediction.__struct_fields__,
-    "environment": facts.Environment.__struct_fields__,
-    "rank": facts.RankFacts.__struct_fields__,
-    "workload": facts._Workload.__annotations__,
+    "environment": environment.Environment.__struct_fields__,
+    "rank": environment.RankFacts.__struct_fields__,
+    "workload": environment._Workload.__annotations__,
 }
 
 

@@ -15,7 +15,7 @@ from support import ROOT, SLOW_LOADERS, gradwire
 
 from gradwire import load_result
 from gradwire.cli.main import app
-from gradwire.launch.kept import Kept
+from gradwire.launch.local.supervisor_client import Kept
 
 GROUP = typer.main.get_command(app)
 COMMANDS = GROUP.commands

@@ -3,9 +3,9 @@ import torch
 import torch.distributed as dist
 from support import run_ranks
 
-from gradwire.bench.workload import model_workload
+from gradwire.harness.workload import model_workload
 from gradwire.models.builtin import MODULES
-from gradwire.plan.buckets import Packing, assign_buckets, merge_small, repack
+from gradwire.training.buckets import Packing, assign_buckets, merge_small, repack
 
 
 def _ddp_buckets(group, cap):

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from support import PRIVATE_NETWORK, assert_same
 
 from gradwire import DistributedSGD, Replica, UsageError
-from gradwire.sync.checkpoint import PARTS, Reader, decode, encode
 from gradwire.system.files import write_whole_in_chunks
 from gradwire.system.linux import peak_memory, reset_peak_memory
+from gradwire.training.checkpoint.format import PARTS, Reader, decode, encode
 
 TENSORS = {
     "flags": torch.tensor([True, False, True]),

@@ -15,7 +15,7 @@ from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, eventually, gradwire,
 
 from gradwire import load_result
 from gradwire.cli.main import main
-from gradwire.launch.kept import Kept
+from gradwire.launch.local.supervisor_client import Kept
 
 
 def test_a_model_on_every_backend(tmp_path):
@@ -75,8 +75,8 @@ def test_bucket_sizes_are_compared_against_one_limit():
 def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
-        "    from gradwire.comm.gloo import Gloo\n"
+        "if 'gradwire.launch.local.fork_server' in sys.orig_argv:\n"
+        "    from gradwire.comm.backends.gloo import Gloo\n"
         "    Gloo.all_reduce = lambda self, tensor: tensor.mul_(2)\n"
     )
     flags = ["--sizes", "1KiB", "--backend", "gloo,gradwire", "--iters", 2]
@@ -166,7 +166,7 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
 def test_a_command_killed_while_torch_still_loads_leaves_nothing(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, select, sys\n"
-        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
+        "if 'gradwire.launch.local.fork_server' in sys.orig_argv:\n"
         "    select.select([0], [], [], 60)  # until the command asks for ranks\n"
         "    os.kill(os.getppid(), 9)\n"
     )

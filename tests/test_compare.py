@@ -3,9 +3,9 @@
 import pytest
 from made_up import command, made, saved, timed
 
-from gradwire.analysis.comparison import compare, differences
-from gradwire.analysis.ratios import across_runs, within_run
-from gradwire.analysis.statistics import student
+from gradwire.results.comparison import across_runs, within_run
+from gradwire.results.diff import compare, differences
+from gradwire.results.statistics import student
 
 
 def run(seed, slower=1, rows=3, launches=5, noise=0.02, link=125e6, **environment):

@@ -8,13 +8,13 @@ from contract import CHECKS
 from support import assert_same, random_tensor, reference
 from test_messages import DISAGREEMENT, disagree
 
-from gradwire.bench.timing import comm_of
-from gradwire.comm.backends import connect
-from gradwire.comm.engine import join_host
+from gradwire.comm.algorithms.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
+from gradwire.comm.backends.engine import join_host
+from gradwire.comm.backends.registry import BACKENDS
+from gradwire.comm.connect import connect
 from gradwire.comm.group import Group
 from gradwire.comm.reducer import Reducer
-from gradwire.plan.backends import BACKENDS
-from gradwire.plan.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
+from gradwire.harness.timing import comm_of
 
 
 def run_check(rank, backend, name):
@@ -40,7 +40,9 @@ def in_tiny_pieces(rank, dtype_name, count):
     inputs = [random_tensor(seed, comm.size * count, dtype) for seed in range(comm.size)]
     total = reference(inputs, "sum")
     with (
-        mock.patch.multiple("gradwire.comm.mpi", _MOST_ELEMENTS=8, _STAGED_ELEMENTS=4 * comm.size),
+        mock.patch.multiple(
+            "gradwire.comm.backends.mpi", _MOST_ELEMENTS=8, _STAGED_ELEMENTS=4 * comm.size
+        ),
         mock.patch.object(comm, "_comm", mock.Mock(wraps=comm._comm)) as library,
     ):
         for in_place in (False, True):
@@ -116,7 +118,7 @@ def run_algorithm(rank, backend, text, names):
     inside = partial(rank.keep, ("inside", backend), lambda: connect(backend, own))
     algorithm = parse_spec(text.replace("#2", f"#{min(2, group.size)}"), group.size).pick(0)
     comm = Through(Reducer(comm_of(rank, backend), algorithm, hosts, inside, turn=1))
-    with mock.patch("gradwire.comm.twolevel._MESSAGE_BYTES", 30_000):  # a full pipeline
+    with mock.patch("gradwire.comm.two_level._MESSAGE_BYTES", 30_000):  # a full pipeline
         for name in names:
             CHECKS[name](comm)
     return group.rank

@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 
-from gradwire.bench.cases import Case, Schedule, Source
-from gradwire.bench.coordinator import Coordinator
-from gradwire.bench.timing import Timed, Trial, time_trial
 from gradwire.errors import RankError, UnavailableError
+from gradwire.harness.cases import Case, Schedule, Source
+from gradwire.harness.coordinator import Coordinator
+from gradwire.harness.timing import Timed, Trial, time_trial
 from gradwire.results.schema import Measurement, Result
 
 

@@ -6,7 +6,7 @@ import pytest
 from warm import REAL
 
 from gradwire.errors import UsageError
-from gradwire.launch.detect import World, detect, expand_nodes
+from gradwire.launch.external.detect import World, detect, expand_nodes
 
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 SRUN = SBATCH | {
@@ -98,7 +98,8 @@ def test_a_containers_copy_of_slurms_numbers_is_not_torchrun():
 
 
 def test_the_shell_of_srun_pty_is_local_and_a_step_started_from_it_is_not():
-    code = "import os; from gradwire.launch.detect import detect; print(bool(detect(os.environ)))"
+    code = "import os; from gradwire.launch.external.detect import detect\n"
+    code += "print(bool(detect(os.environ)))"
     shell, env = [sys.executable, "-c", code], os.environ | SRUN | {"SLURM_PTY_PORT": "1"}
     options = {"env": env, "stdout": subprocess.PIPE, "text": True, "timeout": 60}
     ours, theirs = os.openpty()

@@ -17,7 +17,7 @@ from support import gradwire
 from test_import import nccl
 from test_results import SMALLEST
 
-from gradwire.report.document.drawing import COLOURS
+from gradwire.render.svg import COLOURS
 
 NASTY = [
     "<img src=x onerror=alert(1)>",

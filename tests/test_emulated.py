@@ -78,7 +78,7 @@ def test_where_namespaces_are_forbidden_it_says_why():
 @pytest.mark.parametrize("third", ["400mbit", "150mbit"])
 def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
     links = f"400mbit,400mbit,{third},400mbit"
-    shorter = "from gradwire.bench import doctor; doctor._BYTES['cpu'] = 2**22"
+    shorter = "from gradwire.harness import doctor; doctor._BYTES['cpu'] = 2**22"
     (tmp_path / "sitecustomize.py").write_text(shorter)
     flags = ["--emulate-hosts", 4, "--link", links, "--out", tmp_path / "a.json"]
     run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})

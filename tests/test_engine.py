@@ -13,8 +13,8 @@ import torch
 from contract import DTYPES
 from support import assert_same, random_tensor, reference, run_ranks
 
+from gradwire.comm.backends.engine import join_host
 from gradwire.comm.base import OPS
-from gradwire.comm.engine import join_host
 from gradwire.errors import UsageError
 from gradwire.system.linux import enter_private_network
 

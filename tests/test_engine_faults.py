@@ -13,8 +13,8 @@ import pytest
 import torch
 from support import eventually, raised, run_ranks
 
-from gradwire.comm.engine import join_host
-from gradwire.comm.meeting import Meeting
+from gradwire.comm.backends.engine import join_host
+from gradwire.comm.host_discovery import Meeting
 
 KILLED = -signal.SIGKILL
 

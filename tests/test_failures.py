@@ -125,7 +125,8 @@ def test_a_memory_limit_that_keeps_torch_from_loading_is_named():
 def test_a_library_that_fails_only_as_ranks_start_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if {'gradwire.launch.nursery', 'gradwire.launch.worker'} & {*sys.orig_argv}:\n"
+        "ranks = {'gradwire.launch.local.fork_server', 'gradwire.launch.local.worker'}\n"
+        "if ranks & {*sys.orig_argv}:\n"
         "    sys.modules['torch'] = None\n"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -141,7 +142,7 @@ def test_a_library_that_ends_the_process_as_it_loads_is_quoted(tmp_path):
         "def crash():\n"
         "    os.write(2, b'libx: cannot start')\n"
         "    os._exit(1)\n"
-        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
+        "if 'gradwire.launch.local.fork_server' in sys.orig_argv:\n"
         "    real = importlib.import_module\n"
         "    importlib.import_module = lambda n, *a: crash() if n == 'numpy' else real(n, *a)\n"
     )
@@ -189,7 +190,7 @@ def test_an_error_in_a_rank_names_the_users_line_and_verbose_adds_the_traceback(
     ],
 )
 def test_any_other_exception_is_a_failure_in_one_line(error, text):
-    with mock.patch("gradwire.analysis.comparison.compare", side_effect=error):
+    with mock.patch("gradwire.results.diff.compare", side_effect=error):
         status, output, errors = command("compare", RESULT, RESULT)
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert errors.startswith(text)

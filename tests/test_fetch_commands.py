@@ -91,8 +91,8 @@ def test_matmul_on_every_backend_really_crosses_an_emulated_link(tmp_path):
 
 CACHE = """
 import sys
-if "gradwire.launch.nursery" in sys.orig_argv:
-    from gradwire.comm.tcp import Tcp
+if "gradwire.launch.local.fork_server" in sys.orig_argv:
+    from gradwire.comm.backends.tcp import Tcp
 
     def stale(self, like, peer, tag):
         fresh = super(Tcp, self)._borrow(like, peer, tag)

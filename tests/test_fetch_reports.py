@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 from test_report import row, screen
 
-from gradwire.analysis.standings import standings
-from gradwire.analysis.sweeps import costs, series
+from gradwire.benchmarks.transfer.sweeps import costs, series
+from gradwire.results.ranking import standings
 
 SWEEP = [2**power for power in range(10, 31, 4)]
 

@@ -6,7 +6,7 @@ import pytest
 from made_up import GIGABIT, linked, made, timed, trained
 from support import SLOW_LOADERS, gradwire
 
-from gradwire.analysis.findings import findings
+from gradwire.render.findings import findings
 
 
 def steps(*strategies, **options):

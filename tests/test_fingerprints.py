@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradwire.sync.fingerprints import full_checksum, sample_checksum
+from gradwire.training.checks.checksums import full_checksum, sample_checksum
 
 
 class Subclass(torch.Tensor):

@@ -2,8 +2,8 @@
 
 from itertools import permutations
 
-from gradwire.analysis.health import faults
-from gradwire.bench.doctor import nccl_transports
+from gradwire.benchmarks.doctor.findings import faults
+from gradwire.benchmarks.doctor.links import nccl_transports
 from gradwire.results.schema import Measurement, Result
 
 GIGABIT = 125e6

@@ -10,7 +10,7 @@ from made_up import command
 from support import GRADWIRE
 
 from gradwire import UsageError, load_result
-from gradwire.results.importing.logs import parse_log
+from gradwire.importers.logs import parse_log
 
 SIZES = [2**power for power in range(10, 34, 1)]
 LAYOUTS = {

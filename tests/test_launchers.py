@@ -14,9 +14,9 @@ import pytest
 from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, PRIVATE_NETWORK, eventually, running
 
 from gradwire import load_result
-from gradwire.launch.emulation import host_address, namespace_path
-from gradwire.launch.keeper import Job
-from gradwire.launch.kept import Kept
+from gradwire.launch.local.emulation import host_address, namespace_path
+from gradwire.launch.local.supervisor import Job
+from gradwire.launch.local.supervisor_client import Kept
 
 HEAD, OTHER = host_address(0), host_address(1)
 ANYWHERE = {"gradwire", "tcp", "gloo", "grpc"}
@@ -198,7 +198,7 @@ def test_embedded_ray(on_hosts, tmp_path):
 _AFTER_AN_EMBEDDED_RAY = """
 import os, sys, time
 from gradwire.launch.pool import Launch
-from gradwire.launch.raysession import ray_session
+from gradwire.launch.ray.session import ray_session
 
 import ray
 
@@ -223,7 +223,7 @@ def test_a_cluster_without_tokens_can_be_joined_after_an_embedded_ray(on_hosts, 
     (tmp_path / "user.py").write_text(_AFTER_AN_EMBEDDED_RAY)
     plain = "unset RAY_AUTH_TOKEN; RAY_AUTH_MODE=disabled"
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        head = "python -m gradwire.launch.raysession start --head"
+        head = "python -m gradwire.launch.ray.session start --head"
         head += " --disable-usage-stats --num-cpus 1"
         head += f" --object-store-memory 100000000 --node-ip-address {HEAD} --temp-dir {folder}"
         wait = "until [ -e left ]; do sleep 0.2; done"
@@ -237,7 +237,7 @@ def test_a_cluster_without_tokens_can_be_joined_after_an_embedded_ray(on_hosts, 
 
 def test_two_node_ray_cluster(on_hosts, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        start = "python -m gradwire.launch.raysession start --disable-usage-stats"
+        start = "python -m gradwire.launch.ray.session start --disable-usage-stats"
         start += " --object-store-memory 100000000"
         head = f"{start} --head --num-cpus 2 --node-ip-address {HEAD} --temp-dir {folder}"
         other = f"{start} --address {HEAD}:6379 --num-cpus 1 --node-ip-address {OTHER}"

@@ -8,12 +8,12 @@ import psutil
 import pytest
 from support import running
 
-from gradwire.bench.timing import comm_of
 from gradwire.errors import RankError, WaitTimeoutError
-from gradwire.launch.layout import describe_rank
-from gradwire.launch.local import LocalPool
-from gradwire.launch.mpiexec import Mpiexec, find_mpiexec
+from gradwire.harness.timing import comm_of
+from gradwire.launch.local.mpiexec import Mpiexec, find_mpiexec
+from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import Launch
+from gradwire.launch.topology import describe_rank
 from gradwire.system.cores import share_out
 
 

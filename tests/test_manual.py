@@ -14,7 +14,7 @@ from support import PRIVATE_NETWORK, ROOT
 from test_import import OSU, nccl
 
 from gradwire import Plan
-from gradwire.launch.kept import Kept
+from gradwire.launch.local.supervisor_client import Kept
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,9 +54,11 @@ def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_pat
     """Other tests run ranks. These would take the best part of an hour."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Kept, "__init__", _refuse_to_start)
-    monkeypatch.setattr("gradwire.launch.ray.ray_pool", _refuse_to_start)
-    monkeypatch.setattr("gradwire.launch.nursery.nursery", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr("gradwire.bench.memory.free_memory", lambda: 2**40)
+    monkeypatch.setattr("gradwire.launch.ray.pool.ray_pool", _refuse_to_start)
+    monkeypatch.setattr(
+        "gradwire.launch.local.fork_server.nursery", lambda _: contextlib.nullcontext()
+    )
+    monkeypatch.setattr("gradwire.harness.memory.free_memory", lambda: 2**40)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     for name in ("survey", "old", "new"):
         shutil.copy(ROOT / "tests/released/result-1-survey.json", f"{name}.json")
@@ -111,7 +113,8 @@ def test_a_new_benchmark_is_one_file(tmp_path):
     (tmp_path / "broadcast.py").write_text(*blocks("python", "architecture"))
     code = """
 import sys, broadcast
-from gradwire.cli import main, parsing
+from gradwire.cli import main
+from gradwire.options import parsing
 main.app.command()(parsing.spliced(broadcast.broadcast))
 sys.argv[1:] = "broadcast --backend gradwire,gloo --iters 2".split()
 main.main()

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import raised, run_ranks
 
-from gradwire.comm.backends import connect
-from gradwire.comm.fetching import Fetching
+from gradwire.comm.connect import connect
+from gradwire.comm.fetch import Fetching
 
 OURS = ["tcp", "grpc"]
 

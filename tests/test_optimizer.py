@@ -14,8 +14,8 @@ from test_backend import _join
 from torch import nn
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
-from gradwire.sync.checkpoint import PARTS, decode, encode
-from gradwire.sync.sharded import _ELEMENTWISE
+from gradwire.training.checkpoint.format import PARTS, decode, encode
+from gradwire.training.sharding.optimizer import _ELEMENTWISE
 
 STRATEGIES = ["simple", "allreduce", "ps"]
 OPTIMIZERS = {

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
-from gradwire.plan import shards
+from gradwire.training import shards
 
 STRATEGIES = ["allreduce", "simple", "ps"]
 SGD, ADAM = partial(torch.optim.SGD, lr=0.1), partial(torch.optim.Adam, lr=0.1)

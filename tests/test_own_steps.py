@@ -14,15 +14,15 @@ from simulated import margin, row_of
 from support import gradwire
 
 from gradwire import load_result
-from gradwire.analysis.findings import findings
-from gradwire.analysis.prediction.fitting import fit_to
-from gradwire.analysis.ratios import across_runs, within_run
-from gradwire.analysis.throughput import step_batches, throughput
-from gradwire.bench.batches import batch_size
-from gradwire.bench.timing import Timed, Trial, time_trial
-from gradwire.report.document.charts import _time
-from gradwire.report.document.spreadsheet import as_csv
-from gradwire.report.terminal import render, show
+from gradwire.benchmarks.train.batches import batch_size
+from gradwire.harness.timing import Timed, Trial, time_trial
+from gradwire.predict.fitting import fit_to
+from gradwire.render.charts import _time
+from gradwire.render.csv import as_csv
+from gradwire.render.findings import findings
+from gradwire.render.terminal import render, show
+from gradwire.results.comparison import across_runs, within_run
+from gradwire.results.throughput import step_batches, throughput
 
 
 def own_row(strategy, sizes, fixed, noise=None, per_sample=1e-5):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from contract import DTYPES
 
-from gradwire.bench.limit import limit_kernels
-from gradwire.bench.pattern import Pattern
+from gradwire.harness.hardware_limit import limit_kernels
+from gradwire.harness.pattern import Pattern
 
 CPU = torch.device("cpu")
 

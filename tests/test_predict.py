@@ -7,7 +7,7 @@ from made_up import GIGABIT, command, linked, made, saved, timed, trained
 from test_import import nccl
 
 from gradwire import load_result
-from gradwire.analysis.prediction.fitting import fit_to
+from gradwire.predict.fitting import fit_to
 
 
 @pytest.fixture

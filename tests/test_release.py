@@ -19,7 +19,7 @@ from support import ROOT
 import gradwire
 from gradwire.cli.main import app
 from gradwire.models.resolve import load_shapes
-from gradwire.sync import checkpoint
+from gradwire.training.checkpoint import format
 
 RELEASED = ROOT / "tests/released"
 
@@ -132,7 +132,7 @@ def test_any_json_is_refused_as_shapes_or_read_as_written(tmp_path_factory, cont
 def test_a_checkpoint_cut_anywhere_is_refused(data):
     whole = (RELEASED / "checkpoint-1.ckpt").read_bytes()
     try:
-        checkpoint.decode(whole[: data.draw(st.integers(0, len(whole) - 1))], "cut")
+        format.decode(whole[: data.draw(st.integers(0, len(whole) - 1))], "cut")
     except gradwire.UsageError:
         return
     raise AssertionError("it was read")

@@ -3,10 +3,10 @@ import io
 
 from made_up import made, trained
 
-from gradwire.analysis.standings import standings
-from gradwire.report.terminal import render, show
-from gradwire.report.train import render_train
-from gradwire.report.verdict import verdict
+from gradwire.benchmarks.train.report import render_train
+from gradwire.render.terminal import render, show
+from gradwire.render.verdict import verdict
+from gradwire.results.ranking import standings
 from gradwire.results.schema import Interval, Measurement, Result
 
 MACHINE = {

@@ -15,8 +15,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 from gradwire import DistributedSGD, RankError, Replica, UsageError
-from gradwire.sync import checkpoint
-from gradwire.sync.state import check_fits
+from gradwire.training.checkpoint import format
+from gradwire.training.checkpoint.state import check_fits
 
 DATA = torch.randn(20, 6, 3, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -186,7 +186,7 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
     with DistributedSGD(lambda worker, _: _unusual(worker, _, order=2 * worker - 1)) as sgd:
         sgd.restore_checkpoint(tmp_path / "7")
         assert_same(_steps(sgd, 7), unbroken)
-    state = checkpoint.decode((tmp_path / "7").read_bytes(), "it")
+    state = format.decode((tmp_path / "7").read_bytes(), "it")
     ours = _unusual(0, None, apart=True)
     state["optimizer"]["names"] = [
         ["0.weight", "2.bias"],
@@ -198,7 +198,7 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
 
 @pytest.mark.parametrize("saved_at", [2, 8])
 def test_the_place_is_found_with_persistent_workers(saved_at):
-    from gradwire.sync.replica import Feed
+    from gradwire.training.replica import Feed
 
     def feed():
         return Feed(DataLoader(range(6), shuffle=True, num_workers=1, persistent_workers=True))
@@ -291,7 +291,7 @@ def test_a_script_on_ray_that_is_killed_while_saving_keeps_its_last_checkpoint(t
     command = [*PRIVATE_NETWORK, sys.executable, "-c", SCRIPT]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert run.returncode == -9, run.stderr
-    from gradwire.sync.checkpoint import decode
+    from gradwire.training.checkpoint.format import decode
 
     assert decode((tmp_path / "run.ckpt").read_bytes(), "it")["steps"] == 2
 

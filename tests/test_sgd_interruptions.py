@@ -20,7 +20,7 @@ from support import PRIVATE_NETWORK, eventually, running
 from warm import REAL
 
 from gradwire import DistributedSGD, RankError, Replica, UsageError
-from gradwire.sync.checkpoint import decode
+from gradwire.training.checkpoint.format import decode
 
 
 class Pausing(torch.nn.Linear):

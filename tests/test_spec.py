@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.cli.legacy import translate
+from gradwire.cli.old_flags import translate
+from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UsageError
-from gradwire.plan.spec import parse_spec
 
 
 def test_limits_count_elements_and_are_inclusive():

@@ -3,14 +3,14 @@ import pytest
 from made_up import made
 from simulated import MIXES, Noise, margin, runs
 
-from gradwire.analysis.findings import findings
-from gradwire.analysis.ratios import across_runs, is_faster, within_run
-from gradwire.analysis.standings import standings
-from gradwire.analysis.statistics import summarise
-from gradwire.analysis.tuning import Choice
-from gradwire.bench.tuning import affordable_launches
-from gradwire.report.verdict import verdict
+from gradwire.benchmarks.tune.choice import Choice
+from gradwire.benchmarks.tune.search import affordable_launches
+from gradwire.render.findings import findings
+from gradwire.render.verdict import verdict
+from gradwire.results.comparison import across_runs, is_faster, within_run
+from gradwire.results.ranking import standings
 from gradwire.results.schema import Interval
+from gradwire.results.statistics import summarise
 
 
 def test_the_median_is_that_of_all_samples():

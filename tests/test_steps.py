@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.plan.pairs import disjoint_rounds
-from gradwire.plan.steps import steps_of
+from gradwire.benchmarks.doctor.pairs import disjoint_rounds
+from gradwire.comm.algorithms.steps import steps_of
 
 
 @given(

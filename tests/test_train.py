@@ -7,8 +7,8 @@ import pytest
 from support import SLOW_LOADERS, gradwire
 
 from gradwire import Plan, load_result
-from gradwire.bench.parts import step_parts
-from gradwire.sync.timeline import Span
+from gradwire.tracing.breakdown import step_parts
+from gradwire.tracing.recorder import Span
 
 
 def _rows(path):
@@ -74,11 +74,11 @@ def test_a_users_own_slow_loader_in_a_scaling_table_with_a_plan(tmp_path):
 def test_replicas_that_drift_apart_fail_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'gradwire.launch.nursery' in sys.orig_argv:\n"
-        "    from gradwire.sync.servers import Servers\n"
+        "if 'gradwire.launch.local.fork_server' in sys.orig_argv:\n"
+        "    from gradwire.training.strategies.ps import Servers\n"
         "    Servers._hand_back = lambda self: None\n"
         # The optimizer would notice first. The benchmark's own check also has to guard DDP.
-        "    from gradwire.sync.consistency import ReplicaChecker\n"
+        "    from gradwire.training.checks.replicas import ReplicaChecker\n"
         "    ReplicaChecker._compare_tensors = lambda *_: None\n"
     )
     env = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -16,11 +16,11 @@ from gradwire.errors import (
 )
 
 if TYPE_CHECKING:
-    from gradwire.plan.plan import Plan
     from gradwire.results.loading import load_result
-    from gradwire.sgd import DistributedSGD
-    from gradwire.sync.optimizer import DistributedOptimizer
-    from gradwire.sync.replica import Replica
+    from gradwire.training.optimizer import DistributedOptimizer
+    from gradwire.training.plan import Plan
+    from gradwire.training.replica import Replica
+    from gradwire.training.sgd.driver import DistributedSGD
 
 __all__ = [
     "DistributedOptimizer",
@@ -38,10 +38,10 @@ __all__ = [
 
 # Loaded on first use, so that `gradwire --help` starts at once.
 _HOMES = {
-    "DistributedOptimizer": "sync.optimizer",
-    "DistributedSGD": "sgd",
-    "Plan": "plan.plan",
-    "Replica": "sync.replica",
+    "DistributedOptimizer": "training.optimizer",
+    "DistributedSGD": "training.sgd.driver",
+    "Plan": "training.plan",
+    "Replica": "training.replica",
     "load_result": "results.loading",
 }
 

@@ -18,15 +18,15 @@ from pathlib import Path
 
 import psutil
 
-from gradwire.launch.keeper import _end_descendants
+from gradwire.launch.local.supervisor import _end_descendants
 from gradwire.system.imports import for_good
 from gradwire.system.linux import adopt_orphans, die_with_parent
 
 # Not Ray or mpi4py, which read their settings as they load.
 LOADED = [
-    "torch._dynamo", "torch.distributed.run", "pytest", "gradwire.cli.main", "gradwire.cli.running",
-    "gradwire.bench.survey", "gradwire.bench.tuning", "pydantic.main", "requests", "yaml", "click",
-    "filelock", "google.protobuf.descriptor_pool", "pandas",
+    "torch._dynamo", "torch.distributed.run", "pytest", "gradwire.cli.main", "gradwire.harness.run",
+    "gradwire.benchmarks.survey.stages", "gradwire.benchmarks.tune.search", "pydantic.main",
+    "requests", "yaml", "click", "filelock", "google.protobuf.descriptor_pool", "pandas",
 ]  # fmt: skip
 
 
@@ -95,7 +95,7 @@ def take_place_of(client, environment, numbers, files):
 
 def restart(program, arguments, execv=os.execv):
     """A nursery stays as it is, since forking again would give the same process."""
-    if "gradwire.launch.nursery" not in arguments:
+    if "gradwire.launch.local.fork_server" not in arguments:
         execv(program, arguments)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 

@@ -18,11 +18,11 @@ from gradwire.backend.operands import is_ordinary, refuse_lazy_views
 from gradwire.backend.router import Router, attach_gloo
 from gradwire.backend.untraced import untraced
 from gradwire.backend.work import Work
-from gradwire.comm.engine import Engine
+from gradwire.comm.backends.engine import Engine
+from gradwire.comm.backends.gloo import disconnect
+from gradwire.comm.backends.hierarchical import Spanning
 from gradwire.comm.forking import protect_from_children
-from gradwire.comm.gloo import disconnect
 from gradwire.comm.group import Group
-from gradwire.comm.spanning import Spanning
 from gradwire.errors import RankError
 
 _Base: Any = dist.ProcessGroup

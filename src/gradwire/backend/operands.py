@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradwire.comm.backends.engine import TYPES
 from gradwire.comm.base import Op
-from gradwire.comm.engine import TYPES
 from gradwire.errors import UsageError
 
 _KINDS: Any = dist.ReduceOp

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from gradwire.backend.work import GlooWork, PythonWork, Work
-from gradwire.comm.engine import TYPES, Engine
-from gradwire.comm.spanning import Spanning
+from gradwire.comm.backends.engine import TYPES, Engine
+from gradwire.comm.backends.hierarchical import Spanning
 from gradwire.errors import GradwireError, UsageError
 
 Job = Callable[[], object]

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from gradwire.backend import patches
-from gradwire.comm.backends import join_engine
+from gradwire.comm.connect import join_engine
 from gradwire.comm.forking import sockets_closed_in_children
+from gradwire.comm.from_torch import beside_torch
 from gradwire.comm.group import Group
-from gradwire.comm.joining import beside_torch
 from gradwire.errors import UnavailableError
 
 NAME = "gradwire"

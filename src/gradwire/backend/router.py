@@ -14,12 +14,12 @@ from gradwire.backend.operands import tensors_in
 from gradwire.backend.ordering import Ordering
 from gradwire.backend.steps import EngineCall, engine_call
 from gradwire.backend.work import GlooWork, PythonWork, Work
-from gradwire.comm.engine import Engine
+from gradwire.comm.backends.collective_checker import Guard
+from gradwire.comm.backends.engine import Engine
+from gradwire.comm.backends.gloo import disconnect
+from gradwire.comm.backends.hierarchical import Spanning
 from gradwire.comm.forking import forked_child_error
-from gradwire.comm.gloo import disconnect
 from gradwire.comm.group import Group
-from gradwire.comm.guard import Guard
-from gradwire.comm.spanning import Spanning
 from gradwire.comm.tensors import unpack
 from gradwire.comm.timeouts import timed_out
 from gradwire.errors import RankError, UsageError

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradwire.backend.operands import alike, moving, reducing
+from gradwire.comm.backends.hierarchical import Spanning
 from gradwire.comm.base import Comm
-from gradwire.comm.spanning import Spanning
 from gradwire.comm.tensors import overlap
 
 Tensors = list[Tensor]

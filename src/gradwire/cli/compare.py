@@ -1,7 +1,7 @@
 """`gradwire compare`."""
 
-from gradwire.cli import flags, parsing
 from gradwire.errors import GradwireError, UsageError
+from gradwire.options import flags, parsing
 from gradwire.units import counted, parse_percentage
 
 
@@ -9,18 +9,18 @@ def compare(
     old: flags.ResultFile, new: flags.ResultFile, *, fail_slower: flags.FailSlower = None
 ) -> int:
     """Set two results side by side, and say what changed."""
-    from gradwire.analysis import comparison
-    from gradwire.report.comparison import defects, render_comparison, render_gate
-    from gradwire.report.terminal import show
+    from gradwire.render.diff import defects, render_comparison, render_gate
+    from gradwire.render.terminal import show
+    from gradwire.results import diff
     from gradwire.results.loading import load_for_display
 
     allowed = parsing.optional("--fail-slower", fail_slower, parse_percentage)
     before, after = load_for_display(old), load_for_display(new)
-    found = comparison.compare(before, after)
+    found = diff.compare(before, after)
     show(render_comparison(found, before, after))
     if allowed is None:
         return 0
-    enough = found.fewest_launches >= comparison.FEWEST_LAUNCHES
+    enough = found.fewest_launches >= diff.FEWEST_LAUNCHES
     slower = found.slower_than(allowed) if enough else []
     if enough:
         show(render_gate(found, slower, allowed))
@@ -30,6 +30,6 @@ def compare(
         raise UsageError(
             f"--fail-slower cannot judge a row of {counted(found.fewest_launches, 'launch')}, as "
             f"launches differ by more than rounds do; measure both with --launches "
-            f"{comparison.FEWEST_LAUNCHES} or more"
+            f"{diff.FEWEST_LAUNCHES} or more"
         )
     return int(bool(slower))

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from gradwire.cli import flags, parsing
 from gradwire.errors import UsageError
+from gradwire.options import flags, parsing
 from gradwire.units import link_ports, parse_rate
 
 
@@ -17,9 +17,9 @@ def import_(
     out: flags.Out = None,
 ) -> int:
     """Read a log of nccl-tests, rccl-tests or OSU, and say whether its bandwidth is normal."""
-    from gradwire.cli.outputs import checked_outputs
-    from gradwire.report.terminal import render, show
-    from gradwire.results.importing.logs import import_log
+    from gradwire.importers.logs import import_log
+    from gradwire.options.outputs import checked_outputs
+    from gradwire.render.terminal import render, show
     from gradwire.results.schema import has_failed
     from gradwire.system.files import save_json
 

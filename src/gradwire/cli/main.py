@@ -12,23 +12,23 @@ from typing import Annotated, Any
 
 import typer
 
-from gradwire.cli.allreduce import allreduce
+from gradwire.benchmarks.allreduce.command import allreduce
+from gradwire.benchmarks.doctor.command import doctor
+from gradwire.benchmarks.matmul.command import matmul
+from gradwire.benchmarks.survey.command import survey
+from gradwire.benchmarks.train.command import train
+from gradwire.benchmarks.transfer.command import transfer
+from gradwire.benchmarks.tune.command import tune
 from gradwire.cli.compare import compare
-from gradwire.cli.doctor import doctor
 from gradwire.cli.failures import FAILED, describe_failure
 from gradwire.cli.importing import import_
-from gradwire.cli.legacy import translate
-from gradwire.cli.matmul import matmul
-from gradwire.cli.parsing import Command, spliced
+from gradwire.cli.old_flags import translate
 from gradwire.cli.predict import predict
 from gradwire.cli.report import report
 from gradwire.cli.streams import guarded_streams
-from gradwire.cli.survey import survey
-from gradwire.cli.train import train
-from gradwire.cli.transfer import transfer
-from gradwire.cli.tune import tune
 from gradwire.errors import UsageError
-from gradwire.launch.detect import detect
+from gradwire.launch.external.detect import detect
+from gradwire.options.parsing import Command, spliced
 
 _RANK_0_GOES_FIRST_SECONDS = 5
 

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradwire.cli import flags, parsing
+from gradwire.comm.algorithms.steps import cut
 from gradwire.errors import UsageError
-from gradwire.plan.steps import cut
-from gradwire.plan.strategies import OURS, PREDICTED
+from gradwire.options import flags, parsing
+from gradwire.training.strategies.registry import OURS, PREDICTED
 from gradwire.units import (
     DTYPE_BYTES,
     link_ports,
@@ -91,14 +91,14 @@ def predict(
     out: flags.Out = None,
 ) -> int:
     """Predict step times on hosts and links that you do not have."""
-    from gradwire.analysis.prediction.fitting import fit_to
-    from gradwire.analysis.prediction.forecast import Question, forecast
-    from gradwire.analysis.prediction.playing import Model
-    from gradwire.cli.outputs import checked_outputs
-    from gradwire.plan.plan import Plan
-    from gradwire.report.terminal import render, show
+    from gradwire.options.outputs import checked_outputs
+    from gradwire.predict.fitting import fit_to
+    from gradwire.predict.forecast import Question, forecast
+    from gradwire.predict.simulator import Model
+    from gradwire.render.terminal import render, show
     from gradwire.results.loading import load_for_display
     from gradwire.system.files import save_json
+    from gradwire.training.plan import Plan
 
     if model is not None and params is not None:
         raise UsageError("--model and --params both choose the model; give one of them")

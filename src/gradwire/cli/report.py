@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradwire.cli import flags
 from gradwire.errors import UsageError
+from gradwire.options import flags
 from gradwire.units import printable
 
 if TYPE_CHECKING:
@@ -15,9 +15,9 @@ _SUFFIXES = (".html", ".htm", ".md", ".csv")
 
 def write_report(results: "dict[str, Result]", out: Path) -> None:
     """`results` are by the names of their files."""
-    from gradwire.report.document.markdown import as_markdown
-    from gradwire.report.document.page import as_html
-    from gradwire.report.document.spreadsheet import as_csv
+    from gradwire.render.csv import as_csv
+    from gradwire.render.html import as_html
+    from gradwire.render.markdown import as_markdown
     from gradwire.system.files import write_whole
 
     write = {".md": as_markdown, ".csv": as_csv}.get(out.suffix.lower(), as_html)
@@ -26,7 +26,7 @@ def write_report(results: "dict[str, Result]", out: Path) -> None:
 
 def report(results: flags.ResultFiles, *, out: flags.ReportOut = None) -> int:
     """Turn results into one HTML page that opens offline, or into Markdown or CSV."""
-    from gradwire.cli.outputs import checked_outputs
+    from gradwire.options.outputs import checked_outputs
     from gradwire.results.loading import load_for_display
 
     if out and out.suffix.lower() not in _SUFFIXES:

@@ -10,7 +10,7 @@ from torch.distributed import PrefixStore, Store
 from gradwire.system.network import LOOPBACK
 
 if TYPE_CHECKING:
-    from gradwire.comm.ray import RayHost
+    from gradwire.comm.backends.ray import RayHost
 
 
 @dataclass(frozen=True)

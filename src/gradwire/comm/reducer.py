@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradwire.comm.algorithms.spec import FLAT, HIERARCHICAL, Algorithm
+from gradwire.comm.algorithms.steps import cut, steps_of
+from gradwire.comm.backends.library import divide_, wide_type
 from gradwire.comm.base import Comm, Op, check_op
-from gradwire.comm.library import divide_, wide_type
-from gradwire.comm.stepping import run_steps
+from gradwire.comm.run_steps import run_steps
 from gradwire.comm.tensors import flat_view, packed, unpack
-from gradwire.comm.twolevel import TwoLevel
-from gradwire.plan.spec import FLAT, HIERARCHICAL, Algorithm
-from gradwire.plan.steps import cut, steps_of
+from gradwire.comm.two_level import TwoLevel
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gradwire.comm.group import Group
-from gradwire.comm.roll import Roll
+from gradwire.comm.store import Roll
 from gradwire.errors import RankError, WaitTimeoutError
 from gradwire.system.network import dial, listen, next_caller
 

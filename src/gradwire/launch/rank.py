@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradwire.comm.backends import engine_problem
+from gradwire.comm.connect import engine_problem
 from gradwire.comm.group import Group
-from gradwire.comm.meeting import find_hosts
+from gradwire.comm.host_discovery import find_hosts
 from gradwire.errors import UnavailableError
 from gradwire.launch.pool import Launch
 

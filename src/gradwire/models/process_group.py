@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from gradwire.comm.group import Group, host_of
-from gradwire.comm.roll import Roll
+from gradwire.comm.store import Roll
 from gradwire.system.network import LOOPBACK, addresses
 
 # A rank that is alone waits for nobody.

@@ -9,7 +9,7 @@ from gradwire.errors import UsageError
 from gradwire.models.builtin import MODULES
 from gradwire.models.hub import hub_module
 from gradwire.models.user import user_replica
-from gradwire.sync.replica import Replica
+from gradwire.training.replica import Replica
 
 TOKENS = 128
 _INPUTS = {"mlp": (784,), "mlp-small": (784,), "transformer": (TOKENS, 512)}

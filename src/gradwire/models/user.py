@@ -22,9 +22,9 @@ from torch import nn
 from gradwire.errors import UsageError
 from gradwire.models.process_group import lone_rank
 from gradwire.models.shapes import Shapes, shapes_of
-from gradwire.sync.replica import Replica
 from gradwire.system.files import user_path
 from gradwire.system.imports import one_line
+from gradwire.training.replica import Replica
 
 # Not the file's own name, which might be that of a module in use, such as `random`.
 _FILE_MODULE = "_gradwire_model"

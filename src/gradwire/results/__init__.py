@@ -1,1 +1,1 @@
-"""The result format and its files."""
+"""Defines the result format, and computes statistics and comparisons from results."""

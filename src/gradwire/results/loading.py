@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import UsageError
-from gradwire.results.facts import check_types
+from gradwire.results.environment import check_types
 from gradwire.results.schema import FORMAT, Result
 from gradwire.system.files import LARGEST_JSON, read_versioned
 from gradwire.units import printable

@@ -1,1 +1,0 @@
-"""Step times on hardware that is not at hand."""

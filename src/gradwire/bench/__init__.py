@@ -1,1 +1,0 @@
-"""The one timing loop, its coordinator, and one file per benchmark."""

@@ -1,0 +1,1 @@
+"""Holds one folder for each benchmark."""

@@ -1,0 +1,180 @@
+"""The all-reduce benchmark: which cases a run has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire.benchmarks.allreduce.worker import (
+    Buffers,
+    Setup,
+    rounding_error,
+    sample_all_reduce,
+    trace_calls,
+)
+from gradwire.comm.algorithms.spec import Spec
+from gradwire.comm.algorithms.traffic import bus_factor
+from gradwire.comm.backends.registry import BACKENDS
+from gradwire.errors import UsageError
+from gradwire.harness.arena import arena_for, batch_for
+from gradwire.harness.backends import Entrant, Lineup
+from gradwire.harness.cases import Case, on_pool
+from gradwire.harness.hardware_limit import limit_kernels, link_limit
+from gradwire.harness.memory import check_memory
+from gradwire.harness.workload import Workload
+from gradwire.launch.pool import Launch, Pool
+from gradwire.launch.topology import Layout
+from gradwire.results.schema import LIMIT, Measurement
+from gradwire.tracing.chrome_trace import Event, Track
+from gradwire.units import DTYPE_BYTES
+
+Operation = tuple[int, ...]
+
+
+@dataclass
+class AllReduce:
+    # Several are one model in different buckets.
+    workloads: list[Workload]
+    launch: Launch
+    lineup: Lineup
+    specs: list[Spec]
+    # None is the tensors' own type.
+    wires: list[str | None]
+    # Operations in one step, if the user asked for steps.
+    per_step: int | None = None
+    # Filled with one traced step of each case, unless None.
+    tracks: list[Track] | None = None
+
+    def __post_init__(self) -> None:
+        self.workload = self.workloads[0]
+        self.operations = [operation for each in self.workloads for operation in each.operations]
+        dtype = self.workload.dtype
+        self.wires = list(dict.fromkeys(None if wire == dtype else wire for wire in self.wires))
+        for wire in filter(None, self.wires):
+            if wire not in ("float16", "bfloat16") or dtype not in ("float32", "float64"):
+                raise UsageError(
+                    f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
+                    "tensors sent as float16 or bfloat16"
+                )
+        largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
+        self.lineup = self.lineup.carrying(self.launch, largest * self.launch.ranks)
+        self._check_memory(None)
+
+    def _batch(self, operation: Operation) -> int:
+        return self.per_step or batch_for(self.workload.bytes_of(operation))
+
+    def _check_memory(self, layout: Layout | None) -> None:
+        backends = [entrant.backend for entrant in self.lineup.entrants]
+        # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
+        copies = len(self.lineup.sources) + ("gradwire" in backends) + ("mpi" in backends)
+        size = max(map(self.workload.bytes_of, self.operations))
+        needed = size * copies * (self.per_step or 1)
+        # Each backend keeps room for what arrives, which for one server is everyone's tensor.
+        largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
+        arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
+        scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
+        check_memory(self.launch, layout, len(self.lineup.sources), size, needed + int(scratch))
+
+    def _measurement(
+        self,
+        backend: str,
+        workload: Workload,
+        operation: Operation,
+        layout: Layout,
+        **settings: Any,
+    ) -> Measurement:
+        launch = self.launch
+        chosen = {
+            "dtype": self.workload.dtype,
+            "device": launch.device,
+            "buffers": "ordinary",
+            "iters_per_step": self.per_step,
+            **launch.emulation(),
+            **settings,
+        }
+        return Measurement(
+            benchmark="allreduce",
+            backend=backend,
+            ranks=launch.ranks,
+            hosts=len(layout.hosts),
+            bytes=self.workload.bytes_of(operation),
+            settings=workload.settings | {k: v for k, v in chosen.items() if v is not None},
+            status="ok",
+            calls_per_sample=self._batch(operation),
+        )
+
+    def _rows(self, wire: str | None) -> Iterator[tuple[Entrant, Spec, Buffers]]:
+        for entrant, spec in product(self.lineup.entrants, self.specs):
+            yield entrant, spec, "ordinary"
+            if (entrant.backend, str(spec), wire) == ("gradwire", "native", None):
+                yield entrant, spec, "shared"
+
+    def plan(self, layout: Layout) -> list[Case]:
+        self.lineup = self.lineup.on(layout)
+        self._check_memory(layout)
+        dtype, operations = self.workload.dtype, self.operations
+        arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
+        cases = []
+        every = [(each, operation) for each in self.workloads for operation in each.operations]
+        for (workload, operation), wire in product(every, self.wires):
+            measurement = partial(
+                self._measurement,
+                workload=workload,
+                operation=operation,
+                layout=layout,
+                wire_dtype=wire,
+            )
+            common = Setup(
+                backend=LIMIT,
+                buffers="ordinary",
+                dtype=dtype,
+                spec="native",
+                wire=wire,
+                counts=operation,
+                batch=self._batch(operation),
+                arena=arena,
+                crowded=layout.crowded,
+            )
+            # What each host has to send, and to receive.
+            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(layout.hosts))
+            for entrant, spec, buffers in self._rows(wire):
+                name = entrant.backend
+                row = measurement(name, buffers=buffers, algorithm=str(spec), **entrant.settings)
+                setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
+                setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
+                case = Case(row, entrant.source, [on_pool(sample_all_reduce, s) for s in setups])
+                case.must_cross = round(least * len(layout.hosts))
+                case.finish = partial(self._finish, case, setups)
+                cases.append(case)
+            if workload is self.workload:  # the others have the same bytes
+                cases += self._limit(measurement(LIMIT), common, layout, round(least))
+            cases += self.lineup.skipped_cases(measurement)
+        return cases
+
+    def _limit(self, row: Measurement, setup: Setup, layout: Layout, least: int) -> list[Case]:
+        if len(layout.hosts) > 1:
+            return link_limit(row, self.lineup.home, self.launch, layout, least)
+        # One rank moves nothing, and the host's memory is no limit for a GPU.
+        if self.launch.ranks == 1 or self.launch.device != "cpu":
+            return []
+        setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
+        return [Case(row, self.lineup.home, [on_pool(sample_all_reduce, s) for s in setups])]
+
+    def _finish(self, case: Case, setups: list[Setup], pool: Pool) -> None:
+        setup = setups[case.chosen]
+        if any(self.wires):
+            case.measurement.relative_error = max(pool.call(rounding_error, setup))
+        if self.tracks is not None:
+            spans = pool.call(trace_calls, setup, self.per_step or 1)
+            sizes = [count * DTYPE_BYTES[setup.dtype] for count in setup.counts]
+            events = [
+                [
+                    Event(f"bucket {i % len(sizes)}", *span, sizes[i % len(sizes)])
+                    for i, span in enumerate(calls)
+                ]
+                for calls in spans
+            ]
+            self.tracks.append(Track(case.measurement, events))

@@ -1,0 +1,104 @@
+"""`gradwire allreduce`."""
+
+from functools import partial
+
+from gradwire.errors import UsageError
+from gradwire.harness.request import Request
+from gradwire.options import flags, parsing
+from gradwire.training.buckets import Packing
+from gradwire.units import parse_dtype, parse_size, parse_sizes
+
+_DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
+
+
+def _packings(
+    model: str | None, bucket: str | None, packs: int, small: str | None, group: int | None
+) -> list[Packing]:
+    # As in the old script, 0 switches these off.
+    small_bytes = parsing.optional("--agg-small-grads-max-bytes", small, parse_size) or None
+    chosen = {
+        "--bucket-bytes": bucket,
+        "--gradient-repacking": packs or None,
+        "--agg-small-grads-max-bytes": small_bytes,
+    }
+    given = [flag for flag, value in chosen.items() if value is not None]
+    if given and model is None:
+        raise UsageError(f"{given[0]} groups a model's tensors; give --model too")
+    if len(given) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} both choose the buckets; give one of them")
+    if group and small is None:
+        raise UsageError("--agg-small-grads-max-group needs --agg-small-grads-max-bytes; add it")
+    rest = packs or None, small_bytes, group or Packing.small_group
+    return [Packing(size, *rest) for size in parsing.bucket_sizes(bucket)]
+
+
+def allreduce(
+    *,
+    model: flags.Model = None,
+    sizes: flags.Sizes = None,
+    dtype: flags.Dtype = None,
+    bucket_bytes: flags.BucketSizes = None,
+    algorithm: flags.Algorithms = "native",
+    wire_dtype: flags.WireDtypes = None,
+    bench_flags: flags.BenchFlags,
+    rank_flags: flags.RankFlags,
+    trace_file: flags.TraceFile = None,
+    graph_file: flags.GraphFile = None,
+    iters_per_step: flags.OldCount = None,
+    num_warmup_batches: flags.OldNumber = 0,
+    display_every: flags.OldCount = None,
+    gradient_repacking: flags.OldNumber = 0,
+    agg_small_grads_max_bytes: flags.OldSize = None,
+    agg_small_grads_max_group: flags.OldCount = None,
+) -> int:
+    """Time the all-reduce of a model's gradients, or of plain sizes."""
+    request = Request.of(rank_flags, bench_flags)
+    if model is not None and sizes is not None:
+        raise UsageError("--model and --sizes both choose the tensors; give one of them")
+    packings = _packings(
+        model,
+        bucket_bytes,
+        gradient_repacking,
+        agg_small_grads_max_bytes,
+        agg_small_grads_max_group,
+    )
+    size_list = parsing.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
+    dtype = parsing.optional("--dtype", dtype, parse_dtype)
+    wires = parsing.wire_dtypes(wire_dtype)
+    if graph_file and len(packings) > 1:
+        raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
+    with request.site() as site:
+        from gradwire.benchmarks.allreduce.cases import AllReduce
+        from gradwire.benchmarks.allreduce.graph import describe_graph
+        from gradwire.harness.backends import line_up
+        from gradwire.harness.run import Run, print_steps, schedule_of
+        from gradwire.harness.workload import model_workload, sizes_workload
+        from gradwire.options.outputs import checked_outputs
+        from gradwire.system.files import save_json
+        from gradwire.tracing.chrome_trace import Track, chrome_trace
+
+        launch = site.launch
+        out, trace_file, graph_file = checked_outputs(
+            {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file},
+            model,
+            request.logdir,
+        )
+        specs = parsing.specs(parsing.listed("--algorithm", algorithm), launch.ranks)
+        lineup = line_up(launch, site.home, request.backends, request.mpiexecs)
+        if model is None:
+            workloads = [sizes_workload(size_list, dtype)]
+        else:
+            workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
+        workload = workloads[0]
+        tracks: list[Track] | None = [] if trace_file else None
+        bench = AllReduce(workloads, launch, lineup, specs, wires, iters_per_step, tracks)
+        run = Run.checked(request, site, out, workload.facts, partial(print_steps, display_every))
+        if graph_file:
+            save_json(describe_graph(workload, specs, launch.ranks), graph_file)
+
+        groups = len(bench.operations) * len(specs) * len(wires)
+        schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
+        status = run.show(bench.lineup.sources, bench.plan, schedule)
+        if trace_file and tracks:
+            save_json(chrome_trace(tracks), trace_file)
+        return status

@@ -1,0 +1,122 @@
+"""What the all-reduce benchmark does on a rank."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.comm.algorithms.spec import Algorithm, parse_spec
+from gradwire.comm.group import host_of
+from gradwire.comm.reducer import Reducer
+from gradwire.harness.arena import carve
+from gradwire.harness.hardware_limit import limit_ending, limit_kernels
+from gradwire.harness.pattern import Pattern
+from gradwire.harness.timing import Call, Timed, Trial, comm_of, common_barrier, settle, time_trial
+from gradwire.launch.rank import Rank
+from gradwire.results.schema import LIMIT
+
+Buffers = Literal["ordinary", "shared"]
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    backend: str
+    variant: int = 0
+    buffers: Buffers
+    dtype: str
+    spec: str
+    wire: str | None
+    # The elements of each call in one operation, and the operations in a sample.
+    counts: tuple[int, ...]
+    batch: int
+    # All cases of a run cut their tensors from one arena of this many elements.
+    arena: int
+    crowded: bool
+
+
+def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
+    comm = comm_of(rank, setup.backend, setup.variant)
+    spec, wire = parse_spec(setup.spec, comm.size), setup.wire and getattr(torch, setup.wire)
+    host = rank.hosts[host_of(rank.hosts, comm.rank)]
+    inside = partial(comm_of, rank, setup.backend, setup.variant, host)
+    return [
+        comm.all_reduce
+        if spec.pick(count) == Algorithm("native") and not wire
+        else Reducer(comm, spec.pick(count), rank.hosts, inside, wire or None, turn).all_reduce
+        for turn, count in enumerate(setup.counts)
+    ]
+
+
+class _AllReduce(Trial):
+    def __init__(self, rank: Rank, setup: Setup) -> None:
+        group, dtype = rank.group, getattr(torch, setup.dtype)
+        exact_in = getattr(torch, setup.wire or setup.dtype)
+        pattern = partial(
+            Pattern.of_ranks, ranks=group.size, dtype=dtype, device=group.device, exact_in=exact_in
+        )
+        self._inputs = pattern([group.rank])
+        allocate: Callable[[], Tensor] = partial(
+            torch.zeros, setup.arena, dtype=dtype, device=group.device
+        )
+        self._ending: list[Call] = []
+        if setup.backend == LIMIT:
+            functions = [limit_kernels()[setup.variant]] * len(setup.counts)
+            self._outputs = self._inputs.inverted()
+            self.path = f"memory, kernel {setup.variant}"
+            self._ending = limit_ending(rank, setup.crowded)
+        else:
+            functions = _reducers(rank, setup)
+            self._outputs = pattern([*range(group.size)])
+            comm = comm_of(rank, setup.backend, setup.variant)
+            self.path = comm.path(exact_in)
+            if setup.buffers == "shared":
+                allocate = partial(comm.allocate, setup.arena, dtype)
+        arena = rank.keep((setup.buffers, setup.dtype, setup.arena), allocate)
+        self.tensors = carve(arena, setup.counts * setup.batch)
+        self._functions = functions * setup.batch
+
+    def prepare(self, sample: int) -> None:
+        self._inputs.fill(self.tensors, sample)
+
+    def calls(self) -> list[Call]:
+        return [*zip(self._functions, self.tensors, strict=True), *self._ending]
+
+    def fault(self, sample: int) -> str | None:
+        return self._outputs.fault(self.tensors, sample)
+
+
+def _trial(rank: Rank, setup: Setup) -> _AllReduce:
+    return rank.keep(setup, lambda: _AllReduce(rank, setup))
+
+
+def sample_all_reduce(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+    return time_trial(rank, _trial(rank, setup), first, count)
+
+
+def rounding_error(rank: Rank, setup: Setup) -> float:
+    """Of a sum of standard normal values, against the same sum in float64, as a ratio of norms."""
+    trial, group = _trial(rank, setup), rank.group
+    noise = partial(Pattern.of_noise, dtype=getattr(torch, setup.dtype), device=group.device)
+    noise([group.rank]).fill(trial.tensors, 0)
+    for function, tensor in trial.calls():
+        function(tensor)
+    return noise([*range(group.size)]).relative_error(trial.tensors, 0)
+
+
+def trace_calls(rank: Rank, setup: Setup, operations: int) -> list[tuple[float, float]]:
+    """When each call of one step began and ended, in seconds from the ranks' alignment."""
+    trial, align = _trial(rank, setup), common_barrier(rank)
+    trial.prepare(0)
+    settle(rank)
+    align()
+    align()
+    marks = [time.perf_counter()]
+    for function, tensor in trial.calls()[: operations * len(setup.counts)]:
+        function(tensor)
+        settle(rank)
+        marks.append(time.perf_counter())
+    return list(pairwise(mark - marks[0] for mark in marks))

@@ -1,0 +1,1 @@
+"""`gradwire doctor`: checks a cluster's hosts, versions and links."""

@@ -1,0 +1,188 @@
+"""Latency and bandwidth between every pair of hosts, in rounds of disjoint pairs."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from msgspec.structs import replace
+
+from gradwire.benchmarks.doctor.pairs import disjoint_rounds
+from gradwire.harness.hardware_limit import STREAMS, Streaming, sockets_of
+from gradwire.harness.timing import Call, Timed, Trial, comm_of, time_trial
+from gradwire.launch.pool import Launch, Pool
+from gradwire.launch.rank import Rank
+from gradwire.launch.topology import Layout
+from gradwire.results.schema import Measurement, Result
+from gradwire.results.statistics import summarise
+from gradwire.system.cgroup import read
+from gradwire.system.network import is_loopback
+
+Kind = Literal["latency", "bandwidth"]
+
+_PASSES = 4
+_ROUND_TRIPS = 20
+_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
+
+
+class _Messages(Trial):
+    """Calls to make, each a function and its argument."""
+
+    def __init__(self, path: str, calls: list[Call]) -> None:
+        self.path, self._calls = path, calls
+
+    def calls(self) -> list[Call]:
+        return self._calls
+
+
+def _nccl_log() -> Path:
+    return Path(tempfile.gettempdir(), f"gradwire-nccl-{os.getpid()}.log")
+
+
+def nccl_transports(log: str) -> str:
+    """From lines such as `Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA`."""
+    found = {re.sub(r"/\d+(\(\d+\))?", "", via) for via in re.findall(r"\] via (\S+)", log)}
+    return ", ".join(sorted(found)) or "not logged"
+
+
+def start_nccl(rank: Rank) -> None:
+    """NCCL names its transports only in its log, which has to be asked for before it starts."""
+    os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(_nccl_log())}
+    comm_of(rank, "nccl").barrier()
+
+
+def read_nccl_log(rank: Rank) -> str:
+    log = read(_nccl_log())
+    _nccl_log().unlink(missing_ok=True)
+    return nccl_transports(log)
+
+
+def find_refusals(rank: Rank) -> dict[int, str]:
+    """By host, why this one cannot reach it. Only a host's first rank tries."""
+    sockets, own = sockets_of(rank), rank.group.rank
+    envoys = [host[0] for host in rank.hosts]
+    others = [peer for peer in envoys if peer != own and own in envoys]
+    with ThreadPoolExecutor(256) as threads:
+        found = threads.map(partial(sockets.refusal, seconds=min(rank.group.timeout, 10)), others)
+        return {envoys.index(peer): why for peer, why in zip(others, found, strict=True) if why}
+
+
+def _link(launch: Launch, kind: Kind, ends: tuple[str, str]) -> Measurement:
+    return Measurement(
+        benchmark=kind,
+        backend="nccl" if launch.device == "cuda" else "tcp",
+        ranks=2,
+        hosts=2,
+        bytes=1 if kind == "latency" else _BYTES[launch.device],
+        settings={"from": ends[0], "to": ends[1], **launch.emulation()},
+        status="ok",
+        calls_per_sample=2 * _ROUND_TRIPS if kind == "latency" else 1,
+    )
+
+
+def _broken_links(pool: Pool, launch: Launch, layout: Layout) -> list[Measurement]:
+    names, rows = layout.host_names, []
+    for facts, refusals in zip(layout.ranks, pool.call(find_refusals), strict=True):
+        for host, reason in refusals.items():
+            row = _link(launch, "latency", (names[facts.host], names[host]))
+            rows.append(replace(row, status="failed", reason=reason))
+    return rows
+
+
+def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: int) -> Timed:
+    """Each pair is a sending rank and a receiving one. For latency, the message comes back."""
+    own, device = rank.group.rank, rank.group.device
+    to = next((receiver for sender, receiver in pairs if sender == own), None)
+    source = next((sender for sender, receiver in pairs if receiver == own), None)
+    send: Callable[[int], None]
+    receive: Callable[[int], None]
+    if device.type == "cuda":
+        comm = comm_of(rank, "nccl")
+        data = comm.scratch("doctor", nbytes, torch.uint8)
+        send = lambda peer: comm.isend(data, peer).wait()  # noqa: E731
+        receive = lambda peer: comm.irecv(data, peer).wait()  # noqa: E731
+        path = comm.path(torch.uint8)
+    elif kind == "bandwidth":
+        return time_trial(rank, Streaming(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
+    else:
+        sockets = sockets_of(rank)
+        send, receive = (
+            partial(sockets.send, nbytes=nbytes),
+            partial(sockets.receive, nbytes=nbytes),
+        )
+        path = "TCP"
+    calls: list[Call] = []
+    if to is not None:
+        calls = [(send, to), (receive, to)]
+    elif source is not None:
+        calls = [(receive, source), (send, source)]
+    trial = _Messages(path, calls * _ROUND_TRIPS if kind == "latency" else calls[:1])
+    return time_trial(rank, trial, 0, 1)
+
+
+def _measure_links(
+    pool: Pool,
+    launch: Launch,
+    layout: Layout,
+    result: Result,
+    save: Callable[[Result], None],
+    progress: Callable[[str, float], None],
+) -> None:
+    names, envoys = layout.host_names, [host[0].rank for host in layout.hosts]
+    turns: list[tuple[Kind, list[tuple[int, int]]]] = []
+    for pairs in disjoint_rounds(len(names)):
+        turns += [
+            ("latency", pairs),
+            ("bandwidth", pairs),
+            ("bandwidth", [(b, a) for a, b in pairs]),
+        ]
+    rows: dict[tuple[Kind, int, int], Measurement] = {}
+    for number in range(1 + _PASSES):  # the first only opens connections and their windows
+        for index, (kind, pairs) in enumerate(turns):
+            progress("measuring links", (number + index / len(turns)) / (1 + _PASSES))
+            fresh = {(a, b): _link(launch, kind, (names[a], names[b])) for a, b in pairs}
+            ranks = [(envoys[a], envoys[b]) for a, b in pairs]
+            timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
+            for a, b in pairs if number else ():
+                first = replace(
+                    fresh[a, b], path=timed[envoys[a]].path, samples=[[]], rank_samples=[[]]
+                )
+                row = rows.setdefault((kind, a, b), first)
+                ends = [timed[envoys[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
+                row.rank_samples[0].append([ends])
+                row.samples[0].append([max(ends)])
+                row.seconds = summarise(row.samples)
+        if rows:
+            result.measurements = [*rows.values()]
+            save(result)
+
+
+def examine(
+    pool: Pool,
+    launch: Launch,
+    result: Result,
+    save: Callable[[Result], None],
+    progress: Callable[[str, float], None],
+) -> bool:
+    """Returns whether every host could be reached."""
+    layout = Layout.of(pool)
+    result.environment |= layout.for_result()
+    # A rank that offers a loopback address cannot be reached. That is reported, not tried.
+    if len(layout.hosts) > 1 and any(is_loopback(facts.address) for facts in layout.ranks):
+        return False
+    # Timing needs a barrier among all ranks, which one broken link would hang.
+    result.measurements = _broken_links(pool, launch, layout)
+    if result.measurements:
+        return False
+    if launch.device == "cuda":
+        pool.call(start_nccl)
+    _measure_links(pool, launch, layout, result, save, progress)
+    if launch.device == "cuda":
+        for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
+            facts["nccl_transport"] = used
+    return True

@@ -1,0 +1,93 @@
+"""The doctor's result as tables."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.text import Text
+
+from gradwire.benchmarks.doctor.findings import faults
+from gradwire.render.tables import Part, add_row, new_table, where
+from gradwire.results.environment import Environment, RankFacts, environment_of
+from gradwire.results.schema import Result
+from gradwire.units import format_rate, format_seconds, spans_text
+
+# Beyond this many pairs only the slowest are listed. The file has all.
+_MOST_PAIRS = 28
+
+
+def _about(facts: RankFacts, machine: Environment) -> list[str]:
+    return [
+        machine.name_of_host(facts.host),
+        f"{facts.interface} {facts.address}",
+        spans_text(facts.affinity),
+        str(facts.threads),
+        f"{facts.cpu_quota:g}" if facts.cpu_quota else "none",
+        facts.versions.get("python", ""),
+        facts.versions.get("torch", ""),
+        *([facts.gpu or "", facts.nccl_transport] if machine.ranks[0].gpu else []),
+    ]
+
+
+def render_ranks(result: Result) -> list[Part]:
+    machine = environment_of(result)
+    if not machine.ranks:
+        return []
+    titles = ["rank", "host", "interface", "cores", "threads", "quota", "python", "torch"]
+    titles += ["GPU", "NCCL transport"] if machine.ranks[0].gpu else []
+    table = new_table(titles, left=len(titles))
+    for cells, alike in groupby(machine.ranks, lambda facts: _about(facts, machine)):
+        add_row(table, [spans_text([facts.rank for facts in alike]), *cells])
+    return [table, Text()]
+
+
+def link_rates(result: Result) -> dict[tuple[str, str], float]:
+    return {
+        (row.settings["from"], row.settings["to"]): row.bytes / row.seconds.median
+        for row in result.measurements
+        if row.seconds and row.benchmark == "bandwidth"
+    }
+
+
+def _links(result: Result) -> Iterator[Part]:
+    rates = link_rates(result)
+    latencies = {
+        frozenset((row.settings["from"], row.settings["to"])): format_seconds(row.seconds.median)
+        for row in result.measurements
+        if row.seconds and row.benchmark == "latency"
+    }
+    # Each pair stands where its slower direction does.
+    pairs = [*dict.fromkeys(tuple(sorted(pair)) for pair in sorted(rates, key=rates.__getitem__))]
+    table = new_table(["host A", "host B", "latency", "A to B", "B to A"], left=2)
+    for a, b in sorted(pairs[:_MOST_PAIRS]):
+        ways = [format_rate(rates[way]) if way in rates else "" for way in ((a, b), (b, a))]
+        add_row(table, [a, b, latencies.get(frozenset((a, b)), ""), *ways])
+    if pairs:
+        yield from (table, Text())
+    if len(pairs) > _MOST_PAIRS:
+        yield Text(f"These are the slowest {_MOST_PAIRS} of {len(pairs)} pairs.")
+
+
+def render_links(result: Result) -> list[Part]:
+    return [Text("Links between hosts\n"), *_links(result)]
+
+
+def render_doctor(result: Result) -> list[Part]:
+    machine = environment_of(result)
+    parts = [Text(where(result) + "\n"), *render_ranks(result), *_links(result)]
+    hosts = [
+        spans_text([facts.rank for facts in machine.ranks if facts.host == host])
+        for host in range(len(machine.hosts))
+    ]
+    parts.append(Text(f"Ranks that share memory: {' | '.join(hosts)}."))
+    if problem := machine.ranks[0].engine_problem:
+        parts.append(Text(f"The gradwire backend cannot run: {problem}."))
+    if len(hosts) == 1:
+        parts.append(Text("There is one host, so no link was tested."))
+    elif not result.complete and any(row.seconds for row in result.measurements):
+        parts.append(Text("The run did not finish; these are the rounds that it completed."))
+    elif not result.complete:
+        parts.append(Text("Links are timed only once every host can be reached."))
+    elif len(hosts) == 2 and not machine.link_bytes_per_second:
+        parts.append(Text("One link has no other to be judged by; give its rate with --link."))
+    found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."] * result.complete
+    return parts + [Text(line, style="bold") for line in found]

@@ -1,0 +1,1 @@
+"""`gradwire matmul`: times a multiplication by weights that another rank holds."""

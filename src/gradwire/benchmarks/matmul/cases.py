@@ -1,0 +1,85 @@
+"""The matmul benchmark: which cases a run has."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from gradwire.benchmarks.fetch.pair import Pair, PairBench
+from gradwire.benchmarks.matmul.worker import DTYPE, Setup, sample_matmul
+from gradwire.harness.arena import arena_for, batch_for
+from gradwire.harness.cases import Case, on_pool
+from gradwire.harness.memory import check_memory
+from gradwire.launch.topology import Layout
+from gradwire.results.schema import LOCAL
+from gradwire.units import DTYPE_BYTES
+
+_WIDTH = DTYPE_BYTES[DTYPE]
+
+
+class Shape(NamedTuple):
+    batch: int
+    features: int
+    hidden: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.features * self.hidden * _WIDTH
+
+    @property
+    def calls(self) -> int:
+        return batch_for(self.weight_bytes + self.batch * self.hidden * _WIDTH)
+
+
+@dataclass
+class Matmul(PairBench):
+    shapes: list[Shape]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._arenas = (
+            max(arena_for([s.features * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
+            max(arena_for([s.batch * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
+        )
+        self.lineup = self.lineup.carrying(self.launch, 2 * self._arenas[0] * _WIDTH)
+        self._check_memory(None)
+
+    def _check_memory(self, layout: Layout | None) -> None:
+        weights, products = (count * _WIDTH for count in self._arenas)
+        inputs = sum(batch * features for batch, features in {s[:2] for s in self.shapes}) * _WIDTH
+        pools = len(self.lineup.sources)
+        # Over both ranks. Each pool checks with its own copies, and each backend receives in one.
+        total = pools * (3 * weights + 2 * products + 2 * inputs)
+        total += weights * len(self.lineup.entrants)
+        sharing = self.launch.ranks if self.launch.launcher == "local" else 1
+        check_memory(self.launch, layout, pools, max(weights, products, inputs), total // sharing)
+
+    def plan(self, layout: Layout) -> list[Case]:
+        self.lineup = self.lineup.on(layout)
+        self._check_memory(layout)
+        cases = []
+        for shape in self.shapes:
+            row = partial(
+                self._row,
+                "matmul",
+                layout=layout,
+                nbytes=shape.weight_bytes,
+                calls=shape.calls,
+                dtype=DTYPE,
+                batch_size=shape.batch,
+                num_features=shape.features,
+                num_hidden=shape.hidden,
+            )
+            for entrant, in_tensorflow in self._contenders():
+                setup = Setup(
+                    backend=entrant.backend,
+                    in_tensorflow=in_tensorflow,
+                    pair=Pair.of(layout),
+                    calls=shape.calls,
+                    arenas=self._arenas,
+                    **shape._asdict(),
+                )
+                measurement = row(entrant.backend, **entrant.settings)
+                cases.append(Case(measurement, entrant.source, [on_pool(sample_matmul, setup)]))
+                cases[-1].must_cross = 0 if entrant.backend == LOCAL else shape.weight_bytes
+            cases += self.lineup.skipped_cases(row)
+        return cases

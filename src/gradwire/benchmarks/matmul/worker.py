@@ -1,0 +1,123 @@
+"""What the matmul benchmark does on a rank: one multiplies by weights that the other holds."""
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.benchmarks.fetch import tensorflow
+from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
+from gradwire.harness.arena import carve
+from gradwire.harness.pattern import Pattern
+from gradwire.harness.timing import Call, Timed, Trial, time_trial
+from gradwire.launch.rank import Rank
+from gradwire.results.schema import LOCAL
+
+DTYPE = "float32"
+_LARGEST_INPUT = 3
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    backend: str
+    in_tensorflow: bool
+    pair: Pair
+    batch: int
+    features: int
+    hidden: int
+    # Each has weights and a product of its own.
+    calls: int
+    # The elements of the largest weights and products of the run.
+    arenas: tuple[int, int]
+
+
+class _Answers:
+    """Inputs and weights are whole numbers, so small that a product is exact in any order."""
+
+    def __init__(self, rank: Rank, setup: Setup) -> None:
+        self._rank, self._setup, device = rank, setup, rank.group.device
+        self.weights = Pattern.of_ranks([0], _LARGEST_INPUT * setup.features, torch.float32, device)
+
+    @property
+    def inputs(self) -> Tensor:
+        shape, device = (self._setup.batch, self._setup.features), self._rank.group.device
+        return self._rank.keep(
+            ("inputs", shape),
+            lambda: torch.randint(1, _LARGEST_INPUT + 1, shape, dtype=torch.float32, device=device),
+        )
+
+    def room(self, use: str, rows: int, arena: int) -> list[Tensor]:
+        setup = self._setup
+        memory = arena_of(self._rank, use, DTYPE, setup.arenas[arena])
+        return carve(memory, [rows * setup.hidden] * setup.calls)
+
+    def fault(self, products: list[Tensor], sample: int) -> str | None:
+        """Against a product with weights that were worked out here, and never fetched."""
+        setup = self._setup
+        weights, (right, *_) = (
+            self.room("check", setup.features, 0),
+            self.room("right", setup.batch, 1),
+        )
+        self.weights.fill(weights, sample)
+        right = right.view(setup.batch, setup.hidden)
+        for product, each in zip(products, weights, strict=True):
+            torch.mm(self.inputs, each.view(setup.features, setup.hidden), out=right)
+            if not torch.equal(product, right):
+                row, column = (product != right).nonzero()[0].tolist()
+                return (
+                    f"row {row}, column {column} of the product is {product[row, column].item()} "
+                    f"and should be {right[row, column].item()}"
+                )
+        return None
+
+
+class _Worker(Trial):
+    def __init__(self, rank: Rank, setup: Setup, answers: _Answers) -> None:
+        local = setup.backend == LOCAL
+        self.path, self._answers = "one process", answers
+        weights = answers.room("weights", setup.features, 0)
+        self._own_weights = weights if local else []
+        if not local:
+            end, self.path = setup.pair.connect(rank, setup.backend)
+        inputs, shape = answers.inputs, (setup.features, setup.hidden)
+        products = answers.room("products", setup.batch, 1)
+        self._products = [each.view(setup.batch, setup.hidden) for each in products]
+
+        def multiply(index: int) -> None:
+            flat = weights[index] if local else end.borrow(weights[index])
+            torch.mm(inputs, flat.view(shape), out=self._products[index])
+
+        self._calls: list[Call] = [(multiply, index) for index in range(setup.calls)]
+
+    def prepare(self, sample: int) -> None:
+        self._answers.weights.fill(self._own_weights, sample)
+
+    def calls(self) -> list[Call]:
+        return self._calls
+
+    def fault(self, sample: int) -> str | None:
+        return self._answers.fault(self._products, sample)
+
+
+def _trial(rank: Rank, setup: Setup) -> Trial:
+    own, answers = rank.group.rank, _Answers(rank, setup)
+    if setup.in_tensorflow and own in setup.pair:
+        return tensorflow.Matmul(
+            tensorflow.Tasks.of(rank, setup.pair),
+            local=setup.backend == LOCAL,
+            inputs=answers.inputs,
+            counts=[setup.features * setup.hidden] * setup.calls,
+            weights=answers.weights,
+            check=answers.fault,
+        )
+    if own == setup.pair.fetcher:
+        return _Worker(rank, setup, answers)
+    if own != setup.pair.server or setup.backend == LOCAL:
+        return Idle()
+    end, weights = (
+        setup.pair.connect(rank, setup.backend)[0],
+        answers.room("weights", setup.features, 0),
+    )
+    return Server(end, answers.weights, weights, [[each] for each in weights])
+
+
+def sample_matmul(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+    return time_trial(rank, rank.keep(setup, lambda: _trial(rank, setup)), first, count)

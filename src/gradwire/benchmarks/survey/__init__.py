@@ -1,0 +1,1 @@
+"""`gradwire survey`: runs the doctor and every benchmark briefly, into one result."""

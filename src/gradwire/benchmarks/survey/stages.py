@@ -1,0 +1,116 @@
+"""The survey: the doctor and then each benchmark, into one result."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from gradwire.benchmarks.allreduce.cases import AllReduce
+from gradwire.benchmarks.doctor.links import examine
+from gradwire.benchmarks.matmul.cases import Matmul, Shape
+from gradwire.benchmarks.train.cases import Train
+from gradwire.benchmarks.train.configs import auto_backend, contenders, stock_backend
+from gradwire.benchmarks.train.worker import ps_refusal
+from gradwire.benchmarks.transfer.cases import Transfer
+from gradwire.comm.algorithms.spec import parse_spec
+from gradwire.errors import UsageError
+from gradwire.harness.backends import Lineup
+from gradwire.harness.cases import Schedule, Source
+from gradwire.harness.coordinator import Coordinator
+from gradwire.harness.workload import Workload
+from gradwire.launch.pool import Launch, Pool
+from gradwire.models.replicas import check_trainable
+from gradwire.results.schema import Result
+from gradwire.training.plan import Plan
+
+# The others take seconds to start, and seldom win.
+BACKENDS = ("gradwire", "gloo", "nccl", "mpi")
+_COUNTS = [2**8, 2**13, 2**18, 2**22]
+_SHAPES = [Shape(batch, 1024, 1024) for batch in (1, 16, 256)]
+# Of the time that is left when each begins.
+_SHARES = {"transfer": 0.1, "matmul": 0.1, "all-reduce": 0.2, "training": 0.85}
+
+Bench = Transfer | Matmul | AllReduce | Train
+
+
+@dataclass
+class Survey:
+    workload: Workload
+    launch: Launch
+    lineup: Lineup
+    batch: int
+    result: Result
+    schedule: Schedule
+    save: Callable[[Result], None]
+    progress: Callable[[str, float], None]
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            self._tell("doctor", "starting ranks")
+            pool = stack.enter_context(self.lineup.home.start())
+            if not examine(
+                pool,
+                self.launch,
+                self.result,
+                self.save,
+                lambda doing, _: self._tell("doctor", doing),
+            ):
+                return
+            strategies = self._strategies(pool)
+            if self.schedule.launches == 1:
+                self.lineup = self.lineup.at(Source.holding(pool))
+            else:
+                stack.close()
+            launch, lineup = self.launch, self.lineup
+            specs = [parse_spec("native", launch.ranks)]
+            self._stage("transfer", lambda: Transfer(launch, lineup, "int32", _COUNTS))
+            self._stage("matmul", lambda: Matmul(launch, lineup, _SHAPES))
+            self._stage(
+                "all-reduce",
+                lambda: AllReduce([self.workload], launch, lineup, specs, [None]),
+            )
+            if strategies:
+                self._stage("training", lambda: self._training(strategies))
+        self.result.complete = True
+
+    def _leave_out(self, what: str, why: object) -> None:
+        self.result.workload["notes"].append(f"Left out {what}: {why}.")
+
+    def _strategies(self, pool: Pool) -> list[str]:
+        model = self.workload.settings["model"]
+        try:
+            check_trainable(model, self.workload.trainable)
+        except UsageError as error:
+            self._leave_out("training", error)
+            return []
+        if why := pool.call(ps_refusal, model)[0]:
+            self._leave_out("ps", why)
+        return ["ps"] * (not why) + ["allreduce", "ddp", "none"]
+
+    def _training(self, strategies: list[str]) -> Train:
+        launch, lineup = self.launch, self.lineup
+        auto = [each for each in lineup.entrants if each.backend == auto_backend(launch)]
+        lineup = replace(lineup, entrants=auto or lineup.entrants[:1])
+        tried = contenders(lineup, strategies, [Plan()], [launch.ranks], stock_backend(launch))
+        return Train(self.workload, launch, lineup.home, tried, self.batch, lineup.named)
+
+    def _tell(self, stage: str, doing: str) -> None:
+        self.progress(f"{stage}, {doing}", self.schedule.share_spent())
+
+    def _stage(self, name: str, make: Callable[[], Bench]) -> None:
+        """One that does not fit the ranks or the memory is left out, and the others still run."""
+        now, whole = time.monotonic(), self.schedule
+        budget = max(whole.started + whole.budget - now, 0) * _SHARES[name]
+        try:
+            bench = make()
+            Coordinator(
+                self.result,
+                bench.sources if isinstance(bench, Train) else bench.lineup.sources,
+                bench.plan,
+                replace(whole, budget=budget, started=now),
+                self.save,
+                lambda doing, _: self._tell(name, doing),
+                final=False,
+            ).run()
+        except UsageError as error:
+            self._leave_out(name, error)

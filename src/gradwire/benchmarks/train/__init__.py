@@ -1,0 +1,1 @@
+"""`gradwire train`: times training steps under each strategy."""

@@ -1,0 +1,50 @@
+"""What to write in one's own training script to get what a row measured."""
+
+from dataclasses import asdict
+from typing import Any
+
+from gradwire.results.schema import Measurement
+from gradwire.training.plan import Plan
+from gradwire.training.strategies.registry import STOCK
+
+_AUTOMATIC = ("gradwire", "nccl")
+_DEFAULT = asdict(Plan())
+
+
+def plan_fields(row: Measurement) -> dict[str, Any]:
+    """Those that differ from `Plan()`'s."""
+    settings = row.settings
+    fields = {
+        "strategy": settings["strategy"],
+        "backend": "auto" if row.backend in _AUTOMATIC else row.backend,
+        "algorithm": settings.get("algorithm"),
+        "bucket_bytes": settings.get("bucket_bytes"),
+        "wire_dtype": settings.get("wire_dtype"),
+    }
+    return {name: value for name, value in fields.items() if value not in (None, _DEFAULT[name])}
+
+
+def _for_ddp(row: Measurement) -> str:
+    lines = [f'dist.init_process_group("{row.backend}")']
+    if row.backend == "gradwire":
+        lines.insert(0, "import gradwire.backend")
+    options: list[str] = []
+    if (size := row.settings.get("bucket_bytes")) is not None:
+        options.append(f"bucket_cap_mb={size / 2**20:g}")
+    options += [f"{option}=True" for option in row.ddp_options]
+    if options:
+        lines.append(f"DistributedDataParallel(module, {', '.join(options)})")
+    if row.settings["strategy"] == "zero":
+        lines.append("ZeroRedundancyOptimizer(module.parameters(), ...)")
+    return "; ".join(lines)
+
+
+def change_to(row: Measurement) -> str:
+    if row.settings["strategy"] in STOCK:
+        return _for_ddp(row)
+    fields = plan_fields(row)
+    text = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in fields.items())
+    if fields.keys() - {"strategy"}:
+        text = f"plan=gradwire.Plan({text})"
+    arguments = ", ".join(filter(None, ["optimizer, module", text]))
+    return f"optimizer = gradwire.DistributedOptimizer({arguments})  # in place of DDP"

@@ -1,0 +1,179 @@
+"""The training benchmark: which cases a run has."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from gradwire.benchmarks.train.configs import Contender
+from gradwire.benchmarks.train.worker import Setup, examine, sample_training
+from gradwire.errors import UnavailableError, UsageError
+from gradwire.harness.cases import Case, Source
+from gradwire.harness.memory import check_memory
+from gradwire.harness.timing import Timed
+from gradwire.harness.workload import Workload
+from gradwire.launch.local.pool import LocalPool
+from gradwire.launch.pool import Launch, Pool
+from gradwire.launch.topology import Layout
+from gradwire.models.replicas import is_synthetic
+from gradwire.results.schema import LOCAL, Measurement
+from gradwire.results.throughput import mean_batch
+from gradwire.tracing.breakdown import exchange_time, step_parts
+from gradwire.tracing.chrome_trace import Event, Track
+from gradwire.training.strategies.registry import ALONE, STOCK
+
+# Weights, gradients, two moments, and about as much again for buckets and activations.
+_COPIES = 5
+
+
+@dataclass
+class Train:
+    workload: Workload
+    launch: Launch
+    home: Source
+    contenders: list[Contender]
+    batch: int
+    # Whether the user chose the backends. If not, Gloo stands in where the engine cannot run.
+    named: bool = False
+    devices: int = 1
+    inside: str = "simple"
+    # Whether each case gets processes of its own, so that their memory is that case's.
+    apart: bool = False
+    # The values of DDP's gradient_as_bucket_view to try.
+    views: tuple[bool, ...] = (True, False)
+    # Ranks let go of the models of an earlier stage.
+    stage: int = 0
+    # Whether to take the steps apart and check the replicas, once the timing is over.
+    examined: bool = True
+    tracks: list[Track] | None = None
+    # The ranks' mean losses in the latest turn of any case.
+    losses: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._model = self.workload.settings["model"]
+        self._bytes = self.workload.bytes_of(self.workload.operations[0])
+        self.contenders = [self._housed(each, i == 0) for i, each in enumerate(self.contenders)]
+        self.check_memory(None)
+
+    def _housed(self, each: Contender, first: bool) -> Contender:
+        local, source = self.launch.launcher == "local", each.source
+        if each.strategy == "single":
+            if not (local and is_synthetic(self._model)):
+                raise UsageError("single needs the local launcher and synthetic data; leave it out")
+            alone = replace(self.launch, ranks=1, threads=None, emulated=(), links=())
+            source = Source(partial(LocalPool, alone))
+        elif self.apart and local and source is self.home and not first:
+            source = dataclasses.replace(source)
+        return dataclasses.replace(each, source=source)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*dict.fromkeys([self.home, *(each.source for each in self.contenders)])]
+
+    def _variants(self, each: Contender) -> tuple[bool, ...]:
+        return self.views[: None if each.strategy in STOCK else 1]
+
+    def check_memory(self, layout: Layout | None) -> None:
+        models = sum(len(self._variants(each)) * each.ranks for each in self.contenders)
+        each = self._bytes * _COPIES * models // self.launch.ranks
+        check_memory(self.launch, layout, len(self.sources), self._bytes, each)
+
+    def _without_engine(self, each: Contender, problem: str) -> Contender:
+        if each.plan.backend != "gradwire":
+            return each
+        if self.named:
+            raise UnavailableError(f"cannot run gradwire: {problem}")
+        warnings.warn(f"gradwire falls back to Gloo: {problem}", stacklevel=1)
+        return dataclasses.replace(each, plan=dataclasses.replace(each.plan, backend="gloo"))
+
+    def plan(self, layout: Layout) -> list[Case]:
+        if problem := layout.ranks[0].engine_problem:
+            self.contenders = [self._without_engine(each, problem) for each in self.contenders]
+        self.check_memory(layout)
+        in_order = [facts for host in layout.hosts for facts in host]
+        tenants = Counter(each.source for each in self.contenders)
+        cases = []
+        for each in self.contenders:
+            single = each.strategy == "single"
+            used = in_order[: 1 if single else each.ranks]
+            setup = Setup(
+                model=self._model,
+                batch=self.batch * (each.ranks if single else 1),
+                strategy=each.strategy,
+                plan=each.plan,
+                members=tuple(sorted(facts.rank for facts in used)),
+                devices=self.devices,
+                inside=self.inside,
+                stage=self.stage,
+            )
+            row = self._row(each, len({facts.host for facts in used}))
+            setups = [replace(setup, as_views=views) for views in self._variants(each)]
+            case = Case(row, each.source, [partial(self._sample, one) for one in setups])
+            case.shares_batches = not is_synthetic(self._model)
+            alone = self.apart and tenants[each.source] == 1
+            if self.examined:
+                case.finish = partial(self._finish, case, setups, alone)
+            cases.append(case)
+        self._rows = [case.measurement for case in cases]
+        return cases
+
+    def _row(self, each: Contender, hosts: int) -> Measurement:
+        plan, ours = each.plan, each.strategy not in (*STOCK, *ALONE)
+        settings = {
+            "model": self._model,
+            "strategy": each.strategy,
+            "device": self.launch.device,
+            "data": "synthetic" if is_synthetic(self._model) else "own",
+            "batch_size": self.batch if is_synthetic(self._model) else None,
+            "devices_per_worker": self.devices,
+            "algorithm": plan.algorithm if ours else "native",
+            "all_reduce_alg": self.inside if each.strategy == "simple" else None,
+            "bucket_bytes": plan.bucket_bytes,
+            "wire_dtype": plan.wire_dtype,
+            **self.launch.emulation(),
+            **each.settings,
+        }
+        return Measurement(
+            benchmark="train",
+            backend=LOCAL if each.strategy in ALONE else plan.backend,
+            ranks=each.ranks,
+            hosts=hosts,
+            bytes=self._bytes,
+            settings={key: value for key, value in settings.items() if value is not None},
+            status="ok",
+        )
+
+    def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[Timed]:
+        ranks = pool.call(sample_training, setup, first, count)
+        self.losses = [*map(fmean, zip(*(t.losses for t in ranks if t.losses), strict=True))]
+        return ranks
+
+    def _finish(self, case: Case, setups: list[Setup], has_its_pool: bool, pool: Pool) -> None:
+        row, setup = case.measurement, setups[case.chosen]
+        # The same number for every case, so that these steps too are on the same batches.
+        seconds = max((each.seconds.median for each in self._rows if each.seconds), default=1)
+        found = [*filter(None, pool.call(examine, setup, max(3, min(int(1 / seconds), 25))))]
+        if setup.strategy not in ALONE and len({each.weights for each in found}) > 1:
+            case.drop("the replicas' weights differ")
+            return
+        row.parts = step_parts([each.steps for each in found])
+        if setup.strategy not in ALONE:
+            row.exchange_seconds = exchange_time([each.exchanges for each in found])
+        row.optimizer_bytes = [each.state_bytes for each in found]
+        if has_its_pool:
+            row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]
+        if batch := mean_batch(row):
+            self.workload.facts["batch_size"] = round(batch)
+        if self.tracks is not None:
+            lanes = [
+                [
+                    Event(s.name, s.start, s.end, background=s.kind == "background")
+                    for s in each.steps[-1]
+                ]
+                for each in found
+            ]
+            self.tracks.append(Track(row, lanes))

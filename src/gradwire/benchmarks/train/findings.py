@@ -1,0 +1,228 @@
+"""Findings about a training step: why it takes longer than it would alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from gradwire.benchmarks.allreduce.findings import crossing_of_algorithm
+from gradwire.benchmarks.train.advice import change_to
+from gradwire.benchmarks.train.uneven_work import of_uneven_work
+from gradwire.comm.algorithms.traffic import crossing_factor, ports_in_use
+from gradwire.results.comparison import is_faster, within_run
+from gradwire.results.environment import Environment, environment_of
+from gradwire.results.machine_findings import is_crowded
+from gradwire.results.ranking import name_of
+from gradwire.results.schema import Measurement
+from gradwire.results.sections import Section
+from gradwire.results.throughput import batches_vary, rank_step_times, step_batches
+from gradwire.results.throughput import compared_seconds as _step
+from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.units import counted, format_rate, format_seconds, times
+
+# Each is a share of the step.
+_LATE, _LATE_IF_CROWDED, _LOADER, _EXPOSED, _UNEXPLAINED, _GAIN = 0.1, 0.3, 0.25, 0.2, 0.25, 0.05
+# Less than this is the scheduler's doing.
+_LEAST_LATE_SECONDS = 2e-3
+_OWN_PARTS = ("data", "compute", "optimizer")
+
+
+def _part(row: Measurement, name: str) -> list[float]:
+    return [parts.get(name, 0) for parts in row.parts] or [0]
+
+
+def _excess(values: list[float], rank: int) -> float:
+    return values[rank] - median(values[:rank] + values[rank + 1 :])
+
+
+def _usually_has_most(row: Measurement, rank: int) -> bool:
+    """Return whether the rank's batch is larger than the others' in three steps of four."""
+    steps = [step for step in step_batches(row) if rank < len(step) > 1]
+    return sum(_excess([*map(float, step)], rank) > 0 for step in steps) >= 0.75 * len(steps)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The rows on the most ranks."""
+
+    synchronised: list[Measurement]
+    none: Measurement | None
+    machine: Environment
+
+    @property
+    def fastest(self) -> Measurement:
+        return min(self.synchronised, key=_step)
+
+    @property
+    def stock(self) -> Measurement | None:
+        """The best of what torch offers by itself."""
+        rows = [row for row in self.synchronised if row.settings["strategy"] in STOCK]
+        return min((row for row in rows if row.backend != "gradwire"), key=_step, default=None)
+
+    def late_rank(self) -> Iterator[str]:
+        row = self.fastest
+        if len(row.parts) < 2:
+            return
+        waits = _part(row, "waiting")
+        rank = waits.index(min(waits))
+        late = -_excess(waits, rank)
+        share = _LATE_IF_CROWDED if is_crowded(self.machine) else _LATE
+        if late < max(share * _step(row), _LEAST_LATE_SECONDS):
+            return
+        # The parts are of a few steps. A rank that is really late is so in the others too.
+        steps = rank_step_times(self.none) if self.none else []
+        steps = [step for step in steps if len(step) == len(waits)]
+        if not steps and batches_vary(row) and not _usually_has_most(row, rank):
+            return
+        if steps and sorted(_excess(step, rank) for step in steps)[len(steps) // 4] < late / 2:
+            return
+        cause = max(_OWN_PARTS, key=lambda name: _excess(_part(row, name), rank))
+        hosts = {facts.rank: facts.host for facts in self.machine.ranks}
+        known = len(hosts) == len(waits) and rank in hosts and len(self.machine.hosts) > 1
+        where = f" on {self.machine.name_of_host(hosts[rank])}" if known else ""
+        fix = {
+            "data": "Check its share of the data, and the disk that it reads.",
+            "compute": "Check its batches' sizes, its cores or GPU, and what else runs there.",
+        }
+        yield (
+            f"Rank {rank}{where} is late by {format_seconds(late)} of a "
+            f"{format_seconds(_step(row))} step: it waits {format_seconds(waits[rank])}, and the "
+            f"others {format_seconds(waits[rank] + late)}. It loses the time in {cause}, "
+            f"not in the network. {fix.get(cause, fix['compute'])}"
+        )
+
+    @property
+    def loader_is_slow(self) -> bool:
+        """On every rank. One rank's slow loader makes a late rank."""
+        row = self.fastest
+        data = min(_part(row, "data"))
+        # The parts are medians too, so a few long steps hide nothing.
+        assert row.seconds
+        return data >= _LOADER * row.seconds.median and data >= _part(row, "transfer")[0]
+
+    def loader(self) -> Iterator[str]:
+        row = self.fastest
+        yield (
+            f"The data loader is the slow part: {format_seconds(median(_part(row, 'data')))} of a "
+            f"{format_seconds(_step(row))} step, against "
+            f"{format_seconds(_part(row, 'transfer')[0])} of exposed transfer. Give the DataLoader "
+            "more num_workers, or prepare the data beforehand."
+        )
+
+    def exposed(self) -> Iterator[str]:
+        row = self.stock or self.fastest
+        exposed, whole = _part(row, "transfer")[0], row.exchange_seconds
+        if exposed < _EXPOSED * _step(row):
+            yield from self._slowed_compute(row, exposed)
+            return
+        hidden = ""
+        if whole and whole > 1.1 * exposed:
+            hidden = f", with another {format_seconds(whole - exposed)} hidden behind compute"
+        fix = "a larger batch, or several micro-batches a step under no_sync()"
+        if row.hosts > 1 and not row.settings.get("wire_dtype"):
+            stock = row.settings["strategy"] in STOCK
+            fix = f"{'the bf16_compress_hook of DDP' if stock else '--wire-dtype bfloat16'}, {fix}"
+        yield (
+            f"Communication holds up {name_of(row)} for {format_seconds(exposed)} of a "
+            f"{format_seconds(_step(row))} step{hidden}. To shrink that share, use {fix}."
+        )
+
+    def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[str]:
+        if not self.none or not is_faster(self.none, row):
+            return
+        lost = _step(row) - _step(self.none)
+        if lost - max(_part(row, "waiting")) >= _EXPOSED * _step(row):
+            yield (
+                f"Synchronising adds {format_seconds(lost)} to a step of {name_of(row)}, of which "
+                f"only {format_seconds(exposed)} is exposed transfer. The rest shows as compute, "
+                "whose cores also copy and send. Spare a core for that, or use a larger batch."
+            )
+
+    def unexplained(self) -> Iterator[str]:
+        row, link = self.fastest, self.machine.link
+        if not (link and self.none and row.hosts > 1):
+            return
+        link *= ports_in_use(self.machine.link_ports, row.ranks / row.hosts)
+        factor = crossing_factor(row.settings["strategy"], row.backend, row.ranks, row.hosts)
+        if row.settings["strategy"] == "allreduce":
+            factor = crossing_of_algorithm(row, self.machine) or factor
+        # As if nothing overlapped, and as if the wire were no narrower than the gradients.
+        crossing = row.bytes * factor / link * (2 if row.settings["strategy"] == "zero" else 1)
+        rest = _step(row) - _step(self.none) - crossing
+        if rest >= _UNEXPLAINED * _step(row):
+            yield (
+                f"A step of {name_of(row)} takes {format_seconds(_step(row))}. Its own work "
+                f"explains {format_seconds(_step(self.none))} and a link of {format_rate(link)} at "
+                f"most {format_seconds(crossing)}; the other {format_seconds(rest)} is unexplained."
+                " `gradwire doctor` tests the links, and --trace-file shows where it falls."
+            )
+
+    def one_host(self, base: Measurement, repeats: float) -> Iterator[str]:
+        """One host would get through this run's samples in `repeats` steps of `base`."""
+        row = self.fastest
+        ratio = within_run(row, base)
+        if row.hosts < 2 or ratio.value < (1 + _GAIN) * repeats or (ratio.low or 0) <= repeats:
+            return
+        alone = _step(row) / ratio.value * repeats
+        exposed, link = _part(row, "transfer")[0], self.machine.link
+        excess = _step(row) - alone
+        cure = "A faster link alone would not change that"
+        if exposed > excess:
+            speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
+            rate = format_rate(link * speedup) if link else f"{times(speedup)} this one's rate"
+            cure = f"{counted(row.hosts, 'host')} would win from a link of {rate}"
+        yield (
+            f"One host is faster than {row.hosts}: it would get through the same samples in about "
+            f"{format_seconds(alone)}, against {format_seconds(_step(row))} with {name_of(row)}. "
+            f"{cure}."
+        )
+
+    def better_plan(self) -> Iterator[str]:
+        stock = self.stock
+        if stock is None:
+            return
+        # A lossy wire trains another model, so it is the user's call.
+        exact = [row for row in self.synchronised if not row.settings.get("wire_dtype")]
+        best = min(exact, key=_step, default=stock)
+        ratio = within_run(stock, best)
+        if ratio.value >= 1 + _GAIN and is_faster(best, stock, max(2, len(exact) - 1)):
+            yield (
+                f"{name_of(best)} is {times(ratio.value)} as fast as {name_of(stock)}. "
+                f"To use it: {change_to(best)}"
+            )
+
+
+def of_training(section: Section) -> Iterator[str]:
+    ranks = max(row.ranks for row in section.timed)
+    rows = [row for row in section.timed if row.ranks == ranks]
+    synchronised = [row for row in rows if row.settings["strategy"] not in ALONE]
+    if not synchronised:
+        return
+    none = next((row for row in rows if row.settings["strategy"] == "none"), None)
+    run = _Run(synchronised, none, environment_of(section.result))
+    yield from run.late_rank()
+    yield from of_uneven_work(run.fastest, run.none)
+    if run.loader_is_slow:
+        yield from run.loader()
+        return
+    if ranks == 1:
+        return
+    # A measured host is better evidence than hosts that do not synchronise.
+    measured = [
+        (row, ranks / row.ranks)
+        for row in section.timed
+        if row.hosts == 1 and row.settings["strategy"] not in ALONE
+    ]
+    if bases := measured or ([(none, none.hosts)] if none else []):
+        yield from run.one_host(*min(bases, key=lambda each: _step(each[0]) * each[1]))
+    yield from run.unexplained()
+    yield from run.exposed()
+    yield from run.better_plan()
+
+
+def of_tuning(section: Section) -> Iterator[str]:
+    """What no plan can mend. The tuning's own advice has the rest."""
+    if rows := [row for row in section.timed if row.parts]:
+        run = _Run(rows, None, environment_of(section.result))
+        yield from run.late_rank()
+        yield from of_uneven_work(run.fastest, run.none)
+        yield from run.loader() if run.loader_is_slow else ()

@@ -1,0 +1,227 @@
+"""What the training benchmark does on a rank."""
+
+import gc
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import partial
+
+import msgspec
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gradwire.benchmarks.fetch.pair import Idle
+from gradwire.benchmarks.train.batches import RepeatableFeed, seed_generators
+from gradwire.errors import UsageError
+from gradwire.harness.timing import Call, Timed, Trial, common_barrier, settle, time_trial
+from gradwire.launch.rank import Rank
+from gradwire.models.process_group import (
+    as_default_group,
+    init_default_group,
+    torchrun_variables,
+    world_of,
+)
+from gradwire.models.replicas import is_synthetic, make_replica
+from gradwire.system.linux import peak_memory, reset_peak_memory
+from gradwire.tracing.recorder import Span
+from gradwire.training.checks.wrapping import checked_parameters
+from gradwire.training.plan import Plan
+from gradwire.training.stepper import Stepper
+from gradwire.training.strategies.ddp import Stock
+from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.training.trainer import Trainer
+
+Context = Callable[[], AbstractContextManager[None]]
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    batch: int
+    strategy: str
+    plan: Plan
+    members: tuple[int, ...]
+    devices: int
+    inside: str
+    stage: int
+    # DDP's gradient_as_bucket_view.
+    as_views: bool = True
+
+
+class Examined(msgspec.Struct):
+    """One rank, after the timing."""
+
+    # Of each of a few more steps, in seconds from its start.
+    steps: list[list[Span]]
+    # Of a step's communication with no compute, a few times over.
+    exchanges: list[list[Span]]
+    weights: bytes
+    state_bytes: int
+    peak_bytes: int | None
+
+
+def _torchrun_context(rank: Rank, members: tuple[int, ...]) -> Context:
+    """Return a context in which torch's default group is `members`. All ranks must call it."""
+    init_default_group(rank.group)
+    world, hosts = world_of([*members], rank.group.timeout), rank.hosts
+    if rank.group.rank not in members:
+        return nullcontext
+    return partial(as_default_group, world, torchrun_variables(rank.group, hosts, [*members]))
+
+
+def _thaw_heap() -> None:
+    """Undo the freezing of our imports, which spares the collector work that the user's job has."""
+    gc.unfreeze()
+    gc.collect()
+
+
+class _Training(Trial):
+    collects_garbage = True
+
+    def __init__(self, rank: Rank, setup: Setup, context: Context) -> None:
+        """Call it, and whatever runs the user's code afterwards, inside `context`."""
+        group, plan = rank.group.within(f"train {setup}").subset([*setup.members]), setup.plan
+        self.context, self._beat = context, rank.beat
+        if not is_synthetic(setup.model):
+            rank.keep("thawed heap", _thaw_heap)
+        # A creator that sets no seed of its own still makes the same data for every strategy.
+        seed_generators(group.rank, group.rank, group.rank)
+        where = divmod(group.rank, setup.devices)
+        replica = make_replica(setup.model, *where, setup.batch, group.device)
+        self.feed = RepeatableFeed(replica.batches)
+        self.losses: list[Tensor] = []
+        self.batch_sizes: list[int] = []
+        self.path = "no exchange"
+        self.ddp_options: list[str] = []
+        if setup.strategy in ALONE:
+            self.stepper = Stepper(replica)
+        elif setup.strategy in STOCK:
+            theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
+            zero, views = setup.strategy == "zero", setup.as_views
+            self.stepper = Stock(replica, self.feed, theirs, zero, views, plan.bucket_bytes)
+            self.path = f"torch.distributed's {plan.backend}"
+            self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
+            self.ddp_options += ["find_unused_parameters"] * self.stepper.finds_unused
+        else:
+            self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
+            self.path = self.stepper.optimizer._links.comm.path(torch.float32)
+        self.stepper.feed = self.feed
+
+    def prepare(self, sample: int) -> None:
+        """Skip to batch number `sample`, if other cases took more steps to warm up."""
+        while self.feed.position < sample:
+            self.feed.take()
+            self._beat()
+        self.feed.seed()
+
+    def calls(self) -> list[Call]:
+        return [(lambda _: self.losses.append(self.stepper.step()), None)]
+
+    def fault(self, sample: int) -> str | None:
+        self.batch_sizes.append(self.feed.last_size)
+        loss = self.losses[-1].item()
+        return None if math.isfinite(loss) else f"the loss became {loss}"
+
+
+def _trials(rank: Rank) -> dict[Setup, Trial]:
+    return rank.keep("training", dict)
+
+
+def _let_go(trial: Trial | None) -> None:
+    if isinstance(trial, _Training):
+        trial.stepper.close()
+
+
+def _trial(rank: Rank, setup: Setup) -> Trial:
+    trials = _trials(rank)
+    if setup not in trials:
+        for earlier in [each for each in trials if each.stage != setup.stage]:
+            _let_go(trials.pop(earlier))
+        needs_torch = setup.strategy in STOCK or not is_synthetic(setup.model)
+        context = _torchrun_context(rank, setup.members) if needs_torch else nullcontext
+        with context():
+            is_member = rank.group.rank in setup.members
+            trials[setup] = _Training(rank, setup, context) if is_member else Idle()
+    return trials[setup]
+
+
+def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+    """Time `count` steps, from batch number `first` or, if that is past, from the next batch."""
+    trial = _trial(rank, setup)
+    if not isinstance(trial, _Training):
+        return time_trial(rank, trial, first, count)
+    with trial.context():
+        timed = time_trial(rank, trial, first, count)
+    timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
+    timed.batch_sizes, trial.batch_sizes = trial.batch_sizes, []
+    timed.batches_taken, timed.ddp_options = trial.feed.position, trial.ddp_options
+    return timed
+
+
+def _fingerprint(module: torch.nn.Module) -> bytes:
+    digest = hashlib.blake2b()
+    for parameter in module.parameters():
+        digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
+    trial, align, device = _trial(rank, setup), common_barrier(rank), rank.group.device
+    _trials(rank).pop(replace(setup, as_views=not setup.as_views), None)
+    gc.collect()
+    resettable = reset_peak_memory()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+    def watch(action: Callable[[Stepper], object]) -> list[Span]:
+        rank.beat()
+        trial.prepare(0)
+        align()
+        align()
+        if not isinstance(trial, _Training):
+            return []
+        timeline, origin = trial.stepper.timeline, time.perf_counter()
+        timeline.settle = partial(settle, rank)
+        timeline.start()
+        action(trial.stepper)
+        spans = timeline.spans or []
+        return [span._replace(start=span.start - origin, end=span.end - origin) for span in spans]
+
+    context = trial.context if isinstance(trial, _Training) else nullcontext
+    with context():
+        found = [watch(lambda stepper: stepper.step()) for _ in range(steps)]
+    peak = peak_memory() if resettable else None
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+    # Now, since an exchange would bring replicas that had drifted back together.
+    weights = _fingerprint(trial.stepper.replica.module) if isinstance(trial, _Training) else b""
+    with context():
+        exchanges = [watch(lambda stepper: stepper.exchange()) for _ in range(max(2, steps // 3))]
+    if not isinstance(trial, _Training):
+        return None
+    states = tree_leaves(trial.stepper.optimizer_states())
+    return Examined(
+        steps=found,
+        exchanges=exchanges,
+        weights=weights,
+        state_bytes=sum(each.nbytes for each in states if isinstance(each, Tensor)),
+        peak_bytes=peak,
+    )
+
+
+def ps_refusal(rank: Rank, model: str) -> str | None:
+    """Why `ps` would not take this model and its optimizer, if so."""
+    if is_synthetic(model):
+        return None
+    with _torchrun_context(rank, tuple(range(rank.group.size)))():
+        replica = make_replica(model, rank.group.rank, 0, 1, rank.group.device)
+    try:
+        checked_parameters(replica.optimizer, replica.module, Plan(strategy="ps"))
+    except UsageError as error:
+        return str(error).partition(";")[0]
+    return None

@@ -1,0 +1,1 @@
+"""`gradwire transfer`: times how fast one rank fetches another's vector."""

@@ -1,0 +1,120 @@
+"""What the transfer benchmark does on a rank: one adds the other's vector to its own."""
+
+from functools import partial
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.benchmarks.fetch import tensorflow
+from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
+from gradwire.harness.arena import carve
+from gradwire.harness.hardware_limit import limit_ending, limit_kernels, reading_kernel
+from gradwire.harness.pattern import Pattern
+from gradwire.harness.timing import Call, Timed, Trial, time_trial
+from gradwire.launch.rank import Rank
+from gradwire.results.schema import LIMIT, LOCAL
+from gradwire.units import format_size
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    backend: str
+    in_tensorflow: bool = False
+    pair: Pair
+    dtype: str
+    count: int
+    # The elements in each message.
+    piece: int
+    # Which of the limit's kernels.
+    kernel: int = 0
+    # A sample adds each of so many vectors so many times.
+    vectors: int
+    repeats: int
+    arena: int
+    crowded: bool
+
+
+def _pattern(rank: Rank, setup: Setup, own: int, theirs: int) -> Pattern:
+    """So many times the fetcher's values, plus so many times the server's."""
+    dtype = getattr(torch, setup.dtype)
+    return Pattern.of_ranks([0] * own + [1] * theirs, 1 + setup.repeats, dtype, rank.group.device)
+
+
+def _vectors(rank: Rank, setup: Setup, use: str = "own") -> list[Tensor]:
+    return carve(arena_of(rank, use, setup.dtype, setup.arena), [setup.count] * setup.vectors)
+
+
+class _Fetcher(Trial):
+    def __init__(self, rank: Rank, setup: Setup) -> None:
+        pattern = partial(_pattern, rank, setup)
+        self._own, self._others = _vectors(rank, setup), []
+        self._patterns, self._sum = (pattern(1, 0), pattern(0, 1)), pattern(1, setup.repeats)
+        self._calls: list[Call]
+        if setup.backend == LOCAL:
+            self.path, self._others = "one process", _vectors(rank, setup, "other")
+            self._calls = [(a.add_, b) for a, b in zip(self._own, self._others, strict=True)]
+        else:
+            end, self.path = setup.pair.connect(rank, setup.backend)
+            self._calls = [(end.add_to, vector.split(setup.piece)) for vector in self._own]
+            if setup.piece < setup.count:
+                self.path += f", in pieces of {format_size(setup.piece * self._own[0].itemsize)}"
+        self._calls *= setup.repeats
+
+    def prepare(self, sample: int) -> None:
+        for pattern, vectors in zip(self._patterns, (self._own, self._others), strict=True):
+            pattern.fill(vectors, sample)
+
+    def calls(self) -> list[Call]:
+        return self._calls
+
+    def fault(self, sample: int) -> str | None:
+        return self._sum.fault(self._own, sample)
+
+
+class _Limit(Trial):
+    """At the same time, the server reads its vector and the fetcher reads and rewrites its own."""
+
+    def __init__(self, rank: Rank, setup: Setup) -> None:
+        own, self.path = rank.group.rank, f"memory, kernel {setup.kernel}"
+        self._vectors = _vectors(rank, setup) if own in setup.pair else []
+        self._before = self._after = _pattern(rank, setup, 1, 0)
+        self._calls: list[Call] = [(reading_kernel(), each) for each in self._vectors]
+        if own == setup.pair.fetcher:
+            self._calls = [(limit_kernels()[setup.kernel], each) for each in self._vectors]
+            self._after = self._before.inverted() if setup.repeats % 2 else self._before
+        self._calls = self._calls * setup.repeats + limit_ending(rank, setup.crowded)
+
+    def prepare(self, sample: int) -> None:
+        self._before.fill(self._vectors, sample)
+
+    def calls(self) -> list[Call]:
+        return self._calls
+
+    def fault(self, sample: int) -> str | None:
+        return self._after.fault(self._vectors, sample)
+
+
+def _trial(rank: Rank, setup: Setup) -> Trial:
+    own, pattern = rank.group.rank, partial(_pattern, rank, setup)
+    if setup.backend == LIMIT:
+        return _Limit(rank, setup)
+    if setup.in_tensorflow and own in setup.pair:
+        return tensorflow.Transfer(
+            tensorflow.Tasks.of(rank, setup.pair),
+            local=setup.backend == LOCAL,
+            counts=[setup.count] * setup.vectors,
+            piece=setup.piece,
+            repeats=setup.repeats,
+            patterns=(pattern(1, 0), pattern(0, 1), pattern(1, setup.repeats)),
+        )
+    if own == setup.pair.fetcher:
+        return _Fetcher(rank, setup)
+    if own != setup.pair.server or setup.backend == LOCAL:
+        return Idle()
+    end, vectors = setup.pair.connect(rank, setup.backend)[0], _vectors(rank, setup)
+    replies = [vector.split(setup.piece) for vector in vectors] * setup.repeats
+    return Server(end, pattern(0, 1), vectors, replies)
+
+
+def sample_transfer(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+    return time_trial(rank, rank.keep(setup, lambda: _trial(rank, setup)), first, count)

@@ -1,0 +1,1 @@
+"""Describes the all-reduce algorithms and their traffic as data, without torch."""

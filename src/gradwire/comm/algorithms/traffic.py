@@ -1,0 +1,81 @@
+"""How many bytes a collective has to move, as multiples of the tensor."""
+
+from collections import Counter
+
+from gradwire.comm.algorithms.spec import Algorithm
+from gradwire.comm.algorithms.steps import steps_of
+
+# Neither a log nor a flag says how many GPUs share a host's ports. Hosts seldom have more.
+GPUS_PER_HOST = 8
+# Listing the messages of an algorithm takes time in proportion to the square of the ranks.
+_MOST_RANKS_LISTED = 512
+_SPLIT = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")
+
+
+def bus_factor(ranks: int, collective: str = "allreduce") -> float:
+    """What each rank sends at best: nccl-tests' busbw / algbw. The same holds for hosts."""
+    if collective == "allreduce":
+        return 2 * (ranks - 1) / ranks
+    return (ranks - 1) / ranks if collective in _SPLIT else 1
+
+
+def crossing_factor(strategy: str, backend: str, ranks: int, hosts: int) -> float:
+    """What the busiest host's link carries one way, for one copy of the gradients.
+
+    A ring over all ranks enters each host once, but with more pieces than one over hosts.
+    """
+    if hosts < 2:
+        return 0
+    if strategy == "simple":  # all come to rank 0, and only then go back
+        return 2 * (ranks - ranks / hosts)
+    return bus_factor(hosts if backend == "gradwire" else ranks)
+
+
+def ports_in_use(ports: int, ranks_per_host: float) -> float:
+    """Returns the share of a host's ports that this many ranks drive.
+
+    A rank drives the ports next to its GPU. That is one port, unless the host has more ports than
+    GPUs, as cloud hosts with 32 ports of 100 Gbit/s do.
+    """
+    return min(1, ranks_per_host / min(ports, GPUS_PER_HOST))
+
+
+def wire_share(collective: str, ranks: int, hosts: int) -> float:
+    """Returns a link's rate over busbw, if each host's ranks combine their data before it crosses.
+
+    busbw assumes a ring over all ranks, for which this is 1. A tree on two hosts sends less.
+    """
+    if collective not in ("allreduce", "allgather", "reduce_scatter"):
+        return 1
+    return bus_factor(hosts, collective) / bus_factor(ranks, collective)
+
+
+def least_wire_share(collective: str, ranks: int, hosts: int) -> float:
+    """Returns the least that a link's rate over busbw can be, with any algorithm.
+
+    With switches that sum (SHARP), each host sends a tensor once, however many hosts there are.
+    """
+    return wire_share(collective, ranks, 2 if collective == "allreduce" else hosts)
+
+
+def algorithm_crossing(algorithm: Algorithm, host_of_rank: list[int]) -> float | None:
+    """Returns how many tensors the busiest link carries one way, summed over an algorithm's steps.
+
+    Returns None for an algorithm whose messages `plan.steps` does not list.
+    """
+    name, shards = algorithm.name, algorithm.shards
+    if "/" in name:  # each host sums its own first, and then acts as one rank
+        name, shards, host_of_rank = name.partition("/")[2], None, sorted({*host_of_rank})
+    ranks = len(host_of_rank)
+    if name not in ("ring", "halving", "ps", "simple") or ranks > _MOST_RANKS_LISTED:
+        return None
+    count = ranks * 2**20
+    carried: dict[int, Counter[tuple[str, int]]] = {}
+    for rank, host in enumerate(host_of_rank):
+        for number, step in enumerate(steps_of(name, rank, ranks, count, shards)):
+            links = carried.setdefault(number, Counter())
+            for peer, start, stop in step.sends:
+                if host_of_rank[peer] != host:
+                    links["out", host] += stop - start
+                    links["in", host_of_rank[peer]] += stop - start
+    return sum(max(links.values(), default=0) for links in carried.values()) / count

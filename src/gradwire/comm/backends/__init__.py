@@ -1,0 +1,1 @@
+"""Holds one file for each library that can move tensors between ranks."""

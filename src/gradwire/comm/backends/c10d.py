@@ -1,0 +1,143 @@
+"""What the backends of torch.distributed have in common.
+
+They are used directly, without `init_process_group`, so a process can hold many at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.comm.backends.library import LibraryComm, as_bytes
+from gradwire.comm.base import Handle, Op
+from gradwire.comm.forking import forked_child_error, protect_from_children
+from gradwire.comm.group import Group
+from gradwire.comm.timeouts import ADVICE
+from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
+
+_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+    "product": dist.ReduceOp.PRODUCT,
+}
+
+
+def _translated(what: str, error: RuntimeError) -> GradwireError:
+    if "timed out" in str(error).lower() or "timeout" in str(error).lower():
+        return WaitTimeoutError(f"{what}: {error}; after this timeout, {ADVICE}")
+    return RankError(f"{what}: {error}")
+
+
+@dataclass
+class Transfer:
+    comm: "TorchComm"
+    work: dist.Work | None
+    what: str
+    timeout: float | None
+
+    def wait(self, timeout: float | None = None) -> None:
+        # Gloo would take a second wait as one for another message.
+        if self.work is None:
+            return
+        self.comm.require_usable()
+        seconds = self.timeout if timeout is None else timeout
+        try:
+            # To torch, a timeout of 0 ms means the backend's own.
+            self.work.wait(timedelta(seconds=0 if seconds is None else max(seconds, 1e-3)))
+        except RuntimeError as error:
+            raise self.comm.failure or _translated(self.what, error) from None
+        self.work = None
+
+
+class TorchComm(LibraryComm):
+    missing_types = frozenset({torch.int16})
+
+    def __init__(self, group: Group, connect: Callable[[], Any]) -> None:
+        super().__init__(group)
+        try:
+            self._open: Any = connect()
+        except RuntimeError as error:
+            raise _translated("connecting", error) from None
+        self._name_of = group.name_of
+        self._message_timeout: float | None = group.timeout
+        self._options = {op: self._with(dist.AllreduceOptions(), op) for op in _OPS}
+        # Why this rank gave up. Calls raise it in place of the library's own errors.
+        self.failure: RankError | None = None
+        self._forked = False
+        protect_from_children(self)
+
+    def after_fork(self) -> None:
+        """Makes a forked child's copy refuse every call."""
+        self._forked = True
+
+    def require_usable(self) -> None:
+        """Raises in a forked child, and once this rank has given up."""
+        if self._forked:
+            raise forked_child_error()
+        if self.failure:
+            raise self.failure
+
+    def set_timeout(self, seconds: float) -> None:
+        """Of messages. A collective keeps the one that the backend was made with."""
+        self._message_timeout = seconds
+
+    @staticmethod
+    def _with(options: Any, op: str) -> Any:
+        options.reduceOp = _OPS[op]
+        return options
+
+    @property
+    def _backend(self) -> Any:
+        backend = self._open  # read once, since another thread may close the group
+        self.require_usable()
+        if backend is None:
+            raise UsageError("the group is closed")
+        return backend
+
+    def _run(self, method: str, *args: object) -> None:
+        """A collective, whose deadline is the one that the backend was made with."""
+        try:
+            getattr(self._backend, method)(*args).wait()
+        except RuntimeError as error:
+            raise self.failure or _translated(method.strip("_"), error) from None
+
+    def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Handle:
+        what = f"{method} with rank {self._name_of(peer)}"
+        try:
+            work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
+        except RuntimeError as error:
+            raise self.failure or _translated(what, error) from None
+        return Transfer(self, work, what, self._message_timeout)
+
+    def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
+        self._run("allreduce", [tensor], self._options[op])
+
+    def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        options = self._with(dist.ReduceScatterOptions(), op)
+        self._run("_reduce_scatter_base", share.detach().view(-1), whole.detach().view(-1), options)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._run("broadcast", [as_bytes(tensor)], options)
+
+    def _all_gather(self, whole: Tensor, share: Tensor) -> None:
+        self._run("_allgather_base", as_bytes(whole), as_bytes(share))
+
+    def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self._post("send", tensor, peer, tag)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self._post("recv", tensor, peer, tag)
+
+    def close(self) -> None:
+        if self._forked:
+            return
+        backend, self._open = self._open, None
+        if backend is not None:
+            backend.shutdown()

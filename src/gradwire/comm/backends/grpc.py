@@ -1,0 +1,168 @@
+"""The `grpc` backend: grpcio, with raw bytes in place of Protocol Buffers.
+
+Every rank is a server. A receive is one call: a unary one for a short message, and otherwise a
+stream of chunks, which keeps any size within gRPC's limits and each chunk within the cache.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.comm.backends.messages import memory_of, read_only
+from gradwire.comm.backends.outbox import Claim, OutboxComm, late
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
+from gradwire.comm.store import Roll
+from gradwire.errors import GradwireError, MismatchError, RankError, WaitTimeoutError
+from gradwire.system.network import addresses, endpoint
+
+_SERVICE = "gradwire.Outbox"
+_CHUNK_BYTES = 2**20
+# Threads are made only as needed. Each call that waits for its message holds one.
+_MOST_THREADS = 1024
+_CODES = {
+    MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
+    WaitTimeoutError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    RankError: grpc.StatusCode.ABORTED,
+}
+_SERVER_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 1024)]
+# A proxy from the environment is no part of the run, and no host that the user named.
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    future: Future[None]
+    peer: int
+    timeout: float
+
+    def wait(self, timeout: float | None = None) -> None:
+        seconds = self.timeout if timeout is None else timeout
+        try:
+            self.future.exception(seconds)
+        except TimeoutError:
+            raise late(self.peer, seconds) from None
+        self.future.result()
+
+
+@dataclass(frozen=True)
+class _Peer:
+    channel: grpc.Channel
+    token: bytes
+    whole: Callable[..., bytes]
+    chunks: Callable[..., Iterator[bytes]]
+
+
+class Grpc(OutboxComm):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        interface = addresses().get(group.address, group.address)
+        self._path = f"grpcio {grpc.__version__} on {interface}"
+        self._token = secrets.token_bytes()
+        self._peers: dict[int, _Peer] = {}
+        self._threads = ThreadPoolExecutor(_MOST_THREADS)
+        self._server = grpc.server(self._threads, options=_SERVER_OPTIONS)
+        methods = {
+            "Whole": grpc.unary_unary_rpc_method_handler(self._serve_whole),
+            "Chunks": grpc.unary_stream_rpc_method_handler(self._serve_chunks),
+        }
+        self._server.add_registered_method_handlers(_SERVICE, methods)
+        port = self._server.add_insecure_port(endpoint(group.address, 0))
+        self.target = endpoint(group.address, port)
+        self._server.start()
+        try:
+            cards = Roll(group).exchange((self.target, self._token), tuple[str, bytes])
+        except BaseException:
+            self.close()
+            raise
+        for peer, (target, token) in enumerate(cards):
+            channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+            self._peers[peer] = _Peer(
+                channel,
+                token,
+                channel.unary_unary(f"/{_SERVICE}/Whole", _registered_method=True),
+                channel.unary_stream(f"/{_SERVICE}/Chunks", _registered_method=True),
+            )
+
+    def path(self, dtype: torch.dtype) -> str:
+        return self._path
+
+    @contextmanager
+    def _serving(self, request: bytes, context: Any) -> Iterator[memoryview]:
+        length = len(self._token)
+        if not secrets.compare_digest(request[:length], self._token):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "that is not this run's token")
+        try:
+            with self.taking(msgspec.msgpack.decode(request[length:], type=Claim)) as memory:
+                yield memory
+        except GradwireError as error:
+            context.abort(_CODES[type(error)], str(error))
+
+    def _serve_whole(self, request: bytes, context: Any) -> bytes:
+        with self._serving(request, context) as memory:
+            return bytes(memory)  # grpcio takes no other kind of buffer
+
+    def _serve_chunks(self, request: bytes, context: Any) -> Iterator[bytes]:
+        with self._serving(request, context) as memory:
+            for at in range(0, len(memory), _CHUNK_BYTES):
+                yield bytes(memory[at : at + _CHUNK_BYTES])
+
+    def _chunks(self, peer: int, claim: Claim, nbytes: int) -> Iterator[bytes]:
+        other = self._peers[peer]
+        request = other.token + msgspec.msgpack.encode(claim)
+        try:
+            if nbytes <= _CHUNK_BYTES:
+                yield other.whole(request, timeout=self.timeout)
+            else:
+                yield from other.chunks(request, timeout=self.timeout)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise late(peer, self.timeout) from None
+            if error.code() == _CODES[MismatchError]:
+                raise MismatchError(error.details()) from None
+            raise RankError(f"recv from rank {peer}: {error.details()}") from None
+
+    def _receive(self, memory: memoryview, peer: int, claim: Claim) -> None:
+        at = 0
+        for chunk in self._chunks(peer, claim, len(memory)):
+            memory[at : at + len(chunk)] = chunk
+            at += len(chunk)
+
+    def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        memory, claim = memory_of(tensor), self._claim(tensor, peer, tag)
+        return _Transfer(
+            self._threads.submit(self._receive, memory, peer, claim), peer, self.timeout
+        )
+
+    def _borrow(self, like: Tensor, peer: int, tag: int) -> Tensor:
+        claim = self._claim(like, peer, tag)
+        if like.nbytes <= _CHUNK_BYTES:
+            (chunk,) = self._chunks(peer, claim, like.nbytes)
+            return read_only(chunk, like.dtype)
+        room = self.scratch("borrowed", like.numel(), like.dtype)
+        self._receive(memory_of(room), peer, claim)
+        return room
+
+    def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
+        for piece in pieces:
+            at = 0
+            for chunk in self._chunks(peer, self._claim(piece, peer, tag), piece.nbytes):
+                addend = read_only(chunk, piece.dtype)
+                piece[at : at + len(addend)].add_(addend)
+                at += len(addend)
+
+    def close(self) -> None:
+        super().close()
+        for peer in self._peers.values():
+            peer.channel.close()
+        # A reply that has left the outbox may still be on its way.
+        self._server.stop(self.timeout).wait(self.timeout)
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,52 @@
+"""The `nccl` backend: torch.distributed's own, for CUDA tensors.
+
+NCCL ignores tags. Messages between two ranks match in the order in which they were posted.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.comm.backends.c10d import TorchComm, Transfer
+from gradwire.comm.base import Handle
+from gradwire.comm.group import Group
+
+
+def nccl_version() -> str:
+    return ".".join(map(str, torch.cuda.nccl.version()))
+
+
+class Nccl(TorchComm):
+    def __init__(self, group: Group) -> None:
+        nccl: Any = dist.ProcessGroupNCCL
+
+        def connect() -> Any:
+            options = nccl.Options()
+            options._timeout = timedelta(seconds=group.timeout)
+            return nccl(group.store, group.rank, group.size, options)
+
+        torch.cuda.set_device(group.device)
+        super().__init__(group, connect)
+        # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.
+        self._message_timeout = None
+        self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
+
+    def path(self, dtype: torch.dtype) -> str:
+        return f"NCCL {nccl_version()}{self._widening(dtype)}"
+
+    def exchange(
+        self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int
+    ) -> list[Handle]:
+        """As one NCCL group: posted singly, a send and a receive would wait for each other."""
+        if not sends and not receives:
+            return []
+        self._backend._start_coalescing()
+        super().exchange(sends, receives, tag)
+        return [Transfer(self, self._backend._end_coalescing(), "exchange", None)]
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1, device=self.device))
+        torch.cuda.synchronize(self.device)

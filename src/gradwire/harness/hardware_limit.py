@@ -1,0 +1,123 @@
+"""The limit: the time that the hardware needs for the same bytes."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from gradwire.comm.algorithms.steps import cut
+from gradwire.comm.algorithms.traffic import ports_in_use
+from gradwire.comm.connect import core_missing
+from gradwire.comm.sockets import Sockets
+from gradwire.harness.cases import Case, Source, on_pool
+from gradwire.harness.timing import Call, Timed, Trial, common_barrier, time_trial
+from gradwire.launch.pool import Launch
+from gradwire.launch.rank import Rank
+from gradwire.launch.topology import Layout
+from gradwire.results.schema import Interval, Measurement
+from gradwire.units import format_rate
+
+# One stream cannot fill a fast link, and several only get in each other's way on a slow one.
+STREAMS = (1, 4)
+
+
+def _invert_in_torch(tensor: Tensor) -> None:
+    """Unlike the core's kernels, this uses all of a rank's threads."""
+    tensor.view(torch.uint8).bitwise_not_()
+
+
+def limit_kernels() -> list[Callable[[Tensor], None]]:
+    """Inside a host: ways to read and rewrite a tensor once, by inverting its bits.
+
+    Which is fastest depends on the machine and the size.
+    """
+    if core_missing():
+        return [_invert_in_torch]
+    from gradwire._core import REWRITE_KERNELS, rewrite
+
+    def native(kernel: int) -> Callable[[Tensor], None]:
+        return lambda tensor: rewrite(kernel, tensor.data_ptr(), tensor.nbytes)
+
+    return [*map(native, range(REWRITE_KERNELS)), _invert_in_torch]
+
+
+def reading_kernel() -> Callable[[Tensor], object]:
+    """A way to read a tensor once, and no more."""
+    if core_missing():
+        return lambda tensor: tensor.view(torch.uint8).amax()
+    from gradwire._core import scan
+
+    return lambda tensor: scan(tensor.data_ptr(), tensor.nbytes)
+
+
+def limit_ending(rank: Rank, crowded: bool) -> list[Call]:
+    """Ranks that take turns on a core would each time only their own turn, without this."""
+    barrier = common_barrier(rank)
+    return [(lambda _: barrier(), None)] if crowded else []
+
+
+def sockets_of(rank: Rank) -> Sockets:
+    return rank.keep("sockets", lambda: Sockets(rank.group.within("sockets")))
+
+
+class Streaming(Trial):
+    """Plain bytes to one rank and from another, at the same time. Either may be None."""
+
+    def __init__(
+        self, rank: Rank, to: int | None, source: int | None, nbytes: int, streams: int, calls: int
+    ) -> None:
+        sockets = sockets_of(rank)
+        self.path = f"TCP, {streams} per pair"
+        self._calls = calls
+        self._threads = rank.keep("streams", lambda: ThreadPoolExecutor(2 * max(STREAMS)))
+        self._jobs = []
+        for stream in range(streams):
+            start, stop = cut(nbytes, streams, stream)
+            for move, peer in ((sockets.send, to), (sockets.receive, source)):
+                if peer is not None:
+                    sockets.to(peer, stream)
+                    self._jobs.append((move, peer, stop - start, stream))
+
+    def _transfer(self, _: None) -> None:
+        others = [self._threads.submit(*job) for job in self._jobs[1:]]
+        for move, *arguments in self._jobs[:1]:
+            move(*arguments)
+        for each in others:
+            each.result()
+
+    def calls(self) -> list[Call]:
+        return [(self._transfer, None)] * self._calls
+
+
+def sample_link_limit(
+    rank: Rank, envoys: list[int], nbytes: int, streams: int, calls: int, first: int, count: int
+) -> Timed:
+    """Between hosts: each one's envoy passes `nbytes` to the next, all at the same time.
+
+    The chain is left open, so that two hosts show a link's best: one way, with nothing against it.
+    """
+    chain: list[int | None] = [None, *envoys, None]
+    source = to = None
+    if rank.group.rank in chain:
+        place = chain.index(rank.group.rank)
+        source, to = chain[place - 1], chain[place + 1]
+    return time_trial(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)
+
+
+def link_limit(
+    row: Measurement, home: Source, launch: Launch, layout: Layout, nbytes: int
+) -> list[Case]:
+    """The case, if there can be one, in which each of the row's hosts sends `nbytes`."""
+    if launch.link:
+        link = launch.link * ports_in_use(launch.link_ports, row.ranks / row.hosts)
+        row.seconds = Interval(*[nbytes / link] * 3)
+        row.path = f"computed from a link of {format_rate(link)}"
+        return [Case(row, home, [])]
+    outruns_sockets = launch.device != "cpu" or any(facts.rdma_ports for facts in layout.ranks)
+    if outruns_sockets and not launch.emulated:
+        return []
+    envoys, calls = [host[0].rank for host in layout.hosts[: row.hosts]], row.calls_per_sample
+    return [
+        Case(row, home, [on_pool(sample_link_limit, envoys, nbytes, n, calls) for n in STREAMS])
+    ]

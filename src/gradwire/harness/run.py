@@ -1,0 +1,167 @@
+"""Running a benchmark from the command line: the progress bar, the file and the table."""
+
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from gradwire.errors import GradwireError, UnavailableError
+from gradwire.harness.cases import Case, Schedule, Source
+from gradwire.harness.coordinator import Coordinator
+from gradwire.harness.launching import Site
+from gradwire.harness.profiling import find_py_spy
+from gradwire.harness.request import Request
+from gradwire.launch.topology import Layout
+from gradwire.options.outputs import checked_folder
+from gradwire.render.tensorboard import write_events
+from gradwire.render.terminal import render, show
+from gradwire.results.ranking import name_of
+from gradwire.results.schema import Measurement, Result, has_failed
+from gradwire.system.files import save_json
+from gradwire.system.imports import missing
+from gradwire.system.machine import describe_machine
+from gradwire.units import format_seconds
+
+Told = Callable[[str, float], None]
+Sampled = Callable[[Measurement, int], None]
+
+
+class _Saver:
+    """A disk that fills up costs the file, but not the run or its table."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self.error: GradwireError | None = None
+
+    def __call__(self, result: Result) -> None:
+        try:
+            self.error = None
+            if self._path:
+                save_json(result, self._path)
+        except GradwireError as error:
+            self.error = error
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Told]:
+    """Gives a function that takes what is going on, and how much of the run is done."""
+    console = Console(stderr=True)
+    last = ""
+
+    def log(doing: str, _: float) -> None:
+        nonlocal last
+        if (stage := doing.partition(",")[0]) != last:
+            last = stage
+            print(f"gradwire: {stage}", file=sys.stderr)
+
+    if not console.is_terminal:
+        yield log
+        return
+    columns = TextColumn("{task.description:<22}", markup=False), BarColumn(), TimeElapsedColumn()
+    # Redrawn between turns only: a thread of its own would take a core from the ranks.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
+
+
+def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    environment = {"started": started, **describe_machine(), **site.for_result()}
+    return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
+
+
+def _has_samples(result: Result) -> bool:
+    return any(row.samples and row.seconds for row in result.measurements)
+
+
+@contextmanager
+def recording(
+    result: Result, out: Path | None, shown: Callable[[Result], list[Text | Table]] = render
+) -> Iterator[tuple[Callable[[Result], None], Told]]:
+    """Gives what saves a round and what moves the bar. However the run ends, it is shown."""
+    save, ended = _Saver(out), False
+    try:
+        with _progress_bar() as progress:
+            yield save, progress
+        ended = True
+    finally:
+        # A run that measured nothing must not replace an earlier one's file.
+        if ended or result.complete or _has_samples(result):
+            save(result)
+            show(shown(result))
+    if save.error:
+        raise save.error
+
+
+def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
+    if every is None:
+        return
+    times = [time for turn in measurement.samples[-1] for time in turn]
+    for number, time in list(enumerate(times, start=1))[-fresh:]:
+        if number % every == 0:
+            step = format_seconds(time * measurement.settings.get("iters_per_step", 1))
+            print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
+
+
+def schedule_of(request: Request, seconds: float, warm_ups: int = 0) -> Schedule:
+    """A user's budget is kept if it can be. Ours, `seconds` a launch, gives way to an interval."""
+    budget, rounds = (request.budget, 3) if request.budget else (seconds * request.launches, 8)
+    return Schedule(budget, request.started, rounds, request.launches, request.iters, warm_ups)
+
+
+@dataclass(frozen=True)
+class Run:
+    result: Result
+    out: Path | None
+    logdir: Path | None
+    profiles: Path | None
+    # Told of each case's new samples, and how many they are.
+    sampled: Sampled
+
+    @classmethod
+    def checked(
+        cls,
+        request: Request,
+        site: Site,
+        out: Path | None,
+        workload: dict[str, Any] | None = None,
+        sampled: Sampled | None = None,
+    ) -> "Run":
+        logdir = profiles = None
+        if request.logdir:
+            if reason := missing("tensorboard", "TensorBoard", "tensorboard"):
+                raise UnavailableError(f"cannot write --logdir: {reason}")
+            logdir = checked_folder(request.logdir, "--logdir")
+        if request.profile:
+            find_py_spy()
+            name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
+        return cls(new_result(site, workload), out, logdir, profiles, sampled or (lambda *_: None))
+
+    def show(
+        self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
+    ) -> int:
+        """Runs the benchmark, and returns the exit status."""
+        result = self.result
+        try:
+            with recording(result, self.out) as (save, progress):
+                Coordinator(
+                    result, sources, plan, schedule, save, progress, self.sampled, self.profiles
+                ).run()
+        finally:
+            if self.logdir and _has_samples(result):
+                write_events(result, self.logdir)
+            if self.profiles and self.profiles.exists():
+                print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
+            elif self.profiles and result.measurements:
+                print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
+        return int(has_failed(result))

@@ -1,0 +1,1 @@
+"""`gradwire import`: reads other tools' logs as results, and judges their bandwidth."""

@@ -1,0 +1,1 @@
+"""Starts ranks on this machine, on emulated hosts if asked."""

@@ -1,0 +1,133 @@
+"""The launcher's side of a keeper: some commands, a private folder, and their end."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from gradwire.errors import RankError
+from gradwire.launch.channel import Channel, readable
+from gradwire.launch.local.supervisor import Exited, Job, Ready, Started, log_path, python_module
+from gradwire.launch.pool import START_SECONDS
+from gradwire.system.imports import memory_limit_note
+
+
+class Order(msgspec.Struct):
+    """What a nursery's keeper has to take over from the launcher."""
+
+    environment: dict[bytes, bytes]
+    working_folder: bytes
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def startup_log(nursery: str) -> Path:
+    """Returns the file that holds what the nursery at this address printed as it loaded torch."""
+    return Path(nursery).with_suffix(".log")
+
+
+def _last_output(log: Path) -> str:
+    """Returns the end of an error message: the limit on memory, and what a process printed last."""
+    try:
+        lines = log.read_text(errors="replace").strip().splitlines()[-15:]
+    except OSError:
+        lines = []
+    # If a library could not be loaded, the process has named the limit itself.
+    note = memory_limit_note()
+    limit = f"; {note}" if note and not any(note in line for line in lines) else ""
+    if len(lines) > 1:
+        return f"{limit}; its last output was:\n" + "\n".join(f"  {line}" for line in lines)
+    return f"{limit}; its last output was: {lines[0]}" if lines else limit
+
+
+@contextlib.contextmanager
+def _failing_clearly(nursery: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, psutil.Error):
+        cause = (nursery and _last_output(startup_log(nursery))) or "; see above"
+        raise RankError(f"the process that starts the ranks failed{cause}") from None
+
+
+class Kept:
+    def __init__(self, environment: Mapping[str, str], nursery: str | None = None) -> None:
+        self.statuses: dict[int, int] = {}
+        self.gone = False
+        self._keeper: psutil.Process | None = None
+        if nursery:
+            self.channel = Channel(socket.socket(socket.AF_UNIX))
+        else:
+            ours, theirs = socket.socketpair()
+            self.channel = Channel(ours)
+            with theirs:
+                self._keeper = psutil.Popen(
+                    [*python_module("gradwire.launch.local.supervisor"), str(os.getpid())],
+                    stdin=theirs.fileno(),
+                    env=environment,
+                    start_new_session=True,
+                )
+        self.channel.socket.settimeout(START_SECONDS)
+        try:
+            with _failing_clearly(nursery):
+                if nursery:
+                    self._order_keeper(nursery, environment)
+                ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
+                self._keeper = self._keeper or psutil.Process(ready.pid)
+        except BaseException:
+            self._end_keeper()
+            raise
+        self.folder = Path(os.fsdecode(ready.folder))
+
+    def _order_keeper(self, nursery: str, environment: Mapping[str, str]) -> None:
+        self.channel.socket.connect(nursery)
+        raw = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
+        self.channel.post(Order(raw, bytes(Path.cwd())))
+
+    def start(self, job: Job) -> Started:
+        with _failing_clearly():
+            self.channel.post(job)
+            return msgspec.msgpack.decode(self.channel.receive(), type=Started)
+
+    def read_exit(self) -> None:
+        """Call when `channel` is readable."""
+        try:
+            exited = msgspec.msgpack.decode(self.channel.receive(), type=Exited)
+            self.statuses[exited.index] = exited.status
+        except EOFError:
+            self.gone = True
+
+    def await_exits(self, indices: set[int], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.gone and indices - set(self.statuses):
+            if not readable([self.channel], deadline):
+                return
+            self.read_exit()
+
+    def last_words(self, index: int) -> str:
+        return _last_output(log_path(self.folder, index))
+
+    def _end_keeper(self) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
+        self.channel.socket.close()
+        self.gone = True
+        if self._keeper:
+            for stuck in psutil.wait_procs([self._keeper], 40)[1]:
+                stuck.kill()
+
+    def close(self) -> None:
+        self._end_keeper()
+        # A keeper that was killed has left it.
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,82 @@
+"""Ray on emulated hosts: a node on each, and a driver on the first that passes our calls on.
+
+The command itself is outside the emulated network, so it cannot be that driver.
+"""
+
+import os
+import secrets
+import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+
+from msgspec.structs import replace
+
+from gradwire.errors import UnavailableError
+from gradwire.launch.local.emulation import host_address
+from gradwire.launch.local.pool import LocalPool
+from gradwire.launch.local.supervisor import python_module
+from gradwire.launch.pool import START_SECONDS, Launch, Pool
+from gradwire.launch.rank import Rank
+from gradwire.launch.ray.pool import RayPool, ray_pool
+from gradwire.launch.ray.session import OWN_RAY, store_bytes
+from gradwire.system.network import endpoint
+
+_HEAD = endpoint(host_address(0), 6379)
+
+
+def start_node(rank: Rank, launch: Launch, token: str, head: bool) -> None:
+    host = rank.group.rank
+    if head != (host == 0):
+        return
+    os.environ |= {"RAY_AUTH_TOKEN": token, **OWN_RAY}
+    os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+    command = [*python_module("gradwire.launch.ray.session"), "start", "--disable-usage-stats"]
+    command += ["--head", "--include-dashboard=false"] if head else [f"--address={_HEAD}"]
+    command += [
+        f"--node-ip-address={host_address(host)}",
+        f"--num-cpus={launch.emulated[host] * (launch.threads or 1)}",
+        f"--object-store-memory={store_bytes(len(launch.emulated))}",
+    ]
+    if subprocess.run(command, timeout=START_SECONDS).returncode:
+        raise UnavailableError(f"Ray did not start on emulated host {host}; try --verbose")
+
+
+def start_actors(rank: Rank, launch: Launch) -> None:
+    if rank.group.rank == 0:
+        exits: ExitStack[bool | None] = rank.keep("exits", ExitStack)
+        actors = ray_pool(replace(launch, ray_address=_HEAD))
+        rank.keep("actors", lambda: exits.enter_context(actors))
+
+
+def relay(rank: Rank, call: bytes) -> list[bytes]:
+    if rank.group.rank:
+        return []
+    actors: RayPool = rank.kept("actors")
+    answers = rank.keep("relay", ThreadPoolExecutor).submit(actors._exchange, call)
+    while not wait([answers], timeout=1).done:  # the actors' pool keeps the deadline
+        rank.beat()
+    return answers.result()
+
+
+class _Relayed(Pool):
+    def __init__(self, nodes: Pool) -> None:
+        self._nodes = nodes
+
+    def _exchange(self, call: bytes) -> list[bytes]:
+        return self._nodes.call(relay, call)[0]
+
+    def close(self, orderly: bool = True) -> None:
+        self._nodes.close(orderly)
+
+
+@contextmanager
+def emulated_ray_pool(launch: Launch) -> Iterator[Pool]:
+    hosts = len(launch.emulated)
+    timeout = max(launch.timeout, START_SECONDS)
+    with LocalPool(replace(launch, ranks=hosts, emulated=(1,) * hosts, timeout=timeout)) as nodes:
+        token = secrets.token_hex()
+        nodes.call(start_node, launch, token, head=True)
+        nodes.call(start_node, launch, token, head=False)
+        nodes.call(start_actors, launch)
+        yield _Relayed(nodes)

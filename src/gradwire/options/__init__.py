@@ -1,0 +1,1 @@
+"""Declares the flags that several commands share, and parses and checks their values."""

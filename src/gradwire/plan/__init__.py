@@ -1,1 +1,0 @@
-"""What is sent, in which pieces, and how many bytes that takes."""

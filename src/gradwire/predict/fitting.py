@@ -1,0 +1,236 @@
+"""What measured and imported results say about a link, a host and a model's compute."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import NamedTuple
+
+from gradwire.comm.algorithms.traffic import (
+    bus_factor,
+    crossing_factor,
+    least_wire_share,
+    ports_in_use,
+    wire_share,
+)
+from gradwire.importers.line_rate import IMPOSSIBLE, doubt_about
+from gradwire.importers.plateau import plateau
+from gradwire.predict.simulator import Work
+from gradwire.results.environment import environment_of, link_of, may_be_all_to_all
+from gradwire.results.schema import LIMIT, LOCAL, Measurement, Result
+from gradwire.results.sections import Section, sections
+from gradwire.results.throughput import compared_seconds
+from gradwire.units import format_rate, format_size
+
+# A rate is taken from sizes of at least the first, and a latency from those up to the second.
+_LARGE, _SMALL = 2**20, 2**16
+_RINGS = ("allreduce", "allgather", "reduce_scatter")
+
+
+class Link(NamedTuple):
+    # Bytes a second: what it delivered, and what it is sold as if that is known.
+    rate: float
+    nominal: float | None
+    latency: float | None
+    hosts: int
+    ranks_per_host: int
+    ports: int
+    # What was on the wire if each host summed its own first. None if `rate` already counts that.
+    tree_rate: float | None = None
+
+    @property
+    def line_rate(self) -> float | None:
+        """The nominal rate of the ports that the measured ranks drove."""
+        return self.nominal and self.nominal * ports_in_use(self.ports, self.ranks_per_host)
+
+    @property
+    def beat_line_rate(self) -> bool:
+        """Whether `rate` is more than a ring can get, so that it holds only where it was taken."""
+        return bool(self.tree_rate and self.line_rate and self.rate > self.line_rate)
+
+    def on_the_wire(self) -> "Link":
+        """Returns the link with a rate that other hosts and other collectives can expect."""
+        if not (self.beat_line_rate and self.tree_rate and self.nominal):
+            return self
+        return self._replace(rate=min(self.tree_rate, self.nominal), tree_rate=None)
+
+
+class Compute(NamedTuple):
+    work: Work
+    ranks_per_host: int
+    batch: int | None
+
+
+class _Timing(NamedTuple):
+    backend: str
+    ranks: int
+    hosts: int
+    # The bytes that the busiest link carried, or on one host those of busbw.
+    carried: float
+    hops: int
+    size: int
+    seconds: float
+    collective: str
+
+
+@dataclass
+class Fit:
+    """By backend. A later result takes the place of an earlier one."""
+
+    links: dict[str, Link] = field(default_factory=dict)
+    insides: dict[str, float] = field(default_factory=dict)
+    # By the model, its device and the bytes of its gradients, which tell its types apart.
+    computes: dict[tuple[str, str, int], list[Compute]] = field(default_factory=dict)
+    most_ranks_per_host: int = 1
+    on_gpus: bool = False
+    # Doubts about the results, each as a sentence.
+    notes: list[str] = field(default_factory=list)
+
+    def for_cluster(self, hosts: int, ranks_per_host: int, only_all_reduces: bool) -> "Fit":
+        """Returns the fit without any rate that holds only for another cluster's all-reduce."""
+        links = {
+            backend: link
+            if only_all_reduces and (link.hosts, link.ranks_per_host) == (hosts, ranks_per_host)
+            else link.on_the_wire()
+            for backend, link in self.links.items()
+        }
+        return replace(self, links=links)
+
+    def link_for(self, backend: str) -> Link | None:
+        return self.links.get(backend) or next(reversed(self.links.values()), None)
+
+    @property
+    def ranks_per_host(self) -> int:
+        """Those of the latest link, if there is one."""
+        return next((link.ranks_per_host for link in reversed(self.links.values())), 1)
+
+
+def _is_plain(row: Measurement) -> bool:
+    settings = row.settings
+    return not (
+        row.backend in (LIMIT, LOCAL)
+        or row.ranks < max(2, row.hosts)
+        or not row.hosts
+        or settings.get("wire_dtype")
+        or settings.get("buffers") == "shared"
+        or settings.get("algorithm", "native") != "native"
+        or settings.get("clock") == "cpu"
+        or settings.get("groups", 1) > 1  # side by side, they share a link
+        or settings.get("ranks_in_doubt")
+        or may_be_all_to_all(row)
+    )
+
+
+def _timings(section: Section) -> Iterator[_Timing]:
+    for row in filter(_is_plain, section.timed):
+        assert row.seconds
+        seconds, collective = row.seconds.median, row.benchmark
+        if collective == "train" and row.settings["strategy"] in ("allreduce", "ps", "ddp"):
+            seconds, collective = row.exchange_seconds or 0, "allreduce"
+        backend = "nccl" if row.backend == "rccl" else row.backend
+        place = backend, row.ranks, row.hosts
+        if collective in _RINGS and seconds >= 1e-12:
+            passes = 2 if collective == "allreduce" else 1
+            factor = crossing_factor("", backend, row.ranks, row.hosts) or bus_factor(row.ranks)
+            hops = passes * math.ceil(math.log2(row.hosts))
+            carried = row.bytes * factor * passes / 2
+            yield _Timing(*place, carried, hops, row.bytes, seconds, collective)
+        elif collective in ("latency", "bandwidth", "pingpong", "stream") and row.hosts > 1:
+            # A stream's small messages overlap, so they show no latency.
+            hops = int(collective != "stream")
+            yield _Timing(*place, row.bytes, hops, row.bytes, seconds, collective)
+
+
+def _fit_link(
+    section: Section, timings: list[_Timing], top: _Timing, rate: float, fit: Fit
+) -> None:
+    """Records the link that `timings` crossed. `top` is the one whose rate is `rate`."""
+    (nominal, ports), each_host = link_of(section.result), top.ranks // top.hosts
+    if section.result.environment.get("emulated"):
+        nominal = environment_of(section.result).link
+    tree_rate = None
+    # These libraries choose their own algorithm, while `rate` assumes a ring.
+    if top.backend in ("nccl", "mpi"):
+        place = top.collective, top.ranks, top.hosts
+        if nominal and rate * least_wire_share(*place) > IMPOSSIBLE * nominal:
+            fit.notes.append(
+                f"A result shows {format_rate(rate)} between hosts, too much for its link of "
+                f"{format_rate(nominal)}, so it is not used. Its --link may be wrong, or its hosts "
+                "may share one NVLink domain."
+            )
+            return
+        tree_rate = rate * wire_share(*place) if wire_share(*place) < 1 else None
+    small = [each for each in timings if each.size <= _SMALL and each.hops]
+    latency = min((each.seconds / each.hops for each in small), default=None)
+    if not nominal and top.backend == "nccl":
+        ports = each_host  # where the log does not say, a GPU is taken to have a port of its own
+    hosts = top.hosts
+    if section.kind == "links":
+        hosts = max(hosts, len(environment_of(section.result).hosts))
+    fit.links.pop(top.backend, None)
+    fit.links[top.backend] = Link(rate, nominal, latency, hosts, each_host, ports, tree_rate)
+
+
+def _fit_rates(section: Section, fit: Fit) -> None:
+    sweep = plateau(section) if section.kind == "imported" else None
+    unaligned = {point.size for point in sweep.unaligned} if sweep else set()
+    groups: dict[tuple[str, bool], list[_Timing]] = {}
+    for each in _timings(section):
+        if each.size not in unaligned:
+            groups.setdefault((each.backend, each.hosts > 1), []).append(each)
+    for (backend, across), timings in groups.items():
+        top = max(timings, key=lambda each: (each.hosts, each.ranks, each.size))
+        if top.size < _LARGE:
+            continue
+        most = top.hosts, top.ranks, top.size
+        rates = [e.carried / e.seconds for e in timings if (e.hosts, e.ranks, e.size) == most]
+        # Of many links, the slowest sets the pace.
+        rate = min(rates) if section.kind == "links" else median(rates)
+        fit.most_ranks_per_host = max(fit.most_ranks_per_host, top.ranks // top.hosts)
+        if sweep and (doubt := doubt_about(section)):
+            fit.notes.append(
+                f"The rate at {format_size(top.size)} of an imported run is used, although {doubt}."
+            )
+        if sweep and sweep.peak:
+            fit.notes.append(
+                f"An imported run's bandwidth falls at its largest size, {format_size(top.size)}, "
+                "and the lower rate is used."
+            )
+        if across:
+            _fit_link(section, timings, top, rate, fit)
+        else:
+            fit.insides[backend] = rate
+
+
+def _fit_work(section: Section, fit: Fit) -> None:
+    found: dict[tuple[str, str, int], list[Compute]] = {}
+    for row in section.timed:
+        if row.settings["strategy"] != "none" or not row.seconds:
+            continue
+        slowest = max(row.parts, key=lambda parts: sum(parts.values()), default={})
+        parts = [slowest.get(name, 0) for name in ("compute", "optimizer", "data")]
+        parts = parts if sum(parts) > 0 else [1, 0, 0]
+        # The parts are of a few steps, and the step's time of many.
+        compute, optimizer, data = (part / sum(parts) * compared_seconds(row) for part in parts)
+        key = row.settings.get("model", ""), row.settings.get("device", "cpu"), row.bytes
+        batch = row.settings.get("batch_size") or section.result.workload.get("batch_size")
+        each = Compute(Work(compute, optimizer, data), row.ranks // max(row.hosts, 1), batch)
+        found.setdefault(key, []).append(each)
+    fit.computes |= found
+
+
+def fit_to(results: list[Result]) -> Fit:
+    fit = Fit()
+    # Within a result, a sum is better evidence than a training step or a pair of hosts.
+    order = ("links", "tuning", "train", "allreduce", "imported")
+    for result in results:
+        useful = [section for section in sections(result) if section.kind in order]
+        for section in sorted(useful, key=lambda section: order.index(section.kind)):
+            _fit_rates(section, fit)
+            if section.kind == "train":
+                _fit_work(section, fit)
+            fit.on_gpus |= any(
+                row.backend in ("nccl", "rccl") or row.settings.get("device") == "cuda"
+                for row in section.timed
+            )
+    return fit

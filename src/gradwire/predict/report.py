@@ -1,0 +1,68 @@
+"""Predicted rows as a table."""
+
+from itertools import groupby
+
+from rich.text import Text
+
+from gradwire.render.tables import Part, add_row, new_table, percent
+from gradwire.results.schema import Measurement, Result
+from gradwire.units import counted, format_rate, format_seconds, format_size, listed
+
+_BEYOND = {"hosts": "more hosts", "ranks_per_host": "other ranks per host", "link": "another link"}
+
+
+def _time(seconds: float | None) -> str:
+    return format_seconds(seconds) if seconds and seconds > 1e-8 else "-"
+
+
+def _cells(row: Measurement, with_compute: bool) -> list[str]:
+    told, step = row.prediction, row.seconds.median if row.seconds else None
+    assert told
+    transfer, state = _time(row.exchange_seconds), format_size(told.state_bytes)
+    if not with_compute:
+        return [transfer, _time(told.needed_compute_seconds), state]
+    needed = told.break_even_bytes_per_second
+    pays = "" if row.hosts < 2 else format_rate(needed) if needed else "never"
+    efficiency = percent(told.alone_seconds / step if step and told.alone_seconds else None)
+    return [_time(step), efficiency, transfer, _time(told.exposed_seconds), state, pays]
+
+
+def _heading(result: Result) -> str:
+    first = result.measurements[0]
+    settings, told = first.settings, first.prediction
+    about = f"{format_size(first.bytes)} of {settings.get('dtype', 'float32')} gradients"
+    device = "GPU" if settings.get("device") == "cuda" else "CPU rank"
+    lower = [f"{counted(first.ranks // max(first.hosts, 1), device)} on each host"]
+    if (accumulate := settings.get("accumulate", 1)) > 1:
+        lower.append(f"{accumulate} micro-batches a step")
+    if told and told.alone_seconds:
+        lower.append(f"{format_seconds(told.alone_seconds)} a step with no communication")
+    return f"Predicted for {settings.get('model')}: {about}\n{', '.join(lower)}\n"
+
+
+def render_prediction(result: Result) -> list[Part]:
+    rows = result.measurements
+    with_compute = rows[0].benchmark == "train"
+    titles = ["transfer\na step", "compute for 90%\nefficiency", "state\nper rank"]
+    if with_compute:
+        titles = ["step", "scaling\nefficiency", "all\ntransfer", "exposed\ntransfer"]
+        titles += ["state\nper rank", "beats one\nhost from"]
+    table = new_table(["hosts", "strategy", *titles], left=2)
+    beyond: dict[str, None] = {}
+    for hosts, group in groupby(rows, lambda row: row.hosts):
+        for index, row in enumerate(group):
+            marks = row.prediction.extrapolated if row.prediction else []
+            beyond |= dict.fromkeys(_BEYOND[mark] for mark in marks if mark in _BEYOND)
+            wire = row.settings.get("wire_dtype")
+            name = row.settings["strategy"] + f" ({wire})" * bool(wire) + " *" * bool(marks)
+            add_row(table, ["" if index else f"{hosts:,}", name, *_cells(row, with_compute)])
+        table.add_section()
+    notes = [*result.workload.get("notes", [])]
+    if beyond:
+        notes.insert(0, f"* Extrapolated: {listed([*beyond])} than any result has measured.")
+    if not with_compute:
+        notes.append(
+            "The compute is forward plus backward for one micro-batch. Give yours with "
+            "--compute-ms for step times."
+        )
+    return [Text(_heading(result)), table, Text(), *map(Text, notes)]

@@ -1,0 +1,196 @@
+"""One training step, played through the backward pass and the link.
+
+The backward pass fills buckets in order, and the link carries one at a time. So the last is done
+at the latest of: when a bucket is full, plus the time of that bucket and all after it.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwire.comm.algorithms.traffic import bus_factor, crossing_factor
+from gradwire.training.buckets import assign_buckets
+from gradwire.training.shards import LANES, SHARD_BYTES, length_of, split_shards
+from gradwire.training.strategies.registry import OURS
+
+# The backward pass does two multiplications for each one of the forward pass.
+_BACKWARD = 2 / 3
+# More shards than this change nothing but the time that the answer takes.
+_MOST_SHARDS = 2000
+
+Array = NDArray[np.float64]
+
+
+class Buckets(NamedTuple):
+    bytes: Array
+    # The share of the backward pass that is over when each is full.
+    ready: Array
+
+
+@dataclass(frozen=True)
+class Model:
+    # In forward order.
+    shapes: list[tuple[int, ...]]
+    width: int
+    bucket_bytes: int | None = None
+    wire_width: int | None = None
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(self.counts) * self.width
+
+    @cached_property
+    def _ready(self) -> Array:
+        """By tensor. A matrix's work follows its size, but convolutions cost about alike: their
+        images shrink as their weights grow."""
+        kernels = np.array([len(shape) > 2 for shape in self.shapes])
+        convolves = kernels.sum() > sum(len(shape) == 2 for shape in self.shapes)
+        work = np.array(kernels if convolves else self.counts, dtype=float)
+        done: Array = np.cumsum(work[::-1])[::-1] / work.sum()
+        return done
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        sizes = [count * self.width for count in self.counts]
+        found = assign_buckets(sizes, self.bucket_bytes)
+        lengths = [sum(sizes[index] for index in bucket) for bucket in found]
+        return Buckets(np.array(lengths, dtype=float), self._ready[[*map(min, found)]])
+
+    @cached_property
+    def shards(self) -> Buckets:
+        size = SHARD_BYTES if self.bucket_bytes is None else self.bucket_bytes
+        size = max(size, self.bytes // _MOST_SHARDS)
+        found = [own for (own,) in split_shards(dict(enumerate(self.counts)), self.width, 1, size)]
+        lengths = np.array([length_of(own) * self.width for own in found], dtype=float)
+        ready = self._ready[[min(piece.tensor for piece in own) for own in found]]
+        order = np.argsort(ready, kind="stable")
+        return Buckets(lengths[order], ready[order])
+
+    def owned(self, ranks: int) -> Array:
+        """The bytes that each rank gets from ZeroRedundancyOptimizer, which keeps tensors whole."""
+        loads = [(0, rank) for rank in range(min(ranks, len(self.counts)))]
+        for count in sorted(self.counts, reverse=True):
+            heapq.heapreplace(loads, (loads[0][0] + count, loads[0][1]))
+        by_rank = sorted(loads, key=lambda each: each[1])
+        return np.array([load * self.width for load, _ in by_rank], dtype=float)
+
+    def state_bytes(self, strategy: str, ranks: int) -> int:
+        """Weights, gradients and Adam's two moments. 16-bit weights have a float32 master too."""
+        plain = 2 * self.width
+        optimizer = 12 if self.width == 2 else 2 * self.width
+        share = {"ps": 1 / ranks, "fsdp": 1 / ranks}.get(strategy, 1)
+        if strategy == "zero":
+            share = self.owned(ranks).max() / self.bytes
+        return round(
+            sum(self.counts) * (plain / (ranks if strategy == "fsdp" else 1) + optimizer * share)
+        )
+
+
+class Work(NamedTuple):
+    """A rank's own seconds. `compute` and `data` are for one micro-batch."""
+
+    compute: float = 0
+    optimizer: float = 0
+    data: float = 0
+    accumulate: int = 1
+
+    @property
+    def alone(self) -> float:
+        return self.accumulate * (self.data + self.compute) + self.optimizer
+
+
+class Cluster(NamedTuple):
+    hosts: int
+    ranks_per_host: int
+    backend: str
+    # What a link delivers, and busbw inside a host, in bytes a second.
+    rate: float
+    inside: float
+    latency: float
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts * self.ranks_per_host
+
+    def seconds(self, sizes: Array, crossing: float, passes: float) -> Array:
+        """Of a collective that puts `crossing` times its size on a link. A reduce-scatter or an
+        all-gather is one of `passes`, and an all-reduce two."""
+        within = passes * bus_factor(self.ranks_per_host) / 2 / self.inside
+        hops = passes * math.ceil(math.log2(self.hosts))
+        # The work inside the hosts goes on while the link is busy.
+        return sizes * max(crossing / self.rate, within) + hops * self.latency
+
+
+class Step(NamedTuple):
+    seconds: float
+    # All communication, and the part of it that the step waits for.
+    transfer: float
+    exposed: float
+
+
+def _overhang(ready: Array, costs: Array) -> float:
+    """When the last bucket is done. `ready` counts back from the backward pass's end, at 0."""
+    return float(np.max(ready + np.cumsum(costs[::-1])[::-1]))
+
+
+def _fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
+    """Each micro-batch gathers the weights twice and scatters the gradients, a unit ahead."""
+    sizes, ready = model.buckets
+    each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
+    backward = work.compute * _BACKWARD
+    # Run backwards in time, gathering ahead of a forward pass is the same as sending behind one.
+    forward_wait = _overhang((ready - 1) * (work.compute - backward), each)
+    backward_wait = max(
+        each[0] + _overhang((ready - 1) * backward, each), 2 * each.sum() - backward
+    )
+    exposed = work.accumulate * (forward_wait + float(backward_wait))
+    own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
+    return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
+
+
+def _broadcasts(model: Model, cluster: Cluster) -> tuple[float, float]:
+    """Under `zero`: the seconds to hand back the weights, and the largest optimizer's share."""
+    owned, each = model.owned(cluster.ranks), cluster.ranks_per_host
+    by_host = np.bincount(np.arange(len(owned)) // each, owned, cluster.hosts)
+    busiest = max(by_host.max(), model.bytes - by_host.min()) if cluster.hosts > 1 else 0
+    # Gloo's tree knows nothing of hosts, and sends a copy to every rank of each.
+    copies = each if cluster.backend == "gloo" else 1
+    sizes = np.array([float(model.bytes)])
+    seconds = cluster.seconds(sizes, copies * busiest / model.bytes, 1)
+    return float(seconds[0]), float(owned.max()) / model.bytes
+
+
+def play(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
+    if cluster.ranks == 1:
+        return Step(work.alone, 0, 0)
+    if strategy == "fsdp":
+        return _fsdp(model, work, cluster)
+    sizes, ready = model.shards if strategy == "ps" else model.buckets
+    narrow = (model.wire_width or model.width) / model.width if strategy in OURS else 1
+    crossing = crossing_factor(strategy, cluster.backend, cluster.ranks, cluster.hosts)
+    after, optimizer_share = 0.0, 1.0
+    if strategy == "simple":  # one rank moves what a ring spreads over all
+        cluster = cluster._replace(inside=cluster.inside / cluster.ranks_per_host)
+    if strategy == "ps":
+        cluster = cluster._replace(latency=cluster.latency / min(LANES, len(sizes)))
+        costs = cluster.seconds(sizes * narrow, crossing / 2, 1)
+        after = float(cluster.seconds(sizes, crossing / 2, 1).sum())
+        optimizer_share = 1 / cluster.ranks
+    else:
+        costs = cluster.seconds(sizes * narrow, crossing, 2)
+    if strategy == "zero":
+        after, optimizer_share = _broadcasts(model, cluster)
+    # Inside one host the engine works in place, on the cores that would otherwise compute.
+    overlaps = strategy != "simple" and (cluster.hosts > 1 or cluster.backend != "gradwire")
+    exposed = _overhang((ready - 1) * work.compute * _BACKWARD * overlaps, costs) + after
+    own = work.alone - work.optimizer * (1 - optimizer_share)
+    return Step(own + exposed, float(costs.sum()) + after, exposed)

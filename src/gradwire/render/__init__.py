@@ -1,0 +1,1 @@
+"""Turns results into terminal tables, HTML pages, Markdown and CSV."""

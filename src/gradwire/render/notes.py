@@ -1,0 +1,58 @@
+"""The notes under any benchmark's table."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from gradwire.results.environment import environment_of
+from gradwire.results.ranking import Standing, name_of
+from gradwire.results.schema import LOCAL, Result
+from gradwire.units import format_seconds, format_size
+
+
+def _first_calls(found: list[Standing]) -> Iterator[str]:
+    firsts = [
+        f"{entry.name} {format_seconds(entry.measurement.first_call_seconds)}"
+        for standing in found
+        for entry in standing.entries
+        if entry.measurement.first_call_seconds
+    ]
+    if firsts and len(found) == 1 and len(firsts) <= 12:
+        yield f"First call, not counted above: {', '.join(firsts)}."
+
+
+def _placement(result: Result, found: list[Standing]) -> Iterator[str]:
+    machine, benchmark = environment_of(result), result.measurements[0].benchmark
+    ranks, hosts = machine.ranks, machine.hosts
+    if benchmark in ("transfer", "matmul") and len(ranks) > 2:
+        fetcher = next((facts.rank for facts in ranks if facts.host == 1), 1)
+        yield f"Rank {fetcher} fetched from rank 0, and the others were idle."
+    if found and len(hosts) > 1 and not found[0].limit and benchmark != "matmul":
+        yield "A socket is no limit for GPUs or RDMA; give the link's rate with --link."
+    if ranks and len(hosts) == 1 and machine.link_bytes_per_second:
+        yield "All ranks were on one host, so --link was not used."
+
+
+def _doubts(result: Result, found: list[Standing]) -> Iterator[str]:
+    if any(standing.beats_limit(entry) for standing in found for entry in standing.entries):
+        yield "! Faster than the measured limit, so one of the two figures is off."
+    for each in result.measurements:
+        if each.status == "skipped":
+            # TensorFlow's local row goes with tf-grpc, which says why.
+            yield from [f"Skipped {each.backend}: {each.reason}."] * (each.backend != LOCAL)
+        elif each.status == "failed":
+            yield f"FAILED {name_of(each)} at {format_size(each.bytes)}: {each.reason}."
+    if result.environment.get("profiled"):
+        yield "This run was profiled, which slows the ranks. Do not quote or compare its figures."
+    if not result.complete:
+        yield "The run did not finish; these are the rounds that it completed."
+
+
+def notes(result: Result, found: list[Standing]) -> list[Text]:
+    said = [
+        *result.workload.get("notes", []),
+        *_first_calls(found),
+        *_placement(result, found),
+        *_doubts(result, found),
+    ]
+    return [*map(Text, dict.fromkeys(said))]

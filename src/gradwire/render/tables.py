@@ -1,0 +1,107 @@
+"""What all terminal reports share."""
+
+from collections.abc import Callable
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from gradwire.results.environment import environment_of
+from gradwire.results.ranking import Entry, Standing, name_of
+from gradwire.results.schema import Measurement, Result
+from gradwire.results.statistics import usable
+from gradwire.results.throughput import mean_differs, mean_step
+from gradwire.units import counted, figures, format_rate, format_seconds, format_size, time_unit
+
+# What a report is made of, on a terminal, on a page or in Markdown.
+Part = Text | Table
+
+
+def new_table(titles: list[str], left: int) -> Table:
+    """The first `left` columns are text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for index, title in enumerate(titles):
+        table.add_column(title, justify="left" if index < left else "right", no_wrap=True)
+    return table
+
+
+def add_row(table: Table, cells: list[str]) -> None:
+    """As text, since Rich would read a name such as [red] as markup."""
+    table.add_row(*map(Text, cells))
+
+
+def case_of(row: Measurement) -> str:
+    """What tells a row from the others of its benchmark, its backend aside."""
+    settings, size = row.settings, format_size(row.bytes)
+    if "from" in settings:
+        return f"{settings['from']} to {settings.get('to')}"
+    words = [settings.get("model", size), settings.get("placement"), settings.get("stage")]
+    if row.benchmark not in ("matmul", "train"):
+        words += [settings.get("dtype"), settings.get("op")]
+    if row.benchmark == "matmul":
+        words.append(f"batch {settings.get('batch_size')}")
+    if row.benchmark in ("train", "exchange") or row.statistic == "mean_rank":
+        words.append(counted(row.ranks, "rank"))
+    if "run" in settings:
+        words.append(f"run {settings['run']}")
+    return ", ".join(filter(None, words))
+
+
+def full_name(row: Measurement) -> str:
+    return f"{row.benchmark} of {case_of(row)} with {name_of(row)}"
+
+
+def interval(entry: Entry) -> str:
+    seconds = entry.seconds
+    if seconds.low is None or seconds.high is None or not usable(seconds):
+        return "unknown"
+    _, scale = time_unit(seconds.median)
+    return f"{figures(seconds.low / scale)}-{figures(seconds.high / scale)}"
+
+
+def step_columns(rows: list[Measurement]) -> dict[str, Callable[[Entry], str]]:
+    """Return the columns of a step's time, with the mean if any differs from its median."""
+    with_mean = any(mean_differs(row) for row in rows)
+    columns: dict[str, Callable[[Entry], str]] = {
+        "median\nstep" if with_mean else "step": lambda entry: format_seconds(entry.seconds.median),
+        "95%\ninterval": interval,
+    }
+    if with_mean:
+        columns["mean\nstep"] = lambda entry: format_seconds(mean_step(entry.measurement))
+    return columns
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else "<1%" if share < 0.01 else f"{share:.0%}"
+
+
+def of_limit(entry: Entry, standing: Standing) -> str:
+    return percent(standing.share_of_limit(entry)) + ("!" if standing.beats_limit(entry) else "")
+
+
+def style_of(entry: Entry, standing: Standing) -> str:
+    won = len(standing.leaders) == 1 and entry is standing.leaders[0]
+    return "bold" if won else "dim" if entry is standing.limit else ""
+
+
+def where(result: Result) -> str:
+    """One line on the ranks and what they ran on."""
+    machine = environment_of(result)
+    ranks, hosts = machine.ranks, counted(len(machine.hosts), "host")
+    if not ranks:
+        count, places = max(((row.ranks, row.hosts) for row in result.measurements), default=(0, 0))
+        return counted(count, "rank") + f" on {counted(places, 'host')}" * bool(places)
+    used = {core for facts in ranks for core in facts.affinity}
+    cores = f"{counted(len(used), 'core')} of {machine.processor}"
+    if machine.cpu_quota:
+        cores += f", limited to {machine.cpu_quota:g}"
+    if machine.emulated:
+        rates = [*dict.fromkeys(map(format_rate, sorted(machine.emulated.link_bytes_per_second)))]
+        links = f"links of {rates[0]} to {rates[-1]}" if len(rates) > 1 else "".join(rates)
+        place = f"{hosts.replace('host', 'emulated host')} ({links or 'unshaped'}), all on {cores}"
+    elif len(machine.hosts) > 1:
+        place = f"{hosts}, over {', '.join(dict.fromkeys(facts.interface for facts in ranks))}"
+    else:
+        place = ranks[0].gpu or (cores if machine.launcher != "ray" else hosts)
+    launcher = "" if machine.launcher == "local" else f", under {machine.launcher}"
+    return f"{counted(len(ranks), 'rank')} on {place}{launcher}"

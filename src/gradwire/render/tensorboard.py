@@ -1,0 +1,47 @@
+"""A result's samples as TensorBoard events: one run per row, and one step per sample."""
+
+import io
+import re
+import secrets
+import time
+from importlib import import_module
+from pathlib import Path
+
+from gradwire.results.ranking import name_of
+from gradwire.results.schema import Measurement, Result
+from gradwire.system.files import write_in_folder
+
+
+def run_folder(row: Measurement) -> Path:
+    settings = row.settings
+    size = f"{row.bytes}B"
+    if row.benchmark == "matmul":
+        size = f"{settings['batch_size']}x{settings['num_features']}x{settings['num_hidden']}"
+    elif row.benchmark == "train":
+        size = f"{row.ranks}-ranks"
+    name = name_of(row) + (" profiled" if settings.get("profiled") else "")
+    return Path(row.benchmark, re.sub(r"[^\w.#+]+", "-", name).strip("-"), size)
+
+
+def _events(row: Measurement) -> bytes:
+    # TensorBoard's own writers would load TensorFlow wherever it is installed.
+    event = import_module("tensorboard.compat.proto.event_pb2").Event
+    file, now = io.BytesIO(), time.time()
+    records = import_module("tensorboard.summary.writer.record_writer").RecordWriter(file)
+    records.write(event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+    samples = [seconds for rounds in row.samples for turn in rounds for seconds in turn]
+    for step, seconds in enumerate(samples):
+        scalars = {"seconds": seconds}
+        if row.benchmark in ("transfer", "allreduce"):  # the others' time is mostly arithmetic
+            scalars["rate"] = row.bytes / seconds / 1e6
+        summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
+        records.write(event(wall_time=now, step=step, summary=summary).SerializeToString())
+    return file.getvalue()
+
+
+def write_events(result: Result, logdir: Path) -> None:
+    """Beside whatever events are there already."""
+    name = f"events.out.tfevents.{int(time.time())}.gradwire.{secrets.token_hex(4)}"
+    for row in result.measurements:
+        if row.status == "ok" and any(row.samples):
+            write_in_folder(logdir / run_folder(row) / name, _events(row))

@@ -1,1 +1,0 @@
-"""Results as text. Nothing here measures."""

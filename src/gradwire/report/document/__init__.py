@@ -1,1 +1,0 @@
-"""Results as one file to keep or send: a page, Markdown or CSV."""

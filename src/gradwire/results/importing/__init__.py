@@ -1,1 +1,0 @@
-"""Other tools' logs, as results."""

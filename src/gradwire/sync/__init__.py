@@ -1,1 +1,0 @@
-"""Keeping replicas in step: strategies, the optimizer that runs one, and checkpoints."""

@@ -1,0 +1,1 @@
+"""Trains replicas in step: DistributedOptimizer, DistributedSGD, plans and checkpoints."""

@@ -1,0 +1,1 @@
+"""Saves and loads a replica's state in the checkpoint format."""

@@ -1,0 +1,1 @@
+"""Detects training loops that would make the replicas differ or hang."""

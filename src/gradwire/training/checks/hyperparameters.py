@@ -1,0 +1,79 @@
+"""Compares an optimizer's settings, such as its learning rate, between the ranks."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.errors import UsageError
+from gradwire.training.comm_context import Links
+
+# These choose the kernel, and not the result.
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+# Other optimizers may keep a rank's own values in their groups. A setting of theirs that is not
+# listed here shows in the weights one step later.
+_USUAL = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "maximize")
+# As when a learning rate was sent to the other ranks in float32.
+_ROUNDING = 1e-6
+
+
+def _numbers(value: Any) -> list[float]:
+    if type(value) in (float, int, bool):
+        return [float(value)]
+    if isinstance(value, tuple | list):
+        return [number for each in value for number in _numbers(each)]
+    if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return [float(value)]
+    return []
+
+
+def _keys_of(optimizer: Optimizer) -> Sequence[str]:
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return [key for key in optimizer.defaults if key not in _KERNEL_CHOICES]
+    return _USUAL
+
+
+def settings_checksum(optimizer: Optimizer) -> int:
+    """Returns a number that is the same on ranks whose settings are."""
+    keys = _keys_of(optimizer)
+    values = [group.get(key) for group in optimizer.param_groups for key in keys]
+    return hash(tuple(_numbers(values)))
+
+
+def _settings_of(optimizer: Optimizer) -> list[tuple[int, str, list[float]]]:
+    """Returns each setting's parameter group, its name, and the numbers in it."""
+    return [
+        (number, key, _numbers(group.get(key)))
+        for number, group in enumerate(optimizer.param_groups)
+        for key in _keys_of(optimizer)
+    ]
+
+
+def _is_close(ours: list[float], theirs: list[float]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=_ROUNDING) for a, b in pairs)
+
+
+def reconcile_settings(links: Links, optimizer: Optimizer) -> None:
+    """Takes rank 0's settings where they differ only by rounding, and otherwise raises."""
+    everyones = links.gather_json(own := _settings_of(optimizer))
+    for rank, theirs in enumerate(everyones):
+        for (group, key, a), (_, _, b) in zip(everyones[0], theirs, strict=True):
+            if not _is_close(a, b):
+                first, other = (", ".join(f"{x:.9g}" for x in each) for each in (a, b))
+                raise UsageError(
+                    f"the replicas would drift apart: rank {links.group.name_of(0)} has "
+                    f"{key}={first} in parameter group {group}, but rank "
+                    f"{links.group.name_of(rank)} has {key}={other}; set it alike on every rank, "
+                    "and give a scheduler such as ReduceLROnPlateau a loss that is averaged"
+                )
+    for (group, key, ours), (_, _, firsts) in zip(own, everyones[0], strict=True):
+        if ours != firsts:
+            settings = optimizer.param_groups[group]
+            if isinstance(settings[key], Tensor):
+                settings[key].data.fill_(firsts[0])
+            else:
+                settings[key] = tuple(firsts) if len(firsts) > 1 else firsts[0]

@@ -1,0 +1,92 @@
+"""What a model and its optimizer must be before they are wrapped."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.comm.group import Group
+from gradwire.comm.store import Roll
+from gradwire.errors import MismatchError, UsageError
+from gradwire.training.checks.replicas import first_difference
+from gradwire.training.plan import Plan
+from gradwire.training.sharding.optimizer import may_split
+from gradwire.training.tensors import groups_of
+
+
+def all_parameters(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
+    """Tied weights appear once. The optimizer may have more, such as a loss's own."""
+    if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "no_sync"):
+        raise UsageError("the first argument must be a plain torch optimizer, and the module next")
+    if not isinstance(module, nn.Module) or isinstance(module, nn.parallel.DistributedDataParallel):
+        raise UsageError("the second argument must be the module itself, without DDP around it")
+    named: dict[str, Tensor] = dict(module.named_parameters())
+    known = set(named.values())
+    others = [p for p in groups_of(optimizer) if p not in known]
+    return named | {f"the optimizer's parameter {i}": each for i, each in enumerate(others)}
+
+
+def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> dict[str, Tensor]:
+    """The trainable ones, by name."""
+    everything = all_parameters(optimizer, module)
+    named = {name: p for name, p in everything.items() if p.requires_grad and p.numel()}
+    if len({each.device for each in named.values()}) != 1:
+        raise UsageError("the module needs trainable parameters, all on one device; move it first")
+    for name, layer in module.named_modules():
+        if (
+            isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            and layer.sparse
+            and layer.weight.requires_grad
+        ):
+            raise UsageError(
+                f"{name or 'the module'} has sparse gradients; make it with sparse=False, "
+                "or use DistributedDataParallel"
+            )
+    held = groups_of(optimizer)
+    for name, parameter in named.items():
+        if type(parameter) not in (nn.Parameter, Tensor) or not parameter.is_floating_point():
+            raise UsageError(f"{name} is not a plain, real tensor; use DistributedDataParallel")
+        if plan.strategy != "ps":
+            continue
+        if parameter not in held:
+            raise UsageError(
+                f"{name} is trainable but not in the optimizer; freeze it, or use "
+                "strategy='allreduce'"
+            )
+        dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+        if not dense and not parameter.is_contiguous():
+            raise UsageError(f"{name} has gaps in memory; clone it, or use strategy='allreduce'")
+    if plan.strategy == "ps":
+        may_split(optimizer)
+        if refusal := shared_memory(named):
+            raise UsageError(refusal)
+    return named
+
+
+def shared_memory(named: dict[str, Tensor]) -> str | None:
+    """Returns a refusal if two parameters overlap, as different ranks could then update them."""
+    spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
+    for (start, length, name), (following, _, other) in pairwise(spans):
+        if start + length > following:
+            return (
+                f"{name} and {other} share memory; tie them as one Parameter, "
+                "or use strategy='allreduce'"
+            )
+    return None
+
+
+def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
+    groups = groups_of(optimizer)
+    lines = [repr(plan), type(optimizer).__name__] + [
+        f"{name} of {[*each.shape]} x {each.dtype}{', trainable' * each.requires_grad}"
+        f"{'' if each.is_contiguous() else f', with strides {each.stride()}'}"
+        f"{f', in parameter group {groups[each]}' if each in groups else ''}"
+        for name, each in tensors.items()
+    ]
+    if found := first_difference(Roll(group.within("agreement")).exchange(lines, list[str])):
+        rank, a, b = found
+        raise MismatchError(
+            f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
+            f"{group.name_of(rank)} has {b}; build the same on every rank"
+        )

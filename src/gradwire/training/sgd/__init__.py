@@ -1,0 +1,1 @@
+"""Implements DistributedSGD, which starts its own ranks and runs the training loop on them."""

@@ -1,0 +1,1 @@
+"""Splits gradients and optimizer state among the ranks, for the parameter server."""

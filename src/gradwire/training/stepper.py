@@ -1,0 +1,52 @@
+"""One training step of a replica, whatever keeps it in step with the others."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.tracing.recorder import Timeline
+from gradwire.training.replica import Feed, Replica
+from gradwire.training.tensors import clip_own
+
+
+class Stepper:
+    """As it stands, nothing does. A subclass puts its own module or optimizer in place."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica, self.feed, self.steps = replica, Feed(replica.batches), 0
+        self.module: torch.nn.Module = replica.module
+        self.optimizer: Any = replica.optimizer
+        self.timeline = Timeline()
+
+    def backward(self, loss: Tensor) -> None:
+        torch.autograd.backward(loss)
+
+    def clip(self, max_norm: float) -> None:
+        clip_own(self.replica.optimizer, max_norm)
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        """Those that this rank holds."""
+        return [*self.optimizer.state.values()]
+
+    def step(self) -> Tensor:
+        replica, span = self.replica, self.timeline.span
+        with span("data"):
+            batch = self.feed.take()
+        with span("compute"):
+            self.optimizer.zero_grad()
+            self.backward(loss := replica.loss(self.module, batch))
+        with span("optimizer"):
+            if replica.max_grad_norm is not None:
+                self.clip(replica.max_grad_norm)
+            self.optimizer.step()
+            if replica.scheduler:
+                replica.scheduler.step()
+        self.steps += 1
+        return loss.detach()
+
+    def exchange(self) -> None:
+        """A step's communication and nothing else. It changes no weight."""
+
+    def close(self) -> None:
+        """Lets go of any connections."""

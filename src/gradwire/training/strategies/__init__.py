@@ -1,0 +1,1 @@
+"""Holds one file for each way to keep the replicas in step."""

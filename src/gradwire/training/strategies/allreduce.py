@@ -1,0 +1,185 @@
+"""The strategies `allreduce` and `simple`: every rank gets the mean gradient, and steps itself."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+
+from gradwire.comm.algorithms.spec import parse_spec
+from gradwire.comm.algorithms.steps import steps_of
+from gradwire.comm.group import host_of
+from gradwire.comm.reducer import Reducer
+from gradwire.comm.run_steps import run_steps
+from gradwire.training.buckets import assign_buckets
+from gradwire.training.checks.checksums import stamps
+from gradwire.training.checks.replicas import Gradients
+from gradwire.training.comm_context import Links
+from gradwire.training.plan import Plan
+from gradwire.training.strategies.base import Round, Strategy
+from gradwire.training.strategies.gradient_slot import GradientSlot
+from gradwire.training.tensors import by_type, clip_own, groups_of, match_state_layout, wire_for
+
+
+class AllReduce(Strategy):
+    """Gradients live in their buckets, and those in the memory that the backend reduces fastest."""
+
+    def __init__(
+        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
+    ) -> None:
+        parameters, buckets = [*named.values()], []
+        for dtype, counts in by_type(parameters).items():
+            numbers, sizes = [*counts], [count * dtype.itemsize for count in counts.values()]
+            buckets += [[numbers[i] for i in b] for b in assign_buckets(sizes, plan.bucket_bytes)]
+        buckets.sort(key=min, reverse=True)
+        self._plan, self._spec = plan, parse_spec(plan.algorithm, links.comm.size)
+        self._flats: list[Tensor] = []
+        self._slots: dict[int, GradientSlot] = {}
+        for bucket in buckets:
+            lengths = [parameters[index].numel() for index in bucket]
+            self._flats.append(links.comm.allocate(sum(lengths), parameters[bucket[0]].dtype))
+            for index, part in zip(bucket, self._flats[-1].split(lengths), strict=True):
+                self._slots[index] = GradientSlot(part, parameters[index])
+        self._slot_at = {slot.address: index for index, slot in self._slots.items()}
+        names = {parameter: name for name, parameter in named.items()}
+        self._stepped = {
+            names.get(parameter, f"the optimizer's parameter {number}"): parameter
+            for number, parameter in enumerate(groups_of(optimizer))
+        }
+        self._strides = [each.stride() for each in parameters]
+        self._averaged = stamps([])
+        super().__init__(links, optimizer, named, [*map(set, buckets)])
+
+    def _local_gradient(self, index: int) -> Tensor | None:
+        return self.parameters[index].grad
+
+    def _on_local_gradient(self, index: int) -> None:
+        self._slots[index].accumulated = self.parameters[index].grad
+
+    def _open_round(self) -> Round:
+        for index, parameter in enumerate(self.parameters):
+            # One that the user has moved from another parameter would be overwritten in its slot.
+            gradient = parameter.grad
+            if gradient is None or gradient.layout != torch.strided:
+                continue
+            if type(gradient) is Tensor and self._slot_at.get(gradient.data_ptr(), index) != index:
+                parameter.grad = gradient.clone()
+        return super()._open_round()
+
+    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+        slots, in_backward = self._slots, bool(self._round and self._round.arrived)
+        outside = [slots[i] for i, each in gradients.items() if slots[i].fill(each, in_backward)]
+
+        def job() -> None:
+            self._average(bucket)
+            for slot in outside:
+                slot.copy_back()
+
+        return job
+
+    def _average(self, bucket: int) -> None:
+        links, flat = self.links, self._flats[bucket]
+        algorithm, wire = self._spec.pick(len(flat)), wire_for(self._plan.wire_dtype, flat.dtype)
+        if algorithm.name == "native" and not algorithm.shards and not wire:
+            links.comm.all_reduce(flat, "avg")
+            return
+        reducer = Reducer(
+            links.comm, algorithm, links.hosts, lambda: links.inside_host, wire, bucket
+        )
+        reducer.all_reduce(flat, "avg")
+
+    def _conclude(self, made: list[bool]) -> None:
+        for index, slot in self._slots.items():
+            slot.publish(made[index])
+        self._averaged = self._gradient_stamps()
+
+    def _gradient_stamps(self) -> list[tuple[int, int] | None]:
+        return stamps([each.grad for each in self._stepped.values()])
+
+    def _gradients_were_edited(self) -> bool:
+        return not self._averaged or self._gradient_stamps() != self._averaged
+
+    def gradients(self) -> Gradients:
+        whole = {name: each.grad for name, each in self._stepped.items()}
+        return Gradients(whole, self._gradients_were_edited(), {})
+
+    def follow_parameters(self) -> str | None:
+        strides = [each.stride() for each in self.parameters]
+        if strides != self._strides:
+            self._strides = strides
+            match_state_layout(self.optimizer)
+            for each in self.parameters:
+                if each.grad is not None and each.grad.layout == torch.strided:
+                    each.grad = torch.empty_like(each).copy_(each.grad)
+        return None
+
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[bool], None]) -> Any:
+        if closure is None:
+            check(True)
+            return self.optimizer.step()
+
+        def same_everywhere() -> Any:
+            self.expect_round()
+            loss = closure()
+            check(False)  # an optimizer such as SAM moves each rank's weights for its closure
+            return self._mean_loss(loss)
+
+        return self.optimizer.step(same_everywhere)
+
+    @_disable_dynamo
+    def _mean_loss(self, loss: Any) -> Tensor | None:
+        """An optimizer such as L-BFGS decides by the loss, and all ranks must decide alike."""
+        if loss is None:
+            return None
+        links = self.links
+        mean = torch.as_tensor(loss).detach().to(links.comm.device, copy=True)
+        links.compare(f"step(), for a loss of {mean.numel()} x {mean.dtype}")
+        links.run("loss", partial(links.comm.all_reduce, mean, "avg"))
+        return mean
+
+    def clip(self, max_norm: float) -> Tensor:
+        edited = self._gradients_were_edited()
+        norm = clip_own(self.optimizer, max_norm)
+        if not edited:  # scaling changes every element, so a sample of them would show it
+            self._averaged = self._gradient_stamps()
+        return norm
+
+
+class Simple(AllReduce):
+    """Each worker sums its devices, and the first averages the workers. Nothing overlaps."""
+
+    def __init__(
+        self,
+        links: Links,
+        optimizer: Optimizer,
+        named: dict[str, Tensor],
+        plan: Plan,
+        devices: int,
+        inside: str,
+    ) -> None:
+        """A worker has `devices` ranks, which sum with the algorithm `inside`."""
+        super().__init__(links, optimizer, named, plan)
+        self._firsts = range(0, links.comm.size, devices)
+        workers = [[*range(first, first + devices)] for first in self._firsts]
+        self._place = host_of(workers, links.comm.rank)
+        self._worker = links.among(workers[self._place]) if devices > 1 else None
+        self._inside = parse_spec(inside, devices)
+
+    def _is_due(self, round_: Round) -> bool:
+        return False
+
+    def _average(self, bucket: int) -> None:
+        comm, worker, flat = self.links.comm, self._worker, self._flats[bucket]
+        flat.div_(comm.size)  # first, as the sum might not fit 16 bits
+        if worker:
+            everyone = [[*range(worker.size)]]
+            Reducer(worker, self._inside.pick(len(flat)), everyone, lambda: worker).all_reduce(flat)
+        if comm.rank in self._firsts:
+            steps = steps_of("simple", self._place, len(self._firsts), len(flat))
+            with comm.on_the_wire(flat, wire_for(self._plan.wire_dtype, flat.dtype)) as carried:
+                run_steps(comm, self._firsts, steps, carried, "sum")
+        if worker:
+            worker.broadcast(flat, 0)

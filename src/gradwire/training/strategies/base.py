@@ -1,0 +1,301 @@
+"""What all strategies share: following the backward pass, and sending each bucket once it is full.
+
+A round sends every bucket, in one order on all ranks. Those that a rank's backward pass did not
+fill go at its end, with zeros for the gradients that are missing. A pass that raises ends its
+round in the same way, so the ranks stay in step and `.grad` is the mean of what they had.
+"""
+
+import threading
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+
+from gradwire.training.checks.double_ddp import DDPDetector
+from gradwire.training.checks.replicas import Gradients
+from gradwire.training.comm_context import Links, without_autograd
+from gradwire.training.parameters import WrappedParameters
+
+_REMINDER_SECONDS = 10
+_STILL_WAITING = (
+    "backward() has raised an exception on this rank, which is held back until the other ranks "
+    "have finished theirs; press Ctrl-C to see it now"
+)
+
+
+@_disable_dynamo  # autograd calls hooks from inside a compiled training step, too
+def _call_if_alive(method: weakref.WeakMethod[Any], index: int, event: object) -> None:
+    if (alive := method()) is not None:
+        alive(index, event)
+
+
+def weakly(method: Callable[[int, Any], None], index: int) -> Callable[[Any], None]:
+    """Returns a hook that does not keep its strategy alive, and so ends with it."""
+    return partial(_call_if_alive, weakref.WeakMethod(method), index)
+
+
+class Round:
+    """The progress of one averaging of all gradients."""
+
+    def __init__(self, buckets: list[set[int]]) -> None:
+        self.arrived: set[int] = set()
+        self.missing = [*map(len, buckets)]
+        self.sent = 0
+        self.announced = False
+        # Why this rank's gradients cannot be averaged. All ranks raise it at the round's end.
+        self.refusal: str | None = None
+        self.end_of_backward: object = None
+
+
+class Strategy(ABC):
+    def __init__(
+        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], buckets: list[set[int]]
+    ) -> None:
+        """`named` has the trainable parameters, and `buckets` the numbers of those in each."""
+        self.links, self.optimizer = links, optimizer
+        self.names, self.parameters = [*named], [*named.values()]
+        self.enabled = True
+        self._wrapped = WrappedParameters(named)
+        self._buckets = buckets
+        self._buckets_of: list[list[int]] = [[] for _ in named]
+        for bucket, indices in enumerate(buckets):
+            for index in indices:
+                self._buckets_of[index].append(bucket)
+        self._round: Round | None = None
+        self._reduced = False
+        self._late_error: BaseException | None = None
+        # Whether each gradient was made, and then whether there is a refusal.
+        self._flags = bytearray(len(named) + 1)
+        self._flag_tensor = torch.frombuffer(self._flags, dtype=torch.uint8)
+        self._ddp = DDPDetector(self.parameters)
+        self.hooks = [self._ddp.hook] + [
+            parameter.register_post_accumulate_grad_hook(weakly(self._on_gradient, index))
+            for index, parameter in enumerate(self.parameters)
+        ]
+
+    @abstractmethod
+    def _local_gradient(self, index: int) -> Tensor | None:
+        """Returns what this rank has to contribute."""
+
+    @abstractmethod
+    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+        """Returns the job that reduces the bucket."""
+
+    @abstractmethod
+    def _conclude(self, made: list[bool]) -> None:
+        """Sets each `.grad`, given whether any rank made it."""
+
+    @abstractmethod
+    def gradients(self) -> Gradients:
+        """Describes the averaged gradients, for comparing between the ranks."""
+
+    @abstractmethod
+    def update(self, closure: Callable[[], Any] | None, check: Callable[[bool], None]) -> Any:
+        """Runs the optimizer's step.
+
+        Just before, `check(with_weights)` averages the gradients and compares the replicas.
+        """
+
+    @abstractmethod
+    def follow_parameters(self) -> str | None:
+        """Adapts to parameters that have moved. Returns why no step can be taken, if none can."""
+
+    @abstractmethod
+    def clip(self, max_norm: float) -> Tensor: ...
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def held_state(self) -> dict[Tensor, Any]:
+        """Returns what this rank keeps of the optimizer's state."""
+        return self.optimizer.state
+
+    def warm_up(self) -> None:
+        self.complete()
+
+    def consolidate(self) -> None:  # noqa: B027
+        """Makes the optimizer's own state whole."""
+
+    def _on_local_gradient(self, index: int) -> None:  # noqa: B027
+        """Called when a gradient has grown inside `no_sync`."""
+
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        if not self.enabled:
+            self._reduced = False
+            self._on_local_gradient(index)
+            return
+        if (round_ := self._round) is None:
+            round_ = self._open_round()
+            # DDP reads and writes the gradients until its own callback is over.
+            self._after_backward(round_, self._after_ddp if self._ddp else self.close_round)
+        elif round_.end_of_backward is None:
+            self._refuse("backward() failed part-way; call optimizer.zero_grad() after that")
+            self._after_backward(round_, self.close_round)
+        if index not in round_.arrived:
+            round_.arrived.add(index)
+            for bucket in self._buckets_of[index]:
+                round_.missing[bucket] -= 1
+        elif self._buckets_of[index][0] < round_.sent:
+            self._refuse(
+                f"the gradient of {self.names[index]} grew after it had been sent; "
+                "checkpoint with use_reentrant=False"
+            )
+        if not self._is_due(round_) or self._ddp:
+            return
+        if not self._has_other_hooks(index):
+            self._send_due()
+            return
+
+        # As with DDP, the user's own hooks get this rank's gradient, and they may run after ours.
+        def after_all_hooks(*_: object) -> None:
+            handle.remove()
+            self._send_due()
+
+        handle = torch._C._current_autograd_node().register_hook(after_all_hooks)
+
+    @_disable_dynamo
+    def _send_due(self) -> None:
+        try:
+            while self._round and self._is_due(self._round):
+                self._send_next(self._round)
+        except BaseException:
+            self._abandon_round()
+            raise
+
+    def _open_round(self) -> Round:
+        self._raise_late_error()
+        self._round = round_ = Round(self._buckets)
+        if self.links.overlaps:  # the hosts can then agree while the first bucket is filling
+            self._announce(round_)
+        return round_
+
+    def _announce(self, round_: Round) -> None:
+        round_.announced = True
+        self.links.announce("backward()")
+
+    def _after_backward(self, round_: Round, then: Callable[[], None]) -> None:
+        """Has autograd call `then`. If the pass raises, it drops the callback without a call."""
+        callback = partial(then)
+        round_.end_of_backward = weakref.ref(callback, self._on_failed_backward)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _after_ddp(self) -> None:
+        if self._round:
+            self._after_backward(self._round, self.close_round)
+
+    def _on_failed_backward(self, _: object) -> None:
+        """Ends the round before the user's `except` block can touch the gradients."""
+        if self._round is None:
+            return
+        self._round.end_of_backward = None
+        # A GPU's backward pass has a thread of its own, which rarely outlasts the caller's wait.
+        foreign = isinstance(threading.current_thread(), threading._DummyThread)
+        if foreign and self.links.comm.device.type != "cpu":
+            return
+        reminder = threading.Timer(_REMINDER_SECONDS, warnings.warn, [_STILL_WAITING])
+        try:
+            reminder.start()
+            self.close_round()
+        except BaseException as error:  # Python would only print it here
+            self._late_error = error
+        finally:
+            reminder.cancel()
+
+    def _raise_late_error(self) -> None:
+        error, self._late_error = self._late_error, None
+        if error:
+            raise error
+
+    def _refuse(self, reason: str) -> None:
+        assert self._round is not None
+        self._round.refusal = self._round.refusal or reason
+
+    def _is_due(self, round_: Round) -> bool:
+        return round_.sent < len(self._buckets) and not round_.missing[round_.sent]
+
+    def _usable_gradient(self, index: int) -> Tensor | None:
+        if (gradient := self._local_gradient(index)) is None:
+            return None
+        if not isinstance(usable := self._wrapped.usable(index, gradient), str):
+            return usable
+        self._refuse(usable)
+        self.parameters[index].grad = None
+        return None
+
+    def _send_next(self, round_: Round) -> None:
+        if not round_.announced:
+            self._announce(round_)
+        bucket, gradients = round_.sent, {}
+        for index in self._buckets[bucket]:
+            gradients[index] = gradient = self._usable_gradient(index)
+            self._flags[index] = gradient is not None
+        round_.sent += 1
+        job = without_autograd(partial(self._prepare, bucket, gradients))
+        self.links.start(f"bucket({bucket})", job)
+        if self.links.overlaps and any(map(self._has_other_hooks, gradients)):
+            self.links.finish()
+
+    def _has_other_hooks(self, index: int) -> bool:
+        """Such as a second wrapper's, which would read the gradient while it is being summed."""
+        return len(self.parameters[index]._post_accumulate_grad_hooks or ()) > 1
+
+    @_disable_dynamo
+    def close_round(self) -> None:
+        """Ends the round that is open, if one is."""
+        self._raise_late_error()
+        if (round_ := self._round) is None:
+            return
+        round_.end_of_backward = None
+        links = self.links
+        try:
+            while round_.sent < len(self._buckets):
+                self._send_next(round_)
+            self._flags[-1] = round_.refusal is not None
+            made = self._flag_tensor.to(links.comm.device)
+            links.start("backward", partial(links.comm.all_reduce, made, "max"))
+            links.finish()
+            *found, refused = self._flags if made is self._flag_tensor else made.tolist()
+            if refused:
+                links.raise_first(round_.refusal)
+        except BaseException:
+            self._abandon_round()
+            raise
+        self._round = None
+        self._conclude([*map(bool, found)])
+        self._reduced = True
+
+    def _abandon_round(self) -> None:
+        """Drops the gradients, of which some are averaged and some are not."""
+        if self._round:
+            self._round.end_of_backward = None
+        self._round, self._reduced = None, False
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _hook_swapped_parameters(self) -> list[int]:
+        return self._wrapped.hook_swapped()
+
+    def complete(self) -> None:
+        """The others have had their round even if this rank's backward pass met no parameter."""
+        swapped = self._hook_swapped_parameters()
+        if not self._reduced and self._round is None:
+            self._open_round()
+            for index in swapped:
+                if (gradient := self.parameters[index].grad) is not None and gradient._version:
+                    self._refuse(
+                        f"{self.names[index]} was swapped, so its .grad was edited before it was "
+                        "averaged; call optimizer.zero_grad() after loading or converting"
+                    )
+        self.close_round()
+
+    def expect_round(self) -> None:
+        self.close_round()
+        self._hook_swapped_parameters()
+        self._reduced = False

@@ -172,7 +172,7 @@ def connect(**where: Any) -> dict[str, Any]:
 def across_hosts(rank: Rank, rounds: int = 20) -> list[str]:
     """Compares `dist.all_reduce` on the ranks of a pool, and returns a line for each size."""
     group = rank.group
-    groups = connect(store=group.within("torch").store, rank=group.rank, world_size=group.size)
+    groups = connect(store=group.with_prefix("torch").store, rank=group.rank, world_size=group.size)
     lines = []
     for nbytes, repeats in ((2**10, 32), (2**20, 1), (2**24, 1), (2**26, 1)):
         cases = {name: all_reduce(each, nbytes, repeats) for name, each in groups.items()}

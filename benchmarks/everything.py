@@ -20,7 +20,7 @@ from runs import measured, must, rows, table
 
 from gradwire.benchmarks.matmul.overhead import by_shape, estimated_break_even, overheads
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
 from gradwire.results.statistics import clearly_faster
@@ -96,7 +96,7 @@ def sums() -> None:
         for size, found in sweep.items()
     ]
     table(["Size", *names, *(f"{mpi} / gradwire" for mpi in mpis)], lines)
-    with LocalPool(Launch(ranks=2, timeout=60)) as pool:
+    with LocalPool(LaunchConfig(ranks=2, timeout=60)) as pool:
         for size in (2**22, 2**30):
             added = max(pool.call(probes.added_memory, size)) / 2**20
             print(f"Summing {format_size(size)} adds {added:.2f} MiB to a rank.")
@@ -153,7 +153,7 @@ def fetching() -> None:
     if not shutil.which("iperf3"):
         print("Install iperf3 to compare that with it.")
         return
-    with LocalPool(Launch(ranks=2, timeout=60, emulated=(1, 1), links=(125e6,) * 2)) as pool:
+    with LocalPool(LaunchConfig(ranks=2, timeout=60, emulated=(1, 1), links=(125e6,) * 2)) as pool:
         print(f"iperf3 delivers {format_rate(max(pool.call(probes.iperf3)))}.\n")
 
 
@@ -165,7 +165,7 @@ def in_private_network(*words: object) -> None:
 
 def backend_across_hosts() -> None:
     print("One rank on each of two emulated hosts, on an unshaped link. Under 1x, Gloo is faster.")
-    with LocalPool(Launch(ranks=2, timeout=600, emulated=(1, 1))) as pool:
+    with LocalPool(LaunchConfig(ranks=2, timeout=600, emulated=(1, 1))) as pool:
         print(*pool.call(backend.across_hosts)[0], sep="\n")
 
 

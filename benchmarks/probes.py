@@ -15,7 +15,7 @@ def added_memory(rank: Rank, nbytes: int) -> int:
     """What joining a group and summing an ordinary tensor add to the resident memory."""
     tensor, own = torch.ones(nbytes // 4), psutil.Process()
     before = own.memory_info().rss
-    with join_host(rank.group.within(f"memory {nbytes}"))[0] as comm:
+    with join_host(rank.group.with_prefix(f"memory {nbytes}"))[0] as comm:
         comm.all_reduce(tensor)
         return own.memory_info().rss - before
 

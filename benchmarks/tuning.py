@@ -12,11 +12,11 @@ from runs import folder, must, table
 from gradwire import Plan
 from gradwire.benchmarks.train.advice import plan_fields
 from gradwire.benchmarks.train.cases import Train
-from gradwire.benchmarks.train.configs import Contender
+from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.tune.candidates import Candidate, Space
 from gradwire.harness.cases import Schedule
 from gradwire.harness.coordinator import Coordinator
-from gradwire.harness.launching import Site, site_for
+from gradwire.harness.launching import LaunchContext, open_launcher
 from gradwire.harness.run import new_result
 from gradwire.harness.workload import Workload, training_workload
 from gradwire.options.flags import RankFlags
@@ -41,8 +41,8 @@ def grid(workload: Workload) -> Iterator[Plan]:
         yield from (each.plan for each in (plain, *space.with_buckets(plain)))
 
 
-def measure(site: Site, workload: Workload, plans: list[Plan]) -> list[Measurement]:
-    tried = [Contender(plan.strategy, plan, 2, site.home) for plan in plans]
+def measure(site: LaunchContext, workload: Workload, plans: list[Plan]) -> list[Measurement]:
+    tried = [TrainConfig(plan.strategy, plan, 2, site.home) for plan in plans]
     bench = Train(workload, site.launch, site.home, tried, BATCH, examined=False)
     result, schedule = new_result(site), Schedule(0, time.monotonic(), ROUNDS)
     Coordinator(result, bench.sources, bench.plan, schedule, lambda _: None, lambda *_: None).run()
@@ -61,7 +61,7 @@ def main() -> None:
         if tuned.backend == "auto":
             tuned = Plan(**vars(tuned) | {"backend": "gradwire"})
         others, pairs = [plan for plan in points if plan != tuned], []
-        with site_for(RankFlags(**options), ["gloo"], trains=True) as site:
+        with open_launcher(RankFlags(**options), ["gloo"], trains=True) as site:
             for start in range(0, len(others), PART):
                 ours, *rest = measure(site, workload, [tuned, *others[start : start + PART]])
                 pairs += [(within_run(row, ours).value, row, ours) for row in rest]

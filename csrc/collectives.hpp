@@ -19,7 +19,7 @@ class Collectives {
       : segment_(segment), steps_(segment, watch), kernels_(kernels),
         rank_(segment.rank), size_(segment.size), parts_(size_) {}
 
-  bool muster(double patience) { return steps_.muster(patience); }
+  bool wait_for_peers(double patience) { return steps_.wait_for_peers(patience); }
   void barrier();
   void all_reduce(char* data, size_t count, Type type, Op op);
   void broadcast(char* data, size_t count, Type type, int root);

@@ -43,7 +43,7 @@ void Lockstep::publish(uint32_t mark) const {
   Signal{own.step, own.step_sleepers}.wake();
 }
 
-bool Lockstep::muster(double patience) {
+bool Lockstep::wait_for_peers(double patience) {
   const uint32_t mark = 2 * step_ + 1;
   publish(mark);
   const auto start = Clock::now();

@@ -19,7 +19,7 @@ class Lockstep {
   void step();
   // Says that this rank's next collective is on its way. True if all ranks have said so, or begun
   // it, within `patience` seconds: it can then finish without anything more from their users.
-  bool muster(double patience);
+  bool wait_for_peers(double patience);
   // Throws if a peer gave up. Its user has its buffer back then, and may have changed it.
   void confirm();
 

@@ -118,15 +118,15 @@ NB_MODULE(_core, m) {
       .def(nb::init<int, int, std::vector<int>, double, size_t, bool>())
       .def_prop_ro("instructions", [](Group& g) { return g.kernels.name; })
       .def("close", &Group::close, Unlocked())
-      .def("give_up",
+      .def("abort",
            [](Group& g, bool late, const std::string& reason) {
-             g.watch.give_up({late ? Fault::timeout : Fault::rank, reason});
+             g.watch.abort({late ? Fault::timeout : Fault::rank, reason});
            })
       .def("set_timeout", [](Group& g, double seconds) { g.watch.timeout = seconds; })
       .def("set_beside_compute", [](Group& g, bool beside) { g.watch.beside_compute = beside; })
-      .def("muster",
+      .def("wait_for_peers",
            [](Group& g, double patience) {
-             return g.run([&](Collectives& c) { return c.muster(patience); });
+             return g.run([&](Collectives& c) { return c.wait_for_peers(patience); });
            })
       .def("allocate", allocate)
       .def("barrier", [](Group& g) { g.run([](Collectives& c) { c.barrier(); }); })

@@ -86,7 +86,7 @@ class Watch {
   // Ends this rank's part, tells the peers why, and throws.
   [[noreturn]] void fail(const Failure& failure);
   // Ends this rank's part from any thread. A wait under way throws `failure` after its next nap.
-  void give_up(const Failure& failure) { end(State::failed, failure); }
+  void abort(const Failure& failure) { end(State::failed, failure); }
   void close();
   // A close that cuts a collective short is a failure: the peers may still be reading.
   void abandon(const char* what);

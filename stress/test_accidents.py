@@ -31,7 +31,7 @@ RANKS, PAUSE, WORK, TIMEOUT = 3, 0.15, 0.3, 3
 
 def _set_up(group, _):
     for number in itertools.count():
-        comm, _ = join_host(group.within(f"trial {number}"))
+        comm, _ = join_host(group.with_prefix(f"trial {number}"))
         comm.all_reduce(one := torch.ones(3))
         assert one.tolist() == [RANKS] * 3
         yield comm
@@ -62,7 +62,7 @@ def _train(group, file, saves=False):
             trainer.optimizer.consolidate_state_dict()
         if saves and group.rank == 0:
             write_whole(file, format.encode({**trainer.common_state(), "ranks": []}))
-        yield trainer.optimizer._links.comm
+        yield trainer.optimizer._context.comm
 
 
 PHASES = {
@@ -75,9 +75,9 @@ PHASES = {
 
 def _rank(group, port, phase, victim, delay, kills, file):
     # As under torchrun. torch's FileStore spins for ever on what a killed rank has half written.
-    group = dataclasses.replace(group, store=TCPStore("127.0.0.1", port)).within(file.name)
+    group = dataclasses.replace(group, store=TCPStore("127.0.0.1", port)).with_prefix(file.name)
     # All have started, so that the accident falls into the phase itself.
-    join_host(dataclasses.replace(group.within("start"), timeout=60))[0].barrier()
+    join_host(dataclasses.replace(group.with_prefix("start"), timeout=60))[0].barrier()
     own, helper = os.getpid(), None
     if group.rank == victim:
         stop = f"kill -STOP {own}; sleep {PAUSE}; kill -CONT {own}"

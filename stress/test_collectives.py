@@ -10,7 +10,7 @@ from support import random_tensor, reference
 from gradwire.comm.backends.engine import join_host
 from gradwire.comm.base import OPS
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 
 CALLS, LONGEST = 1_000_000, 6000
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.uint8]
@@ -18,7 +18,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.uint8
 
 def mixed(rank, calls):
     """Inputs are windows into fixed data, so a stale or misplaced chunk gives another answer."""
-    comm, _ = join_host(rank.group.within("mixed"), chunk_bytes=2048)
+    comm, _ = join_host(rank.group.with_prefix("mixed"), chunk_bytes=2048)
     ranks, own = comm.size, comm.rank
     length = LONGEST * (ranks + 4)
     data = {dtype: [random_tensor(r, length, dtype) for r in range(ranks)] for dtype in DTYPES}
@@ -54,11 +54,11 @@ def mixed(rank, calls):
             expected = inputs[own - 1][window]
         assert torch.equal(mine, expected), (call, kind, dtype, op, count)
         if call % 10_000 == 0:
-            rank.beat()
+            rank.heartbeat()
     return call + 1
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_a_million_collectives(ranks):
-    with LocalPool(Launch(ranks=ranks, timeout=60)) as pool:
+    with LocalPool(LaunchConfig(ranks=ranks, timeout=60)) as pool:
         assert pool.call(mixed, CALLS) == [CALLS] * ranks

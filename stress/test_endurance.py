@@ -11,7 +11,7 @@ from support import GRADWIRE
 from gradwire import Plan, RankError, Replica, load_result
 from gradwire.launch.local.emulation import INTERFACE, find_tool
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.training.trainer import Trainer
 
 
@@ -20,7 +20,7 @@ def _trainer(rank, strategy):
     module = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     replica = Replica(module, optimizer, [torch.randn(4, 64)], lambda m, x: m(x).square().mean())
-    return Trainer(replica, rank.group.within(strategy), Plan(strategy=strategy), 1, "simple")
+    return Trainer(replica, rank.group.with_prefix(strategy), Plan(strategy=strategy), 1, "simple")
 
 
 def long_training(rank, strategy):
@@ -29,13 +29,13 @@ def long_training(rank, strategy):
         trainer.step()
         if step % 500 == 0:
             marks.append((own.memory_info().rss, own.num_fds(), own.num_threads()))
-            rank.beat()
+            rank.heartbeat()
     return [last - first for first, last in zip(marks[0], marks[-1], strict=True)]
 
 
 @pytest.mark.parametrize(("strategy", "hosts"), [("ps", ()), ("allreduce", ()), ("ps", (1, 1))])
 def test_10_000_steps_with_flat_memory(strategy, hosts):
-    with LocalPool(Launch(ranks=2, timeout=60, emulated=hosts)) as pool:
+    with LocalPool(LaunchConfig(ranks=2, timeout=60, emulated=hosts)) as pool:
         for grown, descriptors, threads in pool.call(long_training, strategy):
             assert (grown < 2**20, descriptors, threads) == (True, 0, 0), grown
 
@@ -51,7 +51,7 @@ def cut_link(rank, strategy):
 
 @pytest.mark.parametrize("strategy", ["ps", "allreduce"])
 def test_a_link_cut_between_hosts_ends_the_run_at_the_timeout(strategy):
-    with LocalPool(Launch(ranks=3, timeout=8, emulated=(2, 1))) as pool:
+    with LocalPool(LaunchConfig(ranks=3, timeout=8, emulated=(2, 1))) as pool:
         start = time.monotonic()
         with pytest.raises(RankError, match=r"rank \d"):
             pool.call(cut_link, strategy)

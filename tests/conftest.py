@@ -8,17 +8,17 @@ import system_packages
 from hypothesis import HealthCheck, settings
 from warm import REAL, warm_programs
 
-from gradwire.launch.local.fork_server import FOR_TRAINING, nursery
+from gradwire.launch.local.fork_server import FOR_TRAINING, fork_server
 from gradwire.launch.local.mpiexec import find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.pool import RayPool
 from gradwire.launch.ray.session import ray_session
 
 # Ranks import the test modules in order to run the functions in them.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
-)
+KINDS = ("unit", "distributed", "e2e")
+_folders = [str(Path(__file__).parent / kind) for kind in ("", *KINDS)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_folders, os.environ.get("PYTHONPATH")]))
 
 # `make setup` fetches the programs that the machine lacks into build/system.
 os.environ["PATH"] = system_packages.search_path()
@@ -43,6 +43,12 @@ def pytest_configure(config):
         os.environ["WARM_PROGRAMS"] = str(stack.enter_context(warm_programs()))
 
 
+def pytest_itemcollected(item):
+    """Marks each test with the name of its folder."""
+    if item.path.parent.name in KINDS:
+        item.add_marker(item.path.parent.name)
+
+
 def pytest_collection():
     """Only now, so that xdist's workers are on the real Python."""
     sys.executable = f"{os.environ.get('WARM_PROGRAMS', REAL)}/python"
@@ -55,29 +61,29 @@ def cold(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def warm_nursery():
+def warm_fork_server():
     with (
-        nursery([*FOR_TRAINING, "pytest"]) as address,
+        fork_server([*FOR_TRAINING, "pytest"]) as address,
         # It would start afresh whenever it had no pool.
-        LocalPool(Launch(ranks=1, timeout=60, nursery=address)),
+        LocalPool(LaunchConfig(ranks=1, timeout=60, fork_server=address)),
     ):
         yield address
 
 
 @pytest.fixture(scope="module")
-def pools(warm_nursery):
+def pools(warm_fork_server):
     """Gives a pool of the wanted kind, started once, or again if a failed test ended it."""
     started = {}
 
     def pool(ranks, mpi=False, device="cpu", emulated=()):
         key = ranks, mpi, device, emulated
         if key not in started or started[key].ended:
-            launch = Launch(
+            launch = LaunchConfig(
                 ranks=ranks,
                 timeout=60,
                 device=device,
                 emulated=emulated,
-                nursery=warm_nursery if device == "cpu" else None,
+                fork_server=warm_fork_server if device == "cpu" else None,
             )
             started[key] = LocalPool(launch, find_mpiexec() if mpi else None, open_network=True)
         return started[key]
@@ -92,11 +98,11 @@ def ray_pools():
     """The same for Ray actors, on one embedded Ray."""
     started = {}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(ray_session(Launch(ranks=16, timeout=60)))
+        stack.enter_context(ray_session(LaunchConfig(ranks=16, timeout=60)))
 
         def pool(ranks):
             if ranks not in started or not started[ranks]._actors:
-                started[ranks] = stack.enter_context(RayPool(Launch(ranks=ranks, timeout=60)))
+                started[ranks] = stack.enter_context(RayPool(LaunchConfig(ranks=ranks, timeout=60)))
             return started[ranks]
 
         yield pool

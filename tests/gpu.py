@@ -33,7 +33,7 @@ def _describe_gpu():
 
 def _make_importable():
     """Builds Gradwire into build/gpu if this Python lacks it. Nothing is downloaded."""
-    folders = [str(ROOT / "tests")]
+    folders = [str(ROOT / "tests" / kind) for kind in ("", "distributed")]
     if not importlib.util.find_spec("gradwire"):
         folders.append(str(ROOT / "build/gpu"))
         offline = ["--no-index", "--no-deps", "--no-build-isolation"]

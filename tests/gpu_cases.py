@@ -20,7 +20,7 @@ from torch import nn
 
 from gradwire import DistributedOptimizer, DistributedSGD, Plan, Replica, load_result
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.training.strategies.registry import OURS
 
 NEEDS_MORE = {
@@ -103,7 +103,7 @@ class Cases:
         if key != self._key or self._pool.ended:
             self.__exit__()
             # The launcher waits one and a half times as long for a rank that is silent.
-            launch = Launch(ranks=ranks, timeout=self._seconds / 2, device=key[1])
+            launch = LaunchConfig(ranks=ranks, timeout=self._seconds / 2, device=key[1])
             self._key, self._pool = key, LocalPool(launch)
         return self._pool.call(function, *args)
 

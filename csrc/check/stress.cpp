@@ -111,7 +111,7 @@ void one_round(Rank& me, std::mt19937& draw, std::mt19937& own, int round, Buffe
   const size_t count = counts[draw() % std::size(counts)];
   const int root = draw() % me.size;
   if (own() % 32 == 0) usleep(own() % 1500);
-  if (own() % 4 == 0) me.collectives.muster(own() % 2 * 1e-3);
+  if (own() % 4 == 0) me.collectives.wait_for_peers(own() % 2 * 1e-3);
   me.watch.beside_compute = own() % 4 == 0;
 
   Values mine = values_of(me.rank, count, round);

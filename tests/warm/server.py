@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from gradwire.launch.local.supervisor import _end_descendants
-from gradwire.system.imports import for_good
+from gradwire.system.imports import freeze_gc
 from gradwire.system.linux import adopt_orphans, die_with_parent
 
 # Not Ray or mpi4py, which read their settings as they load.
@@ -40,7 +40,7 @@ def watch(child, connection, client):
         os.kill(child, signal.SIGKILL)  # as the client was
         return
     connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    if psutil.Process().children():  # the daemons of `ray start` last as long as its keeper
+    if psutil.Process().children():  # the daemons of `ray start` last as long as its supervisor
         select.select(leaders, [], [])
 
 
@@ -94,7 +94,7 @@ def take_place_of(client, environment, numbers, files):
 
 
 def restart(program, arguments, execv=os.execv):
-    """A nursery stays as it is, since forking again would give the same process."""
+    """A fork_server stays as it is, since forking again would give the same process."""
     if "gradwire.launch.local.fork_server" not in arguments:
         execv(program, arguments)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -136,7 +136,7 @@ def leave(status):
 
 if __name__ == "__main__":
     die_with_parent()
-    with for_good():
+    with freeze_gc():
         for module in LOADED:
             importlib.import_module(module)
     client, arguments, environment, numbers, files = serve(socket.socket(fileno=os.dup(0)))

@@ -20,7 +20,7 @@ from gradwire.backend.untraced import untraced
 from gradwire.backend.work import Work
 from gradwire.comm.backends.engine import Engine
 from gradwire.comm.backends.gloo import disconnect
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.forking import protect_from_children
 from gradwire.comm.group import Group
 from gradwire.errors import RankError
@@ -66,7 +66,9 @@ class GradwireGroup(dist.ProcessGroup):
     could overtake a delayed call on some ranks only.
     """
 
-    def __init__(self, group: Group, comm: Engine | Spanning, routed: Any, direct: Any) -> None:
+    def __init__(
+        self, group: Group, comm: Engine | HierarchicalComm, routed: Any, direct: Any
+    ) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         attach_gloo(self, direct)
         self._direct, self._router = direct, Router(group, comm, routed)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradwire.backend.work import GlooWork, PythonWork, Work
 from gradwire.comm.backends.engine import TYPES, Engine
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.errors import GradwireError, UsageError
 
 Job = Callable[[], object]
@@ -40,7 +40,7 @@ def _after(earlier: list[GlooWork], job: Job) -> None:
 class _Background:
     """The thread, apart from its owner so that the owner can be collected."""
 
-    def __init__(self, comm: Engine | Spanning, turn: threading.RLock) -> None:
+    def __init__(self, comm: Engine | HierarchicalComm, turn: threading.RLock) -> None:
         self._comm, self._turn = comm, turn
         self.jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
         self._callbacks = ThreadPoolExecutor(_MOST_CALLBACKS, "gradwire-callback")
@@ -76,7 +76,7 @@ class _Background:
 class Ordering:
     """Runs one group's collectives in the order of their calls, and counts them."""
 
-    def __init__(self, comm: Engine | Spanning) -> None:
+    def __init__(self, comm: Engine | HierarchicalComm) -> None:
         self._comm = comm
         self._engine = comm if isinstance(comm, Engine) else None
         self.calls = 0
@@ -119,8 +119,8 @@ class Ordering:
             return False  # a wait for the network is worth overlapping
         if self._impatient:
             self._impatient -= 1
-            return self._engine.muster(_BRIEF_SECONDS)
-        if self._engine.muster(_PATIENT_SECONDS):
+            return self._engine.wait_for_peers(_BRIEF_SECONDS)
+        if self._engine.wait_for_peers(_PATIENT_SECONDS):
             self._penalty -= self._penalty > 0
             return True
         self._impatient = self._penalty = 4 * self._penalty + 4

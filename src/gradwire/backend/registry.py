@@ -11,7 +11,7 @@ import torch.distributed as dist
 from gradwire.backend import patches
 from gradwire.comm.connect import join_engine
 from gradwire.comm.forking import sockets_closed_in_children
-from gradwire.comm.from_torch import beside_torch
+from gradwire.comm.from_torch import group_from_torch
 from gradwire.comm.group import Group
 from gradwire.errors import UnavailableError
 
@@ -30,7 +30,7 @@ class _DirectGloo(dist.ProcessGroupGloo):
 
 def _gloo(group: Group, name: str, kind: type[Any] = dist.ProcessGroupGloo) -> Any:
     timeout = timedelta(seconds=group.timeout)
-    return kind(group.within(name).store, group.rank, group.size, timeout)
+    return kind(group.with_prefix(name).store, group.rank, group.size, timeout)
 
 
 def _world_fell_back() -> bool:
@@ -39,7 +39,7 @@ def _world_fell_back() -> bool:
 
 
 def _create(options: Any, _: object) -> Any:
-    group = beside_torch(
+    group = group_from_torch(
         options.store,
         options.group_rank,
         options.group_size,
@@ -47,7 +47,7 @@ def _create(options: Any, _: object) -> Any:
         options.global_ranks_in_group,
     )
     try:
-        comm = join_engine(group.within("engine"))
+        comm = join_engine(group.with_prefix("engine"))
     except UnavailableError as error:
         if group.rank == 0 and not _world_fell_back():
             warnings.warn(f"the gradwire backend falls back to Gloo: {error}", stacklevel=1)

@@ -14,10 +14,10 @@ from gradwire.backend.operands import tensors_in
 from gradwire.backend.ordering import Ordering
 from gradwire.backend.steps import EngineCall, engine_call
 from gradwire.backend.work import GlooWork, PythonWork, Work
-from gradwire.comm.backends.collective_checker import Guard
+from gradwire.comm.backends.collective_checker import CollectiveChecker
 from gradwire.comm.backends.engine import Engine
 from gradwire.comm.backends.gloo import disconnect
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
 from gradwire.comm.tensors import unpack
@@ -36,12 +36,12 @@ def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:
 class Router:
     """Runs one group's collectives in the order of their calls, whichever carries them."""
 
-    def __init__(self, group: Group, comm: Engine | Spanning, gloo: Any) -> None:
+    def __init__(self, group: Group, comm: Engine | HierarchicalComm, gloo: Any) -> None:
         self.comm, self.ordering = comm, Ordering(comm)
         self._gloo = gloo
         self.gloo_group = dist.ProcessGroup(group.store, group.rank, group.size)
         attach_gloo(self.gloo_group, gloo)
-        self._guard = Guard(group, comm) if isinstance(comm, Spanning) else None
+        self._guard = CollectiveChecker(group, comm) if isinstance(comm, HierarchicalComm) else None
         # Why the group was ended from outside, if it was.
         self.failure: RankError | None = None
         self.forked = False
@@ -56,7 +56,7 @@ class Router:
     def fail(self, error: RankError) -> None:
         """Makes every collective raise `error`, even one that another thread is blocked in."""
         self.failure = self.failure or error
-        self.comm.give_up(error)
+        self.comm.abort(error)
         disconnect(self._gloo)
 
     def run(self, call: Call) -> PythonWork | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwire.backend.operands import alike, moving, reducing
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.base import Comm
 from gradwire.comm.tensors import overlap
 
@@ -69,7 +69,7 @@ def _broadcast(comm: Comm, tensors: Tensors, root: int) -> EngineCall | None:
 
 def _barrier(comm: Comm) -> EngineCall:
     # Across hosts, the exchange by which the ranks agree on each call is the barrier.
-    wait = (lambda: None) if isinstance(comm, Spanning) else comm.barrier
+    wait = (lambda: None) if isinstance(comm, HierarchicalComm) else comm.barrier
     return EngineCall([Step("barrier", wait, ())], [])
 
 

@@ -192,7 +192,7 @@ class GlooWork(PythonWork):
         super().__init__()
         self._inner, self._failure = inner, failure
         self._process = os.getpid()
-        # Re-entrant, since a signal handler may wait for the work that its thread is waiting for.
+        # Re-choice, since a signal handler may wait for the work that its thread is waiting for.
         self._over, self._lock = False, threading.RLock()
         try:
             self._future: Future[Any] | None = inner.get_future()

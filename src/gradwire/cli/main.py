@@ -28,7 +28,7 @@ from gradwire.cli.report import report
 from gradwire.cli.streams import guarded_streams
 from gradwire.errors import UsageError
 from gradwire.launch.external.detect import detect
-from gradwire.options.parsing import Command, spliced
+from gradwire.options.parsing import Command, with_flag_groups
 
 _RANK_0_GOES_FIRST_SECONDS = 5
 
@@ -40,7 +40,7 @@ _COMMANDS = (
 )  # fmt: skip
 for _command in _COMMANDS:
     _name = _command.__name__.rstrip("_")
-    app.command(_name, cls=Command, context_settings=_HELP)(spliced(_command))
+    app.command(_name, cls=Command, context_settings=_HELP)(with_flag_groups(_command))
 
 
 def _show_version(asked: bool) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.base import Comm
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError
 from gradwire.system.cgroup import read
 from gradwire.system.imports import missing
@@ -31,7 +31,9 @@ def core_missing() -> str | None:
 
 
 def _join_host(group: Group) -> "tuple[Engine, list[list[int]]]":
-    for rank, reason in enumerate(Roll(group.within("core")).exchange(core_missing() or "", str)):
+    for rank, reason in enumerate(
+        StoreAllGather(group.with_prefix("core")).exchange(core_missing() or "", str)
+    ):
         if reason:
             raise UnavailableError(f"on rank {group.name_of(rank)}, {reason}")
     from gradwire.comm.backends.engine import join_host
@@ -39,10 +41,10 @@ def _join_host(group: Group) -> "tuple[Engine, list[list[int]]]":
     return join_host(group)
 
 
-def join_engine(group: Group) -> "Engine | Spanning":
+def join_engine(group: Group) -> "Engine | HierarchicalComm":
     """A collective call. If one rank cannot use the engine, all raise UnavailableError."""
     engine, hosts = _join_host(group)
-    return engine if len(hosts) == 1 else Spanning(group, engine, hosts)
+    return engine if len(hosts) == 1 else HierarchicalComm(group, engine, hosts)
 
 
 def engine_problem(group: Group) -> str | None:

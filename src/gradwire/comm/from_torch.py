@@ -11,7 +11,7 @@ from gradwire.comm.store import with_fresh_keys
 from gradwire.system.network import named_interfaces
 
 
-def beside_torch(
+def group_from_torch(
     store: Store, rank: int, size: int, timeout: timedelta, members: Sequence[int]
 ) -> Group:
     """A collective call. It reaches other hosts by the interface that torch's own Gloo would."""

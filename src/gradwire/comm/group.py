@@ -35,7 +35,7 @@ class Group:
         """The number by which the user knows a rank."""
         return self.members[rank] if self.members else rank
 
-    def within(self, name: str) -> "Group":
+    def with_prefix(self, name: str) -> "Group":
         """The same ranks, with keys of their own."""
         return replace(self, store=PrefixStore(name, self.store))
 
@@ -44,7 +44,7 @@ class Group:
         members = tuple(map(self.name_of, ranks))
         # Every member counts, but a list of thousands would be too long for a store's key.
         digest = hashlib.sha256(",".join(map(str, ranks)).encode()).hexdigest()
-        own = self.within(f"subset {digest[:32]}")
+        own = self.with_prefix(f"subset {digest[:32]}")
         return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
 
 

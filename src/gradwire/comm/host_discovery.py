@@ -19,7 +19,7 @@ from typing import Self
 import msgspec
 
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.system.cgroup import read
 
 _CREDENTIALS = struct.Struct("iII")
@@ -50,12 +50,12 @@ def _grouped(marks: Sequence[object]) -> list[list[int]]:
 def find_hosts(group: Group) -> list[list[int]]:
     """The ranks of each host. A collective call."""
     if sys.platform != "linux":  # nothing is shared there, so names will do
-        return _grouped(Roll(group).exchange(socket.gethostname(), str))
-    with Meeting(group) as meeting:
+        return _grouped(StoreAllGather(group).exchange(socket.gethostname(), str))
+    with HostDiscovery(group) as meeting:
         return meeting.hosts()
 
 
-class Meeting(Roll):
+class HostDiscovery(StoreAllGather):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._cards: dict[int, _Card] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import RankError, WaitTimeoutError
 from gradwire.system.network import dial, listen, next_caller
 
@@ -23,7 +23,7 @@ class Sockets:
         self._token = secrets.token_bytes()
         self._open: dict[int, socket.socket] = {}
         own = (group.address, self._listener.getsockname()[1], self._token)
-        self._cards = Roll(group).exchange(own, tuple[str, int, bytes])
+        self._cards = StoreAllGather(group).exchange(own, tuple[str, int, bytes])
         # Small enough to stay in the cache: it is the link that is measured, not memory.
         self._incoming: dict[int, bytearray] = {}
         self._outgoing = memoryview(bytes(_BLOCK_BYTES))

@@ -75,12 +75,12 @@ def with_fresh_keys(group: Group) -> Group:
             store.set("roster", " ".join(marks.values()))
         else:
             until_none(unlisted)
-        return group.within(read("roster")[0])
+        return group.with_prefix(read("roster")[0])
     except DistError as error:
         raise _gone_store(error) from None
 
 
-class Roll:
+class StoreAllGather:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._round = 0

@@ -14,62 +14,62 @@ from gradwire.benchmarks.fetch import tensorflow
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.connect import why_unavailable
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.harness.cases import Case, Source
-from gradwire.harness.timing import comm_of
+from gradwire.harness.cases import Case, PoolFactory
+from gradwire.harness.timing import get_comm
 from gradwire.launch.external.detect import detect
 from gradwire.launch.external.mpi import start_world
 from gradwire.launch.local.mpiexec import find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray.emulated import emulated_ray_pool
 from gradwire.launch.ray.pool import ray_pool
 from gradwire.launch.ray.session import room_for_objects
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
 from gradwire.system.cores import share_out
 from gradwire.units import format_size
 
 
 @dataclass(frozen=True)
-class Entrant:
+class BackendChoice:
     backend: str
-    source: Source
-    # What tells it from other entrants with the same backend.
+    source: PoolFactory
+    # What tells it from other choices with the same backend.
     settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Lineup:
+class BackendSelection:
     # The pool for all that needs no launcher of its own.
-    home: Source
-    entrants: list[Entrant]
+    home: PoolFactory
+    choices: list[BackendChoice]
     skipped: dict[str, str]
     # Whether the user chose the backends.
     named: bool
 
-    def without(self, backend: str, reason: str) -> "Lineup":
+    def without(self, backend: str, reason: str) -> "BackendSelection":
         """For a backend that only the ranks, once started, could find unable to run."""
-        rest = [entrant for entrant in self.entrants if entrant.backend != backend]
-        if rest == self.entrants:
+        rest = [choice for choice in self.choices if choice.backend != backend]
+        if rest == self.choices:
             return self
         if self.named:
             raise UnavailableError(f"cannot run {backend}: {reason}")
-        return Lineup(self.home, rest, {**self.skipped, backend: reason}, named=False)
+        return BackendSelection(self.home, rest, {**self.skipped, backend: reason}, named=False)
 
-    def at(self, home: Source) -> "Lineup":
+    def at(self, home: PoolFactory) -> "BackendSelection":
         """With other ranks in the place of the home pool's."""
         moved = [
             dataclasses.replace(each, source=home) if each.source is self.home else each
-            for each in self.entrants
+            for each in self.choices
         ]
-        return dataclasses.replace(self, home=home, entrants=moved)
+        return dataclasses.replace(self, home=home, choices=moved)
 
-    def on(self, layout: Layout) -> "Lineup":
-        problem = layout.ranks[0].engine_problem
+    def on(self, topology: Topology) -> "BackendSelection":
+        problem = topology.ranks[0].engine_problem
         return self.without("gradwire", problem) if problem else self
 
-    def carrying(self, launch: Launch, nbytes: int) -> "Lineup":
+    def carrying(self, launch: LaunchConfig, nbytes: int) -> "BackendSelection":
         """For a run that has up to `nbytes` under way at once."""
         room = room_for_objects() // (len(launch.emulated) or 1)
         if launch.ray_address or nbytes <= room:
@@ -87,28 +87,28 @@ class Lineup:
         return cases
 
     @property
-    def sources(self) -> list[Source]:
-        return list(dict.fromkeys([self.home, *(entrant.source for entrant in self.entrants)]))
+    def sources(self) -> list[PoolFactory]:
+        return list(dict.fromkeys([self.home, *(choice.source for choice in self.choices)]))
 
 
 def start_mpi(rank: Rank) -> None:
     try:
-        comm_of(rank, "mpi")
+        get_comm(rank, "mpi")
     except (ImportError, RuntimeError) as error:
         reason = " ".join(str(error).splitlines()[:2])
         raise UnavailableError(f"{reason}; install an MPI, or gradwire's extra 'mpich'") from None
 
 
-def _own_mpi_pools(launch: Launch, programs: list[str], named: bool) -> list[Entrant]:
+def _own_mpi_pools(launch: LaunchConfig, programs: list[str], named: bool) -> list[BackendChoice]:
     found = [find_mpiexec(program) for program in programs or ["mpiexec"]]
     if len({mpi.library for mpi in found}) < len(found):
         raise UsageError("--mpiexec names the same MPI twice; compare those in two runs")
     if launch.emulated and any(mpi.is_open_mpi for mpi in found):
         raise UnavailableError("Open MPI cannot be forced onto an emulated link; use MPICH")
     return [
-        Entrant(
+        BackendChoice(
             "mpi",
-            Source(
+            PoolFactory(
                 partial(LocalPool, launch, mpi, open_network=named),
                 check=lambda pool: pool.call(start_mpi),
                 optional=not named,
@@ -119,7 +119,7 @@ def _own_mpi_pools(launch: Launch, programs: list[str], named: bool) -> list[Ent
     ]
 
 
-def _inherited_mpi(launch: Launch, home: Source) -> Entrant:
+def _inherited_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
     world = detect(os.environ)
     if world is None or world.launcher == "torchrun":
         raise UnavailableError(f"ranks started by {launch.launcher} cannot run it; use mpirun")
@@ -128,12 +128,12 @@ def _inherited_mpi(launch: Launch, home: Source) -> Entrant:
     start_world(world, launch.timeout)
     from gradwire.comm.backends.mpi import library
 
-    return Entrant("mpi", home, {"library": library()})
+    return BackendChoice("mpi", home, {"library": library()})
 
 
-def _ray(launch: Launch, home: Source, named: bool) -> Entrant:
+def _ray(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
     if launch.launcher == "ray":
-        return Entrant("ray", home)
+        return BackendChoice("ray", home)
     if launch.launcher != "local":
         raise UnavailableError(
             f"ranks started by {launch.launcher} are not Ray actors; use --ray-address instead"
@@ -141,24 +141,26 @@ def _ray(launch: Launch, home: Source, named: bool) -> Entrant:
     # An actor would have one thread, and so compute more slowly than the other backends' ranks.
     launch = replace(launch, threads=launch.threads or share_out(launch.ranks)[0].threads)
     start = partial(emulated_ray_pool, launch) if launch.emulated else partial(ray_pool, launch)
-    return Entrant("ray", Source(start, optional=not named))
+    return BackendChoice("ray", PoolFactory(start, optional=not named))
 
 
-def _tensorflow(launch: Launch, home: Source, named: bool) -> Entrant:
+def _tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
     if launch.launcher == "local":
         start = partial(LocalPool, launch, open_network=named, exposed=tensorflow.EXPOSURE)
-        return Entrant(TF_GRPC, Source(start, lambda pool: pool.call(tensorflow.load), not named))
+        return BackendChoice(
+            TF_GRPC, PoolFactory(start, lambda pool: pool.call(tensorflow.load), not named)
+        )
     if not named:
         raise UnavailableError(f"{tensorflow.EXPOSURE}; name it with --backend to accept that")
     warnings.warn(tensorflow.EXPOSURE, stacklevel=1)
-    return Entrant(TF_GRPC, home)
+    return BackendChoice(TF_GRPC, home)
 
 
-def _entrants(
-    backend: str, launch: Launch, home: Source, mpiexecs: list[str], named: bool
-) -> list[Entrant]:
+def _choices(
+    backend: str, launch: LaunchConfig, home: PoolFactory, mpiexecs: list[str], named: bool
+) -> list[BackendChoice]:
     if backend == LOCAL:
-        return [Entrant(LOCAL, home)]
+        return [BackendChoice(LOCAL, home)]
     # A Ray cluster's GPUs need not be on the machine that drives it.
     elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
     why = tensorflow.why_unavailable if backend == TF_GRPC else partial(why_unavailable, backend)
@@ -169,16 +171,16 @@ def _entrants(
     if backend == "mpi":
         return [_inherited_mpi(launch, home)]
     special = {"ray": _ray, TF_GRPC: _tensorflow}.get(backend)
-    return [special(launch, home, named) if special else Entrant(backend, home)]
+    return [special(launch, home, named) if special else BackendChoice(backend, home)]
 
 
-def line_up(
-    launch: Launch,
-    home: Source,
+def select_backends(
+    launch: LaunchConfig,
+    home: PoolFactory,
     backends: list[str],
     mpiexecs: list[str],
     offered: Sequence[str] = (*BACKENDS,),
-) -> Lineup:
+) -> BackendSelection:
     """With no `backends`, all that are `offered` and can run do. One that is named must be able."""
     if mpiexecs and backends and "mpi" not in backends:
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
@@ -187,15 +189,15 @@ def line_up(
     for backend in backends:
         if backend not in offered:
             raise UsageError(f"this command has no backend {backend!r}; use {', '.join(offered)}")
-    lineup = Lineup(home, [], {}, named=bool(backends))
+    selection = BackendSelection(home, [], {}, named=bool(backends))
     for backend in backends or offered:
-        named = lineup.named or (backend == "mpi" and bool(mpiexecs))
+        named = selection.named or (backend == "mpi" and bool(mpiexecs))
         try:
-            lineup.entrants.extend(_entrants(backend, launch, home, mpiexecs, named))
+            selection.choices.extend(_choices(backend, launch, home, mpiexecs, named))
         except UnavailableError as error:
             if named:
                 raise UnavailableError(f"cannot run {backend}: {error}") from None
-            lineup.skipped[backend] = str(error)
-    if not lineup.entrants:
-        raise UnavailableError(f"no backend can run; gloo: {lineup.skipped['gloo']}")
-    return lineup
+            selection.skipped[backend] = str(error)
+    if not selection.choices:
+        raise UnavailableError(f"no backend can run; gloo: {selection.skipped['gloo']}")
+    return selection

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from gradwire.harness.timing import Timed
+from gradwire.harness.timing import RankSamples
 from gradwire.launch.pool import Pool
 from gradwire.results.schema import Measurement
 
 # Takes `count` samples numbered from `first`, on a pool.
-Sampler = Callable[[Pool, int, int], list[Timed]]
+Sampler = Callable[[Pool, int, int], list[RankSamples]]
 
 
-def on_pool(function: Callable[..., Timed], *arguments: object) -> Sampler:
+def on_pool(function: Callable[..., RankSamples], *arguments: object) -> Sampler:
     return lambda pool, first, count: pool.call(function, *arguments, first, count)
 
 
@@ -35,7 +35,7 @@ class Schedule:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class PoolFactory:
     """How to start one pool, and check that it works."""
 
     start: Callable[[], AbstractContextManager[Pool]]
@@ -44,7 +44,7 @@ class Source:
     optional: bool = False
 
     @classmethod
-    def holding(cls, pool: Pool) -> "Source":
+    def holding(cls, pool: Pool) -> "PoolFactory":
         """For ranks that outlive a benchmark. Whoever started them ends them."""
         return cls(lambda: nullcontext(pool))
 
@@ -52,7 +52,7 @@ class Source:
 @dataclass(eq=False)
 class Case:
     measurement: Measurement
-    source: Source
+    source: PoolFactory
     # The warm-up picks the fastest. A figure that is computed and not measured has none.
     variants: list[Sampler]
     # The bytes that one operation must put on emulated hosts' links, all together.

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradwire.errors import GradwireError
-from gradwire.harness.cases import Case, Schedule, Source
+from gradwire.harness.cases import Case, PoolFactory, Schedule
 from gradwire.harness.profiling import save_profiles, start_profile
-from gradwire.harness.timing import Timed
+from gradwire.harness.timing import RankSamples
 from gradwire.launch.pool import Pool
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.statistics import is_tight, summarise
@@ -27,7 +27,7 @@ _MOST_ROUNDS = 200
 _TIGHT = 0.02
 
 
-def _per_operation(case: Case, ranks: list[Timed]) -> list[list[float]]:
+def _per_operation(case: Case, ranks: list[RankSamples]) -> list[list[float]]:
     calls = case.measurement.calls_per_sample
     by_sample = zip(*(timed.seconds for timed in ranks), strict=True)
     return [[seconds / calls for seconds in sample] for sample in by_sample]
@@ -37,9 +37,9 @@ def _per_operation(case: Case, ranks: list[Timed]) -> list[list[float]]:
 class Coordinator:
     result: Result
     # The first is the one whose ranks the result describes.
-    sources: list[Source]
+    sources: list[PoolFactory]
     # Cases depend on where the ranks turn out to be.
-    plan: Callable[[Layout], list[Case]]
+    plan: Callable[[Topology], list[Case]]
     schedule: Schedule
     # Called after every round. The last save is the caller's, however the run ends.
     save: Callable[[Result], None]
@@ -52,7 +52,7 @@ class Coordinator:
     # Whether the result is complete after this run. Earlier runs add their rows to the same one.
     final: bool = True
     _cases: list[Case] = field(default_factory=list)
-    _pools: dict[Source, Pool] = field(default_factory=dict)
+    _pools: dict[PoolFactory, Pool] = field(default_factory=dict)
     _launch: int = 0
     _next_sample: int = 0
     # Of cases that share batches: where each one's next turn starts, and the furthest any has got.
@@ -84,7 +84,7 @@ class Coordinator:
     @contextmanager
     def _profiling(self, folder: Path | None, keep: bool) -> Iterator[None]:
         """Every launch is watched, so that all are slowed alike."""
-        names: dict[Source, str] = {}
+        names: dict[PoolFactory, str] = {}
         for case in self._live() if folder else ():
             row = case.measurement
             name = "-".join(re.findall(r"[\w.#]+", name_of(row)))
@@ -103,10 +103,10 @@ class Coordinator:
     def _start(self, stack: ExitStack) -> None:
         self._report("starting ranks", 0)
         self._pools = {}
-        refusals: dict[Source, str] = {}
+        refusals: dict[PoolFactory, str] = {}
 
         @contextmanager
-        def starting(source: Source) -> Iterator[None]:
+        def starting(source: PoolFactory) -> Iterator[None]:
             try:
                 yield
             except GradwireError as error:
@@ -124,10 +124,10 @@ class Coordinator:
                 source.check(pool)
         if self._launch:
             return
-        layout = Layout.of(self._pools[self.sources[0]])
-        self._cases = self.plan(layout)
+        topology = Topology.of(self._pools[self.sources[0]])
+        self._cases = self.plan(topology)
         known = self.result.environment  # to which the doctor may have added
-        self.result.environment = known | layout.for_result() | known
+        self.result.environment = known | topology.for_result() | known
         self.result.environment["profiled"] = bool(self.profiles)
         self.result.measurements += [case.measurement for case in self._cases]
         for case in self._cases:
@@ -140,7 +140,7 @@ class Coordinator:
         """Take samples, and return the seconds per operation by sample and rank."""
         return _per_operation(case, self._time(case, variant, count))
 
-    def _time(self, case: Case, variant: int, count: int) -> list[Timed]:
+    def _time(self, case: Case, variant: int, count: int) -> list[RankSamples]:
         """Take samples, and return each rank's. A wrong result fails the case."""
         first = self._first_batch if case.shares_batches else self._next_sample
         self._next_sample += count

@@ -10,11 +10,11 @@ from gradwire.comm.algorithms.steps import cut
 from gradwire.comm.algorithms.traffic import ports_in_use
 from gradwire.comm.connect import core_missing
 from gradwire.comm.sockets import Sockets
-from gradwire.harness.cases import Case, Source, on_pool
-from gradwire.harness.timing import Call, Timed, Trial, common_barrier, time_trial
-from gradwire.launch.pool import Launch
+from gradwire.harness.cases import Case, PoolFactory, on_pool
+from gradwire.harness.timing import Call, Operation, RankSamples, common_barrier, time_operation
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import Interval, Measurement
 from gradwire.units import format_rate
 
@@ -58,10 +58,10 @@ def limit_ending(rank: Rank, crowded: bool) -> list[Call]:
 
 
 def sockets_of(rank: Rank) -> Sockets:
-    return rank.keep("sockets", lambda: Sockets(rank.group.within("sockets")))
+    return rank.cached("sockets", lambda: Sockets(rank.group.with_prefix("sockets")))
 
 
-class Streaming(Trial):
+class Streaming(Operation):
     """Plain bytes to one rank and from another, at the same time. Either may be None."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Streaming(Trial):
         sockets = sockets_of(rank)
         self.path = f"TCP, {streams} per pair"
         self._calls = calls
-        self._threads = rank.keep("streams", lambda: ThreadPoolExecutor(2 * max(STREAMS)))
+        self._threads = rank.cached("streams", lambda: ThreadPoolExecutor(2 * max(STREAMS)))
         self._jobs = []
         for stream in range(streams):
             start, stop = cut(nbytes, streams, stream)
@@ -92,7 +92,7 @@ class Streaming(Trial):
 
 def sample_link_limit(
     rank: Rank, envoys: list[int], nbytes: int, streams: int, calls: int, first: int, count: int
-) -> Timed:
+) -> RankSamples:
     """Between hosts: each one's envoy passes `nbytes` to the next, all at the same time.
 
     The chain is left open, so that two hosts show a link's best: one way, with nothing against it.
@@ -102,11 +102,11 @@ def sample_link_limit(
     if rank.group.rank in chain:
         place = chain.index(rank.group.rank)
         source, to = chain[place - 1], chain[place + 1]
-    return time_trial(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)
+    return time_operation(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)
 
 
 def link_limit(
-    row: Measurement, home: Source, launch: Launch, layout: Layout, nbytes: int
+    row: Measurement, home: PoolFactory, launch: LaunchConfig, topology: Topology, nbytes: int
 ) -> list[Case]:
     """The case, if there can be one, in which each of the row's hosts sends `nbytes`."""
     if launch.link:
@@ -114,10 +114,10 @@ def link_limit(
         row.seconds = Interval(*[nbytes / link] * 3)
         row.path = f"computed from a link of {format_rate(link)}"
         return [Case(row, home, [])]
-    outruns_sockets = launch.device != "cpu" or any(facts.rdma_ports for facts in layout.ranks)
+    outruns_sockets = launch.device != "cpu" or any(facts.rdma_ports for facts in topology.ranks)
     if outruns_sockets and not launch.emulated:
         return []
-    envoys, calls = [host[0].rank for host in layout.hosts[: row.hosts]], row.calls_per_sample
+    envoys, calls = [host[0].rank for host in topology.hosts[: row.hosts]], row.calls_per_sample
     return [
         Case(row, home, [on_pool(sample_link_limit, envoys, nbytes, n, calls) for n in STREAMS])
     ]

@@ -15,12 +15,12 @@ from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.external.detect import World, detect
 from gradwire.options import parsing
 from gradwire.options.flags import RankFlags
-from gradwire.system.imports import for_good
+from gradwire.system.imports import freeze_gc
 from gradwire.units import counted, format_size, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
-    from gradwire.harness.cases import Source
-    from gradwire.launch.pool import Launch
+    from gradwire.harness.cases import PoolFactory
+    from gradwire.launch.pool import LaunchConfig
 
 _MOST_EMULATED_HOSTS = 200
 # Less than even a forked rank needs for itself. Benchmarks later count their tensors too.
@@ -31,9 +31,9 @@ Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
 
 
 @dataclass(frozen=True)
-class Site:
-    launch: "Launch"
-    home: "Source"
+class LaunchContext:
+    launch: "LaunchConfig"
+    home: "PoolFactory"
 
     def for_result(self) -> dict[str, Any]:
         facts = {
@@ -85,8 +85,8 @@ def _launcher(given: RankFlags, world: World | None, launches: int) -> str:
 
 def _settle(
     given: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
-) -> "Launch":
-    from gradwire.launch.pool import Launch
+) -> "LaunchConfig":
+    from gradwire.launch.pool import LaunchConfig
 
     launcher = _launcher(given, world, launches)
     texts = [] if given.link is None else given.link.split(",")
@@ -104,7 +104,7 @@ def _settle(
     with_mpi = launcher not in ("local", "ray", "torchrun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
-    return Launch(
+    return LaunchConfig(
         ray_address=given.ray_address,
         placement=placement if given.ray_address else "PACK",
         ranks=sum(emulated) or given.ranks or (world.size if world else 2),
@@ -144,17 +144,17 @@ def _check_gpus(ranks: int) -> None:
 
 
 @contextmanager
-def site_for(
+def open_launcher(
     given: RankFlags,
     backends: list[str],
     launches: int = 1,
     placement: Placement = "PACK",
     trains: bool = False,
-) -> Iterator[Site]:
-    """Under an inherited launcher only rank 0 gets a site. The others serve it, and then exit."""
+) -> Iterator[LaunchContext]:
+    """Yields the means to start ranks. Under torchrun and the like, only rank 0 gets them."""
     from msgspec.structs import replace
 
-    from gradwire.launch.local.fork_server import FOR_TRAINING, nursery
+    from gradwire.launch.local.fork_server import FOR_TRAINING, fork_server
 
     world = detect(os.environ)
     launch = _settle(given, world, backends, launches, placement)
@@ -162,16 +162,16 @@ def site_for(
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # It starts first, and so loads torch while this process does.
     forks = launch.launcher == "local" and launch.device == "cpu"
-    with nursery(FOR_TRAINING * trains) if forks else nullcontext() as address:
-        launch = replace(launch, nursery=address)
+    with fork_server(FOR_TRAINING * trains) if forks else nullcontext() as address:
+        launch = replace(launch, fork_server=address)
         with _home(launch, world) as home:
-            yield Site(launch, home)
+            yield LaunchContext(launch, home)
 
 
 @contextmanager
-def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
-    with for_good():  # only now, since these load torch
-        from gradwire.harness.cases import Source
+def _home(launch: "LaunchConfig", world: World | None) -> Iterator["PoolFactory"]:
+    with freeze_gc():  # only now, since these load torch
+        from gradwire.harness.cases import PoolFactory
         from gradwire.launch.external.pool import join
         from gradwire.launch.local.emulation import find_tool
         from gradwire.launch.local.pool import LocalPool
@@ -185,7 +185,7 @@ def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
         if pool is None:
             sys.exit(0)
         with pool:
-            yield Source.holding(pool)
+            yield PoolFactory.holding(pool)
         return
     if launch.device == "cuda" and not launch.ray_address:
         _check_gpus(launch.ranks)
@@ -193,4 +193,4 @@ def _home(launch: "Launch", world: World | None) -> Iterator["Source"]:
         _check_room(launch.ranks)
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
-    yield Source(partial(ray_pool if launch.launcher == "ray" else LocalPool, launch))
+    yield PoolFactory(partial(ray_pool if launch.launcher == "ray" else LocalPool, launch))

@@ -3,8 +3,8 @@
 import torch
 
 from gradwire.errors import UsageError
-from gradwire.launch.pool import Launch
-from gradwire.launch.topology import Layout
+from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.topology import Topology
 from gradwire.system.cgroup import free_memory
 from gradwire.units import counted, format_size
 
@@ -12,23 +12,25 @@ from gradwire.units import counted, format_size
 _PROCESS_BYTES = 150 * 10**6
 
 
-def check_memory(launch: Launch, layout: Layout | None, pools: int, size: int, each: int) -> None:
+def check_memory(
+    launch: LaunchConfig, topology: Topology | None, pools: int, size: int, each: int
+) -> None:
     """Each rank needs `each` bytes over all `pools`, for tensors of `size`.
 
-    This machine is checked before any rank starts, with no `layout`. Other machines, and what
+    This machine is checked before any rank starts, with no `topology`. Other machines, and what
     is free on a GPU, can be checked only once ranks are there.
     """
     gpus, local = launch.device == "cuda", launch.launcher == "local"
     in_memory = size if gpus else each  # Gloo stages a GPU's tensors
     checks: list[tuple[str, int, int]] = []
-    if local and layout is None:
+    if local and topology is None:
         needed = launch.ranks * (pools * _PROCESS_BYTES + in_memory)
         checks.append(("memory", needed, free_memory()))
         for gpu in range(launch.ranks if gpus else 0):
             checks.append((f"GPU {gpu}", each, torch.cuda.get_device_properties(gpu).total_memory))
-    for host in layout.hosts if layout and not local else ():
+    for host in topology.hosts if topology and not local else ():
         checks.append((f"{host[0].host_name}'s memory", len(host) * in_memory, host[0].free_memory))
-    for facts in layout.ranks if layout and gpus else ():
+    for facts in topology.ranks if topology and gpus else ():
         checks.append((f"rank {facts.rank}'s GPU", each, facts.gpu_free_memory or 0))
     for where, needed, room in checks:
         if needed > room:

@@ -99,7 +99,7 @@ class Pattern:
         for _, rows, row in self._pairs(tensors, sample):
             rows.copy_(row)
 
-    def fault(self, tensors: list[Tensor], sample: int) -> str | None:
+    def validate(self, tensors: list[Tensor], sample: int) -> str | None:
         """The first value that differs, if any does."""
         for index, rows, row in self._pairs(tensors, sample):
             if not _same(rows, row):

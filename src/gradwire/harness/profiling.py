@@ -72,11 +72,11 @@ class _Spy:
 
 
 def start_profile(rank: Rank) -> None:
-    rank.keep("profile", lambda: _Spy(rank.group.timeout))
+    rank.cached("profile", lambda: _Spy(rank.group.timeout))
 
 
 def finish_profile(rank: Rank) -> bytes:
-    spy: _Spy = rank.kept("profile")
+    spy: _Spy = rank.lookup("profile")
     return spy.finish()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.errors import UsageError
-from gradwire.harness.launching import Placement, Site, site_for
+from gradwire.harness.launching import LaunchContext, Placement, open_launcher
 from gradwire.options import flags, parsing
 from gradwire.units import parse_duration
 
@@ -39,7 +39,7 @@ class Request:
             profile=given.profile,
         )
 
-    def site(
+    def context(
         self, placement: Placement = "PACK", trains: bool = False
-    ) -> AbstractContextManager[Site]:
-        return site_for(self.ranks, self.backends, self.launches, placement, trains)
+    ) -> AbstractContextManager[LaunchContext]:
+        return open_launcher(self.ranks, self.backends, self.launches, placement, trains)

@@ -15,12 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 from gradwire.errors import GradwireError, UnavailableError
-from gradwire.harness.cases import Case, Schedule, Source
+from gradwire.harness.cases import Case, PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator
-from gradwire.harness.launching import Site
+from gradwire.harness.launching import LaunchContext
 from gradwire.harness.profiling import find_py_spy
 from gradwire.harness.request import Request
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.options.outputs import checked_folder
 from gradwire.render.tensorboard import write_events
 from gradwire.render.terminal import render, show
@@ -73,9 +73,9 @@ def _progress_bar() -> Iterator[Told]:
         yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
-def new_result(site: Site, workload: dict[str, Any] | None = None) -> Result:
+def new_result(context: LaunchContext, workload: dict[str, Any] | None = None) -> Result:
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    environment = {"started": started, **describe_machine(), **site.for_result()}
+    environment = {"started": started, **describe_machine(), **context.for_result()}
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
 
 
@@ -131,7 +131,7 @@ class Run:
     def checked(
         cls,
         request: Request,
-        site: Site,
+        context: LaunchContext,
         out: Path | None,
         workload: dict[str, Any] | None = None,
         sampled: Sampled | None = None,
@@ -145,10 +145,12 @@ class Run:
             find_py_spy()
             name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
-        return cls(new_result(site, workload), out, logdir, profiles, sampled or (lambda *_: None))
+        return cls(
+            new_result(context, workload), out, logdir, profiles, sampled or (lambda *_: None)
+        )
 
     def show(
-        self, sources: list[Source], plan: Callable[[Layout], list[Case]], schedule: Schedule
+        self, sources: list[PoolFactory], plan: Callable[[Topology], list[Case]], schedule: Schedule
     ) -> int:
         """Runs the benchmark, and returns the exit status."""
         result = self.result

@@ -20,7 +20,7 @@ from gradwire.system.network import bytes_sent
 Call = tuple[Callable[[Any], object], Any]
 
 
-class Trial(ABC):
+class Operation(ABC):
     """One case, on one rank. A benchmark supplies its inputs, its calls and its check."""
 
     # The way that the bytes take.
@@ -35,12 +35,12 @@ class Trial(ABC):
     def prepare(self, sample: int) -> None:  # noqa: B027
         """Rewrites the inputs, if there are any."""
 
-    def fault(self, sample: int) -> str | None:
+    def validate(self, sample: int) -> str | None:
         """What is wrong with the outputs, if anything."""
         return None
 
 
-class Timed(msgspec.Struct):
+class RankSamples(msgspec.Struct):
     """One rank's samples, each the time of all of a trial's calls."""
 
     seconds: list[float]
@@ -56,19 +56,19 @@ class Timed(msgspec.Struct):
     batches_taken: int = 0
 
 
-def comm_of(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:
+def get_comm(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:
     """Of all ranks, or of those `among` which this one is."""
     members = [*among] if 0 < len(among) < rank.group.size else []
     name = f"{backend}.{variant}.{members}"
 
     def make() -> Comm:
-        group = rank.group.within(name)
+        group = rank.group.with_prefix(name)
         return connect(backend, group.subset(members) if members else group, variant)
 
-    return rank.keep(name, make)
+    return rank.cached(name, make)
 
 
-def settle(rank: Rank) -> None:
+def synchronize(rank: Rank) -> None:
     if rank.group.device.type == "cuda":
         torch.cuda.synchronize(rank.group.device)
 
@@ -80,22 +80,22 @@ def _link_counter(rank: Rank) -> int:
 
 def common_barrier(rank: Rank) -> Callable[[], None]:
     """The same cheap barrier for every backend: ours, where there is one."""
-    group = rank.group.within("align")
+    group = rank.group.with_prefix("align")
     group = dataclasses.replace(group, device=torch.device("cpu"))
     backend = "gloo" if rank.engine_problem else "gradwire"
-    return rank.keep("align", lambda: connect(backend, group)).barrier
+    return rank.cached("align", lambda: connect(backend, group)).barrier
 
 
-def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
+def time_operation(rank: Rank, trial: Operation, first: int, count: int) -> RankSamples:
     """Takes the samples numbered from `first`. All ranks go on after a fault, to stay in step."""
     align = common_barrier(rank)
     on_gpu = rank.group.device.type == "cuda"
     calls, clock = trial.calls(), time.perf_counter_ns
-    timed = Timed([], None, trial.path)
+    timed = RankSamples([], None, trial.path)
     sent = _link_counter(rank)
     for sample in range(first, first + count):
         trial.prepare(sample)
-        settle(rank)
+        synchronize(rank)
         pauses_collector = gc.isenabled() and not trial.collects_garbage
         if pauses_collector:
             gc.disable()
@@ -106,14 +106,14 @@ def time_trial(rank: Rank, trial: Trial, first: int, count: int) -> Timed:
             for function, argument in calls:
                 function(argument)
             if on_gpu:
-                settle(rank)
+                synchronize(rank)
             end = clock()
         finally:
             if pauses_collector:
                 gc.enable()
         align()  # a rank that is done must not take memory or a core from one that is not
         timed.seconds.append(max(end - start, 1) / 1e9)
-        timed.fault = timed.fault or trial.fault(sample)
-        rank.beat()
+        timed.fault = timed.fault or trial.validate(sample)
+        rank.heartbeat()
     timed.link_bytes = _link_counter(rank) - sent
     return timed

@@ -40,11 +40,11 @@ class Raised(msgspec.Struct, tag=True):
     text: str
 
 
-class Beat(msgspec.Struct, tag=True):
+class Heartbeat(msgspec.Struct, tag=True):
     """A long call is making progress."""
 
 
-Reply = Value | Raised | Beat
+Reply = Value | Raised | Heartbeat
 
 
 def first_raised(raised: dict[int, Raised], one_clock: bool) -> errors.GradwireError:

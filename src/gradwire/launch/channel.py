@@ -11,10 +11,10 @@ import msgspec
 
 _LENGTH = struct.Struct("!Q")
 
-Source = TypeVar("Source", bound="Channel | socket.socket")
+PoolFactory = TypeVar("PoolFactory", bound="Channel | socket.socket")
 
 
-def readable(sources: Iterable[Source], deadline: float) -> list[Source]:
+def readable(sources: Iterable[PoolFactory], deadline: float) -> list[PoolFactory]:
     """Waits until some of `sources` have news, or the monotonic clock reaches `deadline`."""
     with selectors.PollSelector() as selector:
         for source in sources:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from gradwire.errors import GradwireError, RankError
 from gradwire.launch.calls import (
-    Beat,
+    Heartbeat,
     Raised,
     Reply,
     Value,
@@ -19,7 +19,7 @@ from gradwire.launch.calls import (
     perform,
 )
 from gradwire.launch.channel import Channel, readable
-from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
+from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, LaunchConfig, Pool, silence
 
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
@@ -27,23 +27,23 @@ if TYPE_CHECKING:
 
 def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -> bool:
     """Answers calls until the coordinator hangs up. True if it said goodbye: an empty call."""
-    last_beat = time.monotonic()
+    last_heartbeat = time.monotonic()
 
-    def beat() -> None:
-        nonlocal last_beat
-        if time.monotonic() - last_beat > 1:
-            last_beat = time.monotonic()
-            channel.post(Beat())
+    def heartbeat() -> None:
+        nonlocal last_heartbeat
+        if time.monotonic() - last_heartbeat > 1:
+            last_heartbeat = time.monotonic()
+            channel.post(Heartbeat())
 
     # The wait for the next call ends when the coordinator does.
     channel.socket.settimeout(None)
     with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as stack:
         try:
-            rank = stack.enter_context(contextlib.closing(make_rank(beat)))
+            rank = stack.enter_context(contextlib.closing(make_rank(heartbeat)))
         except Exception as error:
             channel.post(describe_exception(error))
             return not channel.receive()
-        channel.post(Beat())
+        channel.post(Heartbeat())
         while call := channel.receive():
             channel.post(perform(rank, call))
         return True
@@ -51,7 +51,7 @@ def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -
 
 
 class ChannelPool(Pool):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
         self._channels: dict[int, Channel] = {}
         self._ready = self._failed = False

@@ -30,7 +30,7 @@ def silence(frozen: list[int], silent: list[int]) -> WaitTimeoutError:
     )
 
 
-class Launch(msgspec.Struct, frozen=True, kw_only=True):
+class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What the user asked of the ranks."""
 
     ranks: int
@@ -52,7 +52,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # Ray's strategy. STRICT_SPREAD puts one rank on every node, whatever `ranks` says.
     placement: str = "PACK"
     # Where local ranks can be had without importing torch for each.
-    nursery: str | None = None
+    fork_server: str | None = None
 
     def emulation(self) -> dict[str, Any]:
         """The settings that keep an emulated figure from being taken for a real one."""

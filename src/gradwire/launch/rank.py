@@ -12,7 +12,7 @@ from gradwire.comm.connect import engine_problem
 from gradwire.comm.group import Group
 from gradwire.comm.host_discovery import find_hosts
 from gradwire.errors import UnavailableError
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 
 T = TypeVar("T")
 
@@ -35,42 +35,42 @@ def _device(kind: str, local_index: int) -> torch.device:
 class Rank:
     def __init__(
         self,
-        launch: Launch,
+        launch: LaunchConfig,
         group: Group,
         local_index: int,
         threads: int,
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
         emulated_host: int | None = None,
     ) -> None:
-        """`beat` tells the coordinator that a long call is making progress."""
+        """`heartbeat` tells the coordinator that a long call is making progress."""
         self.group = dataclasses.replace(group, device=_device(launch.device, local_index))
         torch.set_num_threads(threads)
-        self.beat, self.emulated_host = beat, emulated_host
-        self._kept: dict[object, Any] = {}
+        self.heartbeat, self.emulated_host = heartbeat, emulated_host
+        self._cache: dict[object, Any] = {}
         self._exits = ExitStack()
 
     @property
     def hosts(self) -> list[list[int]]:
         """The ranks of each host. The first use is a collective call."""
-        return self.keep("hosts", lambda: find_hosts(self.group.within("hosts")))
+        return self.cached("hosts", lambda: find_hosts(self.group.with_prefix("hosts")))
 
     @property
     def engine_problem(self) -> str | None:
         """The first use is a collective call."""
-        return self.keep("engine", lambda: engine_problem(self.group.within("engine")))
+        return self.cached("engine", lambda: engine_problem(self.group.with_prefix("engine")))
 
-    def keep(self, key: object, make: Callable[[], T]) -> T:
+    def cached(self, key: object, make: Callable[[], T]) -> T:
         """Makes something once and holds it between calls. It is closed with the rank."""
-        if key not in self._kept:
-            made = self._kept[key] = make()
+        if key not in self._cache:
+            made = self._cache[key] = make()
             if close := getattr(made, "close", None):
                 self._exits.callback(close)
-        kept: T = self._kept[key]
+        kept: T = self._cache[key]
         return kept
 
-    def kept(self, key: object) -> Any:
-        return self._kept[key]
+    def lookup(self, key: object) -> Any:
+        return self._cache[key]
 
     def close(self) -> None:
         self._exits.close()
-        self._kept.clear()
+        self._cache.clear()

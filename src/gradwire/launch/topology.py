@@ -53,11 +53,11 @@ def describe_rank(rank: Rank) -> RankFacts:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     ranks: list[RankFacts]
 
     @classmethod
-    def of(cls, pool: Pool) -> "Layout":
+    def of(cls, pool: Pool) -> "Topology":
         ranks = pool.call(describe_rank)
         owners: dict[str, int] = {}
         for facts in ranks:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from gradwire.comm.group import Group, host_of
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.system.network import LOOPBACK, addresses
 
 # A rank that is alone waits for nobody.
@@ -25,7 +25,7 @@ def _backend_for(group: Group) -> str:
     if group.device.type != "cuda" or not dist.is_nccl_available():
         return "gloo"
     own = str(torch.cuda.get_device_properties(group.device).uuid)
-    gpus = Roll(group.within("gpus")).exchange(own, str)
+    gpus = StoreAllGather(group.with_prefix("gpus")).exchange(own, str)
     return "cpu:gloo,cuda:nccl" if len(set(gpus)) == group.size else "gloo"
 
 
@@ -41,7 +41,7 @@ def init_default_group(group: Group) -> None:
         return
     # Left to itself, Gloo listens on the address of the host's name, even in a local run.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", addresses().get(group.address, "lo"))
-    own, timeout = group.within("torch"), timedelta(seconds=group.timeout)
+    own, timeout = group.with_prefix("torch"), timedelta(seconds=group.timeout)
     _init(
         _backend_for(own), store=own.store, rank=group.rank, world_size=group.size, timeout=timeout
     )

@@ -10,7 +10,7 @@ from gradwire.models.files import json_shapes, safetensors_shapes
 from gradwire.models.shapes import Shapes, shapes_of
 from gradwire.models.tfcnn import tfcnn_names, tfcnn_shapes
 from gradwire.system.files import user_path
-from gradwire.system.imports import for_good
+from gradwire.system.imports import freeze_gc
 from gradwire.units import MOST_PARAMETERS
 
 
@@ -31,7 +31,7 @@ def _unknown(name: str, built_in: list[str]) -> UsageError:
 
 def _build(name: str, ranks: int) -> Shapes:
     """Returns the shapes of a model that has to be built, for which torch is loaded."""
-    with for_good():
+    with freeze_gc():
         import torch
 
         from gradwire.models.builtin import MODULES

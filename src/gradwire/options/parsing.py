@@ -36,7 +36,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def spliced(command: Callable[..., int]) -> Callable[..., int]:
+def with_flag_groups(command: Callable[..., int]) -> Callable[..., int]:
     """Typer wants each flag in the signature. This puts a dataclass's fields in its place."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []

@@ -8,7 +8,7 @@ from typing import Any
 from gradwire.comm.algorithms.traffic import GPUS_PER_HOST, ports_in_use
 from gradwire.errors import UsageError
 from gradwire.predict.fitting import Compute, Fit
-from gradwire.predict.simulator import Cluster, Model, Work, play
+from gradwire.predict.simulator import Cluster, Model, Work, simulate
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.training.strategies.registry import OURS
 from gradwire.units import counted, format_rate, format_seconds
@@ -121,19 +121,19 @@ def _prediction(asked: Question, strategy: str, cluster: Cluster) -> Prediction:
 
         def is_efficient(compute: float) -> bool:
             tried = Work(compute, accumulate=asked.accumulate)
-            return tried.alone >= EFFICIENT * play(strategy, model, tried, cluster).seconds
+            return tried.alone >= EFFICIENT * simulate(strategy, model, tried, cluster).seconds
 
         return Prediction(needed_compute_seconds=_threshold(is_efficient, 1e-9, 1e15), **common)
     share = asked.rates(cluster.backend)[1]
-    one = play(strategy, model, work, cluster._replace(hosts=1)).seconds
+    one = simulate(strategy, model, work, cluster._replace(hosts=1)).seconds
 
     def pays(link: float) -> bool:
-        step = play(strategy, model, work, cluster._replace(rate=link * share))
+        step = simulate(strategy, model, work, cluster._replace(rate=link * share))
         return step.seconds <= cluster.hosts * one
 
     return Prediction(
         alone_seconds=work.alone,
-        exposed_seconds=play(strategy, model, work, cluster).exposed,
+        exposed_seconds=simulate(strategy, model, work, cluster).exposed,
         break_even_bytes_per_second=_threshold(pays, 1, 1e18) if cluster.hosts > 1 else None,
         **common,
     )
@@ -143,7 +143,7 @@ def _row(asked: Question, strategy: str, hosts: int) -> Measurement:
     asked = asked.about(strategy, hosts)
     backend, work = asked.backend(strategy), asked.work
     cluster = asked.cluster(backend, hosts)
-    step = play(strategy, asked.model, work or Work(accumulate=asked.accumulate), cluster)
+    step = simulate(strategy, asked.model, work or Work(accumulate=asked.accumulate), cluster)
     seconds = step.seconds if work else step.transfer
     if seconds > 1e12:
         raise UsageError("a step would take thousands of years; check --link and the model's size")

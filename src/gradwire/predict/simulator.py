@@ -169,7 +169,7 @@ def _broadcasts(model: Model, cluster: Cluster) -> tuple[float, float]:
     return float(seconds[0]), float(owned.max()) / model.bytes
 
 
-def play(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
+def simulate(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
     if cluster.ranks == 1:
         return Step(work.alone, 0, 0)
     if strategy == "fsdp":

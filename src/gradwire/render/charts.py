@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gradwire.benchmarks.doctor.report import link_rates
 from gradwire.benchmarks.matmul.overhead import NEGLIGIBLE, by_shape, overheads
-from gradwire.benchmarks.tune.choice import is_heat
+from gradwire.benchmarks.tune.choice import is_search_trial
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.importers.line_rate import allowance
 from gradwire.results.comparison import within_run
@@ -141,7 +141,7 @@ def _steps(subject: str, group: Group) -> Iterator[Chart]:
         (source, row)
         for source, section in group
         for row in sorted(section.timed, key=lambda row: _time(row).y)
-        if row.ranks == max(each.ranks for each in section.timed) and not is_heat(row)
+        if row.ranks == max(each.ranks for each in section.timed) and not is_search_trial(row)
     ]
     bars = [Series(_label(source, row), row.backend, [_time(row)]) for source, row in rows]
     if bars:

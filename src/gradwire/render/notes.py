@@ -5,23 +5,23 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.results.environment import environment_of
-from gradwire.results.ranking import Standing, name_of
+from gradwire.results.ranking import Ranking, name_of
 from gradwire.results.schema import LOCAL, Result
 from gradwire.units import format_seconds, format_size
 
 
-def _first_calls(found: list[Standing]) -> Iterator[str]:
+def _first_calls(found: list[Ranking]) -> Iterator[str]:
     firsts = [
         f"{entry.name} {format_seconds(entry.measurement.first_call_seconds)}"
-        for standing in found
-        for entry in standing.entries
+        for ranking in found
+        for entry in ranking.entries
         if entry.measurement.first_call_seconds
     ]
     if firsts and len(found) == 1 and len(firsts) <= 12:
         yield f"First call, not counted above: {', '.join(firsts)}."
 
 
-def _placement(result: Result, found: list[Standing]) -> Iterator[str]:
+def _placement(result: Result, found: list[Ranking]) -> Iterator[str]:
     machine, benchmark = environment_of(result), result.measurements[0].benchmark
     ranks, hosts = machine.ranks, machine.hosts
     if benchmark in ("transfer", "matmul") and len(ranks) > 2:
@@ -33,8 +33,8 @@ def _placement(result: Result, found: list[Standing]) -> Iterator[str]:
         yield "All ranks were on one host, so --link was not used."
 
 
-def _doubts(result: Result, found: list[Standing]) -> Iterator[str]:
-    if any(standing.beats_limit(entry) for standing in found for entry in standing.entries):
+def _doubts(result: Result, found: list[Ranking]) -> Iterator[str]:
+    if any(ranking.beats_limit(entry) for ranking in found for entry in ranking.entries):
         yield "! Faster than the measured limit, so one of the two figures is off."
     for each in result.measurements:
         if each.status == "skipped":
@@ -48,7 +48,7 @@ def _doubts(result: Result, found: list[Standing]) -> Iterator[str]:
         yield "The run did not finish; these are the rounds that it completed."
 
 
-def notes(result: Result, found: list[Standing]) -> list[Text]:
+def notes(result: Result, found: list[Ranking]) -> list[Text]:
     said = [
         *result.workload.get("notes", []),
         *_first_calls(found),

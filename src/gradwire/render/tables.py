@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradwire.results.environment import environment_of
-from gradwire.results.ranking import Entry, Standing, name_of
+from gradwire.results.ranking import Entry, Ranking, name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.statistics import usable
 from gradwire.results.throughput import mean_differs, mean_step
@@ -75,13 +75,13 @@ def percent(share: float | None) -> str:
     return "" if share is None else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
-def of_limit(entry: Entry, standing: Standing) -> str:
-    return percent(standing.share_of_limit(entry)) + ("!" if standing.beats_limit(entry) else "")
+def of_limit(entry: Entry, ranking: Ranking) -> str:
+    return percent(ranking.share_of_limit(entry)) + ("!" if ranking.beats_limit(entry) else "")
 
 
-def style_of(entry: Entry, standing: Standing) -> str:
-    won = len(standing.leaders) == 1 and entry is standing.leaders[0]
-    return "bold" if won else "dim" if entry is standing.limit else ""
+def style_of(entry: Entry, ranking: Ranking) -> str:
+    won = len(ranking.leaders) == 1 and entry is ranking.leaders[0]
+    return "bold" if won else "dim" if entry is ranking.limit else ""
 
 
 def where(result: Result) -> str:

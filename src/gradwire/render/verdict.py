@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from gradwire.results.comparison import needs_more_launches, within_run
-from gradwire.results.ranking import Entry, Standing
+from gradwire.results.ranking import Entry, Ranking
 from gradwire.results.statistics import usable
 from gradwire.results.throughput import compared_seconds
 from gradwire.units import format_seconds, format_size, listed, times
@@ -15,12 +15,12 @@ def _ratio(slow: Entry, fast: Entry) -> float:
     return within_run(slow.measurement, fast.measurement).value
 
 
-def _outcome(standing: Standing) -> tuple[int, list[str]]:
+def _outcome(ranking: Ranking) -> tuple[int, list[str]]:
     """What decides the wording. Neighbouring sizes that agree on it share a sentence."""
-    return min(len(standing.rivals), 2), sorted(entry.name for entry in standing.leaders)
+    return min(len(ranking.rivals), 2), sorted(entry.name for entry in ranking.leaders)
 
 
-def _sentence(run: list[Standing], where: str) -> str:
+def _sentence(run: list[Ranking], where: str) -> str:
     rivals, leaders = _outcome(run[0])
     best, *others = run[0].rivals
     if rivals == 1:
@@ -33,17 +33,17 @@ def _sentence(run: list[Standing], where: str) -> str:
     if len(run) == 1:
         margins = [f"{times(_ratio(other, best))} as fast as {other.name}" for other in others]
         return f"{best.name} won{where}: {listed(margins)}."
-    ratios = [_ratio(standing.rivals[1], standing.rivals[0]) for standing in run]
+    ratios = [_ratio(ranking.rivals[1], ranking.rivals[0]) for ranking in run]
     span = " to ".join(dict.fromkeys([times(min(ratios)), times(max(ratios))]))
     return f"{best.name} won{where}: {span} as fast as the next best."
 
 
-def _sentences(standings: list[Standing]) -> list[str]:
-    contested = [standing for standing in standings if standing.rivals]
+def _sentences(rankings: list[Ranking]) -> list[str]:
+    contested = [ranking for ranking in rankings if ranking.rivals]
     sentences = []
     for _, group in groupby(contested, _outcome):
         run = list(group)
-        if len(run) == len(standings):
+        if len(run) == len(rankings):
             where = " at every size" if len(run) > 1 else ""
         elif len(run) == 1:
             where = f" at {format_size(run[0].bytes)}"
@@ -53,15 +53,15 @@ def _sentences(standings: list[Standing]) -> list[str]:
     return sentences
 
 
-def _leader_needs_launches(standing: Standing) -> bool:
-    rows = [entry.measurement for entry in standing.leaders]
+def _leader_needs_launches(ranking: Ranking) -> bool:
+    rows = [entry.measurement for entry in ranking.leaders]
     return len(rows) > 1 and all(needs_more_launches(rows[0], other) for other in rows[1:])
 
 
-def verdict(standings: list[Standing]) -> str:
+def verdict(rankings: list[Ranking]) -> str:
     """A lossy wire type gives another sum, so each type has a contest of its own."""
-    wires = dict.fromkeys(standing.wire for standing in standings)
-    said = [_sentences([each for each in standings if each.wire == wire]) for wire in wires]
-    if any(map(_leader_needs_launches, standings)):
+    wires = dict.fromkeys(ranking.wire for ranking in rankings)
+    said = [_sentences([each for each in rankings if each.wire == wire]) for wire in wires]
+    if any(map(_leader_needs_launches, rankings)):
         said.append([MORE_LAUNCHES])
     return "\n".join(" ".join(each) for each in said if each) or "There is no backend to compare."

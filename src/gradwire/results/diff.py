@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gradwire.benchmarks.tune.choice import is_heat
+from gradwire.benchmarks.tune.choice import is_search_trial
 from gradwire.results.comparison import RISK, Ratio, across_runs, least_ratio
 from gradwire.results.environment import environment_of
 from gradwire.results.schema import LIMIT, Measurement, Result
@@ -83,12 +83,14 @@ def _unique(rows: list[Measurement], key: Callable[[Measurement], str]) -> dict[
 
 def compare(old: Result, new: Result) -> Comparison:
     before = [
-        row for row in old.measurements if not is_heat(row) and row.status == "ok" and row.seconds
+        row
+        for row in old.measurements
+        if not is_search_trial(row) and row.status == "ok" and row.seconds
     ]
     after = [
         row
         for row in new.measurements
-        if not is_heat(row) and (row.status == "failed" or row.seconds)
+        if not is_search_trial(row) and (row.status == "failed" or row.seconds)
     ]
     partners: dict[int, Measurement] = {}
     for key in (_identity, lambda row: _identity(row, loosely=True)):

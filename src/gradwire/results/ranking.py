@@ -28,7 +28,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ranking:
     """All that was measured at one size and wire type, fastest first."""
 
     bytes: int
@@ -88,7 +88,7 @@ def mean_parts(row: Measurement) -> dict[str, float]:
     return {part: fmean(each.get(part, 0) for each in row.parts) for part in PARTS}
 
 
-def standings(measurements: list[Measurement]) -> list[Standing]:
+def rankings(measurements: list[Measurement]) -> list[Ranking]:
     by_size: dict[tuple[int, str], list[Entry]] = {}
     for each in measurements:
         if each.status == "ok" and each.seconds:
@@ -98,7 +98,5 @@ def standings(measurements: list[Measurement]) -> list[Standing]:
     for (size, wire), entries in sorted(by_size.items()):
         entries.sort(key=lambda entry: compared_seconds(entry.measurement))
         limit = next((entry for entry in entries if entry.measurement.backend == LIMIT), None)
-        found.append(
-            Standing(size, wire, [entry for entry in entries if entry is not limit], limit)
-        )
+        found.append(Ranking(size, wire, [entry for entry in entries if entry is not limit], limit))
     return found

@@ -22,7 +22,7 @@ def missing(module: str, name: str, extra: str) -> str | None:
 
 
 @contextmanager
-def for_good() -> Iterator[None]:
+def freeze_gc() -> Iterator[None]:
     """For our own processes only: what is imported inside lives until they exit.
 
     Keeping the garbage collector off torch's objects saves about a second per process.

@@ -17,12 +17,12 @@ class Span(NamedTuple):
     end: float
 
 
-class Timeline:
+class StepRecorder:
     """It records nothing, and costs next to nothing, until it is started."""
 
     def __init__(self) -> None:
         self.spans: list[Span] | None = None
-        self.settle: Callable[[], object] = lambda: None
+        self.synchronize: Callable[[], object] = lambda: None
 
     def start(self) -> None:
         self.spans = []
@@ -32,10 +32,10 @@ class Timeline:
 
     @contextmanager
     def _recording(self, spans: list[Span], kind: Kind, name: str) -> Iterator[None]:
-        self.settle()
+        self.synchronize()
         start = time.perf_counter()
         yield
-        self.settle()
+        self.synchronize()
         if threading.current_thread().name.startswith("gradwire"):
             kind = "background"
         spans.append(Span(kind, name or kind, start, time.perf_counter()))

@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.backends.collective_checker import Guard
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.collective_checker import CollectiveChecker
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.base import Comm
 from gradwire.comm.connect import connect, join_engine
-from gradwire.comm.from_torch import beside_torch
+from gradwire.comm.from_torch import group_from_torch
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.host_discovery import find_hosts
 from gradwire.errors import GradwireError, RankError, UnavailableError, UsageError
 from gradwire.system import network
-from gradwire.tracing.recorder import Timeline
+from gradwire.tracing.recorder import StepRecorder
 from gradwire.training.checks.call_order import CallChecker, OutOfSyncError
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def group_like(theirs: dist.ProcessGroup | None) -> Group:
         timeout = theirs._get_backend(theirs._device_types[0]).options._timeout
     store = dist.PrefixStore("gradwire", dist.distributed_c10d._get_process_group_store(theirs))
     members = dist.get_process_group_ranks(theirs)
-    return beside_torch(store, theirs.rank(), theirs.size(), timeout, members)
+    return group_from_torch(store, theirs.rank(), theirs.size(), timeout, members)
 
 
 def without_autograd(job: Callable[[], T]) -> T:
@@ -52,7 +52,7 @@ def without_autograd(job: Callable[[], T]) -> T:
         return job()
 
 
-class Links:
+class CommContext:
     """Holds a strategy's communicators. All ranks must create it together.
 
     Every series of collectives opens with `compare` or `announce`, and goes on with `run` or
@@ -60,15 +60,15 @@ class Links:
     """
 
     def __init__(self, group: Group, backend: str, device: torch.device) -> None:
-        self.timeline = Timeline()
-        self.hosts = find_hosts(group.within("hosts"))
+        self.recorder = StepRecorder()
+        self.hosts = find_hosts(group.with_prefix("hosts"))
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
         self._backend = "nccl" if (backend, device.type) == ("auto", "cuda") else backend
         self.comm = self._connect()
         self._open = [self.comm]
         self._guard = None
-        if isinstance(self.comm, Spanning):
-            self._guard = Guard(self.group, self.comm)
+        if isinstance(self.comm, HierarchicalComm):
+            self._guard = CollectiveChecker(self.group, self.comm)
             self.comm.set_beside_compute(True)
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
         self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
@@ -88,7 +88,7 @@ class Links:
         """Ends the communicators from another thread, so that a call that waits in one raises."""
         comm: Any
         for comm in self._open:
-            comm.give_up(RankError(self.deadlock))
+            comm.abort(RankError(self.deadlock))
 
     def _address(self, group: Group) -> str:
         if group.address or len(self.hosts) == 1:
@@ -101,16 +101,16 @@ class Links:
         if self._backend == "auto":
             try:
                 self._backend = "gradwire"
-                return join_engine(self.group.within("engine"))
+                return join_engine(self.group.with_prefix("engine"))
             except UnavailableError as error:
                 self._backend = "gloo"
                 if self.group.rank == 0:
                     warnings.warn(f"gradwire falls back to Gloo: {error}", stacklevel=1)
-        return connect(self._backend, self.group.within("all"))
+        return connect(self._backend, self.group.with_prefix("all"))
 
     def among(self, ranks: list[int]) -> Comm:
         """The same backend over some ranks, this one among them."""
-        self._open.append(connect(self._backend, self.group.within("part").subset(ranks)))
+        self._open.append(connect(self._backend, self.group.with_prefix("part").subset(ranks)))
         return self._open[-1]
 
     @cached_property
@@ -128,7 +128,7 @@ class Links:
 
     def _execute(self, what: str, job: Callable[[], T]) -> T:
         try:
-            with self.timeline.span("blocked", what):
+            with self.recorder.span("blocked", what):
                 if self._guard is None:
                     return without_autograd(job)
                 with self._guard.around(what, follows=True):
@@ -191,7 +191,7 @@ class Links:
         if latest:
             try:
                 self.blocked = True
-                with self.timeline.span("blocked", "the last buckets"):
+                with self.recorder.span("blocked", "the last buckets"):
                     latest.result()
             finally:
                 self.blocked = False

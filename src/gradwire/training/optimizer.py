@@ -16,11 +16,11 @@ from gradwire.errors import UsageError
 from gradwire.training.checks.deadlock import DeadlockWatchdog
 from gradwire.training.checks.replicas import ReplicaChecker
 from gradwire.training.checks.wrapping import agree, all_parameters, checked_parameters
-from gradwire.training.comm_context import Links, group_like
+from gradwire.training.comm_context import CommContext, group_like
 from gradwire.training.plan import Plan, check_plan
 from gradwire.training.strategies.allreduce import AllReduce, Simple
 from gradwire.training.strategies.base import Strategy
-from gradwire.training.strategies.ps import Servers
+from gradwire.training.strategies.ps import ParameterServer
 from gradwire.training.tensors import match_state_layout
 
 _FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
@@ -30,10 +30,10 @@ def _members(optimizer: Optimizer) -> list[list[int]]:
     return [[*map(id, group["params"])] for group in optimizer.param_groups]
 
 
-def _end(links: Links, hooks: list[Any]) -> None:
+def _end(context: CommContext, hooks: list[Any]) -> None:
     for hook in hooks:
         hook.remove()
-    links.close()
+    context.close()
 
 
 def _refuse_join(**_: Any) -> NoReturn:
@@ -65,8 +65,8 @@ class DistributedOptimizer(Optimizer):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or "allreduce")
         self._wrap(optimizer, module, plan, lambda: group_like(process_group))
-        if self._links.comm.size > 1 and self._links.can_interrupt:
-            self._hooks.append(DeadlockWatchdog(self._links))
+        if self._context.comm.size > 1 and self._context.can_interrupt:
+            self._hooks.append(DeadlockWatchdog(self._context))
 
     @classmethod
     def _among(
@@ -93,19 +93,21 @@ class DistributedOptimizer(Optimizer):
         self._members = _members(optimizer)
         group, tensors = join(), everything | dict(module.named_buffers())
         agree(group, plan, optimizer, tensors)
-        self._links = links = Links(group, plan.backend, next(iter(named.values())).device)
+        self._context = context = CommContext(
+            group, plan.backend, next(iter(named.values())).device
+        )
         # Whatever has to be removed when the wrapper goes.
         self._hooks: list[Any] = []
-        self._close = weakref.finalize(self, _end, links, self._hooks)
-        links.copy_from_first([*tensors.values()])
+        self._close = weakref.finalize(self, _end, context, self._hooks)
+        context.copy_from_first([*tensors.values()])
         self._strategy: Strategy
         if plan.strategy == "simple":
-            self._strategy = Simple(links, optimizer, named, plan, devices, inside)
+            self._strategy = Simple(context, optimizer, named, plan, devices, inside)
         else:
-            kind = Servers if plan.strategy == "ps" else AllReduce
-            self._strategy = kind(links, optimizer, named, plan)
+            kind = ParameterServer if plan.strategy == "ps" else AllReduce
+            self._strategy = kind(context, optimizer, named, plan)
         self._hooks += self._strategy.hooks
-        self._checker = ReplicaChecker(links, optimizer, module, named)
+        self._checker = ReplicaChecker(context, optimizer, module, named)
         # Whether the optimizer's state came from the user since the last step.
         self._new_state, self._state_entries = True, 0
 
@@ -161,13 +163,13 @@ class DistributedOptimizer(Optimizer):
 
     @_disable_dynamo
     def _end_step(self, edited: bool) -> None:
-        links, checker = self._links, self._checker
+        context, checker = self._context, self._checker
         if not self._checked:  # an optimizer need not call its closure
             self._average_and_check(False)
         self._strategy.expect_round()
-        links.calls.steps += 1
-        links.training_thread = threading.get_ident()
-        links.copy_from_first(checker.buffers)
+        context.calls.steps += 1
+        context.training_thread = threading.get_ident()
+        context.copy_from_first(checker.buffers)
         checker.note_weights()
         new_state, self._new_state = self._new_state, False
         self._state_entries = len(self._strategy.held_state())

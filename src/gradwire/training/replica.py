@@ -51,7 +51,7 @@ def set_random_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
-class Feed:
+class BatchIterator:
     """Batches without end. A place is found again by replaying its pass with the same shuffle."""
 
     def __init__(self, batches: Iterable[Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.tracing.recorder import Timeline
-from gradwire.training.replica import Feed, Replica
+from gradwire.tracing.recorder import StepRecorder
+from gradwire.training.replica import BatchIterator, Replica
 from gradwire.training.tensors import clip_own
 
 
@@ -14,10 +14,10 @@ class Stepper:
     """As it stands, nothing does. A subclass puts its own module or optimizer in place."""
 
     def __init__(self, replica: Replica) -> None:
-        self.replica, self.feed, self.steps = replica, Feed(replica.batches), 0
+        self.replica, self.batch_iterator, self.steps = replica, BatchIterator(replica.batches), 0
         self.module: torch.nn.Module = replica.module
         self.optimizer: Any = replica.optimizer
-        self.timeline = Timeline()
+        self.recorder = StepRecorder()
 
     def backward(self, loss: Tensor) -> None:
         torch.autograd.backward(loss)
@@ -30,9 +30,9 @@ class Stepper:
         return [*self.optimizer.state.values()]
 
     def step(self) -> Tensor:
-        replica, span = self.replica, self.timeline.span
+        replica, span = self.replica, self.recorder.span
         with span("data"):
-            batch = self.feed.take()
+            batch = self.batch_iterator.take()
         with span("compute"):
             self.optimizer.zero_grad()
             self.backward(loss := replica.loss(self.module, batch))

@@ -25,7 +25,7 @@ class Trainer(Stepper):
         self.optimizer = DistributedOptimizer._among(
             group, replica.optimizer, replica.module, plan, devices, inside
         )
-        self.timeline = self.optimizer._links.timeline
+        self.recorder = self.optimizer._context.recorder
 
     def clip(self, max_norm: float) -> None:
         self.optimizer.clip_grad_norm_(max_norm)
@@ -57,7 +57,7 @@ class Trainer(Stepper):
         """What differs from rank to rank."""
         return {
             "random": random_state(),
-            "data": self.feed.place(),
+            "data": self.batch_iterator.place(),
             "extra": extra_state(self.replica),
         }
 
@@ -76,7 +76,7 @@ class Trainer(Stepper):
     def check_fits(self, state: dict[str, Any]) -> None:
         """Before anything is loaded, so that a wrong checkpoint changes nothing."""
         check_fits(self.replica, state)
-        self.feed.check_reachable(self._place_in(state["ranks"]))
+        self.batch_iterator.check_reachable(self._place_in(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
         """Loads a checkpoint's state, which cannot be used again afterwards."""
@@ -87,7 +87,7 @@ class Trainer(Stepper):
         if known:
             state["module"] |= ranks[self._group.rank]["extra"]
         load_state(self.replica, self.optimizer, state)
-        self.feed.go_to(self._place_in(ranks))
+        self.batch_iterator.go_to(self._place_in(ranks))
         set_random_state(ranks[self._group.rank]["random"] if known else before)
 
     def close(self) -> None:

@@ -20,26 +20,26 @@ from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.harness.arena import arena_for, batch_for
-from gradwire.harness.backends import Entrant, Lineup
+from gradwire.harness.backends import BackendChoice, BackendSelection
 from gradwire.harness.cases import Case, on_pool
 from gradwire.harness.hardware_limit import limit_kernels, link_limit
 from gradwire.harness.memory import check_memory
 from gradwire.harness.workload import Workload
-from gradwire.launch.pool import Launch, Pool
-from gradwire.launch.topology import Layout
+from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, Measurement
 from gradwire.tracing.chrome_trace import Event, Track
 from gradwire.units import DTYPE_BYTES
 
-Operation = tuple[int, ...]
+Counts = tuple[int, ...]
 
 
 @dataclass
 class AllReduce:
     # Several are one model in different buckets.
     workloads: list[Workload]
-    launch: Launch
-    lineup: Lineup
+    launch: LaunchConfig
+    selection: BackendSelection
     specs: list[Spec]
     # None is the tensors' own type.
     wires: list[str | None]
@@ -60,30 +60,32 @@ class AllReduce:
                     "tensors sent as float16 or bfloat16"
                 )
         largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
-        self.lineup = self.lineup.carrying(self.launch, largest * self.launch.ranks)
+        self.selection = self.selection.carrying(self.launch, largest * self.launch.ranks)
         self._check_memory(None)
 
-    def _batch(self, operation: Operation) -> int:
+    def _batch(self, operation: Counts) -> int:
         return self.per_step or batch_for(self.workload.bytes_of(operation))
 
-    def _check_memory(self, layout: Layout | None) -> None:
-        backends = [entrant.backend for entrant in self.lineup.entrants]
+    def _check_memory(self, topology: Topology | None) -> None:
+        backends = [choice.backend for choice in self.selection.choices]
         # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
-        copies = len(self.lineup.sources) + ("gradwire" in backends) + ("mpi" in backends)
+        copies = len(self.selection.sources) + ("gradwire" in backends) + ("mpi" in backends)
         size = max(map(self.workload.bytes_of, self.operations))
         needed = size * copies * (self.per_step or 1)
         # Each backend keeps room for what arrives, which for one server is everyone's tensor.
         largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
         arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
         scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
-        check_memory(self.launch, layout, len(self.lineup.sources), size, needed + int(scratch))
+        check_memory(
+            self.launch, topology, len(self.selection.sources), size, needed + int(scratch)
+        )
 
     def _measurement(
         self,
         backend: str,
         workload: Workload,
-        operation: Operation,
-        layout: Layout,
+        operation: Counts,
+        topology: Topology,
         **settings: Any,
     ) -> Measurement:
         launch = self.launch
@@ -99,22 +101,22 @@ class AllReduce:
             benchmark="allreduce",
             backend=backend,
             ranks=launch.ranks,
-            hosts=len(layout.hosts),
+            hosts=len(topology.hosts),
             bytes=self.workload.bytes_of(operation),
             settings=workload.settings | {k: v for k, v in chosen.items() if v is not None},
             status="ok",
             calls_per_sample=self._batch(operation),
         )
 
-    def _rows(self, wire: str | None) -> Iterator[tuple[Entrant, Spec, Buffers]]:
-        for entrant, spec in product(self.lineup.entrants, self.specs):
-            yield entrant, spec, "ordinary"
-            if (entrant.backend, str(spec), wire) == ("gradwire", "native", None):
-                yield entrant, spec, "shared"
+    def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, Spec, Buffers]]:
+        for choice, spec in product(self.selection.choices, self.specs):
+            yield choice, spec, "ordinary"
+            if (choice.backend, str(spec), wire) == ("gradwire", "native", None):
+                yield choice, spec, "shared"
 
-    def plan(self, layout: Layout) -> list[Case]:
-        self.lineup = self.lineup.on(layout)
-        self._check_memory(layout)
+    def plan(self, topology: Topology) -> list[Case]:
+        self.selection = self.selection.on(topology)
+        self._check_memory(topology)
         dtype, operations = self.workload.dtype, self.operations
         arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
         cases = []
@@ -124,7 +126,7 @@ class AllReduce:
                 self._measurement,
                 workload=workload,
                 operation=operation,
-                layout=layout,
+                topology=topology,
                 wire_dtype=wire,
             )
             common = Setup(
@@ -136,32 +138,32 @@ class AllReduce:
                 counts=operation,
                 batch=self._batch(operation),
                 arena=arena,
-                crowded=layout.crowded,
+                crowded=topology.crowded,
             )
             # What each host has to send, and to receive.
-            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(layout.hosts))
-            for entrant, spec, buffers in self._rows(wire):
-                name = entrant.backend
-                row = measurement(name, buffers=buffers, algorithm=str(spec), **entrant.settings)
+            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(topology.hosts))
+            for choice, spec, buffers in self._rows(wire):
+                name = choice.backend
+                row = measurement(name, buffers=buffers, algorithm=str(spec), **choice.settings)
                 setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
                 setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
-                case = Case(row, entrant.source, [on_pool(sample_all_reduce, s) for s in setups])
-                case.must_cross = round(least * len(layout.hosts))
+                case = Case(row, choice.source, [on_pool(sample_all_reduce, s) for s in setups])
+                case.must_cross = round(least * len(topology.hosts))
                 case.finish = partial(self._finish, case, setups)
                 cases.append(case)
             if workload is self.workload:  # the others have the same bytes
-                cases += self._limit(measurement(LIMIT), common, layout, round(least))
-            cases += self.lineup.skipped_cases(measurement)
+                cases += self._limit(measurement(LIMIT), common, topology, round(least))
+            cases += self.selection.skipped_cases(measurement)
         return cases
 
-    def _limit(self, row: Measurement, setup: Setup, layout: Layout, least: int) -> list[Case]:
-        if len(layout.hosts) > 1:
-            return link_limit(row, self.lineup.home, self.launch, layout, least)
+    def _limit(self, row: Measurement, setup: Setup, topology: Topology, least: int) -> list[Case]:
+        if len(topology.hosts) > 1:
+            return link_limit(row, self.selection.home, self.launch, topology, least)
         # One rank moves nothing, and the host's memory is no limit for a GPU.
         if self.launch.ranks == 1 or self.launch.device != "cpu":
             return []
         setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
-        return [Case(row, self.lineup.home, [on_pool(sample_all_reduce, s) for s in setups])]
+        return [Case(row, self.selection.home, [on_pool(sample_all_reduce, s) for s in setups])]
 
     def _finish(self, case: Case, setups: list[Setup], pool: Pool) -> None:
         setup = setups[case.chosen]

@@ -67,38 +67,40 @@ def allreduce(
     wires = parsing.wire_dtypes(wire_dtype)
     if graph_file and len(packings) > 1:
         raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
-    with request.site() as site:
+    with request.context() as context:
         from gradwire.benchmarks.allreduce.cases import AllReduce
         from gradwire.benchmarks.allreduce.graph import describe_graph
-        from gradwire.harness.backends import line_up
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, print_steps, schedule_of
         from gradwire.harness.workload import model_workload, sizes_workload
         from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
         from gradwire.tracing.chrome_trace import Track, chrome_trace
 
-        launch = site.launch
+        launch = context.launch
         out, trace_file, graph_file = checked_outputs(
             {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file},
             model,
             request.logdir,
         )
         specs = parsing.specs(parsing.listed("--algorithm", algorithm), launch.ranks)
-        lineup = line_up(launch, site.home, request.backends, request.mpiexecs)
+        selection = select_backends(launch, context.home, request.backends, request.mpiexecs)
         if model is None:
             workloads = [sizes_workload(size_list, dtype)]
         else:
             workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
         workload = workloads[0]
         tracks: list[Track] | None = [] if trace_file else None
-        bench = AllReduce(workloads, launch, lineup, specs, wires, iters_per_step, tracks)
-        run = Run.checked(request, site, out, workload.facts, partial(print_steps, display_every))
+        bench = AllReduce(workloads, launch, selection, specs, wires, iters_per_step, tracks)
+        run = Run.checked(
+            request, context, out, workload.facts, partial(print_steps, display_every)
+        )
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)
 
         groups = len(bench.operations) * len(specs) * len(wires)
         schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
-        status = run.show(bench.lineup.sources, bench.plan, schedule)
+        status = run.show(bench.selection.sources, bench.plan, schedule)
         if trace_file and tracks:
             save_json(chrome_trace(tracks), trace_file)
         return status

@@ -7,7 +7,7 @@ from gradwire.comm.algorithms.traffic import algorithm_crossing, bus_factor
 from gradwire.errors import UsageError
 from gradwire.results.environment import Environment, environment_of
 from gradwire.results.machine_findings import is_crowded
-from gradwire.results.ranking import Entry, standings
+from gradwire.results.ranking import Entry, rankings
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.sections import Section
 from gradwire.results.statistics import clearly_faster, scaled
@@ -91,9 +91,9 @@ def _why_slower(best: Entry, limit: Entry, excess: float, crowded: bool) -> str:
 
 def of_bandwidth(section: Section) -> Iterator[str]:
     """Says why the fastest backend is far from the link's limit at the largest size, if it is."""
-    for standing in standings(section.timed)[-1:]:
-        limit, rivals = standing.limit, standing.rivals
-        if not (limit and rivals and limit.measurement.hosts > 1 and standing.bytes >= _LARGE):
+    for ranking in rankings(section.timed)[-1:]:
+        limit, rivals = ranking.limit, ranking.rivals
+        if not (limit and rivals and limit.measurement.hosts > 1 and ranking.bytes >= _LARGE):
             continue
         best = rivals[0]
         excess = _excess_bytes(best.measurement, section.result)

@@ -7,7 +7,7 @@ from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.render.notes import notes
 from gradwire.render.tables import interval, new_table, of_limit, style_of, where
 from gradwire.render.verdict import verdict
-from gradwire.results.ranking import Entry, Standing, standings
+from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Result
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
@@ -28,14 +28,14 @@ def _heading(result: Result) -> str:
     return f"All-reduce of {subject}\n{where(result)}"
 
 
-def _cells(entry: Entry, standing: Standing) -> list[str]:
+def _cells(entry: Entry, ranking: Ranking) -> list[str]:
     return [
         entry.name,
         format_seconds(entry.seconds.median),
         interval(entry),
         format_gigabytes(entry.rate),
         format_gigabytes(entry.rate * bus_factor(entry.measurement.ranks)),
-        of_limit(entry, standing),
+        of_limit(entry, ranking),
     ]
 
 
@@ -49,24 +49,24 @@ def _extras(entry: Entry) -> dict[str, str]:
     return extras
 
 
-def _table(found: list[Standing]) -> Table:
-    sweep = len({standing.bytes for standing in found}) > 1
+def _table(found: list[Ranking]) -> Table:
+    sweep = len({ranking.bytes for ranking in found}) > 1
     extras = [*{title: 0 for each in found for entry in each.entries for title in _extras(entry)}]
     titles = ["backend", "time", "95%\ninterval", "algbw\nGB/s", "busbw\nGB/s", "of\nlimit"]
     table = new_table(["size"] * sweep + titles + extras, left=1 + sweep)
-    for standing in found:
-        size = format_size(standing.bytes)
-        for entry in [*standing.entries, *filter(None, [standing.limit])]:
-            cells = [size] * sweep + _cells(entry, standing)
+    for ranking in found:
+        size = format_size(ranking.bytes)
+        for entry in [*ranking.entries, *filter(None, [ranking.limit])]:
+            cells = [size] * sweep + _cells(entry, ranking)
             cells += [_extras(entry).get(title, "") for title in extras]
-            table.add_row(*map(Text, cells), style=style_of(entry, standing))
+            table.add_row(*map(Text, cells), style=style_of(entry, ranking))
             size = ""
         table.add_section()
     return table
 
 
 def render_allreduce(result: Result) -> list[Text | Table]:
-    found = standings(result.measurements)
+    found = rankings(result.measurements)
     parts: list[Text | Table] = [Text(_heading(result) + "\n")]
     if found:
         parts += [_table(found), Text()]

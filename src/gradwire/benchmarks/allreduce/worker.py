@@ -16,7 +16,15 @@ from gradwire.comm.reducer import Reducer
 from gradwire.harness.arena import carve
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Timed, Trial, comm_of, common_barrier, settle, time_trial
+from gradwire.harness.timing import (
+    Call,
+    Operation,
+    RankSamples,
+    common_barrier,
+    get_comm,
+    synchronize,
+    time_operation,
+)
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT
 
@@ -39,10 +47,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
-    comm = comm_of(rank, setup.backend, setup.variant)
+    comm = get_comm(rank, setup.backend, setup.variant)
     spec, wire = parse_spec(setup.spec, comm.size), setup.wire and getattr(torch, setup.wire)
     host = rank.hosts[host_of(rank.hosts, comm.rank)]
-    inside = partial(comm_of, rank, setup.backend, setup.variant, host)
+    inside = partial(get_comm, rank, setup.backend, setup.variant, host)
     return [
         comm.all_reduce
         if spec.pick(count) == Algorithm("native") and not wire
@@ -51,7 +59,7 @@ def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
     ]
 
 
-class _AllReduce(Trial):
+class _AllReduce(Operation):
     def __init__(self, rank: Rank, setup: Setup) -> None:
         group, dtype = rank.group, getattr(torch, setup.dtype)
         exact_in = getattr(torch, setup.wire or setup.dtype)
@@ -71,11 +79,11 @@ class _AllReduce(Trial):
         else:
             functions = _reducers(rank, setup)
             self._outputs = pattern([*range(group.size)])
-            comm = comm_of(rank, setup.backend, setup.variant)
+            comm = get_comm(rank, setup.backend, setup.variant)
             self.path = comm.path(exact_in)
             if setup.buffers == "shared":
                 allocate = partial(comm.allocate, setup.arena, dtype)
-        arena = rank.keep((setup.buffers, setup.dtype, setup.arena), allocate)
+        arena = rank.cached((setup.buffers, setup.dtype, setup.arena), allocate)
         self.tensors = carve(arena, setup.counts * setup.batch)
         self._functions = functions * setup.batch
 
@@ -85,16 +93,16 @@ class _AllReduce(Trial):
     def calls(self) -> list[Call]:
         return [*zip(self._functions, self.tensors, strict=True), *self._ending]
 
-    def fault(self, sample: int) -> str | None:
-        return self._outputs.fault(self.tensors, sample)
+    def validate(self, sample: int) -> str | None:
+        return self._outputs.validate(self.tensors, sample)
 
 
 def _trial(rank: Rank, setup: Setup) -> _AllReduce:
-    return rank.keep(setup, lambda: _AllReduce(rank, setup))
+    return rank.cached(setup, lambda: _AllReduce(rank, setup))
 
 
-def sample_all_reduce(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
-    return time_trial(rank, _trial(rank, setup), first, count)
+def sample_all_reduce(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
+    return time_operation(rank, _trial(rank, setup), first, count)
 
 
 def rounding_error(rank: Rank, setup: Setup) -> float:
@@ -111,12 +119,12 @@ def trace_calls(rank: Rank, setup: Setup, operations: int) -> list[tuple[float, 
     """When each call of one step began and ended, in seconds from the ranks' alignment."""
     trial, align = _trial(rank, setup), common_barrier(rank)
     trial.prepare(0)
-    settle(rank)
+    synchronize(rank)
     align()
     align()
     marks = [time.perf_counter()]
     for function, tensor in trial.calls()[: operations * len(setup.counts)]:
         function(tensor)
-        settle(rank)
+        synchronize(rank)
         marks.append(time.perf_counter())
     return list(pairwise(mark - marks[0] for mark in marks))

@@ -1,12 +1,14 @@
 """`gradwire doctor`."""
 
-from gradwire.harness.launching import site_for
+from gradwire.harness.launching import open_launcher
 from gradwire.options.flags import RankFlags
 
 
 def doctor(*, given: RankFlags) -> int:
     """Check the hosts, versions and links before a job."""
-    with site_for(given, ["gloo"], placement="SPREAD" if given.ranks else "STRICT_SPREAD") as site:
+    with open_launcher(
+        given, ["gloo"], placement="SPREAD" if given.ranks else "STRICT_SPREAD"
+    ) as context:
         from gradwire.benchmarks.doctor.findings import faults
         from gradwire.benchmarks.doctor.links import examine
         from gradwire.benchmarks.doctor.report import render_doctor
@@ -14,9 +16,9 @@ def doctor(*, given: RankFlags) -> int:
         from gradwire.options.outputs import checked_outputs
 
         (out,) = checked_outputs({"--out": given.out})
-        result = new_result(site)
+        result = new_result(context)
         with recording(result, out, render_doctor) as (save, progress):
             progress("starting ranks", 0)
-            with site.home.start() as pool:
-                result.complete = examine(pool, site.launch, result, save, progress)
+            with context.home.start() as pool:
+                result.complete = examine(pool, context.launch, result, save, progress)
         return int(bool(faults(result)))

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from gradwire.benchmarks.doctor.pairs import disjoint_rounds
 from gradwire.harness.hardware_limit import STREAMS, Streaming, sockets_of
-from gradwire.harness.timing import Call, Timed, Trial, comm_of, time_trial
-from gradwire.launch.pool import Launch, Pool
+from gradwire.harness.timing import Call, Operation, RankSamples, get_comm, time_operation
+from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.rank import Rank
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.statistics import summarise
 from gradwire.system.cgroup import read
@@ -30,7 +30,7 @@ _ROUND_TRIPS = 20
 _BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
 
 
-class _Messages(Trial):
+class _Messages(Operation):
     """Calls to make, each a function and its argument."""
 
     def __init__(self, path: str, calls: list[Call]) -> None:
@@ -53,7 +53,7 @@ def nccl_transports(log: str) -> str:
 def start_nccl(rank: Rank) -> None:
     """NCCL names its transports only in its log, which has to be asked for before it starts."""
     os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(_nccl_log())}
-    comm_of(rank, "nccl").barrier()
+    get_comm(rank, "nccl").barrier()
 
 
 def read_nccl_log(rank: Rank) -> str:
@@ -72,7 +72,7 @@ def find_refusals(rank: Rank) -> dict[int, str]:
         return {envoys.index(peer): why for peer, why in zip(others, found, strict=True) if why}
 
 
-def _link(launch: Launch, kind: Kind, ends: tuple[str, str]) -> Measurement:
+def _link(launch: LaunchConfig, kind: Kind, ends: tuple[str, str]) -> Measurement:
     return Measurement(
         benchmark=kind,
         backend="nccl" if launch.device == "cuda" else "tcp",
@@ -85,16 +85,16 @@ def _link(launch: Launch, kind: Kind, ends: tuple[str, str]) -> Measurement:
     )
 
 
-def _broken_links(pool: Pool, launch: Launch, layout: Layout) -> list[Measurement]:
-    names, rows = layout.host_names, []
-    for facts, refusals in zip(layout.ranks, pool.call(find_refusals), strict=True):
+def _broken_links(pool: Pool, launch: LaunchConfig, topology: Topology) -> list[Measurement]:
+    names, rows = topology.host_names, []
+    for facts, refusals in zip(topology.ranks, pool.call(find_refusals), strict=True):
         for host, reason in refusals.items():
             row = _link(launch, "latency", (names[facts.host], names[host]))
             rows.append(replace(row, status="failed", reason=reason))
     return rows
 
 
-def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: int) -> Timed:
+def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: int) -> RankSamples:
     """Each pair is a sending rank and a receiving one. For latency, the message comes back."""
     own, device = rank.group.rank, rank.group.device
     to = next((receiver for sender, receiver in pairs if sender == own), None)
@@ -102,13 +102,13 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
     send: Callable[[int], None]
     receive: Callable[[int], None]
     if device.type == "cuda":
-        comm = comm_of(rank, "nccl")
+        comm = get_comm(rank, "nccl")
         data = comm.scratch("doctor", nbytes, torch.uint8)
         send = lambda peer: comm.isend(data, peer).wait()  # noqa: E731
         receive = lambda peer: comm.irecv(data, peer).wait()  # noqa: E731
         path = comm.path(torch.uint8)
     elif kind == "bandwidth":
-        return time_trial(rank, Streaming(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
+        return time_operation(rank, Streaming(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
     else:
         sockets = sockets_of(rank)
         send, receive = (
@@ -122,18 +122,18 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
     elif source is not None:
         calls = [(receive, source), (send, source)]
     trial = _Messages(path, calls * _ROUND_TRIPS if kind == "latency" else calls[:1])
-    return time_trial(rank, trial, 0, 1)
+    return time_operation(rank, trial, 0, 1)
 
 
 def _measure_links(
     pool: Pool,
-    launch: Launch,
-    layout: Layout,
+    launch: LaunchConfig,
+    topology: Topology,
     result: Result,
     save: Callable[[Result], None],
     progress: Callable[[str, float], None],
 ) -> None:
-    names, envoys = layout.host_names, [host[0].rank for host in layout.hosts]
+    names, envoys = topology.host_names, [host[0].rank for host in topology.hosts]
     turns: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
         turns += [
@@ -164,24 +164,24 @@ def _measure_links(
 
 def examine(
     pool: Pool,
-    launch: Launch,
+    launch: LaunchConfig,
     result: Result,
     save: Callable[[Result], None],
     progress: Callable[[str, float], None],
 ) -> bool:
     """Returns whether every host could be reached."""
-    layout = Layout.of(pool)
-    result.environment |= layout.for_result()
+    topology = Topology.of(pool)
+    result.environment |= topology.for_result()
     # A rank that offers a loopback address cannot be reached. That is reported, not tried.
-    if len(layout.hosts) > 1 and any(is_loopback(facts.address) for facts in layout.ranks):
+    if len(topology.hosts) > 1 and any(is_loopback(facts.address) for facts in topology.ranks):
         return False
     # Timing needs a barrier among all ranks, which one broken link would hang.
-    result.measurements = _broken_links(pool, launch, layout)
+    result.measurements = _broken_links(pool, launch, topology)
     if result.measurements:
         return False
     if launch.device == "cuda":
         pool.call(start_nccl)
-    _measure_links(pool, launch, layout, result, save, progress)
+    _measure_links(pool, launch, topology, result, save, progress)
     if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Trial
+from gradwire.harness.timing import Call, Operation
 from gradwire.launch.rank import Rank
 from gradwire.system import network
-from gradwire.system.imports import for_good, missing
+from gradwire.system.imports import freeze_gc, missing
 
 EXPOSURE = "TensorFlow's servers listen on every interface, and run any graph that they are sent"
 # A partitioned variable's parts travel while others are added.
@@ -43,7 +43,7 @@ def _library() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.update(grpc_proxy="")  # a proxy is no host that the user named
     try:
-        with for_good():
+        with freeze_gc():
             return import_module("tensorflow").compat.v1
     except Exception as error:  # a broken installation raises all kinds
         reason = (str(error) or repr(error)).splitlines()[0]
@@ -51,7 +51,7 @@ def _library() -> Any:
 
 
 def load(rank: Rank) -> None:
-    rank.keep("tensorflow", _library)
+    rank.cached("tensorflow", _library)
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,18 @@ class Tasks:
     @classmethod
     def of(cls, rank: Rank, pair: Sequence[int]) -> "Tasks":
         """`pair` is the server's rank and the worker's."""
-        return rank.keep("tasks", lambda: cls._start(rank, pair))
+        return rank.cached("tasks", lambda: cls._start(rank, pair))
 
     @classmethod
     def _start(cls, rank: Rank, pair: Sequence[int]) -> "Tasks":
-        tf, group = rank.keep("tensorflow", _library), rank.group.within("tf").subset([*pair])
+        tf, group = (
+            rank.cached("tensorflow", _library),
+            rank.group.with_prefix("tf").subset([*pair]),
+        )
         # Each task has to know the other's port before it starts.
         with network.listen(group.address) as listener:
             own = network.endpoint(group.address, listener.getsockname()[1])
-            ps, worker = Roll(group).exchange(own, str)
+            ps, worker = StoreAllGather(group).exchange(own, str)
         config = tf.ConfigProto(
             device_count={"GPU": 0},
             intra_op_parallelism_threads=torch.get_num_threads(),
@@ -83,7 +86,7 @@ class Tasks:
         return cls(tf, server, config, drives=group.rank == 1)
 
 
-class _Graph(Trial):
+class _Graph(Operation):
     """On the server's rank it has nothing to do."""
 
     def __init__(self, tasks: Tasks, local: bool, build: Callable[[], list[Any]]) -> None:
@@ -144,7 +147,7 @@ class _Graph(Trial):
     def calls(self) -> list[Call]:
         return self._calls
 
-    def fault(self, sample: int) -> str | None:
+    def validate(self, sample: int) -> str | None:
         if not self._calls:
             return None
         fault = self._check(sample)

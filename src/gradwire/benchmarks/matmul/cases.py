@@ -9,7 +9,7 @@ from gradwire.benchmarks.matmul.worker import DTYPE, Setup, sample_matmul
 from gradwire.harness.arena import arena_for, batch_for
 from gradwire.harness.cases import Case, on_pool
 from gradwire.harness.memory import check_memory
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import LOCAL
 from gradwire.units import DTYPE_BYTES
 
@@ -40,28 +40,28 @@ class Matmul(PairBench):
             max(arena_for([s.features * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
             max(arena_for([s.batch * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
         )
-        self.lineup = self.lineup.carrying(self.launch, 2 * self._arenas[0] * _WIDTH)
+        self.selection = self.selection.carrying(self.launch, 2 * self._arenas[0] * _WIDTH)
         self._check_memory(None)
 
-    def _check_memory(self, layout: Layout | None) -> None:
+    def _check_memory(self, topology: Topology | None) -> None:
         weights, products = (count * _WIDTH for count in self._arenas)
         inputs = sum(batch * features for batch, features in {s[:2] for s in self.shapes}) * _WIDTH
-        pools = len(self.lineup.sources)
+        pools = len(self.selection.sources)
         # Over both ranks. Each pool checks with its own copies, and each backend receives in one.
         total = pools * (3 * weights + 2 * products + 2 * inputs)
-        total += weights * len(self.lineup.entrants)
+        total += weights * len(self.selection.choices)
         sharing = self.launch.ranks if self.launch.launcher == "local" else 1
-        check_memory(self.launch, layout, pools, max(weights, products, inputs), total // sharing)
+        check_memory(self.launch, topology, pools, max(weights, products, inputs), total // sharing)
 
-    def plan(self, layout: Layout) -> list[Case]:
-        self.lineup = self.lineup.on(layout)
-        self._check_memory(layout)
+    def plan(self, topology: Topology) -> list[Case]:
+        self.selection = self.selection.on(topology)
+        self._check_memory(topology)
         cases = []
         for shape in self.shapes:
             row = partial(
                 self._row,
                 "matmul",
-                layout=layout,
+                topology=topology,
                 nbytes=shape.weight_bytes,
                 calls=shape.calls,
                 dtype=DTYPE,
@@ -69,17 +69,17 @@ class Matmul(PairBench):
                 num_features=shape.features,
                 num_hidden=shape.hidden,
             )
-            for entrant, in_tensorflow in self._contenders():
+            for choice, in_tensorflow in self._contenders():
                 setup = Setup(
-                    backend=entrant.backend,
+                    backend=choice.backend,
                     in_tensorflow=in_tensorflow,
-                    pair=Pair.of(layout),
+                    pair=Pair.of(topology),
                     calls=shape.calls,
                     arenas=self._arenas,
                     **shape._asdict(),
                 )
-                measurement = row(entrant.backend, **entrant.settings)
-                cases.append(Case(measurement, entrant.source, [on_pool(sample_matmul, setup)]))
-                cases[-1].must_cross = 0 if entrant.backend == LOCAL else shape.weight_bytes
-            cases += self.lineup.skipped_cases(row)
+                measurement = row(choice.backend, **choice.settings)
+                cases.append(Case(measurement, choice.source, [on_pool(sample_matmul, setup)]))
+                cases[-1].must_cross = 0 if choice.backend == LOCAL else shape.weight_bytes
+            cases += self.selection.skipped_cases(row)
         return cases

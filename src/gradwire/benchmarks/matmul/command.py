@@ -19,16 +19,20 @@ def matmul(
     dimensions = parsing.combinations(
         {flag: parsing.parsed(flag, text, parse_counts) for flag, text in texts.items()}
     )
-    with request.site("SPREAD") as site:
+    with request.context("SPREAD") as context:
         from gradwire.benchmarks.fetch.pair import OFFERED
         from gradwire.benchmarks.matmul.cases import Matmul, Shape
-        from gradwire.harness.backends import line_up
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, schedule_of
         from gradwire.options.outputs import checked_outputs
 
         (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         shapes = [Shape(*each) for each in dimensions]
-        lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
-        bench = Matmul(site.launch, lineup, shapes)
-        schedule = schedule_of(request, 5 * len(lineup.entrants) + 3 * len(shapes) + 7)
-        return Run.checked(request, site, out).show(bench.lineup.sources, bench.plan, schedule)
+        selection = select_backends(
+            context.launch, context.home, request.backends, request.mpiexecs, OFFERED
+        )
+        bench = Matmul(context.launch, selection, shapes)
+        schedule = schedule_of(request, 5 * len(selection.choices) + 3 * len(shapes) + 7)
+        return Run.checked(request, context, out).show(
+            bench.selection.sources, bench.plan, schedule
+        )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from gradwire.results.ranking import Entry, Standing, standings
+from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Measurement
 from gradwire.results.statistics import clearly_faster, scaled
 
@@ -37,24 +37,24 @@ class Overhead:
         return clearly_faster(scaled(self.local.seconds, 1 + NEGLIGIBLE), self.remote.seconds)
 
 
-def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Standing]]:
+def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Ranking]]:
     """By the weights' features and hidden units, and then by ascending batch."""
     rows: dict[tuple[int, int, int], list[Measurement]] = {}
     for row in measurements:
         key = (row.settings["num_features"], row.settings["num_hidden"], row.settings["batch_size"])
         rows.setdefault(key, []).append(row)
-    found: dict[tuple[int, int], dict[int, Standing]] = {}
+    found: dict[tuple[int, int], dict[int, Ranking]] = {}
     for (features, hidden, batch), group in sorted(rows.items()):
-        for standing in standings(group):
-            found.setdefault((features, hidden), {})[batch] = standing
+        for ranking in rankings(group):
+            found.setdefault((features, hidden), {})[batch] = ranking
     return found
 
 
-def overheads(batches: dict[int, Standing]) -> dict[str, list[Overhead]]:
+def overheads(batches: dict[int, Ranking]) -> dict[str, list[Overhead]]:
     found: dict[str, list[Overhead]] = {}
-    for batch, standing in batches.items():
-        for entry in standing.rivals:
-            if local := standing.local_for(entry):
+    for batch, ranking in batches.items():
+        for entry in ranking.rivals:
+            if local := ranking.local_for(entry):
                 found.setdefault(entry.name, []).append(Overhead(batch, entry, local))
     return found
 

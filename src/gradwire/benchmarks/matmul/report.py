@@ -13,7 +13,7 @@ from gradwire.benchmarks.matmul.overhead import (
 )
 from gradwire.render.notes import notes
 from gradwire.render.tables import interval, new_table, where
-from gradwire.results.ranking import Standing
+from gradwire.results.ranking import Ranking
 from gradwire.results.schema import LOCAL, Result
 from gradwire.units import format_seconds, format_size
 
@@ -24,14 +24,14 @@ def _overhead_cells(each: Overhead | None) -> list[str]:
     return [format_seconds(each.seconds) if each.clear else "unclear", f"{each.ratio:.2f}x"]
 
 
-def _table(batches: dict[int, Standing]) -> Table:
+def _table(batches: dict[int, Ranking]) -> Table:
     titles = ["batch", "backend", "time", "95%\ninterval", "overhead", "remote\n/ local"]
     table = new_table(titles, left=2)
-    for batch, standing in batches.items():
+    for batch, ranking in batches.items():
         label = f"{batch:,}"
-        locals_ = [entry for entry in standing.entries if entry.measurement.backend == LOCAL]
-        found = overheads({batch: standing})
-        for entry in [*locals_, *standing.rivals]:
+        locals_ = [entry for entry in ranking.entries if entry.measurement.backend == LOCAL]
+        found = overheads({batch: ranking})
+        for entry in [*locals_, *ranking.rivals]:
             cells = [label, entry.name, format_seconds(entry.seconds.median), interval(entry)]
             cells += _overhead_cells(next(iter(found.get(entry.name, [])), None))
             table.add_row(*map(Text, cells))
@@ -64,5 +64,5 @@ def render_matmul(result: Result) -> list[Text | Table]:
         if found := overheads(batches):
             title = f"The overhead is under {NEGLIGIBLE:.0%} from a batch of:\n"
             parts += [Text(title, style="bold"), _break_evens(found), Text()]
-    everything = [standing for batches in shapes.values() for standing in batches.values()]
+    everything = [ranking for batches in shapes.values() for ranking in batches.values()]
     return [*parts, *notes(result, everything)]

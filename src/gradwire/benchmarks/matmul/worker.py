@@ -8,7 +8,7 @@ from gradwire.benchmarks.fetch import tensorflow
 from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
 from gradwire.harness.arena import carve
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Timed, Trial, time_trial
+from gradwire.harness.timing import Call, Operation, RankSamples, time_operation
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LOCAL
 
@@ -39,7 +39,7 @@ class _Answers:
     @property
     def inputs(self) -> Tensor:
         shape, device = (self._setup.batch, self._setup.features), self._rank.group.device
-        return self._rank.keep(
+        return self._rank.cached(
             ("inputs", shape),
             lambda: torch.randint(1, _LARGEST_INPUT + 1, shape, dtype=torch.float32, device=device),
         )
@@ -49,7 +49,7 @@ class _Answers:
         memory = arena_of(self._rank, use, DTYPE, setup.arenas[arena])
         return carve(memory, [rows * setup.hidden] * setup.calls)
 
-    def fault(self, products: list[Tensor], sample: int) -> str | None:
+    def validate(self, products: list[Tensor], sample: int) -> str | None:
         """Against a product with weights that were worked out here, and never fetched."""
         setup = self._setup
         weights, (right, *_) = (
@@ -69,7 +69,7 @@ class _Answers:
         return None
 
 
-class _Worker(Trial):
+class _Worker(Operation):
     def __init__(self, rank: Rank, setup: Setup, answers: _Answers) -> None:
         local = setup.backend == LOCAL
         self.path, self._answers = "one process", answers
@@ -93,11 +93,11 @@ class _Worker(Trial):
     def calls(self) -> list[Call]:
         return self._calls
 
-    def fault(self, sample: int) -> str | None:
-        return self._answers.fault(self._products, sample)
+    def validate(self, sample: int) -> str | None:
+        return self._answers.validate(self._products, sample)
 
 
-def _trial(rank: Rank, setup: Setup) -> Trial:
+def _trial(rank: Rank, setup: Setup) -> Operation:
     own, answers = rank.group.rank, _Answers(rank, setup)
     if setup.in_tensorflow and own in setup.pair:
         return tensorflow.Matmul(
@@ -106,7 +106,7 @@ def _trial(rank: Rank, setup: Setup) -> Trial:
             inputs=answers.inputs,
             counts=[setup.features * setup.hidden] * setup.calls,
             weights=answers.weights,
-            check=answers.fault,
+            check=answers.validate,
         )
     if own == setup.pair.fetcher:
         return _Worker(rank, setup, answers)
@@ -119,5 +119,5 @@ def _trial(rank: Rank, setup: Setup) -> Trial:
     return Server(end, answers.weights, weights, [[each] for each in weights])
 
 
-def sample_matmul(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
-    return time_trial(rank, rank.keep(setup, lambda: _trial(rank, setup)), first, count)
+def sample_matmul(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
+    return time_operation(rank, rank.cached(setup, lambda: _trial(rank, setup)), first, count)

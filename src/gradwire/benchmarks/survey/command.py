@@ -28,11 +28,11 @@ def survey(
         rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches)
     )
     given = rank_flags.out or Path(f"survey-{datetime.now():%Y%m%d-%H%M%S}.json")
-    with request.site("SPREAD", trains=True) as site:
+    with request.context("SPREAD", trains=True) as context:
         from gradwire.benchmarks.doctor.findings import faults
         from gradwire.benchmarks.survey import stages
         from gradwire.benchmarks.survey.report import render_survey
-        from gradwire.harness.backends import line_up
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import new_result, recording, schedule_of
         from gradwire.harness.workload import check_batch, model_workload
         from gradwire.options.outputs import checked_outputs
@@ -44,15 +44,17 @@ def survey(
         out, page = checked_outputs({"--out": given, "the report": beside}, model)
         assert model and out and page  # noqa: PT018
         check_batch(model, batch_size)
-        launch = site.launch
+        launch = context.launch
         usual = [name for name in stages.BACKENDS if launch.device in BACKENDS[name].devices]
-        lineup = line_up(launch, site.home, request.backends, [], [*BACKENDS] if backend else usual)
+        selection = select_backends(
+            launch, context.home, request.backends, [], [*BACKENDS] if backend else usual
+        )
         workload = model_workload(model, None, Packing(), launch.ranks)
-        result = new_result(site, workload.facts)
+        result = new_result(context, workload.facts)
         schedule = dataclasses.replace(schedule_of(request, _SECONDS), fewest_rounds=4)
         with recording(result, out, render_survey) as (save, progress):
             stages.Survey(
-                workload, launch, lineup, batch_size or 1, result, schedule, save, progress
+                workload, launch, selection, batch_size or 1, result, schedule, save, progress
             ).run()
         write_report({printable(out.name): load_for_display(out)}, page)
         print(f"\nThe result is in {given}, and its report in {beside}")

@@ -11,7 +11,7 @@ from gradwire.render.notes import notes
 from gradwire.render.tables import Part, add_row, new_table, percent, where
 from gradwire.render.terminal import render_findings
 from gradwire.results.comparison import is_faster, within_run
-from gradwire.results.ranking import Entry, Standing, standings
+from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Result, has_failed
 from gradwire.results.sections import Section, sections
 from gradwire.results.throughput import compared_seconds
@@ -41,7 +41,7 @@ def _cells(rivals: list[Entry], ideal: Entry | None) -> list[str]:
 
 def _contests(section: Section) -> Iterator[tuple[str, list[Entry], Entry | None]]:
     """Each has a title, its rivals, and what they could be at best."""
-    found: list[Standing] = standings(section.timed)
+    found: list[Ranking] = rankings(section.timed)
     model = section.result.measurements[0].settings.get("model")
     if section.kind == "transfer":
         for each in found[:1] + found[1:][-1:]:

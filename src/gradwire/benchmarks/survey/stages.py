@@ -9,16 +9,16 @@ from gradwire.benchmarks.allreduce.cases import AllReduce
 from gradwire.benchmarks.doctor.links import examine
 from gradwire.benchmarks.matmul.cases import Matmul, Shape
 from gradwire.benchmarks.train.cases import Train
-from gradwire.benchmarks.train.configs import auto_backend, contenders, stock_backend
+from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
 from gradwire.benchmarks.train.worker import ps_refusal
 from gradwire.benchmarks.transfer.cases import Transfer
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UsageError
-from gradwire.harness.backends import Lineup
-from gradwire.harness.cases import Schedule, Source
+from gradwire.harness.backends import BackendSelection
+from gradwire.harness.cases import PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator
 from gradwire.harness.workload import Workload
-from gradwire.launch.pool import Launch, Pool
+from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.models.replicas import check_trainable
 from gradwire.results.schema import Result
 from gradwire.training.plan import Plan
@@ -36,8 +36,8 @@ Bench = Transfer | Matmul | AllReduce | Train
 @dataclass
 class Survey:
     workload: Workload
-    launch: Launch
-    lineup: Lineup
+    launch: LaunchConfig
+    selection: BackendSelection
     batch: int
     result: Result
     schedule: Schedule
@@ -47,7 +47,7 @@ class Survey:
     def run(self) -> None:
         with ExitStack() as stack:
             self._tell("doctor", "starting ranks")
-            pool = stack.enter_context(self.lineup.home.start())
+            pool = stack.enter_context(self.selection.home.start())
             if not examine(
                 pool,
                 self.launch,
@@ -58,16 +58,16 @@ class Survey:
                 return
             strategies = self._strategies(pool)
             if self.schedule.launches == 1:
-                self.lineup = self.lineup.at(Source.holding(pool))
+                self.selection = self.selection.at(PoolFactory.holding(pool))
             else:
                 stack.close()
-            launch, lineup = self.launch, self.lineup
+            launch, selection = self.launch, self.selection
             specs = [parse_spec("native", launch.ranks)]
-            self._stage("transfer", lambda: Transfer(launch, lineup, "int32", _COUNTS))
-            self._stage("matmul", lambda: Matmul(launch, lineup, _SHAPES))
+            self._stage("transfer", lambda: Transfer(launch, selection, "int32", _COUNTS))
+            self._stage("matmul", lambda: Matmul(launch, selection, _SHAPES))
             self._stage(
                 "all-reduce",
-                lambda: AllReduce([self.workload], launch, lineup, specs, [None]),
+                lambda: AllReduce([self.workload], launch, selection, specs, [None]),
             )
             if strategies:
                 self._stage("training", lambda: self._training(strategies))
@@ -88,11 +88,11 @@ class Survey:
         return ["ps"] * (not why) + ["allreduce", "ddp", "none"]
 
     def _training(self, strategies: list[str]) -> Train:
-        launch, lineup = self.launch, self.lineup
-        auto = [each for each in lineup.entrants if each.backend == auto_backend(launch)]
-        lineup = replace(lineup, entrants=auto or lineup.entrants[:1])
-        tried = contenders(lineup, strategies, [Plan()], [launch.ranks], stock_backend(launch))
-        return Train(self.workload, launch, lineup.home, tried, self.batch, lineup.named)
+        launch, selection = self.launch, self.selection
+        auto = [each for each in selection.choices if each.backend == auto_backend(launch)]
+        selection = replace(selection, choices=auto or selection.choices[:1])
+        tried = configs(selection, strategies, [Plan()], [launch.ranks], stock_backend(launch))
+        return Train(self.workload, launch, selection.home, tried, self.batch, selection.named)
 
     def _tell(self, stage: str, doing: str) -> None:
         self.progress(f"{stage}, {doing}", self.schedule.share_spent())
@@ -105,7 +105,7 @@ class Survey:
             bench = make()
             Coordinator(
                 self.result,
-                bench.sources if isinstance(bench, Train) else bench.lineup.sources,
+                bench.sources if isinstance(bench, Train) else bench.selection.sources,
                 bench.plan,
                 replace(whole, budget=budget, started=now),
                 self.save,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradwire.training.replica import Feed
+from gradwire.training.replica import BatchIterator
 
 _SEEDS = 2**31
 
@@ -37,8 +37,8 @@ def seed_generators(for_torch: int, for_python: int, for_numpy: int) -> None:
     np.random.seed(for_numpy)
 
 
-class RepeatableFeed(Feed):
-    """A feed whose nth batch is the same whatever else has drawn random numbers meanwhile.
+class RepeatableBatchIterator(BatchIterator):
+    """Yields the same nth batch, whatever else has drawn random numbers meanwhile.
 
     Several strategies take turns in one process, and some take more steps than others to warm up.
     So the global generators are seeded anew for each batch, from its position.

@@ -9,16 +9,16 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from gradwire.benchmarks.train.configs import Contender
+from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.train.worker import Setup, examine, sample_training
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.harness.cases import Case, Source
+from gradwire.harness.cases import Case, PoolFactory
 from gradwire.harness.memory import check_memory
-from gradwire.harness.timing import Timed
+from gradwire.harness.timing import RankSamples
 from gradwire.harness.workload import Workload
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch, Pool
-from gradwire.launch.topology import Layout
+from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.topology import Topology
 from gradwire.models.replicas import is_synthetic
 from gradwire.results.schema import LOCAL, Measurement
 from gradwire.results.throughput import mean_batch
@@ -33,9 +33,9 @@ _COPIES = 5
 @dataclass
 class Train:
     workload: Workload
-    launch: Launch
-    home: Source
-    contenders: list[Contender]
+    launch: LaunchConfig
+    home: PoolFactory
+    configs: list[TrainConfig]
     batch: int
     # Whether the user chose the backends. If not, Gloo stands in where the engine cannot run.
     named: bool = False
@@ -56,33 +56,33 @@ class Train:
     def __post_init__(self) -> None:
         self._model = self.workload.settings["model"]
         self._bytes = self.workload.bytes_of(self.workload.operations[0])
-        self.contenders = [self._housed(each, i == 0) for i, each in enumerate(self.contenders)]
+        self.configs = [self._housed(each, i == 0) for i, each in enumerate(self.configs)]
         self.check_memory(None)
 
-    def _housed(self, each: Contender, first: bool) -> Contender:
+    def _housed(self, each: TrainConfig, first: bool) -> TrainConfig:
         local, source = self.launch.launcher == "local", each.source
         if each.strategy == "single":
             if not (local and is_synthetic(self._model)):
                 raise UsageError("single needs the local launcher and synthetic data; leave it out")
             alone = replace(self.launch, ranks=1, threads=None, emulated=(), links=())
-            source = Source(partial(LocalPool, alone))
+            source = PoolFactory(partial(LocalPool, alone))
         elif self.apart and local and source is self.home and not first:
             source = dataclasses.replace(source)
         return dataclasses.replace(each, source=source)
 
     @property
-    def sources(self) -> list[Source]:
-        return [*dict.fromkeys([self.home, *(each.source for each in self.contenders)])]
+    def sources(self) -> list[PoolFactory]:
+        return [*dict.fromkeys([self.home, *(each.source for each in self.configs)])]
 
-    def _variants(self, each: Contender) -> tuple[bool, ...]:
+    def _variants(self, each: TrainConfig) -> tuple[bool, ...]:
         return self.views[: None if each.strategy in STOCK else 1]
 
-    def check_memory(self, layout: Layout | None) -> None:
-        models = sum(len(self._variants(each)) * each.ranks for each in self.contenders)
+    def check_memory(self, topology: Topology | None) -> None:
+        models = sum(len(self._variants(each)) * each.ranks for each in self.configs)
         each = self._bytes * _COPIES * models // self.launch.ranks
-        check_memory(self.launch, layout, len(self.sources), self._bytes, each)
+        check_memory(self.launch, topology, len(self.sources), self._bytes, each)
 
-    def _without_engine(self, each: Contender, problem: str) -> Contender:
+    def _without_engine(self, each: TrainConfig, problem: str) -> TrainConfig:
         if each.plan.backend != "gradwire":
             return each
         if self.named:
@@ -90,14 +90,14 @@ class Train:
         warnings.warn(f"gradwire falls back to Gloo: {problem}", stacklevel=1)
         return dataclasses.replace(each, plan=dataclasses.replace(each.plan, backend="gloo"))
 
-    def plan(self, layout: Layout) -> list[Case]:
-        if problem := layout.ranks[0].engine_problem:
-            self.contenders = [self._without_engine(each, problem) for each in self.contenders]
-        self.check_memory(layout)
-        in_order = [facts for host in layout.hosts for facts in host]
-        tenants = Counter(each.source for each in self.contenders)
+    def plan(self, topology: Topology) -> list[Case]:
+        if problem := topology.ranks[0].engine_problem:
+            self.configs = [self._without_engine(each, problem) for each in self.configs]
+        self.check_memory(topology)
+        in_order = [facts for host in topology.hosts for facts in host]
+        tenants = Counter(each.source for each in self.configs)
         cases = []
-        for each in self.contenders:
+        for each in self.configs:
             single = each.strategy == "single"
             used = in_order[: 1 if single else each.ranks]
             setup = Setup(
@@ -121,7 +121,7 @@ class Train:
         self._rows = [case.measurement for case in cases]
         return cases
 
-    def _row(self, each: Contender, hosts: int) -> Measurement:
+    def _row(self, each: TrainConfig, hosts: int) -> Measurement:
         plan, ours = each.plan, each.strategy not in (*STOCK, *ALONE)
         settings = {
             "model": self._model,
@@ -147,7 +147,7 @@ class Train:
             status="ok",
         )
 
-    def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[Timed]:
+    def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:
         ranks = pool.call(sample_training, setup, first, count)
         self.losses = [*map(fmean, zip(*(t.losses for t in ranks if t.losses), strict=True))]
         return ranks

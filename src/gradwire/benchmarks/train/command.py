@@ -107,17 +107,17 @@ def train(
     if all_reduce_alg != "simple" and "simple" not in strategies:
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
     request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
-    with request.site(trains=True) as site:
+    with request.context(trains=True) as context:
         from gradwire.benchmarks.train.cases import Train
-        from gradwire.benchmarks.train.configs import auto_backend, contenders, stock_backend
-        from gradwire.harness.backends import line_up
+        from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import training_workload
         from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
         from gradwire.tracing.chrome_trace import Track, chrome_trace
 
-        launch, counts = site.launch, counts or [site.launch.ranks]
+        launch, counts = context.launch, counts or [context.launch.ranks]
         if launch.ranks % devices_per_worker:
             raise UsageError(
                 f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
@@ -127,14 +127,16 @@ def train(
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
         out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])
         tracks: list[Track] | None = [] if trace_file else None
-        lineup = line_up(launch, site.home, backends or [auto_backend(launch)], request.mpiexecs)
+        selection = select_backends(
+            launch, context.home, backends or [auto_backend(launch)], request.mpiexecs
+        )
         stock = None if backends else stock_backend(launch)
-        tried = contenders(lineup, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
+        tried = configs(selection, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
         bench = Train(
             workload=workload,
             launch=launch,
-            home=site.home,
-            contenders=tried,
+            home=context.home,
+            configs=tried,
             batch=batch_size or 1,
             named=bool(backends),
             devices=devices_per_worker,
@@ -143,7 +145,7 @@ def train(
             tracks=tracks,
         )
         told = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
-        run = Run.checked(request, site, out, bench.workload.facts, told)
+        run = Run.checked(request, context, out, bench.workload.facts, told)
         status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 6 * len(tried), 1))
         if trace_file and tracks:
             save_json(chrome_trace(tracks), trace_file)

@@ -7,29 +7,29 @@ from itertools import product
 from gradwire.comm.backends.registry import TORCH_BACKENDS
 from gradwire.comm.connect import core_missing
 from gradwire.errors import UsageError
-from gradwire.harness.backends import Entrant, Lineup
-from gradwire.harness.cases import Source
-from gradwire.launch.pool import Launch
+from gradwire.harness.backends import BackendChoice, BackendSelection
+from gradwire.harness.cases import PoolFactory
+from gradwire.launch.pool import LaunchConfig
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import ALONE, STOCK
 
 
 @dataclass(frozen=True)
-class Contender:
+class TrainConfig:
     strategy: str
     # For a strategy that is not ours, only its backend and bucket size count.
     plan: Plan
     ranks: int
-    source: Source
+    source: PoolFactory
     settings: dict[str, object] = field(default_factory=dict)
 
 
-def stock_backend(launch: Launch) -> str:
+def stock_backend(launch: LaunchConfig) -> str:
     """What torch's users run on."""
     return "nccl" if launch.device == "cuda" else "gloo"
 
 
-def auto_backend(launch: Launch) -> str:
+def auto_backend(launch: LaunchConfig) -> str:
     return stock_backend(launch) if launch.device == "cuda" or core_missing() else "gradwire"
 
 
@@ -45,20 +45,24 @@ def _plans_for(strategy: str, backend: str, plans: list[Plan]) -> Iterator[Plan]
         )
 
 
-def contenders(
-    lineup: Lineup, strategies: list[str], plans: list[Plan], counts: list[int], stock: str | None
-) -> list[Contender]:
+def configs(
+    selection: BackendSelection,
+    strategies: list[str],
+    plans: list[Plan],
+    counts: list[int],
+    stock: str | None,
+) -> list[TrainConfig]:
     """Every combination that makes sense. With `stock`, DDP runs on that backend alone."""
     found = []
     for ranks, strategy in product(counts, strategies):
         if strategy in ALONE:
-            found.append(Contender(strategy, Plan(), ranks, lineup.home))
+            found.append(TrainConfig(strategy, Plan(), ranks, selection.home))
             continue
         forced = stock if strategy in STOCK else None
         tried = [
-            Contender(strategy, plan, ranks, entrant.source, entrant.settings)
-            for entrant in ([Entrant(forced, lineup.home)] if forced else lineup.entrants)
-            for plan in dict.fromkeys(_plans_for(strategy, entrant.backend, plans))
+            TrainConfig(strategy, plan, ranks, choice.source, choice.settings)
+            for choice in ([BackendChoice(forced, selection.home)] if forced else selection.choices)
+            for plan in dict.fromkeys(_plans_for(strategy, choice.backend, plans))
         ]
         if not tried:
             raise UsageError(f"{strategy} needs one of {', '.join(TORCH_BACKENDS)} in --backend")

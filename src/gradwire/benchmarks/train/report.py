@@ -11,7 +11,7 @@ from gradwire.render.notes import notes
 from gradwire.render.tables import new_table, percent, step_columns, where
 from gradwire.render.verdict import verdict
 from gradwire.results.comparison import within_run
-from gradwire.results.ranking import Entry, Standing, name_of, standings
+from gradwire.results.ranking import Entry, Ranking, name_of, rankings
 from gradwire.results.schema import PARTS, Measurement, Result
 from gradwire.results.throughput import (
     batches_vary,
@@ -28,20 +28,20 @@ _WINDOW = 5
 _MOST_RANKS = 4
 
 
-def by_ranks(result: Result) -> dict[int, Standing]:
+def by_ranks(result: Result) -> dict[int, Ranking]:
     """Return the timed rows for each number of ranks, fastest first."""
-    found: dict[int, Standing] = {}
+    found: dict[int, Ranking] = {}
     for row in result.measurements:
         if row.status == "ok" and row.seconds:
-            standing = found.setdefault(row.ranks, Standing(row.bytes, "", [], None))
-            standing.entries.append(Entry(name_of(row), row.seconds, row))
-    for standing in found.values():
-        standing.entries.sort(key=lambda entry: compared_seconds(entry.measurement))
+            ranking = found.setdefault(row.ranks, Ranking(row.bytes, "", [], None))
+            ranking.entries.append(Entry(name_of(row), row.seconds, row))
+    for ranking in found.values():
+        ranking.entries.sort(key=lambda entry: compared_seconds(entry.measurement))
     return dict(sorted(found.items()))
 
 
-def _named(standing: Standing, name: str) -> Entry | None:
-    return next((entry for entry in standing.entries if entry.name == name), None)
+def _named(ranking: Ranking, name: str) -> Entry | None:
+    return next((entry for entry in ranking.entries if entry.name == name), None)
 
 
 def _speed(entry: Entry, reference: Entry | None) -> str:
@@ -50,19 +50,19 @@ def _speed(entry: Entry, reference: Entry | None) -> str:
     return percent(within_run(reference.measurement, entry.measurement).value)
 
 
-def _speeds(found: dict[int, Standing], batch: int | None) -> Table:
+def _speeds(found: dict[int, Ranking], batch: int | None) -> Table:
     fewest, scales = min(found), len(found) > 1
     steps = step_columns([entry.measurement for each in found.values() for entry in each.entries])
     titles = ["ranks", "strategy", *steps, "samples\na second", "of\nnone"]
     titles += [f"scaling\nfrom {fewest}"] * scales + ["optimizer\nstate", "peak\nmemory"]
     table = new_table(titles, left=2)
-    for ranks, standing in found.items():
-        for index, entry in enumerate(standing.entries):
+    for ranks, ranking in found.items():
+        for index, entry in enumerate(ranking.entries):
             row, rate = entry.measurement, throughput(entry.measurement, batch)
             cells = ["" if index else str(ranks), entry.name]
             cells += [cell(entry) for cell in steps.values()]
             cells += [figures(rate) if rate else ""]
-            cells += [_speed(entry, _named(standing, "none"))]
+            cells += [_speed(entry, _named(ranking, "none"))]
             cells += [_speed(entry, _named(found[fewest], entry.name))] * scales
             cells += [
                 format_size(max(each)) if each else ""
@@ -73,11 +73,11 @@ def _speeds(found: dict[int, Standing], batch: int | None) -> Table:
     return table
 
 
-def _parts(standing: Standing) -> Table:
+def _parts(ranking: Ranking) -> Table:
     titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "in all"]
     titles.append("all transfer,\non its own")
     table = new_table(["strategy", "rank", *titles], left=1)
-    for entry in standing.entries:
+    for entry in ranking.entries:
         ranks = [*enumerate(entry.measurement.parts)]
         if len(ranks) > _MOST_RANKS:
             ranks = sorted(ranks, key=lambda each: each[1].get("waiting", 0))[:: len(ranks) - 1]
@@ -115,7 +115,7 @@ def _throughput(entry: Entry, batch: int) -> Iterator[str]:
         yield f"Peak throughput: {figures(peak)}, in the best {_WINDOW} steps, which flatters it"
 
 
-def _batch(found: dict[int, Standing], result: Result) -> tuple[int | None, str]:
+def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
     """Return one rank's batch size on the most ranks, and its description for the heading."""
     row = found[max(found)].entries[0].measurement if found else result.measurements[0]
     if not (mean := mean_batch(row)):
@@ -149,7 +149,7 @@ def render_train(result: Result) -> list[Text | Table]:
             _parts(most),
             Text(),
         ]
-    closing = verdict(standings([entry.measurement for entry in most.entries]))
+    closing = verdict(rankings([entry.measurement for entry in most.entries]))
     if len(most.rivals) == 1 and batch:
         closing = "\n".join(_throughput(most.rivals[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]

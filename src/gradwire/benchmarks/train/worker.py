@@ -17,9 +17,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gradwire.benchmarks.fetch.pair import Idle
-from gradwire.benchmarks.train.batches import RepeatableFeed, seed_generators
+from gradwire.benchmarks.train.batches import RepeatableBatchIterator, seed_generators
 from gradwire.errors import UsageError
-from gradwire.harness.timing import Call, Timed, Trial, common_barrier, settle, time_trial
+from gradwire.harness.timing import (
+    Call,
+    Operation,
+    RankSamples,
+    common_barrier,
+    synchronize,
+    time_operation,
+)
 from gradwire.launch.rank import Rank
 from gradwire.models.process_group import (
     as_default_group,
@@ -33,7 +40,7 @@ from gradwire.tracing.recorder import Span
 from gradwire.training.checks.wrapping import checked_parameters
 from gradwire.training.plan import Plan
 from gradwire.training.stepper import Stepper
-from gradwire.training.strategies.ddp import Stock
+from gradwire.training.strategies.ddp import DDPBaseline
 from gradwire.training.strategies.registry import ALONE, STOCK
 from gradwire.training.trainer import Trainer
 
@@ -80,20 +87,20 @@ def _thaw_heap() -> None:
     gc.collect()
 
 
-class _Training(Trial):
+class _Training(Operation):
     collects_garbage = True
 
     def __init__(self, rank: Rank, setup: Setup, context: Context) -> None:
         """Call it, and whatever runs the user's code afterwards, inside `context`."""
-        group, plan = rank.group.within(f"train {setup}").subset([*setup.members]), setup.plan
-        self.context, self._beat = context, rank.beat
+        group, plan = rank.group.with_prefix(f"train {setup}").subset([*setup.members]), setup.plan
+        self.context, self._heartbeat = context, rank.heartbeat
         if not is_synthetic(setup.model):
-            rank.keep("thawed heap", _thaw_heap)
+            rank.cached("thawed heap", _thaw_heap)
         # A creator that sets no seed of its own still makes the same data for every strategy.
         seed_generators(group.rank, group.rank, group.rank)
         where = divmod(group.rank, setup.devices)
         replica = make_replica(setup.model, *where, setup.batch, group.device)
-        self.feed = RepeatableFeed(replica.batches)
+        self.batch_iterator = RepeatableBatchIterator(replica.batches)
         self.losses: list[Tensor] = []
         self.batch_sizes: list[int] = []
         self.path = "no exchange"
@@ -103,41 +110,43 @@ class _Training(Trial):
         elif setup.strategy in STOCK:
             theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
             zero, views = setup.strategy == "zero", setup.as_views
-            self.stepper = Stock(replica, self.feed, theirs, zero, views, plan.bucket_bytes)
+            self.stepper = DDPBaseline(
+                replica, self.batch_iterator, theirs, zero, views, plan.bucket_bytes
+            )
             self.path = f"torch.distributed's {plan.backend}"
             self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
             self.ddp_options += ["find_unused_parameters"] * self.stepper.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
-            self.path = self.stepper.optimizer._links.comm.path(torch.float32)
-        self.stepper.feed = self.feed
+            self.path = self.stepper.optimizer._context.comm.path(torch.float32)
+        self.stepper.batch_iterator = self.batch_iterator
 
     def prepare(self, sample: int) -> None:
         """Skip to batch number `sample`, if other cases took more steps to warm up."""
-        while self.feed.position < sample:
-            self.feed.take()
-            self._beat()
-        self.feed.seed()
+        while self.batch_iterator.position < sample:
+            self.batch_iterator.take()
+            self._heartbeat()
+        self.batch_iterator.seed()
 
     def calls(self) -> list[Call]:
         return [(lambda _: self.losses.append(self.stepper.step()), None)]
 
-    def fault(self, sample: int) -> str | None:
-        self.batch_sizes.append(self.feed.last_size)
+    def validate(self, sample: int) -> str | None:
+        self.batch_sizes.append(self.batch_iterator.last_size)
         loss = self.losses[-1].item()
         return None if math.isfinite(loss) else f"the loss became {loss}"
 
 
-def _trials(rank: Rank) -> dict[Setup, Trial]:
-    return rank.keep("training", dict)
+def _trials(rank: Rank) -> dict[Setup, Operation]:
+    return rank.cached("training", dict)
 
 
-def _let_go(trial: Trial | None) -> None:
+def _let_go(trial: Operation | None) -> None:
     if isinstance(trial, _Training):
         trial.stepper.close()
 
 
-def _trial(rank: Rank, setup: Setup) -> Trial:
+def _trial(rank: Rank, setup: Setup) -> Operation:
     trials = _trials(rank)
     if setup not in trials:
         for earlier in [each for each in trials if each.stage != setup.stage]:
@@ -150,16 +159,16 @@ def _trial(rank: Rank, setup: Setup) -> Trial:
     return trials[setup]
 
 
-def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
+def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
     """Time `count` steps, from batch number `first` or, if that is past, from the next batch."""
     trial = _trial(rank, setup)
     if not isinstance(trial, _Training):
-        return time_trial(rank, trial, first, count)
+        return time_operation(rank, trial, first, count)
     with trial.context():
-        timed = time_trial(rank, trial, first, count)
+        timed = time_operation(rank, trial, first, count)
     timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
     timed.batch_sizes, trial.batch_sizes = trial.batch_sizes, []
-    timed.batches_taken, timed.ddp_options = trial.feed.position, trial.ddp_options
+    timed.batches_taken, timed.ddp_options = trial.batch_iterator.position, trial.ddp_options
     return timed
 
 
@@ -179,17 +188,17 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
         torch.cuda.reset_peak_memory_stats(device)
 
     def watch(action: Callable[[Stepper], object]) -> list[Span]:
-        rank.beat()
+        rank.heartbeat()
         trial.prepare(0)
         align()
         align()
         if not isinstance(trial, _Training):
             return []
-        timeline, origin = trial.stepper.timeline, time.perf_counter()
-        timeline.settle = partial(settle, rank)
-        timeline.start()
+        recorder, origin = trial.stepper.recorder, time.perf_counter()
+        recorder.synchronize = partial(synchronize, rank)
+        recorder.start()
         action(trial.stepper)
-        spans = timeline.spans or []
+        spans = recorder.spans or []
         return [span._replace(start=span.start - origin, end=span.end - origin) for span in spans]
 
     context = trial.context if isinstance(trial, _Training) else nullcontext

@@ -16,7 +16,7 @@ from gradwire.harness.cases import Case, on_pool
 from gradwire.harness.hardware_limit import limit_kernels, link_limit
 from gradwire.harness.memory import check_memory
 from gradwire.harness.pattern import exact_up_to
-from gradwire.launch.topology import Layout
+from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Measurement
 from gradwire.units import DTYPE_BYTES
 
@@ -42,35 +42,35 @@ class Transfer(PairBench):
             )
         self._width = DTYPE_BYTES[self.dtype]
         largest = min(max(self.counts) * self._width, _LARGEST_WHOLE)
-        self.lineup = self.lineup.carrying(self.launch, 2 * largest)
+        self.selection = self.selection.carrying(self.launch, 2 * largest)
         self._check_memory(None)
 
-    def _check_memory(self, layout: Layout | None) -> None:
-        size, pools = max(self.counts) * self._width, len(self.lineup.sources)
+    def _check_memory(self, topology: Topology | None) -> None:
+        size, pools = max(self.counts) * self._width, len(self.selection.sources)
         # Over both ranks: two vectors in each pool, the local one, and TensorFlow's copies.
-        graphs = any(entrant.backend == TF_GRPC for entrant in self.lineup.entrants)
+        graphs = any(choice.backend == TF_GRPC for choice in self.selection.choices)
         total = size * (2 * pools + 1 + 2 * graphs)
-        total += min(size, _LARGEST_WHOLE) * len(self.lineup.entrants)
+        total += min(size, _LARGEST_WHOLE) * len(self.selection.choices)
         sharing = self.launch.ranks if self.launch.launcher == "local" else 2
-        check_memory(self.launch, layout, pools, size, total // sharing)
+        check_memory(self.launch, topology, pools, size, total // sharing)
 
     def _vectors(self, count: int) -> int:
         """Each call has its own, as far as the user's number of calls allows."""
         most = batch_for(count * self._width)
         return max(n for n in range(1, most + 1) if (self.per_step or most) % n == 0)
 
-    def _pieces(self, backend: str, count: int, layout: Layout) -> list[int]:
+    def _pieces(self, backend: str, count: int, topology: Topology) -> list[int]:
         """The lengths of message to try."""
         table = {name: each.pieces for name, each in BACKENDS.items()}
-        if len(layout.hosts) > 1:
+        if len(topology.hosts) > 1:
             table["gradwire"] = table["gloo"]  # which is what it uses there
         sizes = (table | {LOCAL: (), TF_GRPC: tensorflow.PIECES})[backend]
         shorter = [size // self._width for size in sizes if size < count * self._width]
         return shorter if shorter and count * self._width > _LARGEST_WHOLE else [count, *shorter]
 
-    def plan(self, layout: Layout) -> list[Case]:
-        self.lineup = self.lineup.on(layout)
-        self._check_memory(layout)
+    def plan(self, topology: Topology) -> list[Case]:
+        self.selection = self.selection.on(topology)
+        self._check_memory(topology)
         arena = max(arena_for([n] * self._vectors(n), self._width) for n in self.counts)
         cases = []
         for count in self.counts:
@@ -79,7 +79,7 @@ class Transfer(PairBench):
             row = partial(
                 self._row,
                 "transfer",
-                layout=layout,
+                topology=topology,
                 nbytes=nbytes,
                 calls=calls,
                 dtype=self.dtype,
@@ -87,32 +87,32 @@ class Transfer(PairBench):
             )
             common = Setup(
                 backend=LIMIT,
-                pair=Pair.of(layout),
+                pair=Pair.of(topology),
                 dtype=self.dtype,
                 count=count,
                 piece=count,
                 vectors=vectors,
                 repeats=calls // vectors,
                 arena=arena,
-                crowded=layout.crowded,
+                crowded=topology.crowded,
             )
-            for entrant, in_tensorflow in self._contenders():
-                name = entrant.backend
+            for choice, in_tensorflow in self._contenders():
+                name = choice.backend
                 setup = replace(common, backend=name, in_tensorflow=in_tensorflow)
                 setups = [
-                    replace(setup, piece=piece) for piece in self._pieces(name, count, layout)
+                    replace(setup, piece=piece) for piece in self._pieces(name, count, topology)
                 ]
                 samplers = [on_pool(sample_transfer, each) for each in setups]
-                cases.append(Case(row(name, **entrant.settings), entrant.source, samplers))
+                cases.append(Case(row(name, **choice.settings), choice.source, samplers))
                 cases[-1].must_cross = 0 if name == LOCAL else nbytes
-            cases += self._limit(row(LIMIT), common, layout)
-            cases += self.lineup.skipped_cases(row)
+            cases += self._limit(row(LIMIT), common, topology)
+            cases += self.selection.skipped_cases(row)
         return cases
 
-    def _limit(self, row: Measurement, setup: Setup, layout: Layout) -> list[Case]:
+    def _limit(self, row: Measurement, setup: Setup, topology: Topology) -> list[Case]:
         if row.hosts > 1:
-            return link_limit(row, self.lineup.home, self.launch, layout, row.bytes)
+            return link_limit(row, self.selection.home, self.launch, topology, row.bytes)
         if self.launch.device != "cpu":
             return []
         setups = [replace(setup, kernel=kernel) for kernel in range(len(limit_kernels()))]
-        return [Case(row, self.lineup.home, [on_pool(sample_transfer, s) for s in setups])]
+        return [Case(row, self.selection.home, [on_pool(sample_transfer, s) for s in setups])]

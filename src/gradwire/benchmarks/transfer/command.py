@@ -17,17 +17,21 @@ def transfer(
     request = Request.of(rank_flags, bench_flags)
     size_list = parsing.parsed("--sizes", sizes or "", parse_sizes)
     dtype = parsing.parsed("--dtype", dtype or "", parse_dtype)
-    with request.site("SPREAD") as site:
+    with request.context("SPREAD") as context:
         from gradwire.benchmarks.fetch.pair import OFFERED
         from gradwire.benchmarks.transfer.cases import Transfer
-        from gradwire.harness.backends import line_up
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import sizes_workload
         from gradwire.options.outputs import checked_outputs
 
         (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         counts = [count for (count,) in sizes_workload(size_list, dtype).operations]
-        lineup = line_up(site.launch, site.home, request.backends, request.mpiexecs, OFFERED)
-        bench = Transfer(site.launch, lineup, dtype, counts, iters_per_step)
-        schedule = schedule_of(request, 5 * len(lineup.entrants) + 3 * len(counts) + 7)
-        return Run.checked(request, site, out).show(bench.lineup.sources, bench.plan, schedule)
+        selection = select_backends(
+            context.launch, context.home, request.backends, request.mpiexecs, OFFERED
+        )
+        bench = Transfer(context.launch, selection, dtype, counts, iters_per_step)
+        schedule = schedule_of(request, 5 * len(selection.choices) + 3 * len(counts) + 7)
+        return Run.checked(request, context, out).show(
+            bench.selection.sources, bench.plan, schedule
+        )

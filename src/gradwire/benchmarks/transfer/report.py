@@ -9,7 +9,7 @@ from gradwire.benchmarks.transfer.sweeps import costs, fall, series
 from gradwire.render.notes import notes
 from gradwire.render.tables import interval, new_table, of_limit, percent, style_of, where
 from gradwire.render.verdict import verdict
-from gradwire.results.ranking import Entry, Standing, standings
+from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import LOCAL, Result
 from gradwire.units import figures, format_seconds, format_size, listed
 
@@ -18,25 +18,25 @@ def _rate(entry: Entry) -> str:
     return figures(entry.rate / 1e6)
 
 
-def _table(found: list[Standing]) -> Table:
+def _table(found: list[Ranking]) -> Table:
     sweep = len(found) > 1
     titles = ["backend", "time", "95%\ninterval", "rate\nMB/s", "of\nlocal", "of\nlimit"]
     table = new_table(["size"] * sweep + titles, left=1 + sweep)
-    for standing in found:
-        size = format_size(standing.bytes)
-        locals_ = [entry for entry in standing.entries if entry.measurement.backend == LOCAL]
-        for entry in [*locals_, *standing.rivals, *filter(None, [standing.limit])]:
-            local = standing.local_for(entry) if entry in standing.rivals else None
+    for ranking in found:
+        size = format_size(ranking.bytes)
+        locals_ = [entry for entry in ranking.entries if entry.measurement.backend == LOCAL]
+        for entry in [*locals_, *ranking.rivals, *filter(None, [ranking.limit])]:
+            local = ranking.local_for(entry) if entry in ranking.rivals else None
             cells = [entry.name, format_seconds(entry.seconds.median), interval(entry)]
             cells += [_rate(entry), percent(entry.rate / local.rate if local else None)]
-            cells = [*[size] * sweep, *cells, of_limit(entry, standing)]
-            table.add_row(*map(Text, cells), style=style_of(entry, standing))
+            cells = [*[size] * sweep, *cells, of_limit(entry, ranking)]
+            table.add_row(*map(Text, cells), style=style_of(entry, ranking))
             size = ""
         table.add_section()
     return table
 
 
-def _costs(found: list[Standing]) -> list[Text | Table]:
+def _costs(found: list[Ranking]) -> list[Text | Table]:
     table = new_table(["backend", "fixed\ncost", "cost\nper MB", "bytes cost\nas much at"], left=1)
     unknown = False
     for name, entries in series(found).items():
@@ -53,8 +53,8 @@ def _costs(found: list[Standing]) -> list[Text | Table]:
     return [table, Text(), *hint]
 
 
-def _falls(found: list[Standing]) -> Iterator[str]:
-    by_size = {standing.bytes: standing for standing in found}
+def _falls(found: list[Ranking]) -> Iterator[str]:
+    by_size = {ranking.bytes: ranking for ranking in found}
     with_the_cache = []
     for name, entries in series(found).items():
         if entries[0].measurement.backend == LOCAL or not (fell := fall(entries)):
@@ -79,7 +79,7 @@ def _falls(found: list[Standing]) -> Iterator[str]:
 
 
 def render_transfer(result: Result) -> list[Text | Table]:
-    found, first = standings(result.measurements), result.measurements[0]
+    found, first = rankings(result.measurements), result.measurements[0]
     sizes = {each.bytes for each in result.measurements}
     amount = f"{format_size(first.bytes)} of " if len(sizes) == 1 else ""
     dtype = first.settings.get("dtype", "data")

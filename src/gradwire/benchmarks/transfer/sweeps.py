@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from gradwire.results.ranking import Entry, Standing
+from gradwire.results.ranking import Entry, Ranking
 from gradwire.results.statistics import clearly_faster, scaled
 
 # A rate has fallen once it is below this share of an earlier one.
 _FALLEN = 0.75
 
 
-def series(standings: list[Standing]) -> dict[str, list[Entry]]:
+def series(rankings: list[Ranking]) -> dict[str, list[Entry]]:
     """Each row's entries by ascending size, the fastest at the largest size first."""
     found: dict[str, list[Entry]] = {}
-    for standing in reversed(standings):
-        for entry in standing.entries:
+    for ranking in reversed(rankings):
+        for entry in ranking.entries:
             found.setdefault(entry.name, []).insert(0, entry)
     return found
 

@@ -11,7 +11,7 @@ from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
 from gradwire.harness.arena import carve
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels, reading_kernel
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Timed, Trial, time_trial
+from gradwire.harness.timing import Call, Operation, RankSamples, time_operation
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT, LOCAL
 from gradwire.units import format_size
@@ -44,7 +44,7 @@ def _vectors(rank: Rank, setup: Setup, use: str = "own") -> list[Tensor]:
     return carve(arena_of(rank, use, setup.dtype, setup.arena), [setup.count] * setup.vectors)
 
 
-class _Fetcher(Trial):
+class _Fetcher(Operation):
     def __init__(self, rank: Rank, setup: Setup) -> None:
         pattern = partial(_pattern, rank, setup)
         self._own, self._others = _vectors(rank, setup), []
@@ -67,11 +67,11 @@ class _Fetcher(Trial):
     def calls(self) -> list[Call]:
         return self._calls
 
-    def fault(self, sample: int) -> str | None:
-        return self._sum.fault(self._own, sample)
+    def validate(self, sample: int) -> str | None:
+        return self._sum.validate(self._own, sample)
 
 
-class _Limit(Trial):
+class _Limit(Operation):
     """At the same time, the server reads its vector and the fetcher reads and rewrites its own."""
 
     def __init__(self, rank: Rank, setup: Setup) -> None:
@@ -90,11 +90,11 @@ class _Limit(Trial):
     def calls(self) -> list[Call]:
         return self._calls
 
-    def fault(self, sample: int) -> str | None:
-        return self._after.fault(self._vectors, sample)
+    def validate(self, sample: int) -> str | None:
+        return self._after.validate(self._vectors, sample)
 
 
-def _trial(rank: Rank, setup: Setup) -> Trial:
+def _trial(rank: Rank, setup: Setup) -> Operation:
     own, pattern = rank.group.rank, partial(_pattern, rank, setup)
     if setup.backend == LIMIT:
         return _Limit(rank, setup)
@@ -116,5 +116,5 @@ def _trial(rank: Rank, setup: Setup) -> Trial:
     return Server(end, pattern(0, 1), vectors, replies)
 
 
-def sample_transfer(rank: Rank, setup: Setup, first: int, count: int) -> Timed:
-    return time_trial(rank, rank.keep(setup, lambda: _trial(rank, setup)), first, count)
+def sample_transfer(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
+    return time_operation(rank, rank.cached(setup, lambda: _trial(rank, setup)), first, count)

@@ -11,7 +11,7 @@ CONFIRMATION = "confirmation"
 WORTHWHILE = 1.03
 
 
-def is_heat(row: Measurement) -> bool:
+def is_search_trial(row: Measurement) -> bool:
     """Whether it is of a tuning's search, whose rows depend on who won the heat before."""
     return bool(row.settings.get("stage", CONFIRMATION) != CONFIRMATION)
 

@@ -54,25 +54,25 @@ def tune(
         raise UsageError(
             "ddp takes no --wire-dtype, and only gloo, nccl or gradwire; add a strategy"
         )
-    with request.site(trains=True) as site:
+    with request.context(trains=True) as context:
         from gradwire.benchmarks.train.advice import plan_fields
         from gradwire.benchmarks.train.configs import auto_backend, stock_backend
         from gradwire.benchmarks.tune.candidates import Space
         from gradwire.benchmarks.tune.choice import choices
         from gradwire.benchmarks.tune.search import Tuning
-        from gradwire.harness.backends import line_up
+        from gradwire.harness.backends import select_backends
         from gradwire.harness.run import new_result, recording, schedule_of
         from gradwire.harness.workload import training_workload
         from gradwire.options.outputs import checked_outputs
         from gradwire.results.schema import has_failed
 
-        launch = site.launch
+        launch = context.launch
         if launch.ranks < 2:
             raise UsageError("one rank has no communication to tune; use 2 ranks or more")
         parsing.specs(algorithms, launch.ranks)
         out, plan_out = checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
         offered = (*BACKENDS,) if request.backends else _BACKENDS
-        lineup = line_up(launch, site.home, request.backends, [], offered)
+        selection = select_backends(launch, context.home, request.backends, [], offered)
         workload = training_workload(model, batch_size, launch.ranks)
         space = Space(
             workload=workload,
@@ -85,13 +85,21 @@ def tune(
             buckets=sizes,
             wires=wires,
         )
-        result = new_result(site, workload.facts)
+        result = new_result(context, workload.facts)
         schedule = schedule_of(request, _SECONDS / request.launches)
         # The plan is written even if the result cannot be.
         with recording(result, out) as (save, progress):
             progress("starting ranks", 0)
             Tuning(
-                space, launch, lineup, batch_size or 1, result, schedule, save, progress, launches
+                space,
+                launch,
+                selection,
+                batch_size or 1,
+                result,
+                schedule,
+                save,
+                progress,
+                launches,
             ).run()
             _, plans = choices(result)
             if plan_out and not plans:

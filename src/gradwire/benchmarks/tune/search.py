@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from gradwire.benchmarks.train.cases import Train
-from gradwire.benchmarks.train.configs import Contender
+from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.train.worker import ps_refusal
 from gradwire.benchmarks.tune.candidates import Candidate, Space
 from gradwire.benchmarks.tune.choice import CONFIRMATION, WORTHWHILE
 from gradwire.errors import UsageError
-from gradwire.harness.backends import Lineup
-from gradwire.harness.cases import Schedule, Source
+from gradwire.harness.backends import BackendSelection
+from gradwire.harness.cases import PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator
-from gradwire.launch.pool import Launch, Pool
-from gradwire.launch.topology import Layout
+from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.topology import Topology
 from gradwire.results.comparison import within_run
 from gradwire.results.schema import Measurement, Result
 from gradwire.units import counted
@@ -43,8 +43,8 @@ def affordable_launches(seconds_left: float, seconds_each: float) -> int:
 @dataclass
 class Tuning:
     space: Space
-    launch: Launch
-    lineup: Lineup
+    launch: LaunchConfig
+    selection: BackendSelection
     batch: int
     result: Result
     # Its budget is for the whole run.
@@ -62,7 +62,7 @@ class Tuning:
     _untried: int = 0
 
     def run(self) -> None:
-        with self.lineup.home.start() as pool:
+        with self.selection.home.start() as pool:
             start_seconds = time.monotonic() - self.schedule.started
             self._search(pool)
         if self._untried:
@@ -77,9 +77,9 @@ class Tuning:
         rounds = max(_FEWEST_ROUNDS, math.ceil(_CONFIRMING_ROUNDS / launches))
         schedule = replace(self.schedule, launches=launches, fewest_rounds=rounds)
         try:
-            bench = self._bench(finalists, self.lineup, CONFIRMATION, apart=True)
+            bench = self._bench(finalists, self.selection, CONFIRMATION, apart=True)
         except UsageError:  # there is room for their models, but not for a process for each
-            bench = self._bench(finalists, self.lineup, CONFIRMATION)
+            bench = self._bench(finalists, self.selection, CONFIRMATION)
         if not self._starts_ranks:
             self._note(
                 f"Under {self.launch.launcher} the confirmation has new models on the same ranks."
@@ -103,11 +103,11 @@ class Tuning:
         self.result.workload["notes"].append(text)
 
     def _search(self, pool: Pool) -> None:
-        layout = Layout.of(pool)
-        self.lineup = self.lineup.on(layout)
-        held = self.lineup.at(Source.holding(pool))
-        backends = [*dict.fromkeys(entrant.backend for entrant in held.entrants)]
-        auto = self.space.stock if layout.ranks[0].engine_problem else self.space.auto
+        topology = Topology.of(pool)
+        self.selection = self.selection.on(topology)
+        held = self.selection.at(PoolFactory.holding(pool))
+        backends = [*dict.fromkeys(choice.backend for choice in held.choices)]
+        auto = self.space.stock if topology.ranks[0].engine_problem else self.space.auto
         space = replace(self.space, backends=backends, auto=auto)
         if "ps" in space.strategies and (
             why := pool.call(ps_refusal, space.workload.settings["model"])[0]
@@ -116,7 +116,7 @@ class Tuning:
             space = replace(space, strategies=[each for each in space.strategies if each != "ps"])
         self.space = space
         self._leaders = {each.is_stock: [each] for each in space.defaults}
-        self._room = self._fitting(space.defaults[1], held, layout)
+        self._room = self._fitting(space.defaults[1], held, topology)
 
         def leader(stock: bool) -> Candidate:
             return self._leaders[stock][-1]
@@ -126,7 +126,7 @@ class Tuning:
         self._challenge("wire types", space.with_wires(leader(False)), held)
         self._challenge("buckets", space.with_buckets(leader(False)), held)
         self._challenge("DDP's buckets", space.with_buckets(leader(True)), held)
-        others = [*broad[5:], *space.with_algorithms(leader(False), len(layout.hosts))]
+        others = [*broad[5:], *space.with_algorithms(leader(False), len(topology.hosts))]
         before = leader(False)
         wire = before.plan.wire_dtype
         self._challenge(
@@ -135,33 +135,37 @@ class Tuning:
         if leader(False) != before:
             self._challenge("buckets", space.with_buckets(leader(False)), held)
 
-    def _fitting(self, any_one: Candidate, lineup: Lineup, layout: Layout) -> int:
+    def _fitting(self, any_one: Candidate, selection: BackendSelection, topology: Topology) -> int:
         """How many models the memory holds at once. DDP is confirmed in two forms each."""
         for room in range(_LARGEST_HEAT, 4, -1):
             try:
-                self._bench([any_one] * (room + 3), lineup, "").check_memory(layout)
+                self._bench([any_one] * (room + 3), selection, "").check_memory(topology)
             except UsageError:
                 continue
             return room
-        self._bench([any_one] * 4, lineup, "").check_memory(layout)
+        self._bench([any_one] * 4, selection, "").check_memory(topology)
         return 4
 
     def _bench(
-        self, candidates: list[Candidate], lineup: Lineup, stage: str, apart: bool = False
+        self,
+        candidates: list[Candidate],
+        selection: BackendSelection,
+        stage: str,
+        apart: bool = False,
     ) -> Train:
-        entrants = {entrant.backend: entrant for entrant in reversed(lineup.entrants)}
-        contenders = []
+        choices = {choice.backend: choice for choice in reversed(selection.choices)}
+        configs = []
         for strategy, plan in candidates:
-            entrant = entrants.get(plan.backend)
-            source, own = (entrant.source, entrant.settings) if entrant else (lineup.home, {})
+            choice = choices.get(plan.backend)
+            source, own = (choice.source, choice.settings) if choice else (selection.home, {})
             settings = own | {"stage": stage}
-            contenders.append(Contender(strategy, plan, self.launch.ranks, source, settings))
+            configs.append(TrainConfig(strategy, plan, self.launch.ranks, source, settings))
         last = stage == CONFIRMATION
         return Train(
             workload=self.space.workload,
             launch=self.launch,
-            home=lineup.home,
-            contenders=contenders,
+            home=selection.home,
+            configs=configs,
             batch=self.batch,
             views=(True, False) if last and self._room > 4 else (False,),
             stage=self._heats + last,
@@ -177,9 +181,11 @@ class Tuning:
         Coordinator(
             result, bench.sources, bench.plan, schedule, self.save, progress, final=final
         ).run()
-        return result.measurements[-len(bench.contenders) :]
+        return result.measurements[-len(bench.configs) :]
 
-    def _challenge(self, topic: str, challengers: Iterable[Candidate], lineup: Lineup) -> None:
+    def _challenge(
+        self, topic: str, challengers: Iterable[Candidate], selection: BackendSelection
+    ) -> None:
         waiting = [each for each in challengers if each not in self._leaders[each.is_stock]]
         budget = self.schedule.budget
         while waiting:
@@ -194,7 +200,7 @@ class Tuning:
             self._heats += 1
             stage, start = f"{self._heats} {topic}", time.monotonic()
             schedule = Schedule(min(_HEAT * budget, left), start, _HEAT_ROUNDS)
-            rows = self._measure(self._bench(heat, lineup, stage), stage, schedule)
+            rows = self._measure(self._bench(heat, selection, stage), stage, schedule)
             rounds = max((len(launch) for row in rows for launch in row.samples), default=1)
             # The warm-up costs about as much as three rounds.
             least = (time.monotonic() - start) * (_HEAT_ROUNDS + 3) / (rounds + 3)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch.distributed import DistError
 
-from gradwire.comm.backends.hierarchical import Spanning
+from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
 from gradwire.errors import MismatchError, RankError, UsageError, WaitTimeoutError
@@ -19,8 +19,8 @@ _BENEFIT_OF_DOUBT_SECONDS = 0.2
 _STORE_SECONDS = 1.0
 
 
-class Guard:
-    def __init__(self, group: Group, comm: Spanning) -> None:
+class CollectiveChecker:
+    def __init__(self, group: Group, comm: HierarchicalComm) -> None:
         self._group, self._comm = group, comm
         self._failure: RankError | None = None
         self._mismatch: MismatchError | None = None
@@ -54,7 +54,7 @@ class Guard:
             raise
         except BaseException as error:
             self._failure = self._first(call.partition("(")[0], error)
-            self._comm.give_up(self._failure)
+            self._comm.abort(self._failure)
             if not isinstance(error, RankError):
                 raise
             raise self._failure from None

@@ -14,7 +14,7 @@ from gradwire import _core
 from gradwire.comm.base import Comm, Handle, Op
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group, host_of
-from gradwire.comm.host_discovery import Meeting
+from gradwire.comm.host_discovery import HostDiscovery
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
 from gradwire.system.cgroup import free_memory
 
@@ -74,9 +74,9 @@ class Engine(Comm):
     def barrier(self) -> None:
         self._open.barrier()
 
-    def muster(self, patience: float) -> bool:
+    def wait_for_peers(self, patience: float) -> bool:
         """Whether all ranks are at their next collective within `patience` seconds."""
-        return self._open.muster(patience)
+        return self._open.wait_for_peers(patience)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
@@ -86,13 +86,13 @@ class Engine(Comm):
         """Whether calls now come from a thread in the background of one that computes."""
         self._open.set_beside_compute(beside)
 
-    def give_up(self, error: RankError) -> None:
+    def abort(self, error: RankError) -> None:
         """Ends the group and tells the other ranks why. Any thread may call it.
 
         A call that this rank is blocked in raises an error with the same text.
         """
         with contextlib.suppress(UsageError):  # a group that is closed has ended already
-            self._open.give_up(isinstance(error, WaitTimeoutError), str(error))
+            self._open.abort(isinstance(error, WaitTimeoutError), str(error))
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         code = _code(torch.empty(0, dtype=dtype))
@@ -174,7 +174,7 @@ class _Forked:
         raise forked_child_error()
 
 
-def _together(meeting: Meeting, step: Callable[[], None]) -> None:
+def _together(meeting: HostDiscovery, step: Callable[[], None]) -> None:
     """Runs `step` on every rank. If it fails on one, it raises on all."""
     problem = ""
     try:
@@ -195,7 +195,7 @@ def join_host(
     """
     fds: list[int] = []
     cores: list[_core.Group] = []
-    with Meeting(group) as meeting:
+    with HostDiscovery(group) as meeting:
         hosts = meeting.hosts()
         members = hosts[host_of(hosts, group.rank)]
 

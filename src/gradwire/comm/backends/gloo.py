@@ -64,7 +64,7 @@ class Gloo(TorchComm):
     def pulls_from(self, peer: int) -> bool:
         return self.device.type == "cpu"  # a GPU's tensor is staged as soon as it is posted
 
-    def give_up(self, error: RankError) -> None:
+    def abort(self, error: RankError) -> None:
         """Makes every call raise `error`, even one that another thread is blocked in."""
         self.failure = self.failure or error
         if (backend := self._open) is not None and not self._forked:

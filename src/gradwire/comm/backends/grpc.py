@@ -20,7 +20,7 @@ from gradwire.comm.backends.messages import memory_of, read_only
 from gradwire.comm.backends.outbox import Claim, OutboxComm, late
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import GradwireError, MismatchError, RankError, WaitTimeoutError
 from gradwire.system.network import addresses, endpoint
 
@@ -79,7 +79,7 @@ class Grpc(OutboxComm):
         self.target = endpoint(group.address, port)
         self._server.start()
         try:
-            cards = Roll(group).exchange((self.target, self._token), tuple[str, bytes])
+            cards = StoreAllGather(group).exchange((self.target, self._token), tuple[str, bytes])
         except BaseException:
             self.close()
             raise

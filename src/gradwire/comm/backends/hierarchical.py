@@ -32,7 +32,7 @@ _STARTED_TAG = 16382
 _PIECE_BYTES = 4 * 2**20
 
 
-class Spanning(LibraryComm):
+class HierarchicalComm(LibraryComm):
     def __init__(self, group: Group, engine: "Engine", hosts: list[list[int]]) -> None:
         super().__init__(group)
         self._engine, self._hosts = engine, hosts
@@ -44,7 +44,7 @@ class Spanning(LibraryComm):
             for host in hosts
             if host is not self._host
         ]
-        self._gloo = Gloo(group.within("gloo"))
+        self._gloo = Gloo(group.with_prefix("gloo"))
         self.set_timeout(group.timeout)
         # Why this rank gave up, if it has.
         self.failure: RankError | None = None
@@ -74,15 +74,15 @@ class Spanning(LibraryComm):
     def set_beside_compute(self, beside: bool) -> None:
         self._engine.set_beside_compute(beside)
 
-    def give_up(self, error: RankError) -> None:
+    def abort(self, error: RankError) -> None:
         """Ends the group. Any thread may call it.
 
         A call that this rank is blocked in raises an error with the same text.
         """
         if self.failure is None and not self.forked:
             self.failure = error
-            self._engine.give_up(error)
-            self._gloo.give_up(error)
+            self._engine.abort(error)
+            self._gloo.abort(error)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self.all_reduce_as(flat_view(tensor), op, None)

@@ -18,7 +18,7 @@ from gradwire.comm.backends.messages import memory_of, read_only
 from gradwire.comm.backends.outbox import Claim, OutboxComm, late
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import GradwireError, RankError, UnavailableError
 
 # Ray's own bound for what it sends inside a reply and not through the store.
@@ -66,7 +66,7 @@ class Ray(OutboxComm):
         group.actor.outboxes.append(self)
         # Names, as a handle would have to cross the store as a pickle.
         own = self._ray.get_runtime_context().get_actor_name(), len(group.actor.outboxes) - 1
-        cards = Roll(group).exchange(own, tuple[str, int])
+        cards = StoreAllGather(group).exchange(own, tuple[str, int])
         self._peers = [(self._ray.get_actor(name).take, outbox) for name, outbox in cards]
 
     def path(self, dtype: torch.dtype) -> str:

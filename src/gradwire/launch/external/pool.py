@@ -10,25 +10,25 @@ from collections.abc import Callable
 
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.host_discovery import find_hosts
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.channel import Channel
 from gradwire.launch.channel_pool import ChannelPool, serve
 from gradwire.launch.external.detect import World
 from gradwire.launch.external.mpi import start_world
 from gradwire.launch.external.rendezvous import join_world, with_users_interface
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.system import network
 from gradwire.system.cores import threads_among, usable_cores
 from gradwire.units import ranks_text
 
 
-class InheritedPool(ChannelPool):
+class ExternalPool(ChannelPool):
     """Rank 0's own calls run on a thread, so that it can report while they are stuck."""
 
     def __init__(
-        self, launch: Launch, others: dict[int, Channel], work: Callable[[Channel], object]
+        self, launch: LaunchConfig, others: dict[int, Channel], work: Callable[[Channel], object]
     ) -> None:
         super().__init__(launch)
         ours, theirs = socket.socketpair()
@@ -60,28 +60,28 @@ def _gather_channels(listener: socket.socket, token: bytes, everyone: Group) -> 
     return channels
 
 
-def join(world: World, launch: Launch) -> InheritedPool | None:
+def join(world: World, launch: LaunchConfig) -> ExternalPool | None:
     """Rank 0 gets the pool. The others serve it, and get None when it is over."""
     everyone = join_world(world, launch.timeout)
     if launch.with_mpi:
         # On the main thread, which has to finalise it. Rank 0 reports a failure when it asks again.
         with contextlib.suppress(UnavailableError):
             start_world(world, launch.timeout)
-    hosts = find_hosts(everyone.within("hosts"))
+    hosts = find_hosts(everyone.with_prefix("hosts"))
     host = hosts[host_of(hosts, world.rank)]
     # Fewer ranks than the launcher's fill its hosts in order.
     members = sorted([rank for each in hosts for rank in each][: launch.ranks])
     neighbours = [rank for rank in host if rank in members]
-    roll = Roll(everyone.within("control"))
+    roll = StoreAllGather(everyone.with_prefix("control"))
     affinities = roll.exchange(usable_cores(), list[int])
 
-    def make_rank(beat: Callable[[], None]) -> Rank:
+    def make_rank(heartbeat: Callable[[], None]) -> Rank:
         threads = threads_among([affinities[rank] for rank in neighbours])
         group = with_users_interface(everyone.subset(members))
         local = neighbours.index(world.rank)
         if world.launcher == "torchrun":
             local = int(os.getenv("LOCAL_RANK", local))
-        return Rank(launch, group, local, launch.threads or threads, beat)
+        return Rank(launch, group, local, launch.threads or threads, heartbeat)
 
     if world.rank:
         address, port, token = roll.exchange(("", 0, b""), tuple[str, int, bytes])[0]
@@ -102,4 +102,4 @@ def join(world: World, launch: Launch) -> InheritedPool | None:
     others = {index: channels.pop(rank) for index, rank in enumerate(members) if rank}
     for spare in channels.values():
         spare.socket.close()
-    return InheritedPool(launch, others, lambda channel: serve(channel, make_rank))
+    return ExternalPool(launch, others, lambda channel: serve(channel, make_rank))

@@ -10,7 +10,7 @@ import torch
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError, WaitTimeoutError
 from gradwire.launch.external.detect import World
 from gradwire.launch.external.mpi import broadcast_from_first
@@ -92,7 +92,7 @@ def join_world(world: World, timeout: float) -> Group:
     store = PrefixStore(f"gradwire/{restarts}/{visit}", store)
     group = Group(world.rank, world.size, store, timeout, torch.device("cpu"))
     address = network.LOOPBACK if world.one_node else network.address_toward(master)
-    everyone = Roll(group.within("addresses")).exchange(address, str)
+    everyone = StoreAllGather(group.with_prefix("addresses")).exchange(address, str)
     remote = next((each for each in everyone if not network.is_loopback(each)), None)
     # On the rendezvous's own host the route to it says nothing, so take the route to another.
     if remote and network.is_loopback(address):

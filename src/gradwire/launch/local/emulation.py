@@ -1,6 +1,6 @@
 """Emulated hosts: network namespaces on one bridge, each behind a shaped link.
 
-The keeper builds them inside a namespace of its own, so the machine's network is untouched, and
+The supervisor builds them inside a namespace of its own, so the machine's network is untouched, and
 they vanish with their last process. There is no route out.
 """
 

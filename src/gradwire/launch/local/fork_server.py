@@ -1,6 +1,6 @@
-"""A process that imports torch once, and forks a keeper for each pool, which forks its ranks.
+"""A process that imports torch once, and forks a supervisor for each pool, which forks its ranks.
 
-Importing takes each rank seconds, and a run has many. Ranks of one nursery share its layout in
+Importing takes each rank seconds, and a run has many. Ranks of one fork_server share its layout in
 memory and its hash seed, so it starts afresh once all its pools have ended: launches must differ
 as separate runs do.
 """
@@ -25,22 +25,22 @@ import psutil
 from gradwire.launch.channel import Channel, readable
 from gradwire.launch.local import supervisor
 from gradwire.launch.local.supervisor_client import Order, startup_log
-from gradwire.system.imports import for_good
+from gradwire.system.imports import freeze_gc
 
-# With these, OpenMP would bind every rank to the cores that the nursery had.
+# With these, OpenMP would bind every rank to the cores that the fork_server had.
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # torch's optimizers load this when the first is made.
 FOR_TRAINING = ("torch._dynamo",)
 
 
 @contextmanager
-def nursery(modules: Sequence[str] = ()) -> Iterator[str | None]:
-    """Its address, for `Launch.nursery`. None where forking is not safe."""
+def fork_server(modules: Sequence[str] = ()) -> Iterator[str | None]:
+    """Its address, for `LaunchConfig.fork_server`. None where forking is not safe."""
     if sys.platform != "linux" or any(name in os.environ for name in _BINDING):
         yield None
         return
     folder = supervisor.private_folder()
-    address = str(folder / "nursery")
+    address = str(folder / "socket")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
@@ -63,7 +63,7 @@ def nursery(modules: Sequence[str] = ()) -> Iterator[str | None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _become_keeper(channel: Channel, parent: int, loaded: bool) -> None:
+def _become_supervisor(channel: Channel, parent: int, loaded: bool) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     order = msgspec.msgpack.decode(channel.receive(), type=Order)
@@ -75,7 +75,7 @@ def _become_keeper(channel: Channel, parent: int, loaded: bool) -> None:
 
 
 def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no keeper lingers as a zombie
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor lingers as a zombie
     own, used = os.getpid(), False
     while os.getppid() == owner:
         if not readable([listener], time.monotonic() + 0.5):
@@ -90,7 +90,7 @@ def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
             try:
                 listener.close()
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                _become_keeper(Channel(connection), own, loaded)
+                _become_supervisor(Channel(connection), own, loaded)
             except (EOFError, ConnectionError):
                 pass  # the launcher has given up
             except Exception:
@@ -110,7 +110,7 @@ def _preload(modules: Sequence[str], log: Path) -> bool:
     with log.open("wb") as file:
         os.dup2(file.fileno(), 2)
     try:
-        with for_good():
+        with freeze_gc():
             for module in (
                 "numpy",
                 "gradwire.launch.local.worker",

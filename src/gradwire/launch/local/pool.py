@@ -15,9 +15,9 @@ from gradwire.launch.channel import Channel, readable
 from gradwire.launch.channel_pool import ChannelPool
 from gradwire.launch.local.mpiexec import Mpiexec
 from gradwire.launch.local.supervisor import Job, worker_command
-from gradwire.launch.local.supervisor_client import Kept, describe_status
-from gradwire.launch.local.worker import Seat
-from gradwire.launch.pool import START_SECONDS, Launch
+from gradwire.launch.local.supervisor_client import SupervisorClient, describe_status
+from gradwire.launch.local.worker import WorkerConfig
+from gradwire.launch.pool import START_SECONDS, LaunchConfig
 from gradwire.system.cores import capacity, share_out
 from gradwire.units import ranks_text
 
@@ -31,7 +31,7 @@ class LocalPool(ChannelPool):
 
     def __init__(
         self,
-        launch: Launch,
+        launch: LaunchConfig,
         mpi: Mpiexec | None = None,
         open_network: bool = False,
         exposed: str | None = None,
@@ -44,7 +44,7 @@ class LocalPool(ChannelPool):
         # A shell that srun started has these, and our ranks would take them for their own.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI_", "PMIX_"))}
         environment = {**defaults, **inherited, "NCCL_SOCKET_IFNAME": "lo"}
-        self._kept = Kept(environment, None if mpi else launch.nursery)
+        self._kept = SupervisorClient(environment, None if mpi else launch.fork_server)
         try:
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(str(self._kept.folder / "control"))
@@ -92,7 +92,7 @@ class LocalPool(ChannelPool):
             try:
                 index, pid = msgspec.msgpack.decode(channel.receive(), type=tuple[int, int])
                 self._channels[index], self._pids[index] = channel, pid
-                channel.post(Seat(self._launch, shares[index]))
+                channel.post(WorkerConfig(self._launch, shares[index]))
             except (EOFError, OSError):
                 self._fail({})
 
@@ -124,7 +124,7 @@ class LocalPool(ChannelPool):
 
     def abort(self) -> None:
         """Makes a call that is running in another thread fail soon, which ends the ranks."""
-        # The keeper takes this as the order to end them, and the call is watching the keeper.
+        # The supervisor takes this as the order to end them, and the call is watching it.
         with contextlib.suppress(OSError):
             self._kept.channel.socket.shutdown(socket.SHUT_RDWR)
 

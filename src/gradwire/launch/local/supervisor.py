@@ -1,7 +1,7 @@
 """A small process between the launcher and the ranks, which ends them all when it is cut off.
 
 The launcher cannot clean up after its own SIGKILL, and a parent-death signal reaches neither
-mpiexec's children nor the private folder. The keeper has a session of its own, so that Ctrl-C
+mpiexec's children nor the private folder. The supervisor has a session of its own, so that Ctrl-C
 reaches only the launcher, and it adopts orphans, so that none escapes.
 """
 
@@ -195,7 +195,7 @@ def keep(channel: Channel, parent: int, forks: bool = False) -> None:
     for number in _STOPS:
         signal.signal(number, lambda *_: sys.exit(1))
     linux.adopt_orphans()
-    # Made here, as nobody would remove one that a killed launcher had made before its keeper ran.
+    # Made here, as nobody would remove one that a launcher had made just before it was killed.
     folder = private_folder()
     try:
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder)

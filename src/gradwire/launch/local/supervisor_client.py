@@ -1,4 +1,4 @@
-"""The launcher's side of a keeper: some commands, a private folder, and their end."""
+"""The launcher's side of a supervisor: some commands, a private folder, and their end."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from gradwire.system.imports import memory_limit_note
 
 
 class Order(msgspec.Struct):
-    """What a nursery's keeper has to take over from the launcher."""
+    """What a fork_server's supervisor has to take over from the launcher."""
 
     environment: dict[bytes, bytes]
     working_folder: bytes
@@ -33,9 +33,9 @@ def describe_status(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def startup_log(nursery: str) -> Path:
-    """Returns the file that holds what the nursery at this address printed as it loaded torch."""
-    return Path(nursery).with_suffix(".log")
+def startup_log(fork_server: str) -> Path:
+    """Returns the file with what the fork server at this address printed as it loaded torch."""
+    return Path(fork_server).with_suffix(".log")
 
 
 def _last_output(log: Path) -> str:
@@ -53,26 +53,26 @@ def _last_output(log: Path) -> str:
 
 
 @contextlib.contextmanager
-def _failing_clearly(nursery: str | None = None) -> Iterator[None]:
+def _failing_clearly(fork_server: str | None = None) -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError, psutil.Error):
-        cause = (nursery and _last_output(startup_log(nursery))) or "; see above"
+        cause = (fork_server and _last_output(startup_log(fork_server))) or "; see above"
         raise RankError(f"the process that starts the ranks failed{cause}") from None
 
 
-class Kept:
-    def __init__(self, environment: Mapping[str, str], nursery: str | None = None) -> None:
+class SupervisorClient:
+    def __init__(self, environment: Mapping[str, str], fork_server: str | None = None) -> None:
         self.statuses: dict[int, int] = {}
         self.gone = False
-        self._keeper: psutil.Process | None = None
-        if nursery:
+        self._supervisor: psutil.Process | None = None
+        if fork_server:
             self.channel = Channel(socket.socket(socket.AF_UNIX))
         else:
             ours, theirs = socket.socketpair()
             self.channel = Channel(ours)
             with theirs:
-                self._keeper = psutil.Popen(
+                self._supervisor = psutil.Popen(
                     [*python_module("gradwire.launch.local.supervisor"), str(os.getpid())],
                     stdin=theirs.fileno(),
                     env=environment,
@@ -80,18 +80,18 @@ class Kept:
                 )
         self.channel.socket.settimeout(START_SECONDS)
         try:
-            with _failing_clearly(nursery):
-                if nursery:
-                    self._order_keeper(nursery, environment)
+            with _failing_clearly(fork_server):
+                if fork_server:
+                    self._order_supervisor(fork_server, environment)
                 ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
-                self._keeper = self._keeper or psutil.Process(ready.pid)
+                self._supervisor = self._supervisor or psutil.Process(ready.pid)
         except BaseException:
-            self._end_keeper()
+            self._end_supervisor()
             raise
         self.folder = Path(os.fsdecode(ready.folder))
 
-    def _order_keeper(self, nursery: str, environment: Mapping[str, str]) -> None:
-        self.channel.socket.connect(nursery)
+    def _order_supervisor(self, fork_server: str, environment: Mapping[str, str]) -> None:
+        self.channel.socket.connect(fork_server)
         raw = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
         self.channel.post(Order(raw, bytes(Path.cwd())))
 
@@ -118,16 +118,16 @@ class Kept:
     def last_words(self, index: int) -> str:
         return _last_output(log_path(self.folder, index))
 
-    def _end_keeper(self) -> None:
+    def _end_supervisor(self) -> None:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         self.channel.socket.close()
         self.gone = True
-        if self._keeper:
-            for stuck in psutil.wait_procs([self._keeper], 40)[1]:
+        if self._supervisor:
+            for stuck in psutil.wait_procs([self._supervisor], 40)[1]:
                 stuck.kill()
 
     def close(self) -> None:
-        self._end_keeper()
-        # A keeper that was killed has left it.
+        self._end_supervisor()
+        # A supervisor that was killed has left it.
         shutil.rmtree(self.folder, ignore_errors=True)

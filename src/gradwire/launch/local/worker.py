@@ -11,20 +11,20 @@ import msgspec
 from gradwire.launch.channel import Channel
 from gradwire.launch.channel_pool import serve
 from gradwire.launch.local.emulation import enter_host, host_address
-from gradwire.launch.pool import START_SECONDS, Launch
+from gradwire.launch.pool import START_SECONDS, LaunchConfig
 from gradwire.system.cores import Share
-from gradwire.system.imports import exit_if_a_library_fails, for_good
+from gradwire.system.imports import exit_if_a_library_fails, freeze_gc
 from gradwire.system.network import LOOPBACK
 
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
 
-class Seat(msgspec.Struct):
-    launch: Launch
+class WorkerConfig(msgspec.Struct):
+    launch: LaunchConfig
     share: Share
 
 
-def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
+def _serve(channel: Channel, folder: Path, index: int, seat: WorkerConfig) -> None:
     # Before torch loads, since its thread pools take their size and cores from here.
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, seat.share.cores)
@@ -36,7 +36,7 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
         address = host_address(host)
         enter_host(folder, host)
 
-    with exit_if_a_library_fails(), for_good():
+    with exit_if_a_library_fails(), freeze_gc():
         import torch
         from torch.distributed import FileStore
 
@@ -48,7 +48,7 @@ def _serve(channel: Channel, folder: Path, index: int, seat: Seat) -> None:
     store = FileStore(str(folder / "store"), -1)
     store.set_timeout(timedelta(seconds=launch.timeout))
     group = Group(index, launch.ranks, store, launch.timeout, torch.device("cpu"), address)
-    serve(channel, lambda beat: Rank(launch, group, index, threads, beat, host))
+    serve(channel, lambda heartbeat: Rank(launch, group, index, threads, heartbeat, host))
 
 
 def work(folder: Path, index: int) -> None:
@@ -57,7 +57,7 @@ def work(folder: Path, index: int) -> None:
         connection.connect(str(folder / "control"))
         channel = Channel(connection)
         channel.post((index, os.getpid()))
-        seat = msgspec.msgpack.decode(channel.receive(), type=Seat)
+        seat = msgspec.msgpack.decode(channel.receive(), type=WorkerConfig)
         _serve(channel, folder, index, seat)
 
 

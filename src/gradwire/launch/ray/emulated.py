@@ -16,7 +16,7 @@ from gradwire.errors import UnavailableError
 from gradwire.launch.local.emulation import host_address
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.local.supervisor import python_module
-from gradwire.launch.pool import START_SECONDS, Launch, Pool
+from gradwire.launch.pool import START_SECONDS, LaunchConfig, Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray.pool import RayPool, ray_pool
 from gradwire.launch.ray.session import OWN_RAY, store_bytes
@@ -25,7 +25,7 @@ from gradwire.system.network import endpoint
 _HEAD = endpoint(host_address(0), 6379)
 
 
-def start_node(rank: Rank, launch: Launch, token: str, head: bool) -> None:
+def start_node(rank: Rank, launch: LaunchConfig, token: str, head: bool) -> None:
     host = rank.group.rank
     if head != (host == 0):
         return
@@ -42,20 +42,20 @@ def start_node(rank: Rank, launch: Launch, token: str, head: bool) -> None:
         raise UnavailableError(f"Ray did not start on emulated host {host}; try --verbose")
 
 
-def start_actors(rank: Rank, launch: Launch) -> None:
+def start_actors(rank: Rank, launch: LaunchConfig) -> None:
     if rank.group.rank == 0:
-        exits: ExitStack[bool | None] = rank.keep("exits", ExitStack)
+        exits: ExitStack[bool | None] = rank.cached("exits", ExitStack)
         actors = ray_pool(replace(launch, ray_address=_HEAD))
-        rank.keep("actors", lambda: exits.enter_context(actors))
+        rank.cached("actors", lambda: exits.enter_context(actors))
 
 
 def relay(rank: Rank, call: bytes) -> list[bytes]:
     if rank.group.rank:
         return []
-    actors: RayPool = rank.kept("actors")
-    answers = rank.keep("relay", ThreadPoolExecutor).submit(actors._exchange, call)
+    actors: RayPool = rank.lookup("actors")
+    answers = rank.cached("relay", ThreadPoolExecutor).submit(actors._exchange, call)
     while not wait([answers], timeout=1).done:  # the actors' pool keeps the deadline
-        rank.beat()
+        rank.heartbeat()
     return answers.result()
 
 
@@ -71,7 +71,7 @@ class _Relayed(Pool):
 
 
 @contextmanager
-def emulated_ray_pool(launch: Launch) -> Iterator[Pool]:
+def emulated_ray_pool(launch: LaunchConfig) -> Iterator[Pool]:
     hosts = len(launch.emulated)
     timeout = max(launch.timeout, START_SECONDS)
     with LocalPool(replace(launch, ranks=hosts, emulated=(1,) * hosts, timeout=timeout)) as nodes:

@@ -20,7 +20,7 @@ from gradwire.errors import RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.calls import Raised, Value, decode_reply, first_raised, perform
 from gradwire.launch.external.rendezvous import reach_store, serve_store, with_users_interface
 from gradwire.launch.local.emulation import host_address
-from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, Launch, Pool, silence
+from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, LaunchConfig, Pool, silence
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray.forking import forks_leave_ray_alone
 from gradwire.launch.ray.session import ray_session
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def ray_pool(launch: Launch) -> Iterator["RayPool"]:
+def ray_pool(launch: LaunchConfig) -> Iterator["RayPool"]:
     with ray_session(launch), forks_leave_ray_alone(), RayPool(launch) as pool:
         yield pool
 
@@ -53,7 +53,7 @@ class _Actor(RayHost):
             )
         return found[0]
 
-    def host_store(self, address: str, launch: Launch) -> tuple[str, int] | str:
+    def host_store(self, address: str, launch: LaunchConfig) -> tuple[str, int] | str:
         """Its address and port; or on a Ray of our own, a file in that Ray's private folder."""
         if launch.emulated or not launch.ray_address:  # a TCPStore would ask a name server
             return f"{tempfile.gettempdir()}/store-{secrets.token_hex(8)}"
@@ -64,7 +64,7 @@ class _Actor(RayHost):
 
     def seat(
         self,
-        launch: Launch,
+        launch: LaunchConfig,
         index: int,
         own: str,
         master: tuple[str, int] | str,
@@ -81,23 +81,23 @@ class _Actor(RayHost):
         group = Group(index, launch.ranks, store, launch.timeout, cpu, own, actor=self)
         group, host = with_users_interface(group), launch.emulated_host(index)
         # Ray shows each actor its own GPU alone.
-        self._rank = Rank(launch, group, 0, launch.threads or 1, self._beat, host)
+        self._rank = Rank(launch, group, 0, launch.threads or 1, self._heartbeat, host)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         self._beaten = time.monotonic()
 
     def silent_for(self) -> float:
         return time.monotonic() - self._beaten
 
     def perform(self, call: bytes) -> bytes:
-        self._beat()
+        self._heartbeat()
         return msgspec.msgpack.encode(perform(self._rank, call))
 
 
 class RayPool(Pool):
     """Needs a `ray_session`. One placement group holds all ranks, or none starts."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         import ray
 
         self._ray: Any = ray

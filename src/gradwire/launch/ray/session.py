@@ -18,8 +18,8 @@ from types import ModuleType
 
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.local.supervisor import Job, python_module
-from gradwire.launch.local.supervisor_client import Kept
-from gradwire.launch.pool import START_SECONDS, Launch
+from gradwire.launch.local.supervisor_client import SupervisorClient
+from gradwire.launch.pool import START_SECONDS, LaunchConfig
 from gradwire.launch.ray.settings import ray_settings
 from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import describe_load_failure, missing
@@ -65,19 +65,19 @@ def _head(folder: Path, cpus: int) -> None:
     )
     (folder / "draft").write_text(str(ray.get_runtime_context().gcs_address))
     (folder / "draft").rename(folder / "address")
-    while True:  # until the keeper ends it
+    while True:  # until the supervisor ends it
         signal.pause()
 
 
 @contextlib.contextmanager
-def _embedded(launch: Launch) -> Iterator[str]:
-    """Under a keeper, since some of Ray's processes outlive a driver that is killed."""
+def _embedded(launch: LaunchConfig) -> Iterator[str]:
+    """Under a supervisor, since some of Ray's processes outlive a driver that is killed."""
     settings = {
         **OWN_RAY,
         "RAY_AUTH_TOKEN": os.getenv("RAY_AUTH_TOKEN") or secrets.token_hex(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
     }
-    with ray_settings(settings), contextlib.closing(Kept(os.environ)) as kept:
+    with ray_settings(settings), contextlib.closing(SupervisorClient(os.environ)) as kept:
         cpus = launch.ranks * (launch.threads or 1)
         head = [*python_module(__name__), str(kept.folder), str(cpus)]
         kept.start(Job(commands=[head], verbose=launch.verbose))
@@ -112,7 +112,7 @@ def _import_ray() -> ModuleType:
 
 
 @contextlib.contextmanager
-def ray_session(launch: Launch) -> Iterator[None]:
+def ray_session(launch: LaunchConfig) -> Iterator[None]:
     """Connects this process to Ray, and leaves its environment as it was afterwards."""
     address = launch.ray_address
     ray = _import_ray()

@@ -27,7 +27,7 @@ from torch.distributed import distributed_c10d
 from gradwire.comm.backends.gloo import disconnect
 from gradwire.errors import RankError
 from gradwire.training.checks.call_order import different_steps
-from gradwire.training.comm_context import Links
+from gradwire.training.comm_context import CommContext
 
 _POLL_SECONDS = 0.2
 _COLLECTIVES = ("all_", "reduce", "barrier", "monitored_barrier", "broadcast", "gather", "scatter")
@@ -35,7 +35,7 @@ _COLLECTIVES = ("all_", "reduce", "barrier", "monitored_barrier", "broadcast", "
 _VERDICT = 2**32
 
 # This process's optimizers, by a name that is the same on all their ranks.
-_optimizers: weakref.WeakValueDictionary[str, Links] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakValueDictionary[str, CommContext] = weakref.WeakValueDictionary()
 
 
 class _Wait(NamedTuple):
@@ -53,7 +53,7 @@ def _torch_groups() -> dict[str, Any]:
 
 def _calls_started() -> dict[str, int]:
     """Returns this rank's count for every optimizer, and for each torch group that keeps one."""
-    counts = {name: links.started for name, links in [*_optimizers.items()]}
+    counts = {name: context.started for name, context in [*_optimizers.items()]}
     for name, group in _torch_groups().items():
         with contextlib.suppress(RuntimeError):
             counts[name] = group._get_sequence_number_for_group()
@@ -74,9 +74,9 @@ def _frame_of(thread: int) -> FrameType | None:
 
 def _wait_of(thread: int) -> _Wait | None:
     """Returns the optimizer's call or the collective of torch's that `thread` is in, if any."""
-    for name, links in [*_optimizers.items()]:
-        if links.blocked and links.training_thread == thread:
-            return _Wait(f"{links.calls.last} of another optimizer", name, links.started)
+    for name, context in [*_optimizers.items()]:
+        if context.blocked and context.training_thread == thread:
+            return _Wait(f"{context.calls.last} of another optimizer", name, context.started)
     frame = _frame_of(thread)
     while frame and frame.f_code.co_filename != distributed_c10d.__file__:
         frame = frame.f_back
@@ -91,8 +91,8 @@ def _wait_of(thread: int) -> _Wait | None:
 
 def _end_wait(wait: _Wait, verdict: str) -> None:
     """Makes the call that this rank is blocked in raise."""
-    if links := _optimizers.get(wait.group):
-        links.interrupt()
+    if context := _optimizers.get(wait.group):
+        context.interrupt()
     elif hasattr(group := _torch_groups()[wait.group], "_fail"):
         group._fail(RankError(verdict))
     else:
@@ -105,10 +105,10 @@ class DeadlockWatchdog:
     All ranks must create it together.
     """
 
-    def __init__(self, links: Links) -> None:
-        self._links, self._store = links, links.group.store
-        self._name = links.gather_json(secrets.token_hex(8))[0]
-        _optimizers[self._name] = links
+    def __init__(self, context: CommContext) -> None:
+        self._context, self._store = context, context.group.store
+        self._name = context.gather_json(secrets.token_hex(8))[0]
+        _optimizers[self._name] = context
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="deadlock-watchdog", daemon=True)
         self._thread.start()
@@ -120,32 +120,34 @@ class DeadlockWatchdog:
             self._thread.join(1)
 
     def _watch(self) -> None:
-        started, before = self._links.started, None
+        started, before = self._context.started, None
         # If the store or the group has gone, the training thread gets its own error.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AttributeError):
             while not self._stopped.wait(_POLL_SECONDS):
-                progressed, started = started != self._links.started, self._links.started
-                wait = None if progressed and not self._links.blocked else self._wait()
+                progressed, started = started != self._context.started, self._context.started
+                wait = None if progressed and not self._context.blocked else self._wait()
                 if wait and wait == before and (verdict := self._follow(wait)):
                     self._end(wait, verdict)
                     return
                 before = wait
 
     def _wait(self) -> _Wait | None:
-        return _wait_of(self._links.training_thread)
+        return _wait_of(self._context.training_thread)
 
     def _follow(self, wait: _Wait) -> str | None:
         """Counts this rank as stuck while `wait` lasts. Returns the verdict if all ranks are."""
-        links, store, suspicion = self._links, self._store, None
+        context, store, suspicion = self._context, self._store, None
         if wait.group == self._name:
-            place = links.calls.describe(links.comm.rank, links.calls.last, links.calls.steps)
+            place = context.calls.describe(
+                context.comm.rank, context.calls.last, context.calls.steps
+            )
             store.set("waiting rank", json.dumps([place, _calls_started()]))
         elif not (suspicion := self._suspicion(wait)):
             return None
         stuck = store.add("stuck ranks", 1)
         # Others may still be counted for a wait that is over, so the count has to be seen twice.
         while not self._stopped.wait(_POLL_SECONDS):
-            if suspicion and stuck == links.comm.size == store.add("stuck ranks", 0):
+            if suspicion and stuck == context.comm.size == store.add("stuck ranks", 0):
                 if self._wait() != wait:
                     break
                 store.compare_set("verdict", "", suspicion)
@@ -163,16 +165,16 @@ class DeadlockWatchdog:
         if not self._store.check(["waiting rank"]):
             return None
         theirs, counts = json.loads(self._store.get("waiting rank"))
-        waits_for_us = counts[self._name] > self._links.started
+        waits_for_us = counts[self._name] > self._context.started
         if not waits_for_us or counts.get(wait.group, wait.number) >= wait.number:
             return None
-        group, steps = self._links.group, self._links.calls.steps
+        group, steps = self._context.group, self._context.calls.steps
         ours = f"has finished step {steps} and waits in {wait.description}"
         return different_steps(f"rank {group.name_of(group.rank)} {ours}", theirs)
 
     def _end(self, wait: _Wait, verdict: str) -> None:
-        if links := _optimizers.get(wait.group):
-            links.deadlock = verdict
+        if context := _optimizers.get(wait.group):
+            context.deadlock = verdict
         elif not hasattr(_torch_groups()[wait.group], "_fail"):
             # Gloo will raise an error of its own, which does not give the reason.
             warnings.warn(verdict, RuntimeWarning, stacklevel=1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
-from gradwire.training.comm_context import Links
+from gradwire.training.comm_context import CommContext
 
 # These choose the kernel, and not the result.
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
@@ -57,17 +57,17 @@ def _is_close(ours: list[float], theirs: list[float]) -> bool:
     return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=_ROUNDING) for a, b in pairs)
 
 
-def reconcile_settings(links: Links, optimizer: Optimizer) -> None:
+def reconcile_settings(context: CommContext, optimizer: Optimizer) -> None:
     """Takes rank 0's settings where they differ only by rounding, and otherwise raises."""
-    everyones = links.gather_json(own := _settings_of(optimizer))
+    everyones = context.gather_json(own := _settings_of(optimizer))
     for rank, theirs in enumerate(everyones):
         for (group, key, a), (_, _, b) in zip(everyones[0], theirs, strict=True):
             if not _is_close(a, b):
                 first, other = (", ".join(f"{x:.9g}" for x in each) for each in (a, b))
                 raise UsageError(
-                    f"the replicas would drift apart: rank {links.group.name_of(0)} has "
+                    f"the replicas would drift apart: rank {context.group.name_of(0)} has "
                     f"{key}={first} in parameter group {group}, but rank "
-                    f"{links.group.name_of(rank)} has {key}={other}; set it alike on every rank, "
+                    f"{context.group.name_of(rank)} has {key}={other}; set it alike on every rank, "
                     "and give a scheduler such as ReduceLROnPlateau a loss that is averaged"
                 )
     for (group, key, ours), (_, _, firsts) in zip(own, everyones[0], strict=True):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from gradwire.errors import UsageError
 from gradwire.training.checks.checksums import Tensors, full_checksum, sample_checksum, stamps
 from gradwire.training.checks.hyperparameters import reconcile_settings, settings_checksum
-from gradwire.training.comm_context import Links
+from gradwire.training.comm_context import CommContext
 
 # Every element is checked this often, whenever torch has counted an edit, and always in a model
 # so small that it costs nothing. Otherwise a sample is.
@@ -86,10 +86,14 @@ def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
 
 class ReplicaChecker:
     def __init__(
-        self, links: Links, optimizer: Optimizer, module: nn.Module, named: dict[str, Tensor]
+        self,
+        context: CommContext,
+        optimizer: Optimizer,
+        module: nn.Module,
+        named: dict[str, Tensor],
     ) -> None:
         """`named` has the parameters that were trainable when the module was wrapped."""
-        self._links, self._optimizer, self._module = links, optimizer, module
+        self._context, self._optimizer, self._module = context, optimizer, module
         self._named, self._weights = named, [*named.values()]
         self._known = {*map(id, self._weights), *(id(p) for _, p in module.named_parameters())}
         self._small = sum(each.numel() for each in self._weights) <= _SMALL_MODEL_ELEMENTS
@@ -122,19 +126,19 @@ class ReplicaChecker:
         `new_state` says that the optimizer's state may have been replaced on this rank. The
         result says whether that holds for any rank.
         """
-        links, gained = self._links, self._walk_module()
-        if links.comm.size == 1:
-            links.raise_first(refusal)
+        context, gained = self._context, self._walk_module()
+        if context.comm.size == 1:
+            context.raise_first(refusal)
             return False
         own = _Facts(refuses=True) if refusal else self._facts(gained, gradients, with_weights)
-        everyones = links.compare("step()", own._replace(new_state=new_state))
+        everyones = context.compare("step()", own._replace(new_state=new_state))
         if refusal or (everyones and any(_Facts(*each).refuses for each in everyones)):
-            links.raise_first(refusal)
+            context.raise_first(refusal)
         if everyones is None:
             return new_state
         differs = _Facts(*(len({*each}) > 1 for each in zip(*everyones, strict=True)))
         if differs.settings:
-            reconcile_settings(links, self._optimizer)
+            reconcile_settings(context, self._optimizer)
         if differs.outline:
             self._explain_outline(gained, gradients)
         if differs.some_weights or differs.all_weights:
@@ -149,13 +153,13 @@ class ReplicaChecker:
 
     def check_weights(self, in_full: bool) -> None:
         """Raises on every rank if the weights differ."""
-        if self._links.comm.size > 1 and self._links.compare(
+        if self._context.comm.size > 1 and self._context.compare(
             "step(), at its end", self._checksums(self._weights, in_full)
         ):
             self._compare_tensors("weights", self._named)
 
     def _checksums(self, tensors: Tensors, in_full: bool) -> tuple[int, int]:
-        in_full = in_full or self._small or self._links.calls.steps % _FULL_CHECK_STEPS == 0
+        in_full = in_full or self._small or self._context.calls.steps % _FULL_CHECK_STEPS == 0
         return sample_checksum(tensors), full_checksum(tensors) if in_full else _NOT_COMPUTED
 
     def _facts(self, gained: list[Tensor], gradients: Gradients, with_weights: bool) -> _Facts:
@@ -187,9 +191,9 @@ class ReplicaChecker:
         )
 
     def _compare_lines(self, lines: list[str], fix: str) -> None:
-        if found := first_difference(self._links.gather_json(lines)):
+        if found := first_difference(self._context.gather_json(lines)):
             rank, a, b = found
-            name_of = self._links.group.name_of
+            name_of = self._context.group.name_of
             raise UsageError(
                 f"the replicas would drift apart: rank {name_of(0)} has {a} but rank "
                 f"{name_of(rank)} has {b}; {fix}"
@@ -197,23 +201,23 @@ class ReplicaChecker:
 
     def _compare_tensors(self, kind: str, named: Mapping[str, Tensor | None]) -> None:
         """Compares with rank 0's. A difference in rounding is mended, and any other refused."""
-        links, fix = self._links, _FIXES[kind]
+        context, fix = self._context, _FIXES[kind]
         self._compare_lines(_describe(kind, named.items()), fix)
         different = None
         for name, tensor in named.items():
             if tensor is None or not tensor.numel():
                 continue
             ours = tensor.detach().to_dense()
-            links.copy_from_first([firsts := ours.clone(memory_format=torch.contiguous_format)])
+            context.copy_from_first([firsts := ours.clone(memory_format=torch.contiguous_format)])
             if torch.equal(ours, firsts):
                 continue
             if _is_rounding(ours, firsts) and tensor.layout == torch.strided:
                 tensor.data.copy_(firsts)
             else:
                 different = different or name
-        for rank, name in enumerate(links.gather_json(different)):
+        for rank, name in enumerate(context.gather_json(different)):
             if name:
                 raise UsageError(
-                    f"the replicas would drift apart: rank {links.group.name_of(0)} and rank "
-                    f"{links.group.name_of(rank)} differ in the {kind} of {name}; {fix}"
+                    f"the replicas would drift apart: rank {context.group.name_of(0)} and rank "
+                    f"{context.group.name_of(rank)} differ in the {kind} of {name}; {fix}"
                 )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire.comm.group import Group
-from gradwire.comm.store import Roll
+from gradwire.comm.store import StoreAllGather
 from gradwire.errors import MismatchError, UsageError
 from gradwire.training.checks.replicas import first_difference
 from gradwire.training.plan import Plan
@@ -84,7 +84,9 @@ def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Ten
         f"{f', in parameter group {groups[each]}' if each in groups else ''}"
         for name, each in tensors.items()
     ]
-    if found := first_difference(Roll(group.within("agreement")).exchange(lines, list[str])):
+    if found := first_difference(
+        StoreAllGather(group.with_prefix("agreement")).exchange(lines, list[str])
+    ):
         rank, a, b = found
         raise MismatchError(
             f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.pool import ray_pool
 from gradwire.system.files import user_path
 from gradwire.training.plan import Plan, check_plan
@@ -102,7 +102,7 @@ class DistributedSGD:
             raise UnavailableError(
                 f"gpu=True needs {self._ranks} GPUs, and torch sees {gpus}; use fewer, or gpu=False"
             )
-        launch = Launch(
+        launch = LaunchConfig(
             ranks=self._ranks,
             timeout=dist.default_pg_timeout.total_seconds(),
             device="cuda" if gpu else "cpu",

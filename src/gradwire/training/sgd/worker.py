@@ -53,7 +53,7 @@ def _attempt(produce: Callable[[], bytes | None]) -> Answer:
 
 
 def _trainer(rank: Rank) -> Trainer:
-    trainer: Trainer = rank.kept("trainer")
+    trainer: Trainer = rank.lookup("trainer")
     return trainer
 
 
@@ -62,7 +62,9 @@ def create(
 ) -> None:
     sys.path[:0] = [each for each in path if each not in sys.path]
     replica = pickle.loads(creator)(*divmod(rank.group.rank, devices))
-    rank.keep("trainer", lambda: Trainer(replica, rank.group.within("sgd"), plan, devices, inside))
+    rank.cached(
+        "trainer", lambda: Trainer(replica, rank.group.with_prefix("sgd"), plan, devices, inside)
+    )
 
 
 def step(rank: Rank, fetch_loss: bool) -> float:
@@ -84,7 +86,7 @@ def apply(rank: Rank, function: list[bytes], every: int) -> Answer:
 
 def _transfer(rank: Rank) -> dict[str, Any]:
     """Returns what this rank holds between the calls that save or restore one checkpoint."""
-    held: dict[str, Any] = rank.keep("checkpoint", dict)
+    held: dict[str, Any] = rank.cached("checkpoint", dict)
     return held
 
 

@@ -34,7 +34,7 @@ def _runs(shard: Shard, length: int) -> list[tuple[Piece, int]]:
     return runs
 
 
-class Route:
+class ShardBuffers:
     """A long run of one tensor travels from where it lies."""
 
     def __init__(self, shard: Shard, rank: int, homes: list[Tensor]) -> None:
@@ -73,7 +73,7 @@ class Route:
         """Once all rows have been gathered."""
 
 
-class PackedRoute(Route):
+class PackedShardBuffers(ShardBuffers):
     """Short tensors are copied to and from a pack, which has a row for each rank."""
 
     def __init__(self, shard: Shard, rank: int, homes: list[Tensor]) -> None:
@@ -116,7 +116,7 @@ class PackedRoute(Route):
         torch._foreach_copy_(self._weights, self._slots)
 
 
-def route_for(shard: Shard, rank: int, homes: list[Tensor]) -> Route:
+def shard_buffers_for(shard: Shard, rank: int, homes: list[Tensor]) -> ShardBuffers:
     length = max(map(length_of, shard))
     even = all(len(pieces) == 1 and length_of(pieces) == length for pieces in shard)
-    return (Route if even else PackedRoute)(shard, rank, homes)
+    return (ShardBuffers if even else PackedShardBuffers)(shard, rank, homes)

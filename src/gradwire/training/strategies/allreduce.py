@@ -17,7 +17,7 @@ from gradwire.comm.run_steps import run_steps
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.checks.checksums import stamps
 from gradwire.training.checks.replicas import Gradients
-from gradwire.training.comm_context import Links
+from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.base import Round, Strategy
 from gradwire.training.strategies.gradient_slot import GradientSlot
@@ -28,19 +28,19 @@ class AllReduce(Strategy):
     """Gradients live in their buckets, and those in the memory that the backend reduces fastest."""
 
     def __init__(
-        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
+        self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
         parameters, buckets = [*named.values()], []
         for dtype, counts in by_type(parameters).items():
             numbers, sizes = [*counts], [count * dtype.itemsize for count in counts.values()]
             buckets += [[numbers[i] for i in b] for b in assign_buckets(sizes, plan.bucket_bytes)]
         buckets.sort(key=min, reverse=True)
-        self._plan, self._spec = plan, parse_spec(plan.algorithm, links.comm.size)
+        self._plan, self._spec = plan, parse_spec(plan.algorithm, context.comm.size)
         self._flats: list[Tensor] = []
         self._slots: dict[int, GradientSlot] = {}
         for bucket in buckets:
             lengths = [parameters[index].numel() for index in bucket]
-            self._flats.append(links.comm.allocate(sum(lengths), parameters[bucket[0]].dtype))
+            self._flats.append(context.comm.allocate(sum(lengths), parameters[bucket[0]].dtype))
             for index, part in zip(bucket, self._flats[-1].split(lengths), strict=True):
                 self._slots[index] = GradientSlot(part, parameters[index])
         self._slot_at = {slot.address: index for index, slot in self._slots.items()}
@@ -51,7 +51,7 @@ class AllReduce(Strategy):
         }
         self._strides = [each.stride() for each in parameters]
         self._averaged = stamps([])
-        super().__init__(links, optimizer, named, [*map(set, buckets)])
+        super().__init__(context, optimizer, named, [*map(set, buckets)])
 
     def _local_gradient(self, index: int) -> Tensor | None:
         return self.parameters[index].grad
@@ -81,13 +81,13 @@ class AllReduce(Strategy):
         return job
 
     def _average(self, bucket: int) -> None:
-        links, flat = self.links, self._flats[bucket]
+        context, flat = self.context, self._flats[bucket]
         algorithm, wire = self._spec.pick(len(flat)), wire_for(self._plan.wire_dtype, flat.dtype)
         if algorithm.name == "native" and not algorithm.shards and not wire:
-            links.comm.all_reduce(flat, "avg")
+            context.comm.all_reduce(flat, "avg")
             return
         reducer = Reducer(
-            links.comm, algorithm, links.hosts, lambda: links.inside_host, wire, bucket
+            context.comm, algorithm, context.hosts, lambda: context.inside_host, wire, bucket
         )
         reducer.all_reduce(flat, "avg")
 
@@ -134,10 +134,10 @@ class AllReduce(Strategy):
         """An optimizer such as L-BFGS decides by the loss, and all ranks must decide alike."""
         if loss is None:
             return None
-        links = self.links
-        mean = torch.as_tensor(loss).detach().to(links.comm.device, copy=True)
-        links.compare(f"step(), for a loss of {mean.numel()} x {mean.dtype}")
-        links.run("loss", partial(links.comm.all_reduce, mean, "avg"))
+        context = self.context
+        mean = torch.as_tensor(loss).detach().to(context.comm.device, copy=True)
+        context.compare(f"step(), for a loss of {mean.numel()} x {mean.dtype}")
+        context.run("loss", partial(context.comm.all_reduce, mean, "avg"))
         return mean
 
     def clip(self, max_norm: float) -> Tensor:
@@ -153,7 +153,7 @@ class Simple(AllReduce):
 
     def __init__(
         self,
-        links: Links,
+        context: CommContext,
         optimizer: Optimizer,
         named: dict[str, Tensor],
         plan: Plan,
@@ -161,18 +161,18 @@ class Simple(AllReduce):
         inside: str,
     ) -> None:
         """A worker has `devices` ranks, which sum with the algorithm `inside`."""
-        super().__init__(links, optimizer, named, plan)
-        self._firsts = range(0, links.comm.size, devices)
+        super().__init__(context, optimizer, named, plan)
+        self._firsts = range(0, context.comm.size, devices)
         workers = [[*range(first, first + devices)] for first in self._firsts]
-        self._place = host_of(workers, links.comm.rank)
-        self._worker = links.among(workers[self._place]) if devices > 1 else None
+        self._place = host_of(workers, context.comm.rank)
+        self._worker = context.among(workers[self._place]) if devices > 1 else None
         self._inside = parse_spec(inside, devices)
 
     def _is_due(self, round_: Round) -> bool:
         return False
 
     def _average(self, bucket: int) -> None:
-        comm, worker, flat = self.links.comm, self._worker, self._flats[bucket]
+        comm, worker, flat = self.context.comm, self._worker, self._flats[bucket]
         flat.div_(comm.size)  # first, as the sum might not fit 16 bits
         if worker:
             everyone = [[*range(worker.size)]]

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from gradwire.training.checks.double_ddp import DDPDetector
 from gradwire.training.checks.replicas import Gradients
-from gradwire.training.comm_context import Links, without_autograd
+from gradwire.training.comm_context import CommContext, without_autograd
 from gradwire.training.parameters import WrappedParameters
 
 _REMINDER_SECONDS = 10
@@ -56,10 +56,14 @@ class Round:
 
 class Strategy(ABC):
     def __init__(
-        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], buckets: list[set[int]]
+        self,
+        context: CommContext,
+        optimizer: Optimizer,
+        named: dict[str, Tensor],
+        buckets: list[set[int]],
     ) -> None:
         """`named` has the trainable parameters, and `buckets` the numbers of those in each."""
-        self.links, self.optimizer = links, optimizer
+        self.context, self.optimizer = context, optimizer
         self.names, self.parameters = [*named], [*named.values()]
         self.enabled = True
         self._wrapped = WrappedParameters(named)
@@ -172,13 +176,13 @@ class Strategy(ABC):
     def _open_round(self) -> Round:
         self._raise_late_error()
         self._round = round_ = Round(self._buckets)
-        if self.links.overlaps:  # the hosts can then agree while the first bucket is filling
+        if self.context.overlaps:  # the hosts can then agree while the first bucket is filling
             self._announce(round_)
         return round_
 
     def _announce(self, round_: Round) -> None:
         round_.announced = True
-        self.links.announce("backward()")
+        self.context.announce("backward()")
 
     def _after_backward(self, round_: Round, then: Callable[[], None]) -> None:
         """Has autograd call `then`. If the pass raises, it drops the callback without a call."""
@@ -197,7 +201,7 @@ class Strategy(ABC):
         self._round.end_of_backward = None
         # A GPU's backward pass has a thread of its own, which rarely outlasts the caller's wait.
         foreign = isinstance(threading.current_thread(), threading._DummyThread)
-        if foreign and self.links.comm.device.type != "cpu":
+        if foreign and self.context.comm.device.type != "cpu":
             return
         reminder = threading.Timer(_REMINDER_SECONDS, warnings.warn, [_STILL_WAITING])
         try:
@@ -238,9 +242,9 @@ class Strategy(ABC):
             self._flags[index] = gradient is not None
         round_.sent += 1
         job = without_autograd(partial(self._prepare, bucket, gradients))
-        self.links.start(f"bucket({bucket})", job)
-        if self.links.overlaps and any(map(self._has_other_hooks, gradients)):
-            self.links.finish()
+        self.context.start(f"bucket({bucket})", job)
+        if self.context.overlaps and any(map(self._has_other_hooks, gradients)):
+            self.context.finish()
 
     def _has_other_hooks(self, index: int) -> bool:
         """Such as a second wrapper's, which would read the gradient while it is being summed."""
@@ -253,17 +257,17 @@ class Strategy(ABC):
         if (round_ := self._round) is None:
             return
         round_.end_of_backward = None
-        links = self.links
+        context = self.context
         try:
             while round_.sent < len(self._buckets):
                 self._send_next(round_)
             self._flags[-1] = round_.refusal is not None
-            made = self._flag_tensor.to(links.comm.device)
-            links.start("backward", partial(links.comm.all_reduce, made, "max"))
-            links.finish()
+            made = self._flag_tensor.to(context.comm.device)
+            context.start("backward", partial(context.comm.all_reduce, made, "max"))
+            context.finish()
             *found, refused = self._flags if made is self._flag_tensor else made.tolist()
             if refused:
-                links.raise_first(round_.refusal)
+                context.raise_first(round_.refusal)
         except BaseException:
             self._abandon_round()
             raise

@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.tracing.recorder import Span, Timeline
+from gradwire.tracing.recorder import Span, StepRecorder
 from gradwire.training.buckets import assign_buckets
-from gradwire.training.replica import Feed, Replica
+from gradwire.training.replica import BatchIterator, Replica
 from gradwire.training.stepper import Stepper
 
 
 def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
     """Whether a trial backward pass misses a parameter on any rank, as BERT's pooler often is."""
     module = stepper.module
-    torch.autograd.backward(stepper.replica.loss(module, stepper.feed.take()))
+    torch.autograd.backward(stepper.replica.loss(module, stepper.batch_iterator.take()))
     trainable = [each for each in module.parameters() if each.requires_grad]
     missed = trainable[0].new_tensor(sum(each.grad is None for each in trainable))
     module.zero_grad()
@@ -26,18 +26,18 @@ def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
     return bool(missed)
 
 
-class Stock(Stepper):
+class DDPBaseline(Stepper):
     def __init__(
         self,
         replica: Replica,
-        feed: Feed,
+        batch_iterator: BatchIterator,
         group: Any,
         zero: bool,
         as_views: bool,
         bucket_bytes: int | None,
     ) -> None:
         super().__init__(replica)
-        self.feed = feed
+        self.batch_iterator = batch_iterator
         self._group, self._local, self._bucket_bytes = group, replica.optimizer, bucket_bytes
         # DDP fails without the option, and is slower with it.
         self.finds_unused = _leaves_some_unused(self, group)
@@ -62,8 +62,8 @@ class Stock(Stepper):
         return [*self._local.state.values()]
 
     def _watch(self) -> None:
-        """Only once a timeline is asked for, so that the timed steps are stock."""
-        self._watching, timed = True, self.timeline.timed
+        """Only once a recorder is asked for, so that the timed steps are stock."""
+        self._watching, timed = True, self.recorder.timed
         for parameter in filter(lambda each: each.requires_grad, self.module.parameters()):
             parameter.register_post_accumulate_grad_hook(self._mark)
         if type(self._group) is not dist.ProcessGroup:  # ours, which reduces inside the call
@@ -78,25 +78,25 @@ class Stock(Stepper):
             like.new_zeros(sum(sizes[index] for index in bucket) // like.itemsize)
             for bucket in assign_buckets(sizes, self._bucket_bytes)
         ]
-        whole = Timeline()  # or the calls that are watched would count twice
+        whole = StepRecorder()  # or the calls that are watched would count twice
         whole.start()
-        whole.settle = self.timeline.settle
+        whole.synchronize = self.recorder.synchronize
         with whole.span("blocked"):
             for work in [dist.all_reduce(b, group=self._group, async_op=True) for b in buckets]:
                 work.wait()
             if self._local is not self.optimizer:
                 self.optimizer._sync_params()
-        self.timeline.spans = whole.spans
+        self.recorder.spans = whole.spans
 
     def _mark(self, _: Tensor) -> None:
         self._last_gradient = time.perf_counter()
 
     def backward(self, loss: Tensor) -> None:
-        spans = self.timeline.spans
+        spans = self.recorder.spans
         if spans is not None and not self._watching:
             self._watch()
         super().backward(loss)
         if spans is not None:  # what follows the last gradient is DDP's wait for its buckets
-            self.timeline.settle()
+            self.recorder.synchronize()
             start = max(self._last_gradient, *(span.end for span in spans))
             spans.append(Span("blocked", "the last buckets", start, time.perf_counter()))

@@ -19,9 +19,9 @@ from gradwire.comm.base import Finish, finished
 from gradwire.errors import UsageError
 from gradwire.training.checks.replicas import Gradients
 from gradwire.training.checks.wrapping import shared_memory
-from gradwire.training.comm_context import Links
+from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
-from gradwire.training.sharding.buffers import route_for
+from gradwire.training.sharding.buffers import shard_buffers_for
 from gradwire.training.sharding.gradients import ShardedGradients
 from gradwire.training.sharding.optimizer import ShardedOptimizer, may_split
 from gradwire.training.shards import LANES, SHARD_BYTES, split_shards, whole_shards
@@ -31,11 +31,11 @@ from gradwire.training.tensors import by_type, groups_of, wire_for
 _USE_ALLREDUCE = "which the strategy ps cannot honour; use strategy='allreduce'"
 
 
-class Servers(Strategy):
+class ParameterServer(Strategy):
     def __init__(
-        self, links: Links, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
+        self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
-        comm, parameters = links.comm, [*named.values()]
+        comm, parameters = context.comm, [*named.values()]
         cut = split_shards if may_split(optimizer) else whole_shards
         size = SHARD_BYTES if plan.bucket_bytes is None else plan.bucket_bytes
         shards = [
@@ -44,7 +44,7 @@ class Servers(Strategy):
             for shard in cut(counts, dtype.itemsize, comm.size, size)
         ]
         self._homes = [parameter.detach() for parameter in parameters]
-        self._routes = [route_for(shard, comm.rank, self._homes) for shard in shards]
+        self._routes = [shard_buffers_for(shard, comm.rank, self._homes) for shard in shards]
         self._routes.sort(key=lambda route: min(route.tensors), reverse=True)
         self._last_route = {t: i for i, route in enumerate(self._routes) for t in route.tensors}
         self._wire = plan.wire_dtype
@@ -58,7 +58,7 @@ class Servers(Strategy):
         self._gradients = ShardedGradients(parameters, means)
         served = {*parameters}
         self._frozen = [each for each in groups_of(optimizer) if each not in served]
-        super().__init__(links, optimizer, named, [route.tensors for route in self._routes])
+        super().__init__(context, optimizer, named, [route.tensors for route in self._routes])
         self.hooks.append(self._gradients)
 
     def _local_gradient(self, index: int) -> Tensor | None:
@@ -85,7 +85,7 @@ class Servers(Strategy):
     def _reduce(
         self, bucket: int, rows: list[Tensor], earlier: list[tuple[Tensor, Tensor]]
     ) -> None:
-        comm, route = self.links.comm, self._routes[bucket]
+        comm, route = self.context.comm, self._routes[bucket]
         finish: Finish = finished
         if wire := wire_for(self._wire, route.mean.dtype):
             # Divided first, as the sum might not fit the wire's type.
@@ -181,7 +181,7 @@ class Servers(Strategy):
         check(True)
         initializing = self._is_initializing_step()
         self._sharded.step(self._live())
-        self.links.run("step", self._hand_back)
+        self.context.run("step", self._hand_back)
         if initializing:
             self.consolidate()
         return loss
@@ -194,7 +194,7 @@ class Servers(Strategy):
         return not self.optimizer.state and all(g["lr"] == 0 for g in self.optimizer.param_groups)
 
     def _hand_back(self) -> None:
-        started = [self.links.comm.start_gathering(route.weight_rows()) for route in self._routes]
+        started = [self.context.comm.start_gathering(route.weight_rows()) for route in self._routes]
         for route, finish in zip(self._routes, started, strict=True):
             finish()
             route.take_weights()
@@ -202,12 +202,12 @@ class Servers(Strategy):
         torch.autograd.graph.increment_version(self.parameters)
 
     def clip(self, max_norm: float) -> Tensor:
-        links, comm, refusal = self.links, self.links.comm, self._unusable_gradient()
-        everyones = links.compare(
+        context, comm, refusal = self.context, self.context.comm, self._unusable_gradient()
+        everyones = context.compare(
             "clip_grad_norm_()", [bool(refusal), zlib.crc32(repr(max_norm).encode())]
         )
         if refusal or everyones:
-            links.raise_first(refusal)
+            context.raise_first(refusal)
             raise UsageError("max_norm differs between the ranks; clip alike on every rank")
         live = self._live()
         means = [mean for piece, mean in self._served if live[piece.tensor]]
@@ -215,7 +215,7 @@ class Servers(Strategy):
         for mean in means:
             wide = torch.promote_types(mean.dtype, torch.float32)
             square += torch.linalg.vector_norm(mean, dtype=wide).double().square()
-        self.links.run("clip_grad_norm_", partial(comm.all_reduce, square))
+        self.context.run("clip_grad_norm_", partial(comm.all_reduce, square))
         norm = square.sqrt()
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
         for mean in means:
@@ -238,12 +238,12 @@ class Servers(Strategy):
 
     def warm_up(self) -> None:
         self.complete()
-        self.links.compare("warmup()")
+        self.context.compare("warmup()")
         self._find_weights()
-        self.links.run("step", self._hand_back)
+        self.context.run("step", self._hand_back)
 
     def consolidate(self) -> None:
         if not self._sharded.whole:
-            self.links.compare("consolidate_state_dict()")
-            job = partial(self._sharded.consolidate, self.links.comm, self._homes)
-            self.links.run("consolidate", job)
+            self.context.compare("consolidate_state_dict()")
+            job = partial(self._sharded.consolidate, self.context.comm, self._homes)
+            self.context.run("consolidate", job)

@@ -20,7 +20,7 @@ from test_engine_faults import KILLED, _die, _limit_files
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.comm.host_discovery import Meeting
+from gradwire.comm.host_discovery import HostDiscovery
 
 ONE_HOST, TWO_HOSTS = [[0, 1, 2]], [[0, 2], [1]]
 
@@ -28,7 +28,7 @@ ONE_HOST, TWO_HOSTS = [[0, 1, 2]], [[0, 2], [1]]
 def _join(group, hosts=None):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if hosts:
-        Meeting.hosts = lambda _: hosts
+        HostDiscovery.hosts = lambda _: hosts
     where = {"store": group.store, "rank": group.rank, "world_size": group.size}
     dist.init_process_group("gradwire", timeout=timedelta(seconds=group.timeout), **where)
 

@@ -14,7 +14,7 @@ import torch
 from support import eventually, raised, run_ranks
 
 from gradwire.comm.backends.engine import join_host
-from gradwire.comm.host_discovery import Meeting
+from gradwire.comm.host_discovery import HostDiscovery
 
 KILLED = -signal.SIGKILL
 
@@ -63,7 +63,7 @@ def test_a_rank_killed_mid_call_is_named_within_2_s(how, tmp_path):
 
 def _killed_in_set_up(group, victim, exchanges, note):
     if group.rank == victim:
-        exchange, done = Meeting.exchange, []
+        exchange, done = HostDiscovery.exchange, []
 
         def fatal(self, value, kind):
             if len(done) == exchanges:
@@ -71,7 +71,7 @@ def _killed_in_set_up(group, victim, exchanges, note):
             done.append(1)
             return exchange(self, value, kind)
 
-        Meeting.exchange = fatal
+        HostDiscovery.exchange = fatal
     return raised(join_host, group)
 
 
@@ -266,7 +266,10 @@ def test_a_buffer_that_does_not_fit_fails_everywhere_and_the_group_goes_on():
 
 
 def _wrong_token(group):
-    with Meeting(group) as meeting, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stranger:
+    with (
+        HostDiscovery(group) as meeting,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stranger,
+    ):
         stranger.connect(meeting._card.address)
         socket.send_fds(stranger, [b"not the token"], [os.memfd_create("other")])
         refusal = raised(meeting.take)[0]
@@ -279,7 +282,7 @@ def test_a_descriptor_without_the_token_is_not_taken():
 
 
 def _many_guests(group):
-    with Meeting(group) as meeting:
+    with HostDiscovery(group) as meeting:
         fd = os.memfd_create("ours")
         guests = [socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(400)]
         for rank, guest in enumerate(guests, start=1):

@@ -22,23 +22,23 @@ def _inputs(ranks, dtype, count, sample=3):
 def test_the_sum_is_exact_in_any_order(dtype, ranks):
     tensors = _inputs(ranks, dtype, 20_000)
     expected = Pattern.of_ranks([*range(ranks)], ranks, dtype, CPU)
-    assert expected.fault([sum(tensors)], 3) is None
-    assert expected.fault([sum(reversed(tensors))], 3) is None
-    assert expected.fault([sum(tensors[1:])], 3)
+    assert expected.validate([sum(tensors)], 3) is None
+    assert expected.validate([sum(reversed(tensors))], 3) is None
+    assert expected.validate([sum(tensors[1:])], 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 def test_each_kind_of_wrong_sum_is_caught(dtype):
     first, second = _inputs(2, dtype, 2**18)
     expected, right = Pattern.of_ranks([0, 1], 2, dtype, CPU), first + second
-    assert expected.fault([first], 3), "a skipped call"
-    assert expected.fault([first + first], 3), "a rank taken twice"
-    assert expected.fault([right], 4), "an earlier sample's answer"
-    assert expected.fault([right.roll(2**16)], 3), "chunks out of place"
+    assert expected.validate([first], 3), "a skipped call"
+    assert expected.validate([first + first], 3), "a rank taken twice"
+    assert expected.validate([right], 4), "an earlier sample's answer"
+    assert expected.validate([right.roll(2**16)], 3), "chunks out of place"
     for place in (0, 200_000, 2**18 - 1):
         wrong = right.clone()
         wrong[place] = 0
-        assert expected.fault([wrong], 3).startswith(f"element {place} of tensor 0 is 0")
+        assert expected.validate([wrong], 3).startswith(f"element {place} of tensor 0 is 0")
 
 
 @pytest.mark.parametrize("count", [1, 63, 1000, 100_003])

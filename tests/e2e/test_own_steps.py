@@ -15,7 +15,7 @@ from support import gradwire
 
 from gradwire import load_result
 from gradwire.benchmarks.train.batches import batch_size
-from gradwire.harness.timing import Timed, Trial, time_trial
+from gradwire.harness.timing import Operation, RankSamples, time_operation
 from gradwire.predict.fitting import fit_to
 from gradwire.render.charts import _time
 from gradwire.render.csv import as_csv
@@ -186,7 +186,7 @@ def test_all_strategies_step_through_the_same_random_batches(tmp_path):
         assert f" {np.sum(first) / seconds.sum():,.0f} " in run.stdout
 
 
-class Collecting(Trial):
+class Collecting(Operation):
     path = ""
 
     def __init__(self, collects_garbage):
@@ -195,14 +195,14 @@ class Collecting(Trial):
     def calls(self):
         return [(lambda _: setattr(self, "seen", gc.isenabled()), None)]
 
-    def fault(self, sample):
+    def validate(self, sample):
         return json.dumps([self.seen, gc.isenabled()])
 
 
-def collector_during_and_after(rank, collects_garbage, enabled) -> Timed:
+def collector_during_and_after(rank, collects_garbage, enabled) -> RankSamples:
     (gc.enable if enabled else gc.disable)()
     try:
-        return time_trial(rank, Collecting(collects_garbage), 0, 1)
+        return time_operation(rank, Collecting(collects_garbage), 0, 1)
     finally:
         gc.enable()
 

@@ -15,7 +15,7 @@ from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, eventually, gradwire,
 
 from gradwire import load_result
 from gradwire.cli.main import main
-from gradwire.launch.local.supervisor_client import Kept
+from gradwire.launch.local.supervisor_client import SupervisorClient
 
 
 def test_a_model_on_every_backend(tmp_path):
@@ -265,7 +265,7 @@ def test_bad_input_gets_one_line_before_any_rank_starts(flags, text, tmp_path, m
     command = ["allreduce"] * flags.startswith("--") + flags.split()
     monkeypatch.setattr(sys, "argv", ["gradwire", *command])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(Kept, "__init__", lambda *_: pytest.fail("a rank was started"))
+    monkeypatch.setattr(SupervisorClient, "__init__", lambda *_: pytest.fail("a rank was started"))
     with pytest.raises(SystemExit) as stop:
         main()
     stdout, stderr = capsys.readouterr()

@@ -19,7 +19,11 @@ def _join(rank):
     group = rank.group
     if not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        where = {"store": group.within("torch").store, "rank": group.rank, "world_size": group.size}
+        where = {
+            "store": group.with_prefix("torch").store,
+            "rank": group.rank,
+            "world_size": group.size,
+        }
         dist.init_process_group("gradwire", timeout=timedelta(seconds=40), **where)
     assert type(dist.group.WORLD).__name__ == "GradwireGroup"
     return group.rank, group.size
@@ -38,7 +42,7 @@ def test_programs(pools, ranks, hosts, name):
 
 def train_on_both(rank, name):
     _join(rank)
-    gloo = rank.keep("gloo", lambda: dist.new_group(backend="gloo"))
+    gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     ours, theirs = TRAINERS[name](dist.group.WORLD), TRAINERS[name](gloo)
     # Three ranks may add in another order than Gloo's, and 16 bits round once and not twice.
     rounding = 0 if rank.group.size == 2 else 1e-3 if "16" in name else 1e-5

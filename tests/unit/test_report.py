@@ -6,7 +6,7 @@ from made_up import made, trained
 from gradwire.benchmarks.train.report import render_train
 from gradwire.render.terminal import render, show
 from gradwire.render.verdict import verdict
-from gradwire.results.ranking import standings
+from gradwire.results.ranking import rankings
 from gradwire.results.schema import Interval, Measurement, Result
 
 MACHINE = {
@@ -62,7 +62,7 @@ def test_names_are_not_taken_for_markup():
 
 
 def said(*rows):
-    return verdict(standings(list(rows)))
+    return verdict(rankings(list(rows)))
 
 
 def test_the_winner_is_among_ordinary_tensors():

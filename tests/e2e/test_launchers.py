@@ -16,7 +16,7 @@ from support import COLD_GRADWIRE, GRADWIRE, OPEN_MPIEXEC, PRIVATE_NETWORK, even
 from gradwire import load_result
 from gradwire.launch.local.emulation import host_address, namespace_path
 from gradwire.launch.local.supervisor import Job
-from gradwire.launch.local.supervisor_client import Kept
+from gradwire.launch.local.supervisor_client import SupervisorClient
 
 HEAD, OTHER = host_address(0), host_address(1)
 ANYWHERE = {"gradwire", "tcp", "gloo", "grpc"}
@@ -34,7 +34,7 @@ def on_hosts(tmp_path):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": token_hex(),
         }
-        kept = Kept(os.environ | ray | {"PATH": path})
+        kept = SupervisorClient(os.environ | ray | {"PATH": path})
         try:
             commands = [
                 [
@@ -197,7 +197,7 @@ def test_embedded_ray(on_hosts, tmp_path):
 
 _AFTER_AN_EMBEDDED_RAY = """
 import os, sys, time
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.session import ray_session
 
 import ray
@@ -206,13 +206,13 @@ def settings():
     return {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
 
 before = settings()
-with ray_session(Launch(ranks=1, timeout=60)):
+with ray_session(LaunchConfig(ranks=1, timeout=60)):
     assert ray.util.get_node_ip_address() == "127.0.0.1"
 assert settings() == before, settings().items() ^ before.items()
 open("left", "w").close()
 while not os.path.exists("started"):
     time.sleep(0.2)
-with ray_session(Launch(ranks=1, timeout=60, ray_address=sys.argv[1])):
+with ray_session(LaunchConfig(ranks=1, timeout=60, ray_address=sys.argv[1])):
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
 assert settings() == before
 assert ray._private.ray_constants.ENABLE_RAY_CLUSTER

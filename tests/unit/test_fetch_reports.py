@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from test_report import row, screen
 
 from gradwire.benchmarks.transfer.sweeps import costs, series
-from gradwire.results.ranking import standings
+from gradwire.results.ranking import rankings
 
 SWEEP = [2**power for power in range(10, 31, 4)]
 
@@ -29,7 +29,7 @@ def line(size):
     ],
 )
 def test_a_cost_is_given_only_where_the_sweep_reaches_it(sizes, fixed, per_byte):
-    found = costs(series(standings(transfer("tcp", line, sizes)))["tcp"])
+    found = costs(series(rankings(transfer("tcp", line, sizes)))["tcp"])
     assert found.fixed == (fixed and pytest.approx(fixed, rel=0.01))
     assert found.per_byte == (per_byte and pytest.approx(per_byte, rel=0.01))
 
@@ -115,5 +115,5 @@ def test_no_estimate_that_the_measurements_contradict_or_cannot_support():
 
 def test_no_cost_from_a_difference_that_is_noise():
     rows = transfer("tcp", lambda size: 17e-6 + size * 3e-9, [1024, 8192], spread=0.6)
-    found = costs(series(standings(rows))["tcp"])
+    found = costs(series(rankings(rows))["tcp"])
     assert (found.fixed, found.per_byte) == (None, None)

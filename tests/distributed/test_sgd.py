@@ -198,12 +198,14 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
 
 @pytest.mark.parametrize("saved_at", [2, 8])
 def test_the_place_is_found_with_persistent_workers(saved_at):
-    from gradwire.training.replica import Feed
+    from gradwire.training.replica import BatchIterator
 
-    def feed():
-        return Feed(DataLoader(range(6), shuffle=True, num_workers=1, persistent_workers=True))
+    def batch_iterator():
+        return BatchIterator(
+            DataLoader(range(6), shuffle=True, num_workers=1, persistent_workers=True)
+        )
 
-    first, second = feed(), feed()
+    first, second = batch_iterator(), batch_iterator()
     for _ in range(saved_at):
         first.take()
     place = first.place()

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from gradwire.errors import RankError, UnavailableError
-from gradwire.harness.cases import Case, Schedule, Source
+from gradwire.harness.cases import Case, PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator
-from gradwire.harness.timing import Timed, Trial, time_trial
+from gradwire.harness.timing import Operation, RankSamples, time_operation
 from gradwire.results.schema import Measurement, Result
 
 
-class Sleeper(Trial):
+class Sleeper(Operation):
     def __init__(self, rank, seconds, how):
         self.seconds, self.how, self.path = seconds[rank.group.rank], how, str(seconds)
 
@@ -24,12 +24,12 @@ class Sleeper(Trial):
     def calls(self):
         return [(lambda _: time.sleep(self.seconds), torch.empty(0))] * 2
 
-    def fault(self, sample):
+    def validate(self, sample):
         return "2 + 2 is 5" if self.how == "wrong" and self.seconds else None
 
 
-def sleep(rank, seconds, how, first, count) -> Timed:
-    return time_trial(rank, Sleeper(rank, seconds, how), first, count)
+def sleep(rank, seconds, how, first, count) -> RankSamples:
+    return time_operation(rank, Sleeper(rank, seconds, how), first, count)
 
 
 def case(source, *variants, how="", turns=None):
@@ -56,7 +56,7 @@ def source(pools):
         def __exit__(self, *_):
             pass
 
-    return Source(Lent)
+    return PoolFactory(Lent)
 
 
 def run(cases, saves=None, budget=0.0, **schedule):
@@ -123,13 +123,13 @@ def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
     def refuse():
         raise UnavailableError("no such launcher")
 
-    rows = run([case(source, [0, 0]), case(Source(refuse, optional=True), [0, 0])])
+    rows = run([case(source, [0, 0]), case(PoolFactory(refuse, optional=True), [0, 0])])
     assert [(row.status, row.reason) for row in rows] == [
         ("ok", None),
         ("skipped", "no such launcher"),
     ]
     with pytest.raises(UnavailableError):
-        run([case(Source(refuse), [0, 0])])
+        run([case(PoolFactory(refuse), [0, 0])])
 
 
 def test_a_case_that_goes_round_the_emulated_link_fails(source):

@@ -14,14 +14,14 @@ from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.connect import connect
 from gradwire.comm.group import Group
 from gradwire.comm.reducer import Reducer
-from gradwire.harness.timing import comm_of
+from gradwire.harness.timing import get_comm
 
 
 def run_check(rank, backend, name):
     if backend == "tiny":  # many chunks, and the kernels of other processors
-        comm = rank.keep("tiny", lambda: join_host(rank.group.within("tiny"), 2048, True)[0])
+        comm = rank.cached("tiny", lambda: join_host(rank.group.with_prefix("tiny"), 2048, True)[0])
     else:
-        comm = comm_of(rank, backend)
+        comm = get_comm(rank, backend)
     CHECKS[name](comm)
     return comm.rank
 
@@ -36,7 +36,7 @@ def test_cpu(pools, ranks, backend, name):
 
 def in_tiny_pieces(rank, dtype_name, count):
     """Returns the length of each share that MPI was given, after checking both results."""
-    comm, dtype = comm_of(rank, "mpi"), getattr(torch, dtype_name)
+    comm, dtype = get_comm(rank, "mpi"), getattr(torch, dtype_name)
     inputs = [random_tensor(seed, comm.size * count, dtype) for seed in range(comm.size)]
     total = reference(inputs, "sum")
     with (
@@ -83,7 +83,7 @@ def test_ray(ray_pools, ranks, name):
 
 
 def disagree_on_ray(rank):
-    return disagree(comm_of(rank, "ray"))
+    return disagree(get_comm(rank, "ray"))
 
 
 def test_a_message_of_another_type_is_refused_on_ray(ray_pools):
@@ -114,10 +114,10 @@ def run_algorithm(rank, backend, text, names):
     hosts = [
         host for host in ([r for r in h if r < group.size] for h in ([0, 2, 3], [1], [4])) if host
     ]
-    own = group.within(f"inside {backend}").subset(next(h for h in hosts if group.rank in h))
-    inside = partial(rank.keep, ("inside", backend), lambda: connect(backend, own))
+    own = group.with_prefix(f"inside {backend}").subset(next(h for h in hosts if group.rank in h))
+    inside = partial(rank.cached, ("inside", backend), lambda: connect(backend, own))
     algorithm = parse_spec(text.replace("#2", f"#{min(2, group.size)}"), group.size).pick(0)
-    comm = Through(Reducer(comm_of(rank, backend), algorithm, hosts, inside, turn=1))
+    comm = Through(Reducer(get_comm(rank, backend), algorithm, hosts, inside, turn=1))
     with mock.patch("gradwire.comm.two_level._MESSAGE_BYTES", 30_000):  # a full pipeline
         for name in names:
             CHECKS[name](comm)
@@ -149,7 +149,7 @@ def test_algorithms(pools, ranks, backend, algorithm):
 
 
 def bytes_sent(rank, text, turn, wire):
-    comm = comm_of(rank, "gradwire")
+    comm = get_comm(rank, "gradwire")
     algorithm = parse_spec(text, comm.size).pick(0)
     reducer = Reducer(comm, algorithm, [[0, 1, 2], [3, 4]], None, wire and torch.float16, turn)
     with mock.patch.object(comm, "_isend", wraps=comm._isend) as sends:

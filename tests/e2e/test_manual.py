@@ -14,7 +14,7 @@ from support import PRIVATE_NETWORK, ROOT
 from test_import import OSU, nccl
 
 from gradwire import Plan
-from gradwire.launch.local.supervisor_client import Kept
+from gradwire.launch.local.supervisor_client import SupervisorClient
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -53,10 +53,10 @@ def _refuse_to_start(*_):
 def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_path, monkeypatch):
     """Other tests run ranks. These would take the best part of an hour."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Kept, "__init__", _refuse_to_start)
+    monkeypatch.setattr(SupervisorClient, "__init__", _refuse_to_start)
     monkeypatch.setattr("gradwire.launch.ray.pool.ray_pool", _refuse_to_start)
     monkeypatch.setattr(
-        "gradwire.launch.local.fork_server.nursery", lambda _: contextlib.nullcontext()
+        "gradwire.launch.local.fork_server.fork_server", lambda _: contextlib.nullcontext()
     )
     monkeypatch.setattr("gradwire.harness.memory.free_memory", lambda: 2**40)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
@@ -115,7 +115,7 @@ def test_a_new_benchmark_is_one_file(tmp_path):
 import sys, broadcast
 from gradwire.cli import main
 from gradwire.options import parsing
-main.app.command()(parsing.spliced(broadcast.broadcast))
+main.app.command()(parsing.with_flag_groups(broadcast.broadcast))
 sys.argv[1:] = "broadcast --backend gradwire,gloo --iters 2".split()
 main.main()
 """

@@ -296,7 +296,7 @@ def hiding_an_edit(place):
     pair.net.weight.data[1, 1] += pair.rank
     with pytest.raises(UsageError, match="differ in the weights of weight"):
         pair.train(100)
-    return pair.wrapped._links.calls.steps
+    return pair.wrapped._context.calls.steps
 
 
 def test_an_edit_that_torch_does_not_count_is_found_within_100_steps(pools):

@@ -113,7 +113,7 @@ def _program(group, rank, size):
 
 def observe_both(rank, name):
     place = _join(rank)
-    gloo = rank.keep("gloo", lambda: dist.new_group(backend="gloo"))
+    gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     with OBSERVERS[name](gloo) as theirs:
         expected = _program(gloo, *place)
     with OBSERVERS[name](dist.group.WORLD) as ours:
@@ -131,7 +131,7 @@ def test_an_observer_sees_what_it_sees_on_gloo(pools, ranks, hosts, name):
 
 def observe_on_one_rank(rank):
     place = _join(rank)
-    gloo = rank.keep("gloo", lambda: dist.new_group(backend="gloo"))
+    gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     expected = _program(gloo, *place), ddp(gloo, sparse=True), fsdp2(gloo)
     world = dist.group.WORLD
     with recording_kernels(world) if place[0] == 0 else contextlib.nullcontext([]) as seen:
@@ -165,7 +165,7 @@ def test_the_work_that_a_kernel_gets_back_has_a_future(pools, ranks, hosts):
 def mode_that_acts(rank):
     """A mode changes one call's argument, and makes a call of its own on another group."""
     _join(rank)
-    gloo = rank.keep("gloo", lambda: dist.new_group(backend="gloo"))
+    gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     own, replaced, given = torch.ones(1), torch.full((1,), 5.0), torch.ones(1)
 
     class Replacing(TorchDispatchMode):

@@ -9,16 +9,16 @@ import pytest
 from support import running
 
 from gradwire.errors import RankError, WaitTimeoutError
-from gradwire.harness.timing import comm_of
+from gradwire.harness.timing import get_comm
 from gradwire.launch.local.mpiexec import Mpiexec, find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import Launch
+from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.topology import describe_rank
 from gradwire.system.cores import share_out
 
 
 def misbehave(rank, backend, how):
-    comm = comm_of(rank, backend)
+    comm = get_comm(rank, backend)
     comm.barrier()
     if rank.group.rank == 1:
         if how == "raise":
@@ -52,15 +52,17 @@ def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
     ],
 )
 def test_the_first_failure_is_shown_and_nothing_is_left(
-    backend, how, kind, text, warm_nursery, cold
+    backend, how, kind, text, warm_fork_server, cold
 ):
     mpi = find_mpiexec() if backend == "mpi" else None
-    # One that exits is started as where there is no nursery.
-    launch = Launch(ranks=2, timeout=3, nursery=None if how == "exit" else warm_nursery)
+    # One that exits is started as where there is no fork_server.
+    launch = LaunchConfig(
+        ranks=2, timeout=3, fork_server=None if how == "exit" else warm_fork_server
+    )
     shared_files = set(Path("/dev/shm").iterdir())
     with LocalPool(launch, mpi, open_network=True) as pool:
-        keeper = psutil.Process(pool._kept._keeper.pid)
-        processes = [keeper, *keeper.children(recursive=True)]
+        supervisor = psutil.Process(pool._kept._supervisor.pid)
+        processes = [supervisor, *supervisor.children(recursive=True)]
         with pytest.raises(kind, match=text):
             pool.call(misbehave, backend, how)
         assert len(processes) >= 3
@@ -79,9 +81,9 @@ def die_while_writing_to_the_store(rank, file):
         time.sleep(0.01)
 
 
-def test_a_rank_that_spins_in_torchs_torn_file_store_is_ended(warm_nursery):
-    with LocalPool(Launch(ranks=2, timeout=3, nursery=warm_nursery)) as pool:
-        processes = pool._kept._keeper.children()
+def test_a_rank_that_spins_in_torchs_torn_file_store_is_ended(warm_fork_server):
+    with LocalPool(LaunchConfig(ranks=2, timeout=3, fork_server=warm_fork_server)) as pool:
+        processes = pool._kept._supervisor.children()
         with pytest.raises(RankError, match=r"^rank 1 was killed by signal 9"):
             pool.call(die_while_writing_to_the_store, str(pool._kept.folder / "store"))
         assert len(processes) == 2
@@ -94,4 +96,6 @@ def test_a_launcher_that_fails_at_once_is_quoted(tmp_path):
     broken.write_text("#!/bin/sh\necho no licence >&2; exit 7")
     broken.chmod(0o755)
     with pytest.raises(RankError, match=r"(?s)mpiexec exited with status 7.*no licence"):
-        LocalPool(Launch(ranks=2, timeout=3), Mpiexec(str(broken), "MPICH 1.0"), open_network=True)
+        LocalPool(
+            LaunchConfig(ranks=2, timeout=3), Mpiexec(str(broken), "MPICH 1.0"), open_network=True
+        )

@@ -8,7 +8,7 @@ from gradwire.benchmarks.tune.search import affordable_launches
 from gradwire.render.findings import findings
 from gradwire.render.verdict import verdict
 from gradwire.results.comparison import across_runs, is_faster, within_run
-from gradwire.results.ranking import standings
+from gradwire.results.ranking import rankings
 from gradwire.results.schema import Interval
 from gradwire.results.statistics import summarise
 
@@ -76,7 +76,7 @@ def test_equal_cases_are_seldom_called_different(mix, launches):
     pairs = [rows[at : at + 2] for rows in found for at in (0, 2)]
     ratios = [within_run(*pair) for pair in pairs]
     assert _at_most((not each.low <= 1 <= each.high for each in ratios), 0.05)
-    assert _at_most((len(standings(pair)[0].leaders) == 1 for pair in pairs), 0.05)
+    assert _at_most((len(rankings(pair)[0].leaders) == 1 for pair in pairs), 0.05)
     assert _at_most((Choice.among(rows).best is not rows[0] for rows in found), 0.05)
     # One launch's interval is about that launch, so it cannot allow for the launch's own luck.
     if launches > 1 or not (noise.launch or noise.shared_launch):
@@ -113,7 +113,7 @@ def test_equal_runs_are_seldom_called_different_though_one_is_noisier(launches):
 def test_a_true_gain_is_found(launches, gain, mix):
     found = [*runs(60, [gain, gain, gain, 1], launches, MIXES[mix])]
     assert sum(Choice.among(rows).best is rows[-1] for rows in found) >= 48
-    assert sum(len(standings(rows[2:])[0].leaders) == 1 for rows in found) >= 48
+    assert sum(len(rankings(rows[2:])[0].leaders) == 1 for rows in found) >= 48
 
 
 def test_equal_strategies_are_seldom_advised():
@@ -129,7 +129,7 @@ def test_a_lead_that_one_launch_cannot_confirm_is_pointed_out():
     def said(launches):
         ((slow, fast),) = runs(1, [1.08, 1], launches, MIXES["rounds only"])
         fast.backend = "gradwire"
-        return verdict(standings([slow, fast]))
+        return verdict(rankings([slow, fast]))
 
     assert said(1).startswith("No clear difference")
     assert said(1).endswith("--launches 5.")

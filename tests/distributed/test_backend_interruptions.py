@@ -40,8 +40,8 @@ def _in_a_child(function):
 
 def _child_calls(group, hosts):
     _join(group, hosts)
-    comm, tensor = join_engine(group.within("own")), torch.full((4,), 100.0)
-    tcp = connect("tcp", group.within("tcp"))
+    comm, tensor = join_engine(group.with_prefix("own")), torch.full((4,), 100.0)
+    tcp = connect("tcp", group.with_prefix("tcp"))
     if group.rank == 1:
         dist.recv(torch.zeros(1), 0)
     pending = dist.all_reduce(torch.ones(1), async_op=True)
@@ -63,7 +63,7 @@ def _child_calls(group, hosts):
 
     def child():
         errors = {": ".join(raised(call)[:2]) for call in calls}
-        comm.give_up(RankError("the child gave up"))
+        comm.abort(RankError("the child gave up"))
         comm.close()
         dist.destroy_process_group()
         gc.collect()
@@ -92,9 +92,9 @@ def test_a_forked_child_is_refused_and_leaves_the_group_unharmed(hosts):
 
 CHILD_EXITS = """
 import os, sys, torch, torch.distributed as dist, gradwire.backend
-from gradwire.comm.host_discovery import Meeting
+from gradwire.comm.host_discovery import HostDiscovery
 dist.init_process_group("gradwire")
-Meeting.hosts = lambda _: [[0], [1]]
+HostDiscovery.hosts = lambda _: [[0], [1]]
 apart = dist.new_group()
 dist.all_reduce(torch.ones(1), group=apart, async_op=True).wait()
 if (child := os.fork()) == 0:
@@ -277,9 +277,9 @@ def _ended_by_a_thread(group, hosts):
         lambda each: dist.all_to_all_single(tensor, tensor.clone(), group=each),
         lambda each: dist.monitored_barrier(each),
     ]
-    groups, comm = [dist.new_group() for _ in calls], join_engine(group.within("own"))
+    groups, comm = [dist.new_group() for _ in calls], join_engine(group.with_prefix("own"))
     cases = [(partial(call, each), each._fail) for call, each in zip(calls, groups, strict=True)]
-    cases.append((partial(comm.all_reduce, tensor), comm.give_up))
+    cases.append((partial(comm.all_reduce, tensor), comm.abort))
     outcomes = []
     for call, end in cases if group.rank == 0 else ():
         start = time.monotonic()

@@ -15,7 +15,7 @@ from support import ROOT, SLOW_LOADERS, gradwire
 
 from gradwire import load_result
 from gradwire.cli.main import app
-from gradwire.launch.local.supervisor_client import Kept
+from gradwire.launch.local.supervisor_client import SupervisorClient
 
 GROUP = typer.main.get_command(app)
 COMMANDS = GROUP.commands
@@ -67,7 +67,7 @@ def _assert_refused(outcome, text=""):
 def folder(tmp_path, monkeypatch):
     """An empty working folder but for a valid log. Starting a rank fails the test."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Kept, "__init__", lambda *_: pytest.fail("a rank was started"))
+    monkeypatch.setattr(SupervisorClient, "__init__", lambda *_: pytest.fail("a rank was started"))
     # To save time, the flags' parsers are built once, and no process loads torch ahead of ranks.
     monkeypatch.setattr(typer.main, "get_command", lambda _: GROUP)
     monkeypatch.setenv("OMP_PROC_BIND", "false")

@@ -148,7 +148,7 @@ def as_people_write_loops(place, strategy):
     rank, size = _join(place)
     gloo = dist.new_group(backend="gloo")
     net, wrapped, alone, plain = _pair(rank, "SGD", Plan(strategy=strategy), gloo)
-    comm = wrapped._links.comm
+    comm = wrapped._context.comm
     for step, quiet in enumerate([True, False, True, False, None, True]):
         if step % 2:  # and the last step keeps the gradients of the one before
             for each in (net, alone) if step == 1 else (wrapped, plain) if step == 3 else ():
@@ -225,7 +225,7 @@ def with_batch_norm(place, strategy):
     for inputs in torch.randn(20, 6, 4, dtype=torch.float64):
         for model, optimizer in (
             (net, wrapped),
-            (ddp, place.keep(strategy, partial(OPTIMIZERS["SGD"], ddp.parameters()))),
+            (ddp, place.cached(strategy, partial(OPTIMIZERS["SGD"], ddp.parameters()))),
         ):
             optimizer.zero_grad()
             model.train()(inputs).square().mean().backward()
@@ -409,7 +409,7 @@ def on_workers(place, strategy, optimizer, devices):
     alone = Net()
     torch.manual_seed(rank)
     net, make = Net(), OPTIMIZERS[optimizer]
-    group = place.group.within(f"{strategy} {optimizer} {devices}")
+    group = place.group.with_prefix(f"{strategy} {optimizer} {devices}")
     plan = Plan(strategy=strategy, bucket_bytes=50_000)
     wrapped = DistributedOptimizer._among(group, make(_groups(net)), net, plan, devices, "simple")
     plain = make(_groups(alone))

@@ -18,7 +18,11 @@ from gradwire import DistributedOptimizer, Plan
 
 
 def _init(group, backend):
-    where = {"store": group.within("torch").store, "rank": group.rank, "world_size": group.size}
+    where = {
+        "store": group.with_prefix("torch").store,
+        "rank": group.rank,
+        "world_size": group.size,
+    }
     dist.init_process_group(backend, timeout=timedelta(seconds=60), **where)
 
 

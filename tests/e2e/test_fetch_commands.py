@@ -146,7 +146,7 @@ def test_the_old_flags_write_events_and_flame_graphs(tmp_path, monkeypatch):
 
     (folder,) = (tmp_path / "logs/first").glob("profile-*")
     frames = " ".join(ET.parse(folder / "main-rank1.svg").getroot().itertext())
-    assert "time_trial (" in frames
+    assert "time_operation (" in frames
     assert "gradwire::" in frames
     assert (folder / "main-rank0.svg").exists()
 

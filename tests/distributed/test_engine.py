@@ -93,7 +93,7 @@ def test_thousands_of_mixed_operations_with_random_delays(ranks):
 
 
 def _two_groups(group):
-    comms = [join_host(group.within(name), chunk_bytes=4096)[0] for name in "ab"]
+    comms = [join_host(group.with_prefix(name), chunk_bytes=4096)[0] for name in "ab"]
     peer = 1 - group.rank
     inboxes = [[torch.empty(50_000) for _ in range(20)] for _ in comms]
     handles = [

@@ -10,7 +10,7 @@ from test_import import SIZES, imported, nccl
 
 from gradwire import load_result
 
-LOGS = Path(__file__).parent / "logs"
+LOGS = Path(__file__).parents[1] / "logs"
 
 
 def judged(name, flags=""):

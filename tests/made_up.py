@@ -10,6 +10,9 @@ from unittest import mock
 import numpy as np
 
 from gradwire.cli.main import main
+from gradwire.cli.reports import REPORTS
+from gradwire.render import findings as finder
+from gradwire.render import terminal
 from gradwire.results.schema import PARTS, Measurement, Result
 from gradwire.results.statistics import summarise
 from gradwire.system.files import save_json
@@ -32,6 +35,15 @@ def command(*arguments):
             status = stop.code
     text = "\n".join(" ".join(line.split()) for line in out.getvalue().splitlines())
     return status, text, errors.getvalue()
+
+
+def findings(result):
+    """The text of each finding."""
+    return [str(finding) for finding in finder.findings(result, REPORTS)]
+
+
+def render(result):
+    return terminal.render(result, REPORTS)
 
 
 def timed(

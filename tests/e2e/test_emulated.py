@@ -78,13 +78,15 @@ def test_where_namespaces_are_forbidden_it_says_why():
 @pytest.mark.parametrize("third", ["400mbit", "150mbit"])
 def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
     links = f"400mbit,400mbit,{third},400mbit"
-    shorter = "from gradwire.harness import doctor; doctor._BYTES['cpu'] = 2**22"
+    shorter = "from gradwire.benchmarks.doctor import links; links._BYTES['cpu'] = 2**22"
     (tmp_path / "sitecustomize.py").write_text(shorter)
     flags = ["--emulate-hosts", 4, "--link", links, "--out", tmp_path / "a.json"]
     run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     named = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAULT")]
     assert (run.returncode, named) == ((0, []) if third == "400mbit" else (1, ["host2"])), run
     assert "Ranks that share memory: 0 | 1 | 2 | 3." in run.stdout
+    written = [each.id for each in load_result(tmp_path / "a.json").findings]
+    assert written.count("slow-link") == len(named)
     kinds = [row.benchmark for row in load_result(tmp_path / "a.json").measurements]
     assert (kinds.count("latency"), kinds.count("bandwidth")) == (6, 12)
 
@@ -92,11 +94,11 @@ def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
 def test_a_killed_doctor_keeps_what_it_measured(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
-        "from gradwire.cli import running\n"
-        "def once(*arguments, save=running.save_json):\n"
+        "from gradwire.harness import run\n"
+        "def once(*arguments, save=run.save_json):\n"
         "    save(*arguments)\n"
         "    os.kill(os.getpid(), 9)\n"
-        "running.save_json = once\n"
+        "run.save_json = once\n"
     )
     flags = ["--emulate-hosts", 2, "--out", tmp_path / "a.json"]
     run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})

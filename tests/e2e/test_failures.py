@@ -190,7 +190,7 @@ def test_an_error_in_a_rank_names_the_users_line_and_verbose_adds_the_traceback(
     ],
 )
 def test_any_other_exception_is_a_failure_in_one_line(error, text):
-    with mock.patch("gradwire.results.diff.compare", side_effect=error):
+    with mock.patch("gradwire.results.diff.diff_results", side_effect=error):
         status, output, errors = command("compare", RESULT, RESULT)
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert errors.startswith(text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from made_up import command, made, saved
+from made_up import command, findings, made, render, saved
 from simulated import margin, row_of
 from support import gradwire
 
@@ -17,11 +17,10 @@ from gradwire import load_result
 from gradwire.benchmarks.train.batches import batch_size
 from gradwire.harness.timing import Operation, RankSamples, time_operation
 from gradwire.predict.fitting import fit_to
-from gradwire.render.charts import _time
+from gradwire.render.charts import time_point
 from gradwire.render.csv import as_csv
-from gradwire.render.findings import findings
-from gradwire.render.terminal import render, show
-from gradwire.results.comparison import across_runs, within_run
+from gradwire.render.terminal import show
+from gradwire.results.comparison import compare
 from gradwire.results.throughput import step_batches, throughput
 
 
@@ -63,7 +62,7 @@ def test_predictions_charts_and_spreadsheets_use_the_mean_step():
     assert row.seconds.median == pytest.approx(0.001)
     ((compute,),) = fit_to([result]).computes.values()
     assert compute.work.compute == pytest.approx(0.011)
-    assert _time(row).y == pytest.approx(0.011)
+    assert time_point(row).y == pytest.approx(0.011)
     (line,) = csv.DictReader(as_csv({"file": result}).splitlines())
     assert float(line["mean_seconds"]) == pytest.approx(0.011)
 
@@ -86,14 +85,14 @@ def test_the_interval_covers_the_ratio_of_the_mean_steps():
     for _ in range(count):
         sizes = rng.choice([128, 128, 128, 4096], (40, 1)).repeat(2, axis=1)
         rows = [own_row("ddp", sizes, fixed, rng.normal(0, 0.05, (40, 1))) for fixed in (0.004, 0)]
-        ratio = within_run(*rows)
+        ratio = compare(*rows)
         misses += not ratio.low <= truth <= ratio.high
     assert misses / count <= 0.05 + margin(0.05, count)
 
 
 def test_runs_that_met_different_batches_are_compared_per_sample(tmp_path):
     old, new = own_row("ddp", [[10, 10], [30, 30]] * 5, 0), own_row("ddp", [[90, 90]] * 9, 0)
-    assert across_runs(new, old).value == pytest.approx(1)
+    assert compare(new, old, paired=False).ratio == pytest.approx(1)
     files = saved(made(old), tmp_path / "old.json"), saved(made(new), tmp_path / "new.json")
     status, out, _ = command("compare", *files)
     assert (status, "slower" in out, "time per sample" in out) == (0, False, True)

@@ -3,12 +3,9 @@
 import json
 import os
 
-import pytest
 from support import SLOW_LOADERS, gradwire
 
 from gradwire import Plan, load_result
-from gradwire.tracing.breakdown import step_parts
-from gradwire.tracing.recorder import Span
 
 
 def _rows(path):
@@ -96,23 +93,6 @@ def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
     assert run.returncode == 0, run.stderr
     row = _rows(tmp_path / "a.json")["ddp", "gradwire", 2]
     assert (row.status, "find_unused_parameters" in row.ddp_options) == ("ok", True)
-
-
-def test_the_rank_that_comes_last_does_not_wait():
-    def step(data, entered):
-        return [
-            Span("data", "", 0, data),
-            Span("blocked", "", entered, 10),
-            Span("compute", "", data, 10),
-            Span("background", "", 2, 9),
-            Span("blocked", "", 12, 13),
-            Span("optimizer", "", 10, 13),
-        ]
-
-    assert step_parts([[step(1, 5)], [step(4, 8)]]) == [
-        pytest.approx({"data": 1, "compute": 4, "transfer": 3, "waiting": 3, "optimizer": 2}),
-        pytest.approx({"data": 4, "compute": 4, "transfer": 3, "waiting": 0, "optimizer": 2}),
-    ]
 
 
 def test_gloo_stands_in_where_memory_cannot_be_shared(tmp_path):

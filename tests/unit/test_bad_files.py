@@ -14,6 +14,7 @@ from gradwire.cli.main import app
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.results import environment
 from gradwire.results.schema import Measurement, Prediction
+from gradwire.results.settings import Settings
 
 GROUP = typer.main.get_command(app)
 PREDICT = ["predict", "--hosts", "2", "--link", "10gbit", "--strategy", "ddp"]
@@ -27,11 +28,11 @@ READERS = {
 # Where each optional part of a result is, and the fields that it may have.
 FIELDS = {
     "row": Measurement.__struct_fields__,
-    "settings": environment._Settings.__annotations__,
+    "settings": Settings.__struct_encode_fields__,
     "prediction": Prediction.__struct_fields__,
     "environment": environment.Environment.__struct_fields__,
     "rank": environment.RankFacts.__struct_fields__,
-    "workload": environment._Workload.__annotations__,
+    "workload": environment.WorkloadFacts.__annotations__,
 }
 
 

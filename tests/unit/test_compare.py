@@ -3,9 +3,9 @@
 import pytest
 from made_up import command, made, saved, timed
 
-from gradwire.results.comparison import across_runs, within_run
-from gradwire.results.diff import compare, differences
-from gradwire.results.statistics import student
+from gradwire.results.comparison import compare
+from gradwire.results.diff import diff_results, differences
+from gradwire.results.statistics import t_quantile
 
 
 def run(seed, slower=1, rows=3, launches=5, noise=0.02, link=125e6, **environment):
@@ -28,20 +28,20 @@ def gate(old, new, tmp_path, *flags):
     [(0.025, 1, 12.706), (0.025, 4, 2.776), (0.0005, 8, 5.041), (0.05, 120, 1.658)],
 )
 def test_students_t_matches_its_tables(tail, freedom, point):
-    assert student(tail, freedom) == pytest.approx(point, rel=1e-3)
+    assert t_quantile(tail, freedom) == pytest.approx(point, rel=1e-3)
 
 
 def test_the_interval_covers_the_true_ratio():
     def one(seed, time):
         return timed("allreduce", "gloo", time, launches=5, noise=0.1, seed=seed)
 
-    ratios = [across_runs(one(2 * n, 1.2), one(2 * n + 1, 1)) for n in range(200)]
+    ratios = [compare(one(2 * n, 1.2), one(2 * n + 1, 1), paired=False) for n in range(200)]
     assert 0.92 <= sum(each.low <= 1.2 <= each.high for each in ratios) / 200 <= 0.99
 
 
 def test_many_noisy_rows_raise_few_false_alarms():
     pairs = [
-        compare(run(2 * n, rows=30, noise=0.2), run(2 * n + 1, rows=30, noise=0.2))
+        diff_results(run(2 * n, rows=30, noise=0.2), run(2 * n + 1, rows=30, noise=0.2))
         for n in range(20)
     ]
     assert sum(bool(each.slower_than(0.1)) for each in pairs) <= 1
@@ -60,7 +60,7 @@ def test_one_very_slow_launch_does_not_hide_that_all_are_slow():
     new = run(2, 2)
     for row in new.measurements:
         row.samples[0] = [[4 * time for time in turn] for turn in row.samples[0]]
-    assert len(compare(run(1), new).slower_than(0.1)) == 3
+    assert len(diff_results(run(1), new).slower_than(0.1)) == 3
 
 
 def test_a_row_that_may_be_slower_is_pointed_out(tmp_path):
@@ -98,7 +98,7 @@ def test_an_upgraded_library_still_matches_and_two_libraries_stay_apart():
     def mpis(*libraries):
         return made(*(timed("allreduce", "mpi", 1, library=each) for each in libraries))
 
-    found = compare(mpis("MPICH 4.3", "Open MPI 5.0"), mpis("Open MPI 5.1", "MPICH 5.0.2"))
+    found = diff_results(mpis("MPICH 4.3", "Open MPI 5.0"), mpis("Open MPI 5.1", "MPICH 5.0.2"))
     assert [each.new.settings["library"] for each in found.matches] == [
         "MPICH 5.0.2",
         "Open MPI 5.1",
@@ -111,7 +111,7 @@ def test_a_changed_batch_is_named_and_a_tunings_heats_are_left_out():
     )
     old.workload["batch_size"], new.workload["batch_size"] = 8, 16
     assert [*differences(old, new)] == [("batch", "8", "16")]
-    assert compare(old, new).missing == []
+    assert diff_results(old, new).missing == []
 
 
 def test_rounds_of_one_launch_share_their_luck():
@@ -119,4 +119,24 @@ def test_rounds_of_one_launch_share_their_luck():
         [timed("train", "x", 1, launches=3, noise=0.2, seed=2 * n + i) for i in (0, 1)]
         for n in range(200)
     ]
-    assert sum(within_run(*pair).low > 1 for pair in rows) <= 12
+    assert sum(compare(*pair).low > 1 for pair in rows) <= 12
+
+
+@pytest.mark.parametrize(
+    ("seconds", "threshold", "verdict"),
+    [
+        (1, 0, "same"),
+        (0.8, 0, "faster"),
+        (1.25, 0, "slower"),
+        (1.25, 0.3, "same"),
+        (0.8, 0.3, "same"),
+    ],
+)
+def test_a_verdict_needs_a_difference_beyond_the_noise_and_the_threshold(
+    seconds, threshold, verdict
+):
+    a, b = (timed("allreduce", "gloo", x, launches=5, seed=n) for n, x in enumerate((seconds, 1)))
+    found = compare(a, b, threshold=threshold)
+    assert (found.verdict, found.ratio) == (verdict, pytest.approx(seconds, rel=0.01))
+    a.samples = [a.samples[0][:1]]
+    assert compare(a, b, threshold=threshold).verdict == "unknown"

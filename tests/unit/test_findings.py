@@ -1,12 +1,15 @@
 """What is said about results whose faults are known."""
 
+import json
 import re
 
 import pytest
-from made_up import GIGABIT, linked, made, timed, trained
-from support import SLOW_LOADERS, gradwire
+from made_up import GIGABIT, command, findings, linked, made, timed, trained
+from support import ROOT, SLOW_LOADERS, gradwire
 
-from gradwire.render.findings import findings
+from gradwire import load_result
+from gradwire.cli.reports import REPORTS
+from gradwire.render.findings import all_findings
 
 
 def steps(*strategies, **options):
@@ -200,3 +203,43 @@ def test_real_ranks_are_found_out(name, said, tmp_path):
     assert run.returncode == 0, run.stderr
     assert said in run.stdout
     assert "Communication holds up" not in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (steps("ddp", hosts=2, late=(2, "compute", 0.03)), ("straggler", "warning", (2,), 0.03)),
+        (steps("ddp", hosts=2, data=0.5, transfer=0.2), ("slow-data", "warning", (), 0.5)),
+        (steps("ddp", transfer=0.05), ("exposed-communication", "warning", (), 0.05)),
+        (
+            linked("abcd", lambda a, b: GIGABIT / (5 if a + b == "bd" else 1)),
+            ("slow-link", "warning", (), None),
+        ),
+    ],
+)
+def test_a_finding_has_an_id_the_ranks_at_fault_and_its_cost(rows, expected):
+    (found,) = all_findings(made(*rows), REPORTS)
+    assert (found.id, found.severity, found.ranks) == expected[:3]
+    assert found.seconds == pytest.approx(expected[3])
+    assert found.message.endswith(".")
+    assert found.fix.endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("line", "ids"),
+    [
+        ("import many_ports_degraded.log --link 32x100gbit", ["slow-link"]),
+        ("import many_ports_healthy.log --link 32x100gbit", []),
+        ("import nccl_segfault.log", ["incomplete-run"]),
+        ("predict --params 1B --link 100mbit --compute-ms 10 --hosts 2", ["one-host-faster"]),
+    ],
+)
+def test_a_command_writes_the_findings_that_it_prints(line, ids, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/logs")
+    _, printed, _ = command(*line.split(), "--out", tmp_path / "a.json")
+    written = json.loads((tmp_path / "a.json").read_text())["findings"]
+    assert [each["id"] for each in written] == ids
+    for each in written:
+        assert [*each] == ["id", "severity", "ranks", "seconds", "message", "fix"]
+        assert f"- {each['message']} {each['fix']}" in printed
+    assert [each.id for each in load_result(tmp_path / "a.json").findings] == ids

@@ -39,7 +39,7 @@ def judged(names="abcd", rate=lambda a, b: GIGABIT, link=None, **last_rank):
         for a, b in permutations(names, 2)
     ]
     environment = {"hosts": list(names), "ranks": ranks, "link_bytes_per_second": link}
-    return faults(Result(complete=True, environment=environment, measurements=rows))
+    return [*map(str, faults(Result(complete=True, environment=environment, measurements=rows)))]
 
 
 def slowed(test):

@@ -1,10 +1,10 @@
 import contextlib
 import io
 
-from made_up import made, trained
+from made_up import made, render, trained
 
 from gradwire.benchmarks.train.report import render_train
-from gradwire.render.terminal import render, show
+from gradwire.render.terminal import show
 from gradwire.render.verdict import verdict
 from gradwire.results.ranking import rankings
 from gradwire.results.schema import Interval, Measurement, Result

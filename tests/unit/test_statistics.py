@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
-from made_up import made
+from made_up import findings, made
 from simulated import MIXES, Noise, margin, runs
 
 from gradwire.benchmarks.tune.choice import Choice
 from gradwire.benchmarks.tune.search import affordable_launches
-from gradwire.render.findings import findings
 from gradwire.render.verdict import verdict
-from gradwire.results.comparison import across_runs, is_faster, within_run
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import rankings
 from gradwire.results.schema import Interval
 from gradwire.results.statistics import summarise
@@ -74,7 +73,7 @@ def test_equal_cases_are_seldom_called_different(mix, launches):
     noise = MIXES[mix]
     found = [*runs(RUNS, [1, 1, 1, 1], launches, noise)]
     pairs = [rows[at : at + 2] for rows in found for at in (0, 2)]
-    ratios = [within_run(*pair) for pair in pairs]
+    ratios = [compare(*pair) for pair in pairs]
     assert _at_most((not each.low <= 1 <= each.high for each in ratios), 0.05)
     assert _at_most((len(rankings(pair)[0].leaders) == 1 for pair in pairs), 0.05)
     assert _at_most((Choice.among(rows).best is not rows[0] for rows in found), 0.05)
@@ -87,14 +86,14 @@ def test_equal_cases_are_seldom_called_different(mix, launches):
 @pytest.mark.parametrize("launches", [2, 3, 5])
 def test_several_launches_need_no_assumption_about_their_noise(launches):
     found = runs(RUNS, [1, 1], launches, Noise(launch=0.3), rounds=3)
-    assert _at_most((is_faster(a, b) or is_faster(b, a) for a, b in found), 0.05)
+    assert _at_most((compare(a, b).verdict != "same" for a, b in found), 0.05)
 
 
 @pytest.mark.parametrize("launches", LAUNCHES)
 def test_equal_runs_are_seldom_called_different_though_one_is_noisier(launches):
     quiet = runs(RUNS, [1], launches, Noise(launch=0.005), rounds=4, seed=1)
     noisy = runs(RUNS, [1], launches, Noise(launch=0.05), rounds=4, seed=2)
-    ratios = [across_runs(a, b) for (a,), (b,) in zip(quiet, noisy, strict=True)]
+    ratios = [compare(a, b, paired=False) for (a,), (b,) in zip(quiet, noisy, strict=True)]
     assert _at_most((not each.low <= 1 <= each.high for each in ratios), 0.05)
 
 

@@ -16,7 +16,7 @@ def compare(
 
     allowed = parsing.optional("--fail-slower", fail_slower, parse_percentage)
     before, after = load_for_display(old), load_for_display(new)
-    found = diff.compare(before, after)
+    found = diff.diff_results(before, after)
     show(render_comparison(found, before, after))
     if allowed is None:
         return 0

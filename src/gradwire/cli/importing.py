@@ -18,7 +18,9 @@ def import_(
 ) -> int:
     """Read a log of nccl-tests, rccl-tests or OSU, and say whether its bandwidth is normal."""
     from gradwire.importers.logs import import_log
+    from gradwire.importers.report import REPORT
     from gradwire.options.outputs import checked_outputs
+    from gradwire.render.findings import all_findings
     from gradwire.render.terminal import render, show
     from gradwire.results.schema import has_failed
     from gradwire.system.files import save_json
@@ -33,6 +35,7 @@ def import_(
     result = import_log(path, ranks, hosts)
     result.environment |= {"link_bytes_per_second": rate, "link_ports": link_ports(link or "")}
     if out:
+        result.findings = all_findings(result, [REPORT])
         save_json(result, out)
-    show(render(result))
+    show(render(result, [REPORT]))
     return int(has_failed(result) or not result.complete)

@@ -12,13 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gradwire.benchmarks.allreduce.command import allreduce
-from gradwire.benchmarks.doctor.command import doctor
-from gradwire.benchmarks.matmul.command import matmul
-from gradwire.benchmarks.survey.command import survey
-from gradwire.benchmarks.train.command import train
-from gradwire.benchmarks.transfer.command import transfer
-from gradwire.benchmarks.tune.command import tune
+from gradwire.benchmarks.registry import BENCHMARKS
 from gradwire.cli.compare import compare
 from gradwire.cli.failures import FAILED, describe_failure
 from gradwire.cli.importing import import_
@@ -35,11 +29,14 @@ _RANK_0_GOES_FIRST_SECONDS = 5
 # Plain help: formatting it with Rich would double the time that it takes.
 _HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
-_COMMANDS = (
-    survey, transfer, matmul, allreduce, train, doctor, tune, predict, import_, compare, report,
-)  # fmt: skip
-for _command in _COMMANDS:
-    _name = _command.__name__.rstrip("_")
+_COMMANDS: dict[str, Callable[..., int]] = {
+    **{spec.name: spec.command for spec in BENCHMARKS},
+    "predict": predict,
+    "import": import_,
+    "compare": compare,
+    "report": report,
+}
+for _name, _command in _COMMANDS.items():
     app.command(_name, cls=Command, context_settings=_HELP)(with_flag_groups(_command))
 
 

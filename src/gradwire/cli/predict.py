@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradwire.comm.algorithms.steps import cut
 from gradwire.errors import UsageError
 from gradwire.options import flags, parsing
-from gradwire.training.strategies.registry import OURS, PREDICTED
+from gradwire.results.settings import Settings, settings_of
+from gradwire.training.strategies.registry import OURS, PREDICTED, STRATEGIES
 from gradwire.units import (
     DTYPE_BYTES,
     link_ports,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _MOST_HOSTS = 10**6
 # About as many tensors as a large transformer has.
 _TENSORS = 256
+_ALL_STRATEGIES = ",".join(PREDICTED)
 
 
 class _Subject(NamedTuple):
@@ -50,15 +52,15 @@ def _counted(parameters: int) -> _Subject:
 def _measured(results: "list[Result]") -> _Subject:
     """From its buckets. Its name might be code, and reading a result must run none."""
     for result in reversed(results):
-        rows = [row for row in result.measurements if "model" in row.settings]
+        rows = [row for row in result.measurements if settings_of(row).model]
         sizes, count = result.workload.get("bucket_bytes"), result.workload.get("parameters")
         if rows and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
             shapes: list[tuple[int, ...]] = [(size // width,) for size in sizes if size >= width]
             guess = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
-            named = rows[0].settings.get("dtype", "")
+            named = settings_of(rows[0]).dtype
             dtype = named if "float" in named and DTYPE_BYTES.get(named) == width else guess
             note = "A result knows its model's buckets but not its layers; --model is more exact."
-            return _Subject(rows[0].settings["model"], shapes[::-1], dtype, (note,))
+            return _Subject(settings_of(rows[0]).model, shapes[::-1], dtype, (note,))
     raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
 
 
@@ -84,7 +86,7 @@ def predict(
     measured: flags.From = None,
     dtype: flags.Dtype = None,
     accumulate: flags.Accumulate = 1,
-    strategy: flags.Strategies = "ps,allreduce,simple,ddp,zero,fsdp",
+    strategy: flags.Strategies = _ALL_STRATEGIES,
     bucket_bytes: flags.BucketBytes = None,
     wire_dtype: flags.WireDtype = None,
     device: flags.PredictedDevice = None,
@@ -94,7 +96,9 @@ def predict(
     from gradwire.options.outputs import checked_outputs
     from gradwire.predict.fitting import fit_to
     from gradwire.predict.forecast import Question, forecast
+    from gradwire.predict.report import REPORT
     from gradwire.predict.simulator import Model
+    from gradwire.render.findings import all_findings
     from gradwire.render.terminal import render, show
     from gradwire.results.loading import load_for_display
     from gradwire.system.files import save_json
@@ -108,13 +112,15 @@ def predict(
     if max(counts) > _MOST_HOSTS:
         raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
     given: dict[str, Any] = {
-        "strategies": parsing.chosen("--strategy", strategy, PREDICTED),
+        "strategies": [
+            STRATEGIES[name] for name in parsing.chosen("--strategy", strategy, PREDICTED)
+        ],
         "link": parsing.optional("--link", link, parse_rate),
         "latency": parsing.optional("--latency", latency, parse_latency),
     }
     size = parsing.optional("--bucket-bytes", bucket_bytes, parse_size)
     wire = Plan(wire_dtype=None if wire_dtype == "none" else wire_dtype).wire_dtype
-    if wire and not {*given["strategies"]} & {*OURS}:
+    if wire and not any("wire_dtype" in spec.options for spec in given["strategies"]):
         raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
     if size is not None and model is None and params is None:
         raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
@@ -128,11 +134,15 @@ def predict(
         raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
     fit = fit_to(results)
     shaped = Model(subject.shapes, DTYPE_BYTES[dtype], size, DTYPE_BYTES[wire] if wire else None)
-    settings = {"model": subject.name, "dtype": dtype, "accumulate": accumulate}
-    optional = {"bucket_bytes": size, "wire_dtype": wire}
     question = Question(
         model=shaped,
-        settings=settings | {name: each for name, each in optional.items() if each is not None},
+        settings=Settings(
+            model=subject.name,
+            dtype=dtype,
+            accumulate=accumulate,
+            bucket_bytes=size,
+            wire_dtype=wire,
+        ),
         hosts=counts,
         ranks_per_host=ranks_per_host or fit.ranks_per_host,
         ports=link_ports(link or ""),
@@ -144,6 +154,7 @@ def predict(
     )
     result = forecast(question, {"parameters": sum(shaped.counts), "notes": [*subject.notes]})
     if out:
+        result.findings = all_findings(result, [REPORT])
         save_json(result, out)
-    show(render(result))
+    show(render(result, [REPORT]))
     return 0

@@ -2,15 +2,12 @@
 
 import dataclasses
 import os
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
-from gradwire.benchmarks.fetch import tensorflow
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.connect import why_unavailable
 from gradwire.errors import UnavailableError, UsageError
@@ -26,7 +23,7 @@ from gradwire.launch.ray.emulated import emulated_ray_pool
 from gradwire.launch.ray.pool import ray_pool
 from gradwire.launch.ray.session import room_for_objects
 from gradwire.launch.topology import Topology
-from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
+from gradwire.results.schema import Measurement
 from gradwire.system.cores import share_out
 from gradwire.units import format_size
 
@@ -36,7 +33,11 @@ class BackendChoice:
     backend: str
     source: PoolFactory
     # What tells it from other choices with the same backend.
-    settings: dict[str, Any] = field(default_factory=dict)
+    library: str = ""
+
+
+# Makes a backend's choice, given the shared pool and whether the user named that backend.
+Chooser = Callable[[LaunchConfig, PoolFactory, bool], BackendChoice]
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _own_mpi_pools(launch: LaunchConfig, programs: list[str], named: bool) -> li
                 check=lambda pool: pool.call(start_mpi),
                 optional=not named,
             ),
-            {"library": mpi.library},
+            mpi.library,
         )
         for mpi in found
     ]
@@ -128,7 +129,7 @@ def _inherited_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
     start_world(world, launch.timeout)
     from gradwire.comm.backends.mpi import library
 
-    return BackendChoice("mpi", home, {"library": library()})
+    return BackendChoice("mpi", home, library())
 
 
 def _ray(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
@@ -144,34 +145,18 @@ def _ray(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
     return BackendChoice("ray", PoolFactory(start, optional=not named))
 
 
-def _tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
-    if launch.launcher == "local":
-        start = partial(LocalPool, launch, open_network=named, exposed=tensorflow.EXPOSURE)
-        return BackendChoice(
-            TF_GRPC, PoolFactory(start, lambda pool: pool.call(tensorflow.load), not named)
-        )
-    if not named:
-        raise UnavailableError(f"{tensorflow.EXPOSURE}; name it with --backend to accept that")
-    warnings.warn(tensorflow.EXPOSURE, stacklevel=1)
-    return BackendChoice(TF_GRPC, home)
-
-
 def _choices(
     backend: str, launch: LaunchConfig, home: PoolFactory, mpiexecs: list[str], named: bool
 ) -> list[BackendChoice]:
-    if backend == LOCAL:
-        return [BackendChoice(LOCAL, home)]
     # A Ray cluster's GPUs need not be on the machine that drives it.
     elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
-    why = tensorflow.why_unavailable if backend == TF_GRPC else partial(why_unavailable, backend)
-    if not elsewhere and (reason := why(launch.device)):
+    if not elsewhere and (reason := why_unavailable(backend, launch.device)):
         raise UnavailableError(reason)
     if backend == "mpi" and launch.launcher == "local":
         return _own_mpi_pools(launch, mpiexecs, named)
     if backend == "mpi":
         return [_inherited_mpi(launch, home)]
-    special = {"ray": _ray, TF_GRPC: _tensorflow}.get(backend)
-    return [special(launch, home, named) if special else BackendChoice(backend, home)]
+    return [_ray(launch, home, named) if backend == "ray" else BackendChoice(backend, home)]
 
 
 def select_backends(
@@ -180,8 +165,12 @@ def select_backends(
     backends: list[str],
     mpiexecs: list[str],
     offered: Sequence[str] = (*BACKENDS,),
+    own: Mapping[str, Chooser] | None = None,
 ) -> BackendSelection:
-    """With no `backends`, all that are `offered` and can run do. One that is named must be able."""
+    """With no `backends`, all that are `offered` and can run do. One that is named must be able.
+
+    `own` has the backends that only the calling benchmark knows.
+    """
     if mpiexecs and backends and "mpi" not in backends:
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
     if mpiexecs and launch.launcher != "local":
@@ -193,7 +182,10 @@ def select_backends(
     for backend in backends or offered:
         named = selection.named or (backend == "mpi" and bool(mpiexecs))
         try:
-            selection.choices.extend(_choices(backend, launch, home, mpiexecs, named))
+            if own and backend in own:
+                selection.choices.append(own[backend](launch, home, named))
+            else:
+                selection.choices.extend(_choices(backend, launch, home, mpiexecs, named))
         except UnavailableError as error:
             if named:
                 raise UnavailableError(f"cannot run {backend}: {error}") from None

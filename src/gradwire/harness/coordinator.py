@@ -17,6 +17,7 @@ from gradwire.launch.pool import Pool
 from gradwire.launch.topology import Topology
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import settings_of
 from gradwire.results.statistics import is_tight, summarise
 
 # A case's turn in a round lasts about this long, or one sample if that is longer.
@@ -88,7 +89,7 @@ class Coordinator:
         for case in self._live() if folder else ():
             row = case.measurement
             name = "-".join(re.findall(r"[\w.#]+", name_of(row)))
-            name += f"-on-{row.ranks}" * (row.benchmark == "train")
+            name += f"-on-{row.ranks}" * bool(settings_of(row).strategy)
             names[case.source] = "main" if case.source is self.sources[0] else name
         for source in names:
             self._pools[source].call(start_profile)
@@ -156,7 +157,7 @@ class Coordinator:
         if variant == case.chosen:
             case.measurement.path = next((timed.path for timed in ranks if timed.path), None)
             case.measurement.ddp_options = ranks[0].ddp_options
-        if "emulated" in case.measurement.settings:
+        if settings_of(case.measurement).emulated:
             crossed = sum(timed.link_bytes for timed in ranks) // (count * calls)
             case.measurement.link_bytes = crossed
             if crossed < case.must_cross and case.live:

@@ -2,7 +2,7 @@
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,8 +11,6 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 from gradwire.errors import GradwireError, UnavailableError
 from gradwire.harness.cases import Case, PoolFactory, Schedule
@@ -22,10 +20,14 @@ from gradwire.harness.profiling import find_py_spy
 from gradwire.harness.request import Request
 from gradwire.launch.topology import Topology
 from gradwire.options.outputs import checked_folder
+from gradwire.render.findings import all_findings
+from gradwire.render.spec import ReportSpec
+from gradwire.render.tables import Part
 from gradwire.render.tensorboard import write_events
 from gradwire.render.terminal import render, show
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result, has_failed
+from gradwire.results.settings import settings_of
 from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
@@ -85,7 +87,10 @@ def _has_samples(result: Result) -> bool:
 
 @contextmanager
 def recording(
-    result: Result, out: Path | None, shown: Callable[[Result], list[Text | Table]] = render
+    result: Result,
+    out: Path | None,
+    reports: Sequence[ReportSpec],
+    shown: Callable[[Result], list[Part]] | None = None,
 ) -> Iterator[tuple[Callable[[Result], None], Told]]:
     """Gives what saves a round and what moves the bar. However the run ends, it is shown."""
     save, ended = _Saver(out), False
@@ -96,8 +101,9 @@ def recording(
     finally:
         # A run that measured nothing must not replace an earlier one's file.
         if ended or result.complete or _has_samples(result):
+            result.findings = all_findings(result, reports)
             save(result)
-            show(shown(result))
+            show(shown(result) if shown else render(result, reports))
     if save.error:
         raise save.error
 
@@ -108,7 +114,7 @@ def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None
     times = [time for turn in measurement.samples[-1] for time in turn]
     for number, time in list(enumerate(times, start=1))[-fresh:]:
         if number % every == 0:
-            step = format_seconds(time * measurement.settings.get("iters_per_step", 1))
+            step = format_seconds(time * (settings_of(measurement).iters_per_step or 1))
             print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
 
 
@@ -121,6 +127,7 @@ def schedule_of(request: Request, seconds: float, warm_ups: int = 0) -> Schedule
 @dataclass(frozen=True)
 class Run:
     result: Result
+    reports: Sequence[ReportSpec]
     out: Path | None
     logdir: Path | None
     profiles: Path | None
@@ -132,6 +139,7 @@ class Run:
         cls,
         request: Request,
         context: LaunchContext,
+        reports: Sequence[ReportSpec],
         out: Path | None,
         workload: dict[str, Any] | None = None,
         sampled: Sampled | None = None,
@@ -146,7 +154,12 @@ class Run:
             name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
         return cls(
-            new_result(context, workload), out, logdir, profiles, sampled or (lambda *_: None)
+            new_result(context, workload),
+            reports,
+            out,
+            logdir,
+            profiles,
+            sampled or (lambda *_: None),
         )
 
     def show(
@@ -155,7 +168,7 @@ class Run:
         """Runs the benchmark, and returns the exit status."""
         result = self.result
         try:
-            with recording(result, self.out) as (save, progress):
+            with recording(result, self.out, self.reports) as (save, progress):
                 Coordinator(
                     result, sources, plan, schedule, save, progress, self.sampled, self.profiles
                 ).run()

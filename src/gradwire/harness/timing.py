@@ -40,6 +40,13 @@ class Operation(ABC):
         return None
 
 
+class Idle(Operation):
+    path = ""
+
+    def calls(self) -> list[Call]:
+        return []
+
+
 class RankSamples(msgspec.Struct):
     """One rank's samples, each the time of all of a trial's calls."""
 

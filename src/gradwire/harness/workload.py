@@ -6,6 +6,7 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.models.replicas import check_trainable, is_synthetic
 from gradwire.models.resolve import load_shapes
+from gradwire.results.settings import Settings
 from gradwire.training.buckets import Packing, Piece
 from gradwire.training.shards import length_of
 from gradwire.units import DTYPE_BYTES, parse_dtype
@@ -17,7 +18,7 @@ class Workload:
     # For each size measured, the elements of each call that makes up one operation.
     operations: list[tuple[int, ...]]
     # Part of each measurement's identity.
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
     # For the result's `workload`.
     facts: dict[str, Any] = field(default_factory=dict)
     # For a model: its tensors, and what each call of its one operation holds.
@@ -57,7 +58,7 @@ def model_workload(model: str, dtype: str | None, packing: Packing, ranks: int =
         "bucket_bytes": [count * width for count in operation],
         "notes": list(shapes.notes),
     }
-    settings = {"model": model, **packing.settings()}
+    settings = Settings(model=model, **packing.settings())
     return Workload(dtype, [operation], settings, facts, tensors, buckets, shapes.trainable)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.results.schema import Measurement
 from gradwire.results.sections import Section
+from gradwire.results.settings import settings_of
 
 # A rate has levelled off if doubling the size adds less than this.
 _FLAT = 1.1
@@ -30,7 +31,8 @@ def bus_rate(row: Measurement) -> float:
 
 def kind_of(row: Measurement) -> str:
     """Returns the row's type and operation, as in `float32 sum`."""
-    return " ".join(filter(None, map(row.settings.get, ("dtype", "op"))))
+    settings = settings_of(row)
+    return f"{settings.dtype} {settings.op}".strip()
 
 
 class Point(NamedTuple):
@@ -98,7 +100,7 @@ def plateau(section: Section) -> Plateau | None:
     Of several types and operations, the first one is used. Returns None if the run's times say
     nothing about bandwidth.
     """
-    rows = [row for row in section.timed if row.settings.get("clock") != "cpu"]
+    rows = [row for row in section.timed if settings_of(row).clock != "cpu"]
     if not rows or rows[0].ranks == 1:
         return None
     kind, rates = kind_of(rows[0]), dict[int, float]()

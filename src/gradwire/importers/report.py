@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from gradwire.importers.findings import log_findings
 from gradwire.importers.line_rate import IMPOSSIBLE, NORMAL, Verdict, doubt_about, judge
 from gradwire.importers.plateau import VECTOR_BYTES, Plateau, bus_rate, kind_of, plateau
+from gradwire.render.spec import ReportSpec
+from gradwire.render.sweep_charts import sweep_charts
 from gradwire.render.tables import Part, add_row, new_table
 from gradwire.results.environment import link_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.sections import Section
+from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
 
@@ -21,10 +25,10 @@ def _cells(row: Measurement | None) -> list[str]:
 
 
 def _table(rows: list[Measurement]) -> Part:
-    placements = [*dict.fromkeys(row.settings.get("placement", "") for row in rows)]
+    placements = [*dict.fromkeys(settings_of(row).placement for row in rows)]
     lines: dict[tuple[str, int], dict[str, Measurement]] = {}
     for row in rows:
-        lines.setdefault((kind_of(row), row.bytes), {})[row.settings.get("placement", "")] = row
+        lines.setdefault((kind_of(row), row.bytes), {})[settings_of(row).placement] = row
     titles = [t for each in placements for t in (f"{each}\ntime", "algbw\nGB/s", "busbw\nGB/s")]
     table = new_table(["size", "type", *titles], left=2)
     for (kind, size), line in sorted(lines.items()):
@@ -63,7 +67,7 @@ def _too_fast(row: Measurement, verdict: Verdict) -> str:
     )
     if not row.hosts:
         said += " Or the ranks were on one host, in which case the network was not tested."
-    elif row.backend != "mpi" or "device" in row.settings:
+    elif row.backend != "mpi" or settings_of(row).device:
         said += (
             " Or the hosts may share one NVLink domain, in which case the network was not tested; "
             "run with NCCL_MNNVL_ENABLE=0 to test it."
@@ -106,9 +110,9 @@ def _against_link(row: Measurement, found: Plateau, verdict: Verdict) -> Iterato
 
 def _verdict(section: Section) -> Iterator[str]:
     found, first = plateau(section), section.result.measurements[0]
-    if first.settings.get("clock") == "cpu":
+    if settings_of(first).clock == "cpu":
         yield "These are CPU times, which end once a call is queued; run without -C."
-    if first.settings.get("guessed"):
+    if settings_of(first).guessed:
         yield f"The log does not name its collective; its columns suggest {first.benchmark}."
     if first.ranks == 1:
         yield "One rank exchanges nothing, so no link was tested. Run on two ranks or more."
@@ -130,9 +134,9 @@ def _verdict(section: Section) -> Iterator[str]:
 def render_imported(result: Result) -> list[Part]:
     rows = result.measurements
     first, section = rows[0], Section("imported", result)
-    run = f", run {first.settings['run']}" if "run" in first.settings else ""
+    run = f", run {settings_of(first).run}" if settings_of(first).run else ""
     hosts = f" on {counted(first.hosts, 'host')}" if first.hosts else ""
-    tool = first.settings.get("tool", first.backend)
+    tool = settings_of(first).tool or first.backend
     if tool == "osu" and first.backend != "mpi":  # one log may hold the same test of both
         tool += f" on {first.backend.upper()}"
     heading = (
@@ -147,3 +151,8 @@ def render_imported(result: Result) -> list[Part]:
     notes = [*result.workload.get("notes", []), *dict.fromkeys(failures)]
     closing = Text("\n".join(_verdict(section)), style="bold")
     return [Text(heading), _table(rows), Text(), *map(Text, notes), closing]
+
+
+REPORT = ReportSpec(
+    kind="imported", tables=render_imported, charts=sweep_charts, findings=log_findings
+)

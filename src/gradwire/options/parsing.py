@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 
 from gradwire.comm.algorithms.spec import Spec, parse_spec
 from gradwire.errors import UsageError
+from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.units import LONGEST_LIST, parse_dtype, parse_size
 
 T = TypeVar("T")
@@ -116,6 +117,8 @@ def specs(texts: Sequence[str], ranks: int) -> list[Spec]:
 
 def training_algorithms(text: str | None, strategies: Sequence[str]) -> list[str]:
     items = listed("--algorithm", text)
-    if {*items} - {"native"} and "allreduce" not in strategies:
+    if {*items} - {"native"} and not any(
+        "algorithm" in STRATEGIES[name].options for name in strategies
+    ):
         raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
     return items

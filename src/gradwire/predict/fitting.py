@@ -16,10 +16,12 @@ from gradwire.comm.algorithms.traffic import (
 from gradwire.importers.line_rate import IMPOSSIBLE, doubt_about
 from gradwire.importers.plateau import plateau
 from gradwire.predict.simulator import Work
-from gradwire.results.environment import environment_of, link_of, may_be_all_to_all
+from gradwire.results.environment import environment_of, link_of
 from gradwire.results.schema import LIMIT, LOCAL, Measurement, Result
 from gradwire.results.sections import Section, sections
+from gradwire.results.settings import may_be_all_to_all, settings_of
 from gradwire.results.throughput import compared_seconds
+from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import format_rate, format_size
 
 # A rate is taken from sizes of at least the first, and a latency from those up to the second.
@@ -106,17 +108,17 @@ class Fit:
 
 
 def _is_plain(row: Measurement) -> bool:
-    settings = row.settings
+    settings = settings_of(row)
     return not (
         row.backend in (LIMIT, LOCAL)
         or row.ranks < max(2, row.hosts)
         or not row.hosts
-        or settings.get("wire_dtype")
-        or settings.get("buffers") == "shared"
-        or settings.get("algorithm", "native") != "native"
-        or settings.get("clock") == "cpu"
-        or settings.get("groups", 1) > 1  # side by side, they share a link
-        or settings.get("ranks_in_doubt")
+        or settings.wire_dtype
+        or settings.buffers == "shared"
+        or (settings.algorithm or "native") != "native"
+        or settings.clock == "cpu"
+        or settings.groups > 1  # side by side, they share a link
+        or settings.ranks_in_doubt
         or may_be_all_to_all(row)
     )
 
@@ -125,7 +127,7 @@ def _timings(section: Section) -> Iterator[_Timing]:
     for row in filter(_is_plain, section.timed):
         assert row.seconds
         seconds, collective = row.seconds.median, row.benchmark
-        if collective == "train" and row.settings["strategy"] in ("allreduce", "ps", "ddp"):
+        if collective == "train" and strategy_of(row).traffic in ("allreduce", "sharded"):
             seconds, collective = row.exchange_seconds or 0, "allreduce"
         backend = "nccl" if row.backend == "rccl" else row.backend
         place = backend, row.ranks, row.hosts
@@ -205,15 +207,15 @@ def _fit_rates(section: Section, fit: Fit) -> None:
 def _fit_work(section: Section, fit: Fit) -> None:
     found: dict[tuple[str, str, int], list[Compute]] = {}
     for row in section.timed:
-        if row.settings["strategy"] != "none" or not row.seconds:
+        if not strategy_of(row).is_unsynchronised_baseline or not row.seconds:
             continue
         slowest = max(row.parts, key=lambda parts: sum(parts.values()), default={})
         parts = [slowest.get(name, 0) for name in ("compute", "optimizer", "data")]
         parts = parts if sum(parts) > 0 else [1, 0, 0]
         # The parts are of a few steps, and the step's time of many.
         compute, optimizer, data = (part / sum(parts) * compared_seconds(row) for part in parts)
-        key = row.settings.get("model", ""), row.settings.get("device", "cpu"), row.bytes
-        batch = row.settings.get("batch_size") or section.result.workload.get("batch_size")
+        key = settings_of(row).model, (settings_of(row).device or "cpu"), row.bytes
+        batch = settings_of(row).batch_size or section.result.workload.get("batch_size")
         each = Compute(Work(compute, optimizer, data), row.ranks // max(row.hosts, 1), batch)
         found.setdefault(key, []).append(each)
     fit.computes |= found
@@ -230,7 +232,7 @@ def fit_to(results: list[Result]) -> Fit:
             if section.kind == "train":
                 _fit_work(section, fit)
             fit.on_gpus |= any(
-                row.backend in ("nccl", "rccl") or row.settings.get("device") == "cuda"
+                row.backend in ("nccl", "rccl") or settings_of(row).device == "cuda"
                 for row in section.timed
             )
     return fit

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from gradwire.comm.algorithms.traffic import GPUS_PER_HOST, ports_in_use
 from gradwire.errors import UsageError
 from gradwire.predict.fitting import Compute, Fit
 from gradwire.predict.simulator import Cluster, Model, Work, simulate
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
-from gradwire.training.strategies.registry import OURS
+from gradwire.results.settings import Settings
+from gradwire.training.strategies.spec import StrategySpec, Traffic
 from gradwire.units import counted, format_rate, format_seconds
 
 EFFICIENT = 0.9
@@ -33,8 +36,8 @@ def _threshold(holds: Callable[[float], bool], low: float, high: float) -> float
 class Question:
     model: Model
     # What identifies the rows: the model's name, its type, and so on.
-    settings: dict[str, Any]
-    strategies: list[str]
+    settings: Settings
+    strategies: list[StrategySpec]
     hosts: list[int]
     ranks_per_host: int
     device: str
@@ -48,7 +51,7 @@ class Question:
 
     @property
     def measured(self) -> Compute | None:
-        found = self.fit.computes.get((self.settings["model"], self.device, self.model.bytes), [])
+        found = self.fit.computes.get((self.settings.model, self.device, self.model.bytes), [])
         return min(found, key=lambda e: abs(e.ranks_per_host - self.ranks_per_host), default=None)
 
     @property
@@ -58,8 +61,10 @@ class Question:
             found = Work(self.compute)
         return found and found._replace(accumulate=self.accumulate)
 
-    def backend(self, strategy: str) -> str:
-        return "nccl" if self.device == "cuda" else "gradwire" if strategy in OURS else "gloo"
+    def backend(self, strategy: StrategySpec) -> str:
+        return (
+            "nccl" if self.device == "cuda" else "gradwire" if strategy.kind == "ours" else "gloo"
+        )
 
     def share(self, backend: str) -> float:
         """Of the ports in use, how much the backend gets."""
@@ -70,9 +75,9 @@ class Question:
         share = known.rate / known.line_rate
         return share if known.beat_line_rate else min(share, 1)
 
-    def about(self, strategy: str, hosts: int) -> "Question":
+    def about(self, traffic: Traffic, hosts: int) -> "Question":
         """Returns the question with only the measured rates that hold for one row."""
-        fit = self.fit.for_cluster(hosts, self.ranks_per_host, strategy in ("ddp", "allreduce"))
+        fit = self.fit.for_cluster(hosts, self.ranks_per_host, traffic == "allreduce")
         return replace(self, fit=fit)
 
     def rates(self, backend: str) -> tuple[float, float]:
@@ -111,7 +116,7 @@ class Question:
         return [name for name, is_beyond in beyond.items() if is_beyond]
 
 
-def _prediction(asked: Question, strategy: str, cluster: Cluster) -> Prediction:
+def _prediction(asked: Question, strategy: StrategySpec, cluster: Cluster) -> Prediction:
     model, work = asked.model, asked.work
     common: dict[str, Any] = {
         "state_bytes": model.state_bytes(strategy, cluster.ranks),
@@ -139,19 +144,21 @@ def _prediction(asked: Question, strategy: str, cluster: Cluster) -> Prediction:
     )
 
 
-def _row(asked: Question, strategy: str, hosts: int) -> Measurement:
-    asked = asked.about(strategy, hosts)
+def _row(asked: Question, strategy: StrategySpec, hosts: int) -> Measurement:
+    asked = asked.about(strategy.traffic, hosts)
     backend, work = asked.backend(strategy), asked.work
     cluster = asked.cluster(backend, hosts)
     step = simulate(strategy, asked.model, work or Work(accumulate=asked.accumulate), cluster)
     seconds = step.seconds if work else step.transfer
     if seconds > 1e12:
         raise UsageError("a step would take thousands of years; check --link and the model's size")
-    settings = asked.settings | {"strategy": strategy, "device": asked.device}
-    if strategy not in OURS:
-        settings.pop("wire_dtype", None)
-    if hosts > 1:
-        settings["link_bytes_per_second"] = asked.rates(backend)[0]
+    settings = msgspec.structs.replace(
+        asked.settings,
+        strategy=strategy.name,
+        device=asked.device,
+        wire_dtype=asked.settings.wire_dtype if "wire_dtype" in strategy.options else None,
+        link_bytes_per_second=asked.rates(backend)[0] if hosts > 1 else None,
+    )
     known = seconds >= 1e-15
     return Measurement(
         benchmark="train" if work else "exchange",
@@ -159,7 +166,7 @@ def _row(asked: Question, strategy: str, hosts: int) -> Measurement:
         ranks=cluster.ranks,
         hosts=hosts,
         bytes=asked.model.bytes,
-        settings=settings,
+        settings=settings.to_dict(),
         status="ok" if known else "skipped",
         reason=None if known else "nothing crosses a link",
         seconds=Interval(seconds) if known else None,
@@ -220,7 +227,7 @@ def _assumptions(asked: Question) -> Iterator[str]:
     backends = [*dict.fromkeys(map(asked.backend, asked.strategies))]
     if max(asked.hosts) > 1:
         for backend in backends:
-            yield _about_link(asked.about("ddp", max(asked.hosts)), backend)
+            yield _about_link(asked.about("allreduce", max(asked.hosts)), backend)
             yield from _about_tree(asked, backend)
         if asked.device == "cpu" and (asked.link or 0) > _FASTEST_SOCKETS:
             yield "CPUs' sockets seldom fill a link this fast. For GPUs, give --device cuda."

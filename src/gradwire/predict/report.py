@@ -4,8 +4,12 @@ from itertools import groupby
 
 from rich.text import Text
 
+from gradwire.predict.findings import prediction_findings
+from gradwire.render.scaling_chart import scaling_chart
+from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part, add_row, new_table, percent
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_rate, format_seconds, format_size, listed
 
 _BEYOND = {"hosts": "more hosts", "ranks_per_host": "other ranks per host", "link": "another link"}
@@ -29,15 +33,15 @@ def _cells(row: Measurement, with_compute: bool) -> list[str]:
 
 def _heading(result: Result) -> str:
     first = result.measurements[0]
-    settings, told = first.settings, first.prediction
-    about = f"{format_size(first.bytes)} of {settings.get('dtype', 'float32')} gradients"
-    device = "GPU" if settings.get("device") == "cuda" else "CPU rank"
+    settings, told = settings_of(first), first.prediction
+    about = f"{format_size(first.bytes)} of {(settings.dtype or 'float32')} gradients"
+    device = "GPU" if settings.device == "cuda" else "CPU rank"
     lower = [f"{counted(first.ranks // max(first.hosts, 1), device)} on each host"]
-    if (accumulate := settings.get("accumulate", 1)) > 1:
+    if (accumulate := (settings.accumulate or 1)) > 1:
         lower.append(f"{accumulate} micro-batches a step")
     if told and told.alone_seconds:
         lower.append(f"{format_seconds(told.alone_seconds)} a step with no communication")
-    return f"Predicted for {settings.get('model')}: {about}\n{', '.join(lower)}\n"
+    return f"Predicted for {settings.model}: {about}\n{', '.join(lower)}\n"
 
 
 def render_prediction(result: Result) -> list[Part]:
@@ -53,8 +57,8 @@ def render_prediction(result: Result) -> list[Part]:
         for index, row in enumerate(group):
             marks = row.prediction.extrapolated if row.prediction else []
             beyond |= dict.fromkeys(_BEYOND[mark] for mark in marks if mark in _BEYOND)
-            wire = row.settings.get("wire_dtype")
-            name = row.settings["strategy"] + f" ({wire})" * bool(wire) + " *" * bool(marks)
+            wire = settings_of(row).wire_dtype
+            name = settings_of(row).strategy + f" ({wire})" * bool(wire) + " *" * bool(marks)
             add_row(table, ["" if index else f"{hosts:,}", name, *_cells(row, with_compute)])
         table.add_section()
     notes = [*result.workload.get("notes", [])]
@@ -66,3 +70,12 @@ def render_prediction(result: Result) -> list[Part]:
             "--compute-ms for step times."
         )
     return [Text(_heading(result)), table, Text(), *map(Text, notes)]
+
+
+REPORT = ReportSpec(
+    kind="prediction",
+    tables=render_prediction,
+    charts=scaling_chart,
+    chart_title="Training",
+    findings=prediction_findings,
+)

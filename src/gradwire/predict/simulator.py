@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gradwire.comm.algorithms.traffic import bus_factor, crossing_factor
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.shards import LANES, SHARD_BYTES, length_of, split_shards
-from gradwire.training.strategies.registry import OURS
+from gradwire.training.strategies.spec import StrategySpec
 
 # The backward pass does two multiplications for each one of the forward pass.
 _BACKWARD = 2 / 3
@@ -83,16 +83,19 @@ class Model:
         by_rank = sorted(loads, key=lambda each: each[1])
         return np.array([load * self.width for load, _ in by_rank], dtype=float)
 
-    def state_bytes(self, strategy: str, ranks: int) -> int:
+    def optimizer_share(self, strategy: StrategySpec, ranks: int) -> float:
+        """Returns the largest share of the optimizer's state and work that any rank has."""
+        if strategy.shards == "optimizer by tensor":
+            return float(self.owned(ranks).max()) / self.bytes
+        return 1 if strategy.shards == "nothing" else 1 / ranks
+
+    def state_bytes(self, strategy: StrategySpec, ranks: int) -> int:
         """Weights, gradients and Adam's two moments. 16-bit weights have a float32 master too."""
-        plain = 2 * self.width
+        plain = 2.0 * self.width
         optimizer = 12 if self.width == 2 else 2 * self.width
-        share = {"ps": 1 / ranks, "fsdp": 1 / ranks}.get(strategy, 1)
-        if strategy == "zero":
-            share = self.owned(ranks).max() / self.bytes
-        return round(
-            sum(self.counts) * (plain / (ranks if strategy == "fsdp" else 1) + optimizer * share)
-        )
+        if strategy.shards == "everything":
+            plain /= ranks
+        return round(sum(self.counts) * (plain + optimizer * self.optimizer_share(strategy, ranks)))
 
 
 class Work(NamedTuple):
@@ -157,8 +160,8 @@ def _fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
 
 
-def _broadcasts(model: Model, cluster: Cluster) -> tuple[float, float]:
-    """Under `zero`: the seconds to hand back the weights, and the largest optimizer's share."""
+def _broadcasts(model: Model, cluster: Cluster) -> float:
+    """Returns the seconds in which all ranks broadcast the weights that they have updated."""
     owned, each = model.owned(cluster.ranks), cluster.ranks_per_host
     by_host = np.bincount(np.arange(len(owned)) // each, owned, cluster.hosts)
     busiest = max(by_host.max(), model.bytes - by_host.min()) if cluster.hosts > 1 else 0
@@ -166,31 +169,32 @@ def _broadcasts(model: Model, cluster: Cluster) -> tuple[float, float]:
     copies = each if cluster.backend == "gloo" else 1
     sizes = np.array([float(model.bytes)])
     seconds = cluster.seconds(sizes, copies * busiest / model.bytes, 1)
-    return float(seconds[0]), float(owned.max()) / model.bytes
+    return float(seconds[0])
 
 
-def simulate(strategy: str, model: Model, work: Work, cluster: Cluster) -> Step:
+def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster) -> Step:
     if cluster.ranks == 1:
         return Step(work.alone, 0, 0)
-    if strategy == "fsdp":
+    if strategy.traffic == "fsdp":
         return _fsdp(model, work, cluster)
-    sizes, ready = model.shards if strategy == "ps" else model.buckets
-    narrow = (model.wire_width or model.width) / model.width if strategy in OURS else 1
-    crossing = crossing_factor(strategy, cluster.backend, cluster.ranks, cluster.hosts)
-    after, optimizer_share = 0.0, 1.0
-    if strategy == "simple":  # one rank moves what a ring spreads over all
+    sizes, ready = model.shards if strategy.traffic == "sharded" else model.buckets
+    narrow = (
+        (model.wire_width or model.width) / model.width if "wire_dtype" in strategy.options else 1
+    )
+    crossing = crossing_factor(strategy.traffic, cluster.backend, cluster.ranks, cluster.hosts)
+    after = 0.0
+    if strategy.traffic == "central":  # one rank moves what a ring spreads over all
         cluster = cluster._replace(inside=cluster.inside / cluster.ranks_per_host)
-    if strategy == "ps":
+    if strategy.traffic == "sharded":
         cluster = cluster._replace(latency=cluster.latency / min(LANES, len(sizes)))
         costs = cluster.seconds(sizes * narrow, crossing / 2, 1)
         after = float(cluster.seconds(sizes, crossing / 2, 1).sum())
-        optimizer_share = 1 / cluster.ranks
     else:
         costs = cluster.seconds(sizes * narrow, crossing, 2)
-    if strategy == "zero":
-        after, optimizer_share = _broadcasts(model, cluster)
+    if strategy.traffic == "allreduce+broadcast":
+        after = _broadcasts(model, cluster)
     # Inside one host the engine works in place, on the cores that would otherwise compute.
-    overlaps = strategy != "simple" and (cluster.hosts > 1 or cluster.backend != "gradwire")
+    overlaps = strategy.overlaps and (cluster.hosts > 1 or cluster.backend != "gradwire")
     exposed = _overhang((ready - 1) * work.compute * _BACKWARD * overlaps, costs) + after
-    own = work.alone - work.optimizer * (1 - optimizer_share)
+    own = work.alone - work.optimizer * (1 - model.optimizer_share(strategy, cluster.ranks))
     return Step(own + exposed, float(costs.sum()) + after, exposed)

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.results.ranking import mean_parts
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import measures_bandwidth
 from gradwire.results.throughput import is_compared_by_mean, mean_step
 
 # A spreadsheet takes text that starts so for a formula, and runs it.
@@ -32,8 +33,7 @@ def _line(file: str, complete: bool, row: Measurement) -> dict[str, Any]:
     fields = ("benchmark", "backend", "ranks", "hosts", "bytes", "status", "reason", "statistic")
     line |= {name: getattr(row, name) for name in (*fields, "predicted")}
     line |= {f"{end}_seconds": getattr(row.seconds, end, None) for end in ("median", "low", "high")}
-    # The others' time is mostly arithmetic, or latency.
-    if row.seconds and row.benchmark not in ("train", "exchange", "matmul", "latency"):
+    if row.seconds and measures_bandwidth(row):
         rate = row.bytes / row.seconds.median
         line["bytes_per_second"] = rate
         line["bus_bytes_per_second"] = rate * bus_factor(row.ranks, row.benchmark)

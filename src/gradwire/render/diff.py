@@ -6,7 +6,7 @@ from rich.text import Text
 
 from gradwire.render.tables import Part, add_row, case_of, full_name, new_table
 from gradwire.results.comparison import LAUNCH_NOISE, is_compared_per_sample
-from gradwire.results.diff import Comparison, Match, differences
+from gradwire.results.diff import Match, ResultDiff, differences
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.throughput import compared_seconds
@@ -16,10 +16,10 @@ _MOST_NAMED = 10
 
 
 def _cells(match: Match) -> list[str]:
-    value, low, high = match.ratio
+    value, low, high, verdict = match.comparison
     span, word = "unknown", ""
     if low and high and high < 100 * low:
-        span, word = f"{low:.2f}-{high:.2f}", "slower" if low > 1 else "faster" if high < 1 else ""
+        span, word = f"{low:.2f}-{high:.2f}", verdict.replace("same", "")
     seconds = [format_seconds(compared_seconds(row)) for row in (match.old, match.new)]
     return [*seconds, f"{value:.2f}", span, word]
 
@@ -31,7 +31,7 @@ def _some(lead: str, rows: list[Measurement]) -> Iterator[str]:
         yield f"{lead}: {len(rows) - _MOST_NAMED} more rows."
 
 
-def defects(found: Comparison, files: dict[str, Result]) -> list[str]:
+def defects(found: ResultDiff, files: dict[str, Result]) -> list[str]:
     """What fails a gate, however fast the rows are."""
     return [
         *(f"Incomplete: the {age} run did not finish." for age in files if not files[age].complete),
@@ -41,7 +41,7 @@ def defects(found: Comparison, files: dict[str, Result]) -> list[str]:
     ]
 
 
-def render_comparison(found: Comparison, old: Result, new: Result) -> list[Part]:
+def render_comparison(found: ResultDiff, old: Result, new: Result) -> list[Part]:
     parts: list[Part] = []
     if found.matches:
         titles = ["benchmark", "case", "backend", "old", "new", "new\n/ old", "95%\ninterval", ""]
@@ -68,11 +68,15 @@ def render_comparison(found: Comparison, old: Result, new: Result) -> list[Part]
     return [*parts, *map(Text, said)]
 
 
-def render_gate(found: Comparison, slower: list[Match], allowed: float) -> list[Part]:
+def render_gate(found: ResultDiff, slower: list[Match], allowed: float) -> list[Part]:
     limit = f"{allowed * 100:g}%"
-    said = [f"SLOWER: {full_name(each.new)}, by {each.ratio.value - 1:.0%}." for each in slower]
+    said = [
+        f"SLOWER: {full_name(each.new)}, by {each.comparison.ratio - 1:.0%}." for each in slower
+    ]
     caught = {*map(id, slower)}
-    unsure = [e.new for e in found.gated if e.ratio.value > 1 + allowed and id(e) not in caught]
+    unsure = [
+        e.new for e in found.gated if e.comparison.ratio > 1 + allowed and id(e) not in caught
+    ]
     said[:0] = _some(f"Too noisy to tell whether it is over {limit}; add --launches", unsure)
     rows = counted(len(found.gated), "row")
     closing = f"{len(slower) or 'None'} of {rows} clearly slower by more than {limit}."

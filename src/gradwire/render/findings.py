@@ -1,33 +1,30 @@
-"""What a result says is wrong, in plain sentences, each with its evidence and what to change."""
+"""Collects a result's findings: those that any result can have, and each benchmark's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
-from gradwire.benchmarks.allreduce import findings as network
-from gradwire.benchmarks.doctor.findings import faults
-from gradwire.benchmarks.train import findings as steps
-from gradwire.importers.findings import of_imported, of_jobs
-from gradwire.results import machine_findings
-from gradwire.results.schema import Result
-from gradwire.results.sections import Section, sections
-
-_BY_KIND: dict[str, Callable[[Section], Iterator[str]]] = {
-    "train": steps.of_training,
-    "tuning": steps.of_tuning,
-    "allreduce": network.of_bandwidth,
-    "transfer": network.of_bandwidth,
-    "prediction": network.of_prediction,
-    "imported": of_imported,
-}
+from gradwire.render.spec import ReportSpec, reported_sections
+from gradwire.results.findings.cluster import cluster_findings
+from gradwire.results.findings.machine import machine_findings
+from gradwire.results.schema import Finding, Result
 
 
-def findings(result: Result) -> list[str]:
-    """Faults first, then where the time goes, then what may have distorted the figures."""
-    found = [*faults(result), *network.of_emulation(result), *of_jobs(result)]
-    for section in sections(result):
-        if section.kind in _BY_KIND and section.timed:
-            found += _BY_KIND[section.kind](section)
-    return [
-        *dict.fromkeys(
-            [*found, *machine_findings.of_cores(result), *machine_findings.of_noise(result)]
-        )
-    ]
+def findings(result: Result, reports: Sequence[ReportSpec]) -> list[Finding]:
+    """Returns faults first, then where the time goes, then what may have distorted the figures."""
+    found = cluster_findings(result)
+    for section, report in reported_sections(result, reports):
+        found += report.findings(section)
+    return [*dict.fromkeys([*found, *machine_findings(result)])]
+
+
+def all_findings(result: Result, reports: Sequence[ReportSpec]) -> list[Finding]:
+    """Returns the findings, led by any about the run itself, which a terminal shows as notes."""
+    about_run = []
+    if failed := sum(row.status == "failed" for row in result.measurements):
+        message = f"{failed} of {len(result.measurements)} cases FAILED."
+        fix = "Each one's row gives the reason."
+        about_run.append(Finding(id="failed-cases", severity="error", message=message, fix=fix))
+    # An imported log says in its own findings how its runs ended.
+    if not result.complete and "failures" not in result.workload:
+        message, fix = "The run did not finish.", "Run it again before you rely on its figures."
+        about_run.append(Finding(id="incomplete-run", severity="error", message=message, fix=fix))
+    return about_run + findings(result, reports)

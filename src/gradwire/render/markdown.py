@@ -1,8 +1,10 @@
 """A report in GitHub's Markdown."""
 
 import re
+from collections.abc import Sequence
 
 from gradwire.render.outline import Sheet, outline
+from gradwire.render.spec import ReportSpec
 from gradwire.results.schema import Result
 
 # What could start markup, HTML, an entity, a mention, a link or a new cell.
@@ -20,8 +22,8 @@ def _table(sheet: Sheet) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def as_markdown(results: dict[str, Result]) -> str:
-    found = outline(results)
+def as_markdown(results: dict[str, Result], reports: Sequence[ReportSpec]) -> str:
+    found = outline(results, reports)
     items = [f"- {_text(': '.join(filter(None, each)))}" for each in found.findings]
     blocks = ["# Gradwire report", _text(f"From {', '.join(found.files)}"), "## Findings"]
     blocks.append("\n".join(items) or "Nothing was found to be wrong.")

@@ -7,6 +7,7 @@ from rich.text import Text
 from gradwire.results.environment import environment_of
 from gradwire.results.ranking import Ranking, name_of
 from gradwire.results.schema import LOCAL, Result
+from gradwire.results.settings import measures_bandwidth
 from gradwire.units import format_seconds, format_size
 
 
@@ -22,12 +23,14 @@ def _first_calls(found: list[Ranking]) -> Iterator[str]:
 
 
 def _placement(result: Result, found: list[Ranking]) -> Iterator[str]:
-    machine, benchmark = environment_of(result), result.measurements[0].benchmark
+    machine = environment_of(result)
     ranks, hosts = machine.ranks, machine.hosts
-    if benchmark in ("transfer", "matmul") and len(ranks) > 2:
-        fetcher = next((facts.rank for facts in ranks if facts.host == 1), 1)
-        yield f"Rank {fetcher} fetched from rank 0, and the others were idle."
-    if found and len(hosts) > 1 and not found[0].limit and benchmark != "matmul":
+    if (
+        found
+        and len(hosts) > 1
+        and not found[0].limit
+        and measures_bandwidth(result.measurements[0])
+    ):
         yield "A socket is no limit for GPUs or RDMA; give the link's rate with --link."
     if ranks and len(hosts) == 1 and machine.link_bytes_per_second:
         yield "All ranks were on one host, so --link was not used."

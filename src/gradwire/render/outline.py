@@ -1,17 +1,17 @@
 """What a page and its Markdown have in common: the terminal's parts, as plain text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich.table import Table
 
-from gradwire.benchmarks.doctor.report import render_ranks
-from gradwire.render.findings import findings
+from gradwire.render.findings import all_findings
+from gradwire.render.ranks import render_ranks
+from gradwire.render.spec import ReportSpec, reported_sections
 from gradwire.render.tables import Part
-from gradwire.render.terminal import render_section
 from gradwire.results.environment import environment_of
 from gradwire.results.schema import Result
-from gradwire.results.sections import sections
 
 
 class Sheet(NamedTuple):
@@ -58,17 +58,14 @@ def _machine(result: Result) -> list[str | Sheet]:
     return [*filter(None, [line]), *_blocks(render_ranks(result))]
 
 
-def outline(results: dict[str, Result]) -> Outline:
+def outline(results: dict[str, Result], reports: Sequence[ReportSpec]) -> Outline:
     """`results` are by the names of their files."""
     found = Outline([*results], [], [])
     for name, result in results.items():
         source = name if len(results) > 1 else ""
-        said = ["The run did not finish."] * (not result.complete) + findings(result)
-        if failed := sum(row.status == "failed" for row in result.measurements):
-            said.insert(0, f"{failed} of {len(result.measurements)} cases FAILED; see the tables.")
-        found.findings.extend((source, each) for each in said)
-        for section in sections(result):
-            title, *blocks = _blocks(render_section(section))
+        found.findings.extend((source, str(each)) for each in all_findings(result, reports))
+        for section, report in reported_sections(result, reports):
+            title, *blocks = _blocks(report.tables(section.result))
             found.chapters.append(Chapter(str(title), source, blocks))
         if blocks := _machine(result):
             found.chapters.append(Chapter("The machine", source, blocks))

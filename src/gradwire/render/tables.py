@@ -9,6 +9,7 @@ from rich.text import Text
 from gradwire.results.environment import environment_of
 from gradwire.results.ranking import Entry, Ranking, name_of
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import settings_of
 from gradwire.results.statistics import usable
 from gradwire.results.throughput import mean_differs, mean_step
 from gradwire.units import counted, figures, format_rate, format_seconds, format_size, time_unit
@@ -32,18 +33,18 @@ def add_row(table: Table, cells: list[str]) -> None:
 
 def case_of(row: Measurement) -> str:
     """What tells a row from the others of its benchmark, its backend aside."""
-    settings, size = row.settings, format_size(row.bytes)
-    if "from" in settings:
-        return f"{settings['from']} to {settings.get('to')}"
-    words = [settings.get("model", size), settings.get("placement"), settings.get("stage")]
-    if row.benchmark not in ("matmul", "train"):
-        words += [settings.get("dtype"), settings.get("op")]
-    if row.benchmark == "matmul":
-        words.append(f"batch {settings.get('batch_size')}")
-    if row.benchmark in ("train", "exchange") or row.statistic == "mean_rank":
+    settings, size = settings_of(row), format_size(row.bytes)
+    if settings.from_host:
+        return f"{settings.from_host} to {settings.to_host}"
+    words = [(settings.model or size), settings.placement, settings.stage]
+    if not (settings.num_features or settings.strategy):
+        words += [settings.dtype, settings.op]
+    if settings.num_features:
+        words.append(f"batch {settings.batch_size}")
+    if settings.strategy or row.statistic == "mean_rank":
         words.append(counted(row.ranks, "rank"))
-    if "run" in settings:
-        words.append(f"run {settings['run']}")
+    if settings.run:
+        words.append(f"run {settings.run}")
     return ", ".join(filter(None, words))
 
 

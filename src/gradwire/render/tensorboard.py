@@ -9,17 +9,18 @@ from pathlib import Path
 
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import measures_bandwidth, settings_of
 from gradwire.system.files import write_in_folder
 
 
 def run_folder(row: Measurement) -> Path:
-    settings = row.settings
+    settings = settings_of(row)
     size = f"{row.bytes}B"
-    if row.benchmark == "matmul":
-        size = f"{settings['batch_size']}x{settings['num_features']}x{settings['num_hidden']}"
-    elif row.benchmark == "train":
+    if settings.num_features:
+        size = f"{settings.batch_size}x{settings.num_features}x{settings.num_hidden}"
+    elif settings.strategy:
         size = f"{row.ranks}-ranks"
-    name = name_of(row) + (" profiled" if settings.get("profiled") else "")
+    name = name_of(row) + (" profiled" if settings.profiled else "")
     return Path(row.benchmark, re.sub(r"[^\w.#+]+", "-", name).strip("-"), size)
 
 
@@ -32,7 +33,7 @@ def _events(row: Measurement) -> bytes:
     samples = [seconds for rounds in row.samples for turn in rounds for seconds in turn]
     for step, seconds in enumerate(samples):
         scalars = {"seconds": seconds}
-        if row.benchmark in ("transfer", "allreduce"):  # the others' time is mostly arithmetic
+        if measures_bandwidth(row):
             scalars["rate"] = row.bytes / seconds / 1e6
         summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
         records.write(event(wall_time=now, step=step, summary=summary).SerializeToString())

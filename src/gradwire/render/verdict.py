@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from gradwire.results.comparison import needs_more_launches, within_run
+from gradwire.results.comparison import compare, needs_more_launches
 from gradwire.results.ranking import Entry, Ranking
 from gradwire.results.statistics import usable
 from gradwire.results.throughput import compared_seconds
@@ -12,7 +12,7 @@ MORE_LAUNCHES = "The lead may be the luck of one launch. Run it again, or with -
 
 
 def _ratio(slow: Entry, fast: Entry) -> float:
-    return within_run(slow.measurement, fast.measurement).value
+    return compare(slow.measurement, fast.measurement).ratio
 
 
 def _outcome(ranking: Ranking) -> tuple[int, list[str]]:

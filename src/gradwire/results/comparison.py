@@ -1,4 +1,4 @@
-"""How many times as long one case takes as another, and whether that is more than noise.
+"""Compares two measurements: the ratio of their times, and whether it is more than noise.
 
 A launch can be lucky for one case and not for another, and all its rounds share that luck. So the
 evidence is the launches. A single launch cannot show how much launches differ, so there a lead
@@ -7,33 +7,36 @@ must also exceed what `LAUNCH_NOISE` could explain.
 
 import math
 from statistics import fmean
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire.results.schema import Measurement
-from gradwire.results.statistics import clearly_faster, launch_medians, round_medians, student
+from gradwire.results.schema import Interval, Measurement
+from gradwire.results.statistics import launch_medians, round_medians, t_quantile
 from gradwire.results.throughput import batches_vary, is_compared_by_mean, step_batches
 
 # The standard deviation of a case's time between launches, assumed where there was only one.
 LAUNCH_NOISE = 0.05
-# The chance of calling a case faster when it is not, over all the comparisons behind one claim.
-RISK = 0.05
+# The chance of calling two equal cases different, over all the comparisons behind one claim.
+ALPHA = 0.05
 # With fewer units than this, Welch's estimate of the degrees of freedom is too generous.
 _FEWEST_FOR_WELCH = 5
-# Student's t is as good as normal from here on.
-_MOST_FREEDOM = 1000
 
 Logs = NDArray[np.float64]
 
 
-class Ratio(NamedTuple):
-    """A ratio of two times. The interval's ends are None where too little was measured."""
+class Comparison(NamedTuple):
+    """Holds one case's time over another's, its confidence interval, and what that shows.
 
-    value: float
-    low: float | None = None
-    high: float | None = None
+    The verdict is "same" if the interval shows no difference beyond the threshold, and "unknown"
+    if too little was measured for an interval.
+    """
+
+    ratio: float
+    low: float | None
+    high: float | None
+    verdict: Literal["faster", "slower", "same", "unknown"]
 
 
 class _Times(NamedTuple):
@@ -99,76 +102,90 @@ def _noise_of_mean(logs: Logs) -> _Noise:
     return _Noise(float(logs.var(ddof=1)) / len(logs) + 1e-24, len(logs) - 1)
 
 
-def _ratio(value: float, centre: float, noises: list[_Noise], tail: float) -> Ratio:
-    """Return Welch's interval around the logarithm `centre`, stretched to hold `value`."""
+def _welch_interval(centre: float, noises: list[_Noise], alpha: float) -> tuple[float, float]:
+    """Returns Welch's confidence interval for the ratio whose logarithm is `centre`."""
     variance = sum(noise.variance for noise in noises)
     freedom = variance**2 / sum(noise.variance**2 / noise.freedom for noise in noises)
     fewest = min(noise.freedom for noise in noises)
     if fewest + 1 < _FEWEST_FOR_WELCH and all(noise.freedom < math.inf for noise in noises):
         freedom = fewest
-    # Rounded to two figures, so that the points of Student's t are mostly found in their cache.
-    freedom = float(f"{min(freedom, _MOST_FREEDOM):.2g}")
-    reach = min(student(tail, freedom) * math.sqrt(variance), 20)
-    return Ratio(value, min(value, math.exp(centre - reach)), max(value, math.exp(centre + reach)))
+    reach = min(t_quantile(alpha / 2, freedom) * math.sqrt(variance), 20)
+    return math.exp(centre - reach), math.exp(centre + reach)
 
 
-def _unmeasured(cases: int) -> list[_Noise]:
-    """Return the noise between launches of that many cases, each of which had only one."""
-    return [_Noise(LAUNCH_NOISE**2, math.inf)] * cases
+def _interval_from_samples(
+    a: _Times, b: _Times, paired: bool, alpha: float
+) -> tuple[float, float] | None:
+    """Returns the interval for `a` over `b`, from their launches or a single launch's rounds."""
+    first, second = (side.launches if len(side.launches) > 1 else side.rounds for side in (a, b))
+    if min(len(first), len(second)) < 2:
+        return None
+    if paired and len(a.launches) == len(b.launches) and len(first) == len(second):
+        noises = [_noise_of_mean(first - second)]
+    else:
+        noises = [_noise_of_mean(first), _noise_of_mean(second)]
+    noises += [_Noise(LAUNCH_NOISE**2, math.inf) for side in (a, b) if len(side.launches) == 1]
+    return _welch_interval(first.mean() - second.mean(), noises, alpha)
 
 
-def across_runs(row: Measurement, base: Measurement, tail: float = RISK / 2) -> Ratio:
-    """Return `row`'s time over `base`'s, for rows that were measured at different times."""
-    ours, theirs = sides = _times(row, base)
-    value = ours.value / theirs.value
-    units = [side.launches if len(side.launches) > 1 else side.rounds for side in sides]
-    if min(map(len, units)) < 2:
-        return Ratio(value)
-    noises = [*map(_noise_of_mean, units)]
-    noises += _unmeasured(sum(len(side.launches) == 1 for side in sides))
-    return _ratio(value, units[0].mean() - units[1].mean(), noises, tail)
+def _interval_from_summaries(a: Interval, b: Interval) -> tuple[float, float] | None:
+    """Returns the widest ratios that two stored intervals allow, for rows without samples."""
+    return (a.low / b.high, a.high / b.low) if a.low and a.high and b.low and b.high else None
 
 
-def least_ratio(row: Measurement, base: Measurement) -> float:
-    """Return the time of `row`'s fastest launch over that of `base`'s slowest."""
-    ours, theirs = _times(row, base)
-    return math.exp(ours.launches.min() - theirs.launches.max())
+def compare(
+    a: Measurement,
+    b: Measurement,
+    *,
+    paired: bool = True,
+    threshold: float = 0,
+    alpha: float = ALPHA,
+) -> Comparison:
+    """Returns `a`'s time over `b`'s, and whether `a` is faster or slower beyond the noise.
 
+    Every claim that one case is faster than another comes from here.
 
-def within_run(row: Measurement, base: Measurement, tail: float = RISK / 2) -> Ratio:
-    """Return `row`'s time over `base`'s, for rows of one run.
-
-    Launch is set against launch, or in a single launch round against round, so that whatever
-    slowed both cases cancels.
+    `paired` is for rows of one run. Launch is then set against launch, or in a single launch round
+    against round, so that whatever slowed both cancels. One time must exceed the other by more
+    than the share `threshold` to count. `alpha` is the chance of calling equal cases different.
     """
-    ours, theirs = sides = _times(row, base)
-    one_launch = len(ours.launches) == len(theirs.launches) == 1
-    first, second = (side.rounds if one_launch else side.launches for side in sides)
-    if len(first) != len(second) or len(first) < 2:
-        return across_runs(row, base, tail)
-    logs = first - second
-    noises = [_noise_of_mean(logs), *_unmeasured(2 if one_launch else 0)]
-    return _ratio(ours.value / theirs.value, logs.mean(), noises, tail)
+    assert a.seconds
+    assert b.seconds
+    first, second = _times(a, b)
+    ratio = first.value / second.value
+    if _has_samples(a) and _has_samples(b):
+        interval = _interval_from_samples(first, second, paired, alpha)
+    else:
+        interval = _interval_from_summaries(a.seconds, b.seconds)
+    if interval is None:
+        return Comparison(ratio, None, None, "unknown")
+    # The interval is around a mean of logarithms, which the ratio of medians may lie outside.
+    low, high = min(ratio, interval[0]), max(ratio, interval[1])
+    if low > 1 + threshold:
+        return Comparison(ratio, low, high, "slower")
+    return Comparison(ratio, low, high, "faster" if high * (1 + threshold) < 1 else "same")
 
 
-def is_faster(row: Measurement, other: Measurement, comparisons: int = 2) -> bool:
-    """Return whether `row` is faster than `other`, of the same run, beyond the noise.
+def alpha_for_best_of(candidates: int) -> float:
+    """Returns the `alpha` for asking whether the fastest of several candidates beats a baseline.
 
-    The risk is divided among `comparisons`: all that could have led to a claim like this one.
-    Where either of two rows might have been called the faster, that is two.
+    Each had its chance to be lucky, so they divide `ALPHA` among them (Bonferroni's correction).
+    Only a verdict of "faster" makes a claim here, and that is half of a comparison's risk.
     """
-    assert row.seconds
-    assert other.seconds
-    if not (_has_samples(row) and _has_samples(other)):
-        return clearly_faster(row.seconds, other.seconds)
-    return (within_run(other, row, RISK / comparisons).low or 0) > 1
+    return 2 * ALPHA / candidates
 
 
-def needs_more_launches(row: Measurement, other: Measurement) -> bool:
-    """Return whether `row` led in the rounds of too few launches for that to count as faster."""
-    ours, theirs = _times(row, other)
-    if len(ours.launches) > 2 or len(ours.rounds) != len(theirs.rounds) or len(ours.rounds) < 2:
+def least_ratio(a: Measurement, b: Measurement) -> float:
+    """Returns the time of `a`'s fastest launch over that of `b`'s slowest."""
+    first, second = _times(a, b)
+    return math.exp(first.launches.min() - second.launches.max())
+
+
+def needs_more_launches(a: Measurement, b: Measurement) -> bool:
+    """Returns whether `a` led `b` in the rounds of too few launches for that to count as faster."""
+    first, second = _times(a, b)
+    if len(first.launches) > 2 or not 2 <= len(first.rounds) == len(second.rounds):
         return False
-    logs = theirs.rounds - ours.rounds
-    in_rounds = _ratio(theirs.value / ours.value, logs.mean(), [_noise_of_mean(logs)], RISK / 2)
-    return (in_rounds.low or 0) > 1 and not is_faster(row, other)
+    logs = first.rounds - second.rounds
+    _, high = _welch_interval(logs.mean(), [_noise_of_mean(logs)], ALPHA)
+    return max(high, first.value / second.value) < 1 and compare(a, b).verdict != "faster"

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gradwire.benchmarks.tune.choice import is_search_trial
-from gradwire.results.comparison import RISK, Ratio, across_runs, least_ratio
+from gradwire.results.comparison import Comparison, alpha_for_best_of, compare, least_ratio
 from gradwire.results.environment import environment_of
 from gradwire.results.schema import LIMIT, Measurement, Result
+from gradwire.results.sections import is_search_trial
+from gradwire.results.settings import settings_of
 from gradwire.results.statistics import launch_medians
 from gradwire.units import format_rate, format_size
 
@@ -21,9 +22,9 @@ class Match:
     new: Measurement
 
     @property
-    def ratio(self) -> Ratio:
-        """Above 1 if the new one is slower."""
-        return across_runs(self.new, self.old)
+    def comparison(self) -> Comparison:
+        """Returns the new time over the old."""
+        return compare(self.new, self.old, paired=False)
 
     @property
     def least_ratio(self) -> float:
@@ -33,7 +34,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ResultDiff:
     matches: list[Match]
     # Rows that were timed before, and are absent or skipped now.
     missing: list[Measurement]
@@ -53,10 +54,12 @@ class Comparison:
     def slower_than(self, allowed: float) -> list[Match]:
         """Each row gets its share of the risk, so that many rows raise no more false alarms."""
         gated = self.gated
+        alpha = alpha_for_best_of(len(gated) or 1)
         return [
             each
             for each in gated
-            if (across_runs(each.new, each.old, RISK / len(gated)).low or 0) > 1 + allowed
+            if compare(each.new, each.old, paired=False, threshold=allowed, alpha=alpha).verdict
+            == "slower"
             or each.least_ratio > (1 + allowed) ** 2
         ]
 
@@ -81,7 +84,7 @@ def _unique(rows: list[Measurement], key: Callable[[Measurement], str]) -> dict[
     return {name: row for name, row in zip(keys, rows, strict=True) if uses[name] == 1}
 
 
-def compare(old: Result, new: Result) -> Comparison:
+def diff_results(old: Result, new: Result) -> ResultDiff:
     before = [
         row
         for row in old.measurements
@@ -100,7 +103,7 @@ def compare(old: Result, new: Result) -> Comparison:
         partners |= {id(row): news[name] for name, row in olds.items() if name in news}
     pairs = [Match(row, partners[id(row)]) for row in before if id(row) in partners]
     taken = {*map(id, partners.values())}
-    return Comparison(
+    return ResultDiff(
         matches=[each for each in pairs if each.new.status == "ok"],
         missing=[row for row in before if id(row) not in partners],
         failed=[row for row in after if row.status == "failed"],
@@ -128,7 +131,7 @@ def _described(result: Result) -> dict[str, str]:
         "threads per rank": [facts.threads for facts in ranks],
         "GPU": [facts.gpu for facts in ranks],
         "NCCL transport": [*transports],
-        "libraries": [row.settings.get("library") for row in result.measurements],
+        "libraries": [settings_of(row).library for row in result.measurements],
         "batch": [result.workload.get("batch_size")],
         "profiled": [machine.profiled and "yes"],
     }

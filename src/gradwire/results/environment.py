@@ -5,7 +5,7 @@ from typing import TypedDict
 
 import msgspec
 
-from gradwire.results.schema import Amount, Count, Measurement, Positive, Rate, Result
+from gradwire.results.schema import Amount, Count, Positive, Rate, Result
 
 
 class RankFacts(msgspec.Struct, kw_only=True):
@@ -82,28 +82,13 @@ class Environment(msgspec.Struct, kw_only=True):
         return min(shaped, default=self.link_bytes_per_second)
 
 
-class _Workload(TypedDict, total=False):
+class WorkloadFacts(TypedDict, total=False):
     parameters: Count
     tensors: Count
     bucket_bytes: list[Count]
     batch_size: Count
     notes: list[str]
     failures: list[str]
-
-
-_Settings = TypedDict(
-    "_Settings",
-    {
-        "model": str, "dtype": str, "device": str, "buffers": str, "algorithm": str,
-        "strategy": str, "data": str, "library": str, "wire_dtype": str | None, "stage": str,
-        "bucket_bytes": Count | None, "iters_per_step": Count, "batch_size": Count,
-        "num_features": Count, "num_hidden": Count, "accumulate": Count, "from": str, "to": str,
-        "emulated": Emulation, "tool": str, "op": str, "placement": str, "run": Count,
-        "clock": str, "groups": Positive, "unfinished": bool, "ranks_in_doubt": bool,
-        "link_bytes_per_second": Rate,
-    },
-    total=False,
-)  # fmt: skip
 
 
 def environment_of(result: Result) -> Environment:
@@ -116,15 +101,3 @@ def link_of(result: Result) -> tuple[float | None, int]:
     Unlike `environment_of`, this takes no longer for a log of many runs, so each run can ask.
     """
     return result.environment.get("link_bytes_per_second"), result.environment.get("link_ports", 1)
-
-
-def check_types(result: Result) -> None:
-    """Raises msgspec's ValidationError if a field that reports read has the wrong type."""
-    environment_of(result)
-    msgspec.convert(result.workload, _Workload)
-    msgspec.convert([row.settings for row in result.measurements], list[_Settings])
-
-
-def may_be_all_to_all(row: Measurement) -> bool:
-    """In a log with no command line it prints as an all-gather, yet puts far more on a link."""
-    return bool(row.settings.get("guessed")) and row.benchmark == "allgather"

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import UsageError
-from gradwire.results.environment import check_types
+from gradwire.results.environment import WorkloadFacts, environment_of
 from gradwire.results.schema import FORMAT, Result
+from gradwire.results.settings import Settings
 from gradwire.system.files import LARGEST_JSON, read_versioned
 from gradwire.units import printable
 
@@ -31,7 +32,10 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     content = read_versioned(Path(path), FORMAT, "result", fix, _most_of(Path(path)))
     try:
         result = msgspec.convert(content, Result)
-        check_types(result)
+        # The open-ended parts too, so that no report meets a field of the wrong type.
+        environment_of(result)
+        msgspec.convert(result.workload, WorkloadFacts)
+        msgspec.convert([row.settings for row in result.measurements], list[Settings])
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{path} is not a valid result: {printable(str(error))}; {fix}") from None
     return result

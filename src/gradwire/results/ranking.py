@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from gradwire.results.comparison import is_faster
+from gradwire.results.comparison import compare
 from gradwire.results.schema import LIMIT, LOCAL, PARTS, TF_GRPC, Interval, Measurement
-from gradwire.results.statistics import clearly_faster
+from gradwire.results.settings import settings_of
 from gradwire.results.throughput import compared_seconds
 from gradwire.units import format_size
 
@@ -24,7 +24,7 @@ class Entry:
 
     @property
     def shared(self) -> bool:
-        return self.measurement.settings.get("buffers") == "shared"
+        return settings_of(self.measurement).buffers == "shared"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Ranking:
         """The fastest rival, and those that it does not beat beyond the noise."""
         rivals = self.rivals
         return rivals[:1] + [
-            each for each in rivals[1:] if not is_faster(rivals[0].measurement, each.measurement)
+            each
+            for each in rivals[1:]
+            if compare(rivals[0].measurement, each.measurement).verdict != "faster"
         ]
 
     def share_of_limit(self, entry: Entry) -> float | None:
@@ -63,22 +65,22 @@ class Ranking:
     def beats_limit(self, entry: Entry) -> bool:
         if self.limit is None or self.share_of_limit(entry) is None:
             return False
-        return clearly_faster(entry.seconds, self.limit.seconds)
+        return compare(entry.measurement, self.limit.measurement).verdict == "faster"
 
 
 def name_of(measurement: Measurement) -> str:
     """The backend, and whatever else tells its rows apart."""
-    settings = measurement.settings
-    details = [settings.get("library"), settings.get("wire_dtype")]
-    if settings.get("algorithm") != "native":
-        details.insert(1, settings.get("algorithm"))
-    if settings.get("buffers") == "shared":
+    settings = settings_of(measurement)
+    details = [settings.library, settings.wire_dtype]
+    if settings.algorithm != "native":
+        details.insert(1, settings.algorithm)
+    if settings.buffers == "shared":
         details.append("own buffers")
-    name = settings.get("strategy", measurement.backend)
-    if "strategy" in settings and measurement.backend != LOCAL:
+    name = settings.strategy or measurement.backend
+    if settings.strategy and measurement.backend != LOCAL:
         details.insert(0, measurement.backend)
-    if measurement.backend != LIMIT and settings.get("bucket_bytes") is not None:
-        details.append(f"buckets of {format_size(settings['bucket_bytes'])}")
+    if measurement.backend != LIMIT and settings.bucket_bytes is not None:
+        details.append(f"buckets of {format_size(settings.bucket_bytes)}")
     detail = ", ".join(filter(None, details))
     return f"{name} ({detail})" if detail else str(name)
 
@@ -92,7 +94,7 @@ def rankings(measurements: list[Measurement]) -> list[Ranking]:
     by_size: dict[tuple[int, str], list[Entry]] = {}
     for each in measurements:
         if each.status == "ok" and each.seconds:
-            key = each.bytes, each.settings.get("wire_dtype", "")
+            key = each.bytes, settings_of(each).wire_dtype or ""
             by_size.setdefault(key, []).append(Entry(name_of(each), each.seconds, each))
     found = []
     for (size, wire), entries in sorted(by_size.items()):

@@ -83,6 +83,22 @@ class Measurement(msgspec.Struct, kw_only=True):
     batch_sizes: list[list[list[list[Count]]]] = []
 
 
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """Says what is wrong, what it costs, and what to change."""
+
+    # The kind of finding, such as `straggler`. docs/results.md lists them.
+    id: str
+    severity: Literal["info", "warning", "error"] = "warning"
+    # The ranks at fault, and what the fault costs each step, where these are known.
+    ranks: tuple[Count, ...] = ()
+    seconds: Amount | None = None
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}"
+
+
 class Result(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     complete: bool
@@ -90,6 +106,8 @@ class Result(msgspec.Struct, kw_only=True):
     # What was reduced: a model's counts and buckets, and any doubts about them.
     workload: dict[str, Any] = {}
     measurements: list[Measurement]
+    # As found when the file was written. Reports work them out afresh from the measurements.
+    findings: list[Finding] = []
 
 
 def has_failed(result: Result) -> bool:

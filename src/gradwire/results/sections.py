@@ -1,49 +1,55 @@
-"""A result's rows, divided into those that belong in one table."""
+"""Divides a result's rows into sections, each of which makes one table."""
 
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import settings_of
 
-# By benchmark: its kind of section, and the settings without which a row cannot stand in one.
-_KINDS = {
-    "allreduce": ("allreduce", ()),
-    "transfer": ("transfer", ()),
-    "matmul": ("matmul", ("batch_size", "num_features", "num_hidden")),
-    "train": ("train", ("strategy",)),
-    "latency": ("links", ("from", "to")),
-    "bandwidth": ("links", ("from", "to")),
-}
+# The last stage of a tuning run.
+CONFIRMATION = "confirmation"
 
 
 class Section(NamedTuple):
-    # One of those above, or `prediction`, `imported`, `tuning` or `other`.
+    """Holds the rows that belong in one table."""
+
+    # The rows' benchmark, or else "prediction", "imported", "links", "tuning" or "other".
     kind: str
-    # With these rows alone.
+    # The result with these rows alone.
     result: Result
 
     @property
     def timed(self) -> list[Measurement]:
+        """Returns the rows that have a time."""
         return [row for row in self.result.measurements if row.status == "ok" and row.seconds]
 
 
+def is_search_trial(row: Measurement) -> bool:
+    """Returns whether the row is from a tuning run's search, and so depends on earlier winners."""
+    return settings_of(row).stage not in ("", CONFIRMATION)
+
+
 def _key(row: Measurement) -> tuple[object, ...]:
-    settings = row.settings
+    """Returns the kind of the row's section, followed by what all rows of that section share."""
+    settings = settings_of(row)
     if row.predicted:
-        return ("prediction",) if row.prediction and "strategy" in settings else ("other",)
-    if row.statistic == "mean_rank" and row.bytes:
-        return ("imported", row.backend, row.benchmark, row.ranks, row.hosts, settings.get("run"))
-    kind, needed = _KINDS.get(row.benchmark, ("other", ()))
-    if kind == "other" or not row.bytes or not all(settings.get(name) for name in needed):
+        return ("prediction",) if row.prediction and settings.strategy else ("other",)
+    if not row.bytes or row.benchmark in ("prediction", "imported", "links", "tuning"):
         return ("other",)
-    if kind == "train" and "stage" in settings:
+    if row.statistic == "mean_rank":
+        return ("imported", row.backend, row.benchmark, row.ranks, row.hosts, settings.run)
+    if settings.from_host and settings.to_host:
+        return ("links",)
+    if settings.strategy and settings.stage:
         return ("tuning",)
-    place = (row.ranks, row.hosts) if kind == "allreduce" else ()
-    return (kind, settings.get("model"), settings.get("dtype"), *place)
+    # Other benchmarks compare rows on different numbers of ranks in one table.
+    place = (row.ranks, row.hosts) if row.benchmark == "allreduce" else ()
+    return (row.benchmark, settings.model, settings.dtype, *place)
 
 
 def sections(result: Result) -> list[Section]:
+    """Returns the result's sections, in the order of their first rows."""
     groups: dict[tuple[object, ...], list[Measurement]] = {}
     for row in result.measurements:
         groups.setdefault(_key(row), []).append(row)

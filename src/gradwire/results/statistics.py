@@ -16,16 +16,12 @@ _RESAMPLES = 4000
 _FEWEST_FOR_ORDER = 9
 
 
-@cache
-def student(tail: float, freedom: float) -> float:
-    """The point of Student's t with `tail` above it. SciPy is too large a dependency for this.
+def t_quantile(tail: float, freedom: float) -> float:
+    """Returns the point of Student's t distribution that has the probability `tail` above it."""
+    # Only here, as it takes a while to load and many commands never need it.
+    from scipy.special import stdtrit
 
-    With t = sqrt(freedom) tan(angle), the angle's density is cos^(freedom - 1).
-    """
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    density = np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)
-    above = np.concatenate([[0], np.cumsum(density[::-1])]) / density.sum() / 2
-    return math.sqrt(freedom) * math.tan(np.interp(tail, above, edges[::-1]))
+    return -float(stdtrit(freedom, tail))
 
 
 def round_medians(samples: Samples) -> list[float]:
@@ -59,7 +55,7 @@ def _from_resampling(values: list[float], median: float) -> tuple[float, float]:
     spread = float(ordered[_middles_of_resamples(count)].mean(axis=1).std())
     # Resamples spread less than fresh values would. Bessel's correction makes up for that.
     spread *= math.sqrt(count / (count - 1))
-    factor = math.exp(min(student(_TAIL, count - 1) * spread, 20))
+    factor = math.exp(min(t_quantile(_TAIL, count - 1) * spread, 20))
     return median / factor, median * factor
 
 
@@ -98,13 +94,3 @@ def is_tight(interval: Interval | None, tolerance: float) -> bool:
     if interval is None or interval.low is None or interval.high is None:
         return False
     return max(interval.high / interval.median, interval.median / interval.low) <= 1 + tolerance
-
-
-def scaled(interval: Interval, factor: float) -> Interval:
-    ends = [end and end * factor for end in (interval.low, interval.high)]
-    return Interval(interval.median * factor, *ends)
-
-
-def clearly_faster(a: Interval, b: Interval) -> bool:
-    """Return whether `a` lies wholly below `b`. `ratios.is_faster` judges rows with samples."""
-    return a.high is not None and b.low is not None and a.high < b.low

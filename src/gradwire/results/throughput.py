@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from gradwire.results.schema import Measurement
+from gradwire.results.settings import settings_of
 
 # A mean within this share of the median tells the reader nothing new.
 _NOTICEABLE = 0.1
@@ -57,7 +58,7 @@ def is_compared_by_mean(row: Measurement) -> bool:
     Its long steps, from large batches or garbage collection, are part of the job. Every other case
     repeats the same work, so its long samples are noise, which the median leaves out.
     """
-    return row.settings.get("data") == "own"
+    return settings_of(row).data == "own"
 
 
 def compared_seconds(row: Measurement) -> float:

@@ -1,44 +1,52 @@
-"""From the ranks' timelines to the parts of a step."""
+"""Breaks a step's time into data, compute, transfer, waiting and optimizer."""
 
 from statistics import median
 
 from gradwire.results.schema import PARTS
-from gradwire.tracing.recorder import Span
+from gradwire.tracing.trace import StepTrace
 
 
-def _of_one_step(ranks: list[list[Span]]) -> list[dict[str, float]]:
-    """The rank that came last to an exchange spent the least in it. That much is transfer."""
-    blocked = [[span for span in spans if span.kind == "blocked"] for spans in ranks]
-    least = sum(min(span.end - span.start for span in each) for each in zip(*blocked, strict=False))
-    found = []
-    for spans, waits in zip(ranks, blocked, strict=True):
-        parts = {
-            "transfer": least,
-            "waiting": max(0.0, sum(w.end - w.start for w in waits) - least),
-        }
-        for span in spans:
-            if span.kind in PARTS:
-                inside = sum(w.end - w.start for w in waits if span.start <= w.start < span.end)
-                parts[span.kind] = span.end - span.start - inside
-        found.append(parts)
-    return found
+def _parts_of_one_step(ranks: tuple[StepTrace, ...]) -> list[dict[str, float]]:
+    """Returns each rank's seconds in each part.
+
+    The rank that came last to a collective spent the least time in it. That much is transfer, and
+    whatever more another rank spent there is waiting.
+    """
+    blocking = [[call for call in trace.collectives if call.blocking] for trace in ranks]
+    matched = zip(*blocking, strict=False)
+    transfer = sum(min(call.end - call.start for call in calls) for calls in matched)
+    by_rank = []
+    for trace, calls in zip(ranks, blocking, strict=True):
+        parts = dict.fromkeys(PARTS, 0.0)
+        parts["transfer"] = transfer
+        parts["waiting"] = max(0.0, sum(call.end - call.start for call in calls) - transfer)
+        for kind, start, end in trace.phases:
+            blocked = sum(call.end - call.start for call in calls if start <= call.start < end)
+            parts[kind] += end - start - blocked
+        by_rank.append(parts)
+    return by_rank
 
 
-def step_parts(timelines: list[list[list[Span]]]) -> list[dict[str, float]]:
-    """From spans by rank and step, each rank's median seconds in each part."""
-    steps = [_of_one_step([*ranks]) for ranks in zip(*timelines, strict=True)]
+def step_parts(traces: list[list[StepTrace]]) -> list[dict[str, float]]:
+    """Returns each rank's median seconds in each part, from traces by rank and step."""
+    steps = [_parts_of_one_step(ranks) for ranks in zip(*traces, strict=True)]
     return [
         {part: median(step[rank][part] for step in steps) for part in PARTS}
-        for rank in range(len(timelines))
+        for rank in range(len(traces))
     ]
 
 
-def _busy(spans: list[Span]) -> float:
-    if any(span.kind == "background" for span in spans):  # bytes move between its spans too
-        return max(span.end for span in spans) - min(span.start for span in spans)
-    return sum(span.end - span.start for span in spans)
+def _communication_seconds(trace: StepTrace) -> float:
+    calls = trace.collectives
+    if all(call.blocking for call in calls):
+        return sum(call.end - call.start for call in calls)
+    # Bytes also move between the calls of a background thread.
+    return max(call.end for call in calls) - min(call.start for call in calls)
 
 
-def exchange_time(timelines: list[list[list[Span]]]) -> float:
-    """From the spans of exchanges with no compute, by rank and repeat. No rank's wait counts."""
-    return median(min(map(_busy, ranks)) for ranks in zip(*timelines, strict=True))
+def exchange_time(traces: list[list[StepTrace]]) -> float:
+    """Returns what a step's communication takes alone, from traces by rank and repeat.
+
+    The traces have no compute. The quickest rank counts, since the others also waited for it.
+    """
+    return median(min(map(_communication_seconds, ranks)) for ranks in zip(*traces, strict=True))

@@ -1,50 +1,46 @@
-"""One step of each case as a Chrome trace, which Perfetto opens."""
+"""Writes one step of each case in Chrome's trace format, which Perfetto opens."""
 
-from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
+from gradwire.tracing.trace import StepTrace
 from gradwire.units import counted, format_size
 
 
-@dataclass(frozen=True)
-class Event:
-    name: str
-    # In seconds.
-    start: float
-    end: float
-    bytes: int | None = None
-    background: bool = False
+class TracedCase(NamedTuple):
+    """Holds a case, and the same step of it on each of its ranks."""
 
-
-@dataclass(frozen=True)
-class Track:
     measurement: Measurement
-    # By rank.
-    events: list[list[Event]]
+    traces: list[StepTrace]
 
 
-def chrome_trace(tracks: list[Track]) -> dict[str, Any]:
-    """A case is a process, and its ranks are that process's threads."""
-    found: list[dict[str, Any]] = []
+def _event(name: str, start: float, end: float, nbytes: int | None = None) -> dict[str, Any]:
+    args = {} if nbytes is None else {"bytes": nbytes}
+    return {"ph": "X", "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6, "args": args}
+
+
+def _events_by_thread(trace: StepTrace) -> dict[str, list[dict[str, Any]]]:
+    main = f"rank {trace.rank}"
+    threads = {main: [_event(*phase) for phase in trace.phases]}
+    for call in trace.collectives:
+        thread = main if call.blocking else f"{main}, in the background"
+        threads.setdefault(thread, []).append(_event(call.op, call.start, call.end, call.bytes))
+    return threads
+
+
+def chrome_trace(cases: list[TracedCase]) -> dict[str, Any]:
+    """Returns a trace in which each case is a process, and its ranks are that process's threads."""
+    events: list[dict[str, Any]] = []
     # Viewers take thread numbers to be unique over all processes.
-    threads = count(len(tracks) + 1)
-    for case, track in enumerate(tracks, start=1):
-        row = track.measurement
+    thread_ids = count(len(cases) + 1)
+    for pid, (row, traces) in enumerate(cases, start=1):
         title = f"{name_of(row)}, {format_size(row.bytes)} on {counted(row.ranks, 'rank')}"
-        found.append({"ph": "M", "name": "process_name", "pid": case, "args": {"name": title}})
-        for rank, events in enumerate(track.events):
-            for background in sorted({event.background for event in events}):
-                lane, name = {"pid": case, "tid": next(threads)}, f"rank {rank}"
-                name += ", in the background" * background
-                found.append({"ph": "M", "name": "thread_name", **lane, "args": {"name": name}})
-                for event in sorted(events, key=lambda event: event.start):
-                    if event.background == background:
-                        timing = {"ts": event.start * 1e6, "dur": (event.end - event.start) * 1e6}
-                        args = {} if event.bytes is None else {"bytes": event.bytes}
-                        found.append(
-                            {"ph": "X", "name": event.name, **lane, **timing, "args": args}
-                        )
-    return {"traceEvents": found, "displayTimeUnit": "ms"}
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}})
+        for trace in traces:
+            for name, spans in _events_by_thread(trace).items():
+                ids = {"pid": pid, "tid": next(thread_ids)}
+                events.append({"ph": "M", "name": "thread_name", **ids, "args": {"name": name}})
+                events += [span | ids for span in sorted(spans, key=lambda span: span["ts"])]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,48 +1,59 @@
-"""When a step was doing what, for `gradwire train`."""
+"""Records a StepTrace while a step runs."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-# `blocked` is communication that the step waits for, and `background` that which it does not.
-Kind = Literal["data", "compute", "optimizer", "blocked", "background"]
-
-
-class Span(NamedTuple):
-    kind: Kind
-    name: str
-    start: float
-    end: float
+from gradwire.tracing.trace import Collective, Phase, PhaseKind, StepTrace
 
 
 class StepRecorder:
-    """It records nothing, and costs next to nothing, until it is started."""
+    """Times a step's phases and collectives. Until it is started it costs next to nothing."""
 
     def __init__(self) -> None:
-        self.spans: list[Span] | None = None
+        self.trace: StepTrace | None = None
+        # Waits for the device, so that queued work is counted in the span that queued it.
         self.synchronize: Callable[[], object] = lambda: None
+        self._origin = 0.0
 
-    def start(self) -> None:
-        self.spans = []
+    def start(self, trace: StepTrace) -> None:
+        """Records into `trace` from here on."""
+        self.trace, self._origin = trace, time.perf_counter()
 
-    def span(self, kind: Kind, name: str = "") -> AbstractContextManager[None]:
-        return nullcontext() if self.spans is None else self._recording(self.spans, kind, name)
+    def now(self) -> float:
+        """Returns the seconds since `start`."""
+        return time.perf_counter() - self._origin
 
-    @contextmanager
-    def _recording(self, spans: list[Span], kind: Kind, name: str) -> Iterator[None]:
-        self.synchronize()
-        start = time.perf_counter()
-        yield
-        self.synchronize()
-        if threading.current_thread().name.startswith("gradwire"):
-            kind = "background"
-        spans.append(Span(kind, name or kind, start, time.perf_counter()))
+    def phase(self, kind: PhaseKind) -> AbstractContextManager[None]:
+        """Returns a context that is recorded as the rank's own work."""
+        if (trace := self.trace) is None:
+            return nullcontext()
+        return self._timed(lambda start, end: trace.phases.append(Phase(kind, start, end)))
 
-    def timed(self, kind: Kind, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with self.span(kind, name):
+    def collective(self, op: str) -> AbstractContextManager[None]:
+        """Returns a context that is recorded as communication."""
+        if (trace := self.trace) is None:
+            return nullcontext()
+        blocking = not threading.current_thread().name.startswith("gradwire")
+        return self._timed(
+            lambda start, end: trace.collectives.append(Collective(op, start, end, blocking))
+        )
+
+    def wrap(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns `function`, with each of its calls recorded as communication."""
+
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            with self.collective(op):
                 return function(*args, **kwargs)
 
-        return run
+        return recorded
+
+    @contextmanager
+    def _timed(self, record: Callable[[float, float], None]) -> Iterator[None]:
+        self.synchronize()
+        start = self.now()
+        yield
+        self.synchronize()
+        record(start, self.now())

@@ -3,7 +3,7 @@ last layer first, as a backward pass makes them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradwire.comm.algorithms.steps import cut
 
@@ -29,7 +29,7 @@ class Packing:
     small_bytes: int | None = None
     small_group: int = 10
 
-    def settings(self) -> dict[str, int]:
+    def settings(self) -> dict[str, Any]:
         if self.packs:
             return {"packs": self.packs}
         if self.small_bytes:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -52,6 +52,13 @@ def without_autograd(job: Callable[[], T]) -> T:
         return job()
 
 
+class Workers(NamedTuple):
+    """Groups the ranks into workers of `devices` ranks each, which sum with `algorithm`."""
+
+    devices: int = 1
+    algorithm: str = "simple"
+
+
 class CommContext:
     """Holds a strategy's communicators. All ranks must create it together.
 
@@ -59,7 +66,8 @@ class CommContext:
     `start`.
     """
 
-    def __init__(self, group: Group, backend: str, device: torch.device) -> None:
+    def __init__(self, group: Group, backend: str, device: torch.device, workers: Workers) -> None:
+        self.workers = workers
         self.recorder = StepRecorder()
         self.hosts = find_hosts(group.with_prefix("hosts"))
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
@@ -128,7 +136,7 @@ class CommContext:
 
     def _execute(self, what: str, job: Callable[[], T]) -> T:
         try:
-            with self.recorder.span("blocked", what):
+            with self.recorder.collective(what):
                 if self._guard is None:
                     return without_autograd(job)
                 with self._guard.around(what, follows=True):
@@ -191,7 +199,7 @@ class CommContext:
         if latest:
             try:
                 self.blocked = True
-                with self.recorder.span("blocked", "the last buckets"):
+                with self.recorder.collective("the last buckets"):
                     latest.result()
             finally:
                 self.blocked = False

@@ -16,11 +16,10 @@ from gradwire.errors import UsageError
 from gradwire.training.checks.deadlock import DeadlockWatchdog
 from gradwire.training.checks.replicas import ReplicaChecker
 from gradwire.training.checks.wrapping import agree, all_parameters, checked_parameters
-from gradwire.training.comm_context import CommContext, group_like
+from gradwire.training.comm_context import CommContext, Workers, group_like
 from gradwire.training.plan import Plan, check_plan
-from gradwire.training.strategies.allreduce import AllReduce, Simple
 from gradwire.training.strategies.base import Strategy
-from gradwire.training.strategies.ps import ParameterServer
+from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.training.tensors import match_state_layout
 
 _FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
@@ -64,17 +63,17 @@ class DistributedOptimizer(Optimizer):
         if plan and strategy not in (None, plan.strategy):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or "allreduce")
-        self._wrap(optimizer, module, plan, lambda: group_like(process_group))
+        self._wrap(optimizer, module, plan, lambda: group_like(process_group), Workers())
         if self._context.comm.size > 1 and self._context.can_interrupt:
             self._hooks.append(DeadlockWatchdog(self._context))
 
     @classmethod
     def _among(
-        cls, group: Group, optimizer: Optimizer, module: nn.Module, plan: Plan, *worker: Any
+        cls, group: Group, optimizer: Optimizer, module: nn.Module, plan: Plan, workers: Workers
     ) -> Self:
-        """For ranks that we started. `worker` is how many devices one has, and their algorithm."""
+        """Wraps an optimizer on ranks that we started, which have no torch.distributed group."""
         wrapped = cls.__new__(cls)
-        wrapped._wrap(optimizer, module, plan, lambda: group, *worker)
+        wrapped._wrap(optimizer, module, plan, lambda: group, workers)
         return wrapped
 
     def _wrap(
@@ -83,8 +82,7 @@ class DistributedOptimizer(Optimizer):
         module: nn.Module,
         plan: Plan,
         join: Callable[[], Group],
-        devices: int = 1,
-        inside: str = "simple",
+        workers: Workers,
     ) -> None:
         everything = all_parameters(optimizer, module)
         named = checked_parameters(optimizer, module, plan)
@@ -94,18 +92,13 @@ class DistributedOptimizer(Optimizer):
         group, tensors = join(), everything | dict(module.named_buffers())
         agree(group, plan, optimizer, tensors)
         self._context = context = CommContext(
-            group, plan.backend, next(iter(named.values())).device
+            group, plan.backend, next(iter(named.values())).device, workers
         )
         # Whatever has to be removed when the wrapper goes.
         self._hooks: list[Any] = []
         self._close = weakref.finalize(self, _end, context, self._hooks)
         context.copy_from_first([*tensors.values()])
-        self._strategy: Strategy
-        if plan.strategy == "simple":
-            self._strategy = Simple(context, optimizer, named, plan, devices, inside)
-        else:
-            kind = ParameterServer if plan.strategy == "ps" else AllReduce
-            self._strategy = kind(context, optimizer, named, plan)
+        self._strategy: Strategy = STRATEGIES[plan.strategy].load()(context, optimizer, named, plan)
         self._hooks += self._strategy.hooks
         self._checker = ReplicaChecker(context, optimizer, module, named)
         # Whether the optimizer's state came from the user since the last step.

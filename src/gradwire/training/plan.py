@@ -9,7 +9,7 @@ from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.system.files import read_versioned, save_json
-from gradwire.training.strategies.registry import OURS
+from gradwire.training.strategies.registry import OURS, STRATEGIES
 from gradwire.units import parse_dtype
 
 FORMAT = 1
@@ -32,7 +32,7 @@ class Plan:
                 raise UsageError(f"there is no {name} {value!r}; use {', '.join(known)}")
         # Whether there are ranks enough for its shards is known only when it is used.
         parse_spec(str(self.algorithm), ranks=10**9)
-        if self.algorithm != "native" and self.strategy != "allreduce":
+        if self.algorithm != "native" and "algorithm" not in STRATEGIES[self.strategy].options:
             raise UsageError(
                 f"the strategy {self.strategy} has its own algorithm; "
                 f"use strategy='allreduce' for {self.algorithm}"

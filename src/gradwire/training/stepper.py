@@ -30,13 +30,13 @@ class Stepper:
         return [*self.optimizer.state.values()]
 
     def step(self) -> Tensor:
-        replica, span = self.replica, self.recorder.span
-        with span("data"):
+        replica, phase = self.replica, self.recorder.phase
+        with phase("data"):
             batch = self.batch_iterator.take()
-        with span("compute"):
+        with phase("compute"):
             self.optimizer.zero_grad()
             self.backward(loss := replica.loss(self.module, batch))
-        with span("optimizer"):
+        with phase("optimizer"):
             if replica.max_grad_norm is not None:
                 self.clip(replica.max_grad_norm)
             self.optimizer.step()

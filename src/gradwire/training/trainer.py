@@ -6,6 +6,7 @@ from typing import Any
 from gradwire.comm.group import Group
 from gradwire.errors import UsageError
 from gradwire.training.checkpoint.state import check_fits, extra_state, load_state, state_of
+from gradwire.training.comm_context import Workers
 from gradwire.training.optimizer import DistributedOptimizer
 from gradwire.training.plan import Plan
 from gradwire.training.replica import Replica, random_state, set_random_state
@@ -23,7 +24,7 @@ class Trainer(Stepper):
         super().__init__(replica)
         self._group = group
         self.optimizer = DistributedOptimizer._among(
-            group, replica.optimizer, replica.module, plan, devices, inside
+            group, replica.optimizer, replica.module, plan, Workers(devices, inside)
         )
         self.recorder = self.optimizer._context.recorder
 

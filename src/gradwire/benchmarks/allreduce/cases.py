@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,14 +20,15 @@ from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.harness.arena import arena_for, batch_for
 from gradwire.harness.backends import BackendChoice, BackendSelection
-from gradwire.harness.cases import Case, on_pool
+from gradwire.harness.cases import Case, new_measurement, on_pool
 from gradwire.harness.hardware_limit import limit_kernels, link_limit
 from gradwire.harness.memory import check_memory
 from gradwire.harness.workload import Workload
 from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, Measurement
-from gradwire.tracing.chrome_trace import Event, Track
+from gradwire.results.settings import Settings
+from gradwire.tracing.chrome_trace import TracedCase
 from gradwire.units import DTYPE_BYTES
 
 Counts = tuple[int, ...]
@@ -46,7 +46,7 @@ class AllReduce:
     # Operations in one step, if the user asked for steps.
     per_step: int | None = None
     # Filled with one traced step of each case, unless None.
-    tracks: list[Track] | None = None
+    traced_cases: list[TracedCase] | None = None
 
     def __post_init__(self) -> None:
         self.workload = self.workloads[0]
@@ -81,31 +81,17 @@ class AllReduce:
         )
 
     def _measurement(
-        self,
-        backend: str,
-        workload: Workload,
-        operation: Counts,
-        topology: Topology,
-        **settings: Any,
+        self, settings: Settings, operation: Counts, topology: Topology, backend: str
     ) -> Measurement:
-        launch = self.launch
-        chosen = {
-            "dtype": self.workload.dtype,
-            "device": launch.device,
-            "buffers": "ordinary",
-            "iters_per_step": self.per_step,
-            **launch.emulation(),
-            **settings,
-        }
-        return Measurement(
-            benchmark="allreduce",
-            backend=backend,
-            ranks=launch.ranks,
+        return new_measurement(
+            self.launch,
+            "allreduce",
+            backend,
+            settings,
+            ranks=self.launch.ranks,
             hosts=len(topology.hosts),
-            bytes=self.workload.bytes_of(operation),
-            settings=workload.settings | {k: v for k, v in chosen.items() if v is not None},
-            status="ok",
-            calls_per_sample=self._batch(operation),
+            nbytes=self.workload.bytes_of(operation),
+            calls=self._batch(operation),
         )
 
     def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, Spec, Buffers]]:
@@ -122,13 +108,14 @@ class AllReduce:
         cases = []
         every = [(each, operation) for each in self.workloads for operation in each.operations]
         for (workload, operation), wire in product(every, self.wires):
-            measurement = partial(
-                self._measurement,
-                workload=workload,
-                operation=operation,
-                topology=topology,
+            settings = replace(
+                workload.settings,
+                dtype=dtype,
+                buffers="ordinary",
                 wire_dtype=wire,
+                iters_per_step=self.per_step or 0,
             )
+            measurement = partial(self._measurement, settings, operation, topology)
             common = Setup(
                 backend=LIMIT,
                 buffers="ordinary",
@@ -144,7 +131,10 @@ class AllReduce:
             least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(topology.hosts))
             for choice, spec, buffers in self._rows(wire):
                 name = choice.backend
-                row = measurement(name, buffers=buffers, algorithm=str(spec), **choice.settings)
+                own = replace(
+                    settings, buffers=buffers, algorithm=str(spec), library=choice.library
+                )
+                row = self._measurement(own, operation, topology, name)
                 setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
                 setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
                 case = Case(row, choice.source, [on_pool(sample_all_reduce, s) for s in setups])
@@ -169,14 +159,6 @@ class AllReduce:
         setup = setups[case.chosen]
         if any(self.wires):
             case.measurement.relative_error = max(pool.call(rounding_error, setup))
-        if self.tracks is not None:
-            spans = pool.call(trace_calls, setup, self.per_step or 1)
-            sizes = [count * DTYPE_BYTES[setup.dtype] for count in setup.counts]
-            events = [
-                [
-                    Event(f"bucket {i % len(sizes)}", *span, sizes[i % len(sizes)])
-                    for i, span in enumerate(calls)
-                ]
-                for calls in spans
-            ]
-            self.tracks.append(Track(case.measurement, events))
+        if self.traced_cases is not None:
+            traces = pool.call(trace_calls, setup, self.per_step or 1)
+            self.traced_cases.append(TracedCase(case.measurement, traces))

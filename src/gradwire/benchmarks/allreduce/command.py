@@ -4,6 +4,7 @@ from functools import partial
 
 from gradwire.errors import UsageError
 from gradwire.harness.request import Request
+from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
 from gradwire.training.buckets import Packing
 from gradwire.units import parse_dtype, parse_size, parse_sizes
@@ -70,12 +71,13 @@ def allreduce(
     with request.context() as context:
         from gradwire.benchmarks.allreduce.cases import AllReduce
         from gradwire.benchmarks.allreduce.graph import describe_graph
+        from gradwire.benchmarks.allreduce.report import REPORT
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, print_steps, schedule_of
         from gradwire.harness.workload import model_workload, sizes_workload
         from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
-        from gradwire.tracing.chrome_trace import Track, chrome_trace
+        from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
         launch = context.launch
         out, trace_file, graph_file = checked_outputs(
@@ -90,10 +92,10 @@ def allreduce(
         else:
             workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
         workload = workloads[0]
-        tracks: list[Track] | None = [] if trace_file else None
-        bench = AllReduce(workloads, launch, selection, specs, wires, iters_per_step, tracks)
+        traced_cases: list[TracedCase] | None = [] if trace_file else None
+        bench = AllReduce(workloads, launch, selection, specs, wires, iters_per_step, traced_cases)
         run = Run.checked(
-            request, context, out, workload.facts, partial(print_steps, display_every)
+            request, context, [REPORT], out, workload.facts, partial(print_steps, display_every)
         )
         if graph_file:
             save_json(describe_graph(workload, specs, launch.ranks), graph_file)
@@ -101,6 +103,9 @@ def allreduce(
         groups = len(bench.operations) * len(specs) * len(wires)
         schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
         status = run.show(bench.selection.sources, bench.plan, schedule)
-        if trace_file and tracks:
-            save_json(chrome_trace(tracks), trace_file)
+        if trace_file and traced_cases:
+            save_json(chrome_trace(traced_cases), trace_file)
         return status
+
+
+SPEC = BenchmarkSpec("allreduce", allreduce, "gradwire.benchmarks.allreduce.report:REPORT")

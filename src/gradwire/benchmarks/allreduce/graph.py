@@ -24,7 +24,7 @@ def describe_graph(workload: Workload, specs: list[Spec], ranks: int) -> dict[st
     return {
         "ranks": ranks,
         "dtype": workload.dtype,
-        **workload.settings,
+        **workload.settings.to_dict(),
         "specs": [str(spec) for spec in specs],
         "operations": [
             {"buckets": [bucket(*each) for each in enumerate(operation)]}

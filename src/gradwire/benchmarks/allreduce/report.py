@@ -3,26 +3,30 @@
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.benchmarks.allreduce.findings import bandwidth_findings
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.render.notes import notes
+from gradwire.render.spec import ReportSpec
+from gradwire.render.sweep_charts import sweep_charts
 from gradwire.render.tables import interval, new_table, of_limit, style_of, where
 from gradwire.render.verdict import verdict
 from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Result
+from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
 
 def _heading(result: Result) -> str:
     first, workload = result.measurements[0], result.workload
-    subject = first.settings.get("dtype", "tensors")
-    if model := first.settings.get("model"):
+    subject = settings_of(first).dtype or "tensors"
+    if model := settings_of(first).model:
         subject = f"{format_size(first.bytes)} of {subject}"
         if {"parameters", "tensors", "bucket_bytes"} <= workload.keys():
             subject = (
                 f"{counted(workload['parameters'], 'parameter')}, {subject} in "
                 f"{counted(workload['tensors'], 'tensor')}"
             )
-            if len({row.settings.get("bucket_bytes") for row in result.measurements}) == 1:
+            if len({settings_of(row).bucket_bytes for row in result.measurements}) == 1:
                 subject += f", {counted(len(workload['bucket_bytes']), 'bucket')}"
         subject = f"{model}: {subject}"
     return f"All-reduce of {subject}\n{where(result)}"
@@ -42,7 +46,7 @@ def _cells(entry: Entry, ranking: Ranking) -> list[str]:
 def _extras(entry: Entry) -> dict[str, str]:
     """Columns that only some runs have."""
     row, extras = entry.measurement, {}
-    if per_step := row.settings.get("iters_per_step"):
+    if per_step := settings_of(row).iters_per_step:
         extras[f"step\nof {per_step}"] = format_seconds(entry.seconds.median * per_step)
     if row.relative_error is not None:
         extras["error vs\nfloat64"] = f"{row.relative_error:.1e}"
@@ -74,3 +78,8 @@ def render_allreduce(result: Result) -> list[Text | Table]:
     if found and result.measurements[0].ranks == 1:
         closing = "One rank has nothing to exchange, so these times are only the cost of a call."
     return [*parts, *notes(result, found), Text(closing, style="bold")]
+
+
+REPORT = ReportSpec(
+    kind="allreduce", tables=render_allreduce, charts=sweep_charts, findings=bandwidth_findings
+)

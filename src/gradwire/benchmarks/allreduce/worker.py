@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Literal
 
 import msgspec
@@ -27,6 +26,7 @@ from gradwire.harness.timing import (
 )
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT
+from gradwire.tracing.trace import Collective, StepTrace
 
 Buffers = Literal["ordinary", "shared"]
 
@@ -115,16 +115,21 @@ def rounding_error(rank: Rank, setup: Setup) -> float:
     return noise([*range(group.size)]).relative_error(trial.tensors, 0)
 
 
-def trace_calls(rank: Rank, setup: Setup, operations: int) -> list[tuple[float, float]]:
-    """When each call of one step began and ended, in seconds from the ranks' alignment."""
+def trace_calls(rank: Rank, setup: Setup, operations: int) -> StepTrace:
+    """Returns a trace of one step, in which each bucket's all-reduce is a collective."""
     trial, align = _trial(rank, setup), common_barrier(rank)
     trial.prepare(0)
     synchronize(rank)
     align()
     align()
-    marks = [time.perf_counter()]
-    for function, tensor in trial.calls()[: operations * len(setup.counts)]:
+    trace = StepTrace(source="allreduce", rank=rank.group.rank, step=0)
+    origin, start, buckets = time.perf_counter(), 0.0, len(setup.counts)
+    for index, (function, tensor) in enumerate(trial.calls()[: operations * buckets]):
         function(tensor)
         synchronize(rank)
-        marks.append(time.perf_counter())
-    return list(pairwise(mark - marks[0] for mark in marks))
+        end = time.perf_counter() - origin
+        trace.collectives.append(
+            Collective(f"bucket {index % buckets}", start, end, bytes=tensor.nbytes)
+        )
+        start = end
+    return trace

@@ -1,55 +1,21 @@
-"""What is wrong with a cluster, from a result alone. Each fault names its fix."""
+"""Finds the links that are broken or slow, from the doctor's measurements."""
 
 from collections.abc import Iterator
+from functools import partial
 from statistics import median_high
 
 from gradwire.comm.algorithms.traffic import ports_in_use
 from gradwire.results.environment import Environment, environment_of
-from gradwire.results.schema import Measurement, Result
-from gradwire.system.network import is_loopback
-from gradwire.units import format_rate, ranks_text
+from gradwire.results.findings.cluster import SLOW_LINK, host_faults
+from gradwire.results.schema import Finding, Measurement, Result
+from gradwire.results.sections import Section, sections
+from gradwire.results.settings import settings_of
+from gradwire.units import format_rate
 
-# A link is slow if its best sample is below this share of what it should deliver.
-_SLOW = 0.7
 # A few sockets cannot be expected to fill a link faster than this, in bytes a second.
 _FASTEST_SOCKET = 10e9 / 8
 _MOST_LINKS = 8
-_LINK_FIX = "check its cable, its port's speed (ethtool), its MTU, and what else is using it"
-
-
-def _versions(machine: Environment) -> Iterator[str]:
-    for package in dict.fromkeys(name for facts in machine.ranks for name in facts.versions):
-        users: dict[str, list[int]] = {}
-        for facts in machine.ranks:
-            users.setdefault(facts.versions.get(package, "none"), []).append(facts.rank)
-        if len(users) > 1:
-            sides = "; ".join(f"{version} on {ranks_text(who)}" for version, who in users.items())
-            yield f"The versions of {package} differ: {sides}. Install the same one everywhere."
-
-
-def _addresses(machine: Environment) -> Iterator[str]:
-    fix = "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME there to"
-    for facts in machine.ranks if len(machine.hosts) > 1 else ():
-        name, resolved = machine.name_of_host(facts.host), facts.name_resolves_to
-        if is_loopback(facts.address):
-            yield (
-                f"{name} offers the loopback address {facts.address}, which no other host can "
-                f"reach. {fix} an interface that leads to the others."
-            )
-        elif resolved and is_loopback(resolved) and not facts.interface_named:
-            yield (
-                f"The name of {name} resolves to the loopback address {resolved}, which torch "
-                f"would offer to other hosts. {fix} {facts.interface}, or correct /etc/hosts."
-            )
-
-
-def _transports(machine: Environment) -> Iterator[str]:
-    for facts in machine.ranks:
-        if facts.rdma_ports and "NET/Socket" in facts.nccl_transport:
-            yield (
-                f"NCCL uses sockets on {machine.name_of_host(facts.host)}, although RDMA port "
-                f"{facts.rdma_ports[0]} is active. Install libibverbs, and unset NCCL_IB_DISABLE."
-            )
+_LINK_FIX = "Check its cable, its port's speed (ethtool), its MTU, and what else is using it."
 
 
 def _expected_rate(machine: Environment) -> float:
@@ -63,15 +29,23 @@ def _expected_rate(machine: Environment) -> float:
     return min(link / machine.link_ports, _FASTEST_SOCKET)
 
 
-def _refusals(rows: list[Measurement]) -> Iterator[str]:
+def _refusals(rows: list[Measurement]) -> Iterator[Finding]:
+    unreachable = partial(Finding, id="unreachable-host", severity="error")
     broken = [row for row in rows if row.status == "failed"]
     for row in broken[:_MOST_LINKS]:
-        yield (
-            f"{row.settings['from']} cannot reach {row.settings['to']} ({row.reason}). Check the "
-            "firewall and the routes, or name another interface in GLOO_SOCKET_IFNAME."
+        settings = settings_of(row)
+        yield unreachable(
+            message=f"{settings.from_host} cannot reach {settings.to_host} ({row.reason}).",
+            fix="Check the firewall and the routes, or name another interface in "
+            "GLOO_SOCKET_IFNAME.",
         )
     if len(broken) > _MOST_LINKS:
-        yield f"{len(broken) - _MOST_LINKS} more links are broken; --out lists them all."
+        message = f"{len(broken) - _MOST_LINKS} more links are broken."
+        yield unreachable(message=message, fix="--out lists them all.")
+
+
+def _slow_link(message: str, fix: str = _LINK_FIX) -> Finding:
+    return Finding(id="slow-link", message=message, fix=fix)
 
 
 def _best_rate(row: Measurement) -> float | None:
@@ -81,9 +55,9 @@ def _best_rate(row: Measurement) -> float | None:
     return row.bytes / best if best and row.status == "ok" else None
 
 
-def _links(rows: list[Measurement], machine: Environment) -> Iterator[str]:
+def _links(rows: list[Measurement], machine: Environment) -> Iterator[Finding]:
     rates = {
-        (row.settings["from"], row.settings["to"]): rate
+        (settings_of(row).from_host, settings_of(row).to_host): rate
         for row in rows
         if row.benchmark == "bandwidth" and (rate := _best_rate(row))
     }
@@ -97,11 +71,11 @@ def _links(rows: list[Measurement], machine: Environment) -> Iterator[str]:
     hosts, typical = [*bests], median_high(bests.values())
     normal = max(expected, typical)
     against = f"against {format_rate(normal)} {'expected' if expected > typical else 'elsewhere'}"
-    slow = {pair: rate for pair, rate in rates.items() if rate < _SLOW * normal}
+    slow = {pair: rate for pair, rate in rates.items() if rate < SLOW_LINK * normal}
     if len(slow) == len(rates):
-        yield (
-            f"Every link is slow: at most {format_rate(max(slow.values()))}, {against}. "
-            "Check that the interfaces above are the fast ones, and the switch between them."
+        yield _slow_link(
+            f"Every link is slow: at most {format_rate(max(slow.values()))}, {against}.",
+            "Check that the interfaces above are the fast ones, and the switch between them.",
         )
         return
     explained: set[tuple[str, str]] = set()
@@ -113,23 +87,24 @@ def _links(rows: list[Measurement], machine: Environment) -> Iterator[str]:
             explained |= own
             way = "to and from" if out and into else "to" if out else "from"
             best = format_rate(max(slow[pair] for pair in own))
-            yield f"{host} has a slow link: {best} {way} every other host, {against}; {_LINK_FIX}."
+            yield _slow_link(f"{host} has a slow link: {best} {way} every other host, {against}.")
     unexplained = sorted(slow.keys() - explained, key=slow.__getitem__)
     for a, b in unexplained[:_MOST_LINKS]:
         speed = format_rate(slow[a, b])
-        yield f"The link from {a} to {b} is slow: {speed}, {against}; {_LINK_FIX}."
+        yield _slow_link(f"The link from {a} to {b} is slow: {speed}, {against}.")
     if len(unexplained) > _MOST_LINKS:
-        yield f"{len(unexplained) - _MOST_LINKS} more links are slow; --out writes every rate."
+        yield _slow_link(
+            f"{len(unexplained) - _MOST_LINKS} more links are slow.", "--out writes every rate."
+        )
 
 
-def faults(result: Result) -> list[str]:
-    machine = environment_of(result)
-    links = [row for row in result.measurements if {"from", "to"} <= row.settings.keys()]
-    found = (
-        _versions(machine),
-        _addresses(machine),
-        _transports(machine),
-        _refusals(links),
-        _links(links, machine),
-    )
-    return list(dict.fromkeys(fault for each in found for fault in each))
+def link_findings(section: Section) -> list[Finding]:
+    """Returns the links of a section that are broken, and those that are slow."""
+    rows = section.result.measurements
+    return [*_refusals(rows), *_links(rows, environment_of(section.result))]
+
+
+def faults(result: Result) -> list[Finding]:
+    """Returns everything that makes the doctor fail: faults of the hosts, and of their links."""
+    links = [section for section in sections(result) if section.kind == "links"]
+    return host_faults(environment_of(result)) + (link_findings(links[0]) if links else [])

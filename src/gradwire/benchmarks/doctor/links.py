@@ -19,6 +19,7 @@ from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.settings import Settings
 from gradwire.results.statistics import summarise
 from gradwire.system.cgroup import read
 from gradwire.system.network import is_loopback
@@ -79,7 +80,7 @@ def _link(launch: LaunchConfig, kind: Kind, ends: tuple[str, str]) -> Measuremen
         ranks=2,
         hosts=2,
         bytes=1 if kind == "latency" else _BYTES[launch.device],
-        settings={"from": ends[0], "to": ends[1], **launch.emulation()},
+        settings=Settings(from_host=ends[0], to_host=ends[1]).to_dict() | launch.emulation(),
         status="ok",
         calls_per_sample=2 * _ROUND_TRIPS if kind == "latency" else 1,
     )

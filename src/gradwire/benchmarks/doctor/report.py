@@ -1,48 +1,26 @@
 """The doctor's result as tables."""
 
 from collections.abc import Iterator
-from itertools import groupby
 
 from rich.text import Text
 
-from gradwire.benchmarks.doctor.findings import faults
+from gradwire.benchmarks.doctor.findings import faults, link_findings
+from gradwire.render.charts import Chart, ChartInput, Matrix
+from gradwire.render.ranks import render_ranks
+from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part, add_row, new_table, where
-from gradwire.results.environment import Environment, RankFacts, environment_of
+from gradwire.results.environment import environment_of
 from gradwire.results.schema import Result
+from gradwire.results.settings import settings_of
 from gradwire.units import format_rate, format_seconds, spans_text
 
 # Beyond this many pairs only the slowest are listed. The file has all.
 _MOST_PAIRS = 28
 
 
-def _about(facts: RankFacts, machine: Environment) -> list[str]:
-    return [
-        machine.name_of_host(facts.host),
-        f"{facts.interface} {facts.address}",
-        spans_text(facts.affinity),
-        str(facts.threads),
-        f"{facts.cpu_quota:g}" if facts.cpu_quota else "none",
-        facts.versions.get("python", ""),
-        facts.versions.get("torch", ""),
-        *([facts.gpu or "", facts.nccl_transport] if machine.ranks[0].gpu else []),
-    ]
-
-
-def render_ranks(result: Result) -> list[Part]:
-    machine = environment_of(result)
-    if not machine.ranks:
-        return []
-    titles = ["rank", "host", "interface", "cores", "threads", "quota", "python", "torch"]
-    titles += ["GPU", "NCCL transport"] if machine.ranks[0].gpu else []
-    table = new_table(titles, left=len(titles))
-    for cells, alike in groupby(machine.ranks, lambda facts: _about(facts, machine)):
-        add_row(table, [spans_text([facts.rank for facts in alike]), *cells])
-    return [table, Text()]
-
-
 def link_rates(result: Result) -> dict[tuple[str, str], float]:
     return {
-        (row.settings["from"], row.settings["to"]): row.bytes / row.seconds.median
+        (settings_of(row).from_host, settings_of(row).to_host): row.bytes / row.seconds.median
         for row in result.measurements
         if row.seconds and row.benchmark == "bandwidth"
     }
@@ -51,7 +29,9 @@ def link_rates(result: Result) -> dict[tuple[str, str], float]:
 def _links(result: Result) -> Iterator[Part]:
     rates = link_rates(result)
     latencies = {
-        frozenset((row.settings["from"], row.settings["to"])): format_seconds(row.seconds.median)
+        frozenset((settings_of(row).from_host, settings_of(row).to_host)): format_seconds(
+            row.seconds.median
+        )
         for row in result.measurements
         if row.seconds and row.benchmark == "latency"
     }
@@ -91,3 +71,18 @@ def render_doctor(result: Result) -> list[Part]:
         parts.append(Text("One link has no other to be judged by; give its rate with --link."))
     found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."] * result.complete
     return parts + [Text(line, style="bold") for line in found]
+
+
+def _link_charts(title: str, group: ChartInput) -> Iterator[Chart]:
+    for source, section in group:
+        if rates := link_rates(section.result):
+            yield Matrix(", ".join(filter(None, [title, source])), rates)
+
+
+REPORT = ReportSpec(
+    kind="links",
+    tables=render_links,
+    charts=_link_charts,
+    chart_title="Host to host",
+    findings=link_findings,
+)

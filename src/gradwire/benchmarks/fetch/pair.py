@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.fetch import Fetching
 from gradwire.errors import UsageError
 from gradwire.harness.backends import BackendChoice, BackendSelection
+from gradwire.harness.cases import new_measurement
 from gradwire.harness.pattern import Pattern
 from gradwire.harness.timing import Call, Operation, get_comm
 from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
-
-OFFERED = (LOCAL, *BACKENDS, TF_GRPC)
+from gradwire.results.settings import Settings
 
 
 class Pair(NamedTuple):
@@ -34,13 +34,6 @@ class Pair(NamedTuple):
         """This rank's end, and the way that the bytes take."""
         comm = get_comm(rank, backend, among=self)
         return Fetching(comm, 1 - comm.rank), comm.path(torch.uint8)
-
-
-class Idle(Operation):
-    path = ""
-
-    def calls(self) -> list[Call]:
-        return []
 
 
 class Server(Operation):
@@ -88,27 +81,27 @@ class PairBench:
         yield BackendChoice(LOCAL, self.selection.home), False
         for choice in self.selection.choices:
             if choice.backend == TF_GRPC:
-                yield BackendChoice(LOCAL, choice.source, {"library": "TensorFlow"}), True
+                yield BackendChoice(LOCAL, choice.source, "TensorFlow"), True
             if choice.backend != LOCAL:
                 yield choice, choice.backend == TF_GRPC
 
     def _row(
         self,
         benchmark: str,
-        backend: str,
+        settings: Settings,
         topology: Topology,
         nbytes: int,
         calls: int,
-        **settings: Any,
+        backend: str,
+        library: str = "",
     ) -> Measurement:
-        chosen = {"device": self.launch.device, **self.launch.emulation(), **settings}
-        return Measurement(
-            benchmark=benchmark,
-            backend=backend,
+        return new_measurement(
+            self.launch,
+            benchmark,
+            backend,
+            replace(settings, library=library),
             ranks=1 if backend == LOCAL else 2,
             hosts=1 if backend == LOCAL else min(2, len(topology.hosts)),
-            bytes=nbytes,
-            settings={key: value for key, value in chosen.items() if value is not None},
-            status="ok",
-            calls_per_sample=calls,
+            nbytes=nbytes,
+            calls=calls,
         )

@@ -14,7 +14,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError
@@ -25,12 +24,7 @@ from gradwire.system import network
 from gradwire.system.imports import freeze_gc, missing
 
 EXPOSURE = "TensorFlow's servers listen on every interface, and run any graph that they are sent"
-# A partitioned variable's parts travel while others are added.
-PIECES = (2**20, 8 * 2**20)
-# One tensor must fit a Protocol Buffer's 2 GiB, or the server aborts.
-_LARGEST_BYTES = 2**30
-
-_SERVER, _WORKER = "/job:ps/task:0/cpu:0", "/job:worker/task:0/cpu:0"
+SERVER, WORKER = "/job:ps/task:0/cpu:0", "/job:worker/task:0/cpu:0"
 
 
 def why_unavailable(device: str) -> str | None:
@@ -86,13 +80,13 @@ class Tasks:
         return cls(tf, server, config, drives=group.rank == 1)
 
 
-class _Graph(Operation):
+class GraphOperation(Operation):
     """On the server's rank it has nothing to do."""
 
     def __init__(self, tasks: Tasks, local: bool, build: Callable[[], list[Any]]) -> None:
         """`build` makes the variables, and returns the ops that a sample times."""
         self._calls: list[Call] = []
-        self._holder = _WORKER if local else _SERVER
+        self._holder = WORKER if local else SERVER
         self._tf = tf = tasks.tf
         self.path = f"TensorFlow {tf.__version__}, {'one task' if local else 'gRPC'}"
         if not tasks.drives:
@@ -100,7 +94,7 @@ class _Graph(Operation):
         self._rows: list[tuple[Any, Pattern]] = []
         self._fills: list[Any] = []
         self._frees: list[Any] = []
-        with tf.Graph().as_default() as graph, tf.device(_WORKER):
+        with tf.Graph().as_default() as graph, tf.device(WORKER):
             ops = build()
         self._session = tf.Session(tasks.server.target, graph, tasks.config)
         self._calls = [(lambda run: run(), self._session.make_callable(op)) for op in ops]
@@ -158,78 +152,5 @@ class _Graph(Operation):
     def _check(self, sample: int) -> str | None: ...
 
 
-def _parts(count: int, piece: int) -> list[int]:
+def part_sizes(count: int, piece: int) -> list[int]:
     return [min(piece, count - start) for start in range(0, count, piece)]
-
-
-class Transfer(_Graph):
-    def __init__(
-        self,
-        tasks: Tasks,
-        local: bool,
-        counts: list[int],
-        piece: int,
-        repeats: int,
-        patterns: tuple[Pattern, Pattern, Pattern],
-    ) -> None:
-        """`patterns` are the worker's values, the server's, and what the worker's should become."""
-        parts = _parts(counts[0], piece)
-
-        def build() -> list[Any]:
-            tf, everything = self._tf, parts * len(counts)
-            own = self._filled(_WORKER, patterns[0], everything)
-            theirs = self._filled(self._holder, patterns[1], everything)
-            sums = zip(own, self._values(patterns[2], everything), strict=True)
-            self._right = [tf.reduce_all(tf.equal(variable, right)) for variable, right in sums]
-            adds = [a.assign_add(b, read_value=False) for a, b in zip(own, theirs, strict=True)]
-            return [tf.group(adds[at : at + len(parts)]) for at in range(0, len(adds), len(parts))]
-
-        super().__init__(tasks, local, build)
-        self._calls *= repeats
-        self.path += f", in {len(parts)} variables" if len(parts) > 1 else ""
-
-    def _check(self, sample: int) -> str | None:
-        right = [*map(bool, self._run(self._right, sample))]
-        return None if all(right) else f"variable {right.index(False)} does not hold the sum"
-
-
-class Matmul(_Graph):
-    def __init__(
-        self,
-        tasks: Tasks,
-        local: bool,
-        inputs: Tensor,
-        counts: list[int],
-        weights: Pattern,
-        check: Callable[[list[Tensor], int], str | None],
-    ) -> None:
-        parts = _parts(counts[0], counts[0] if local else _LARGEST_BYTES // inputs.itemsize)
-        self._products: list[Any] = []
-        self._inputs, self._check_products = inputs, check
-
-        def build() -> list[Any]:
-            tf = self._tf
-            self._given = tf.placeholder(tf.float32, inputs.shape)
-            held = self._variable(tf.float32)
-            self._hold = held.assign(self._given, read_value=False)
-            variables = self._filled(self._holder, weights, parts * len(counts))
-            ops = []
-            for at in range(0, len(variables), len(parts)):
-                whole = tf.concat([tf.reshape(v, [-1]) for v in variables[at : at + len(parts)]], 0)
-                product = tf.matmul(held, tf.reshape(whole, [inputs.shape[1], -1]))
-                # Stored, since a product that nothing uses is pruned together with its transfer.
-                kept = self._variable(tf.float32)
-                ops.append(kept.assign(product, read_value=False))
-                self._products.append(kept.read_value())
-            return ops
-
-        super().__init__(tasks, local, build)
-
-    def prepare(self, sample: int) -> None:
-        if self._calls:
-            self._session.run(self._hold, {self._given: self._inputs.numpy()})
-        super().prepare(sample)
-
-    def _check(self, sample: int) -> str | None:
-        products = self._session.run(self._products)
-        return self._check_products([torch.tensor(each) for each in products], sample)

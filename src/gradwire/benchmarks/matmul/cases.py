@@ -11,6 +11,7 @@ from gradwire.harness.cases import Case, on_pool
 from gradwire.harness.memory import check_memory
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LOCAL
+from gradwire.results.settings import Settings
 from gradwire.units import DTYPE_BYTES
 
 _WIDTH = DTYPE_BYTES[DTYPE]
@@ -58,17 +59,13 @@ class Matmul(PairBench):
         self._check_memory(topology)
         cases = []
         for shape in self.shapes:
-            row = partial(
-                self._row,
-                "matmul",
-                topology=topology,
-                nbytes=shape.weight_bytes,
-                calls=shape.calls,
+            settings = Settings(
                 dtype=DTYPE,
                 batch_size=shape.batch,
                 num_features=shape.features,
                 num_hidden=shape.hidden,
             )
+            row = partial(self._row, "matmul", settings, topology, shape.weight_bytes, shape.calls)
             for choice, in_tensorflow in self._contenders():
                 setup = Setup(
                     backend=choice.backend,
@@ -78,7 +75,7 @@ class Matmul(PairBench):
                     arenas=self._arenas,
                     **shape._asdict(),
                 )
-                measurement = row(choice.backend, **choice.settings)
+                measurement = row(choice.backend, choice.library)
                 cases.append(Case(measurement, choice.source, [on_pool(sample_matmul, setup)]))
                 cases[-1].must_cross = 0 if choice.backend == LOCAL else shape.weight_bytes
             cases += self.selection.skipped_cases(row)

@@ -1,6 +1,7 @@
 """`gradwire matmul`."""
 
 from gradwire.harness.request import Request
+from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
 from gradwire.units import parse_counts
 
@@ -20,19 +21,22 @@ def matmul(
         {flag: parsing.parsed(flag, text, parse_counts) for flag, text in texts.items()}
     )
     with request.context("SPREAD") as context:
-        from gradwire.benchmarks.fetch.pair import OFFERED
+        from gradwire.benchmarks.fetch.backends import select_fetch_backends
         from gradwire.benchmarks.matmul.cases import Matmul, Shape
-        from gradwire.harness.backends import select_backends
+        from gradwire.benchmarks.matmul.report import REPORT
         from gradwire.harness.run import Run, schedule_of
         from gradwire.options.outputs import checked_outputs
 
         (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         shapes = [Shape(*each) for each in dimensions]
-        selection = select_backends(
-            context.launch, context.home, request.backends, request.mpiexecs, OFFERED
+        selection = select_fetch_backends(
+            context.launch, context.home, request.backends, request.mpiexecs
         )
         bench = Matmul(context.launch, selection, shapes)
         schedule = schedule_of(request, 5 * len(selection.choices) + 3 * len(shapes) + 7)
-        return Run.checked(request, context, out).show(
+        return Run.checked(request, context, [REPORT], out).show(
             bench.selection.sources, bench.plan, schedule
         )
+
+
+SPEC = BenchmarkSpec("matmul", matmul, "gradwire.benchmarks.matmul.report:REPORT")

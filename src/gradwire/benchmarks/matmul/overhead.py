@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Measurement
-from gradwire.results.statistics import clearly_faster, scaled
+from gradwire.results.settings import settings_of
 
 NEGLIGIBLE = 0.1
 # Between two batches whose local times differ by less, the call itself is most of the time.
-_GROWTH = 1.25
+_GROWTH = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,25 @@ class Overhead:
     @property
     def clear(self) -> bool:
         """Whether remote is slower beyond the noise."""
-        return clearly_faster(self.local.seconds, self.remote.seconds)
+        return compare(self.remote.measurement, self.local.measurement).verdict == "slower"
 
     @property
     def clearly_matters(self) -> bool:
-        return clearly_faster(scaled(self.local.seconds, 1 + NEGLIGIBLE), self.remote.seconds)
+        return (
+            compare(self.remote.measurement, self.local.measurement, threshold=NEGLIGIBLE).verdict
+            == "slower"
+        )
 
 
 def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Ranking]]:
     """By the weights' features and hidden units, and then by ascending batch."""
     rows: dict[tuple[int, int, int], list[Measurement]] = {}
     for row in measurements:
-        key = (row.settings["num_features"], row.settings["num_hidden"], row.settings["batch_size"])
+        key = (
+            settings_of(row).num_features,
+            settings_of(row).num_hidden,
+            settings_of(row).batch_size,
+        )
         rows.setdefault(key, []).append(row)
     found: dict[tuple[int, int], dict[int, Ranking]] = {}
     for (features, hidden, batch), group in sorted(rows.items()):
@@ -82,7 +90,10 @@ def estimated_break_even(series: list[Overhead]) -> int | None:
         return None
     spans = [*pairwise(series)]
     low, high = next((span for span in spans if span[1].local.seconds.median >= needed), spans[-1])
-    if not clearly_faster(scaled(low.local.seconds, _GROWTH), high.local.seconds):
+    if (
+        compare(high.local.measurement, low.local.measurement, threshold=_GROWTH).verdict
+        != "slower"
+    ):
         return None
     before, after = low.local.seconds.median, high.local.seconds.median
     batch = math.ceil(low.batch + (high.batch - low.batch) * (needed - before) / (after - before))

@@ -3,6 +3,8 @@
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.benchmarks.fetch.notes import idle_ranks_note
+from gradwire.benchmarks.matmul.charts import overhead_charts
 from gradwire.benchmarks.matmul.overhead import (
     NEGLIGIBLE,
     Overhead,
@@ -12,6 +14,7 @@ from gradwire.benchmarks.matmul.overhead import (
     overheads,
 )
 from gradwire.render.notes import notes
+from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import interval, new_table, where
 from gradwire.results.ranking import Ranking
 from gradwire.results.schema import LOCAL, Result
@@ -65,4 +68,12 @@ def render_matmul(result: Result) -> list[Text | Table]:
             title = f"The overhead is under {NEGLIGIBLE:.0%} from a batch of:\n"
             parts += [Text(title, style="bold"), _break_evens(found), Text()]
     everything = [ranking for batches in shapes.values() for ranking in batches.values()]
-    return [*parts, *notes(result, everything)]
+    return [*parts, *idle_ranks_note(result), *notes(result, everything)]
+
+
+REPORT = ReportSpec(
+    kind="matmul",
+    tables=render_matmul,
+    charts=overhead_charts,
+    accepts=lambda settings: settings.batch_size and settings.num_features and settings.num_hidden,
+)

@@ -4,11 +4,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.benchmarks.fetch import tensorflow
-from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
+from gradwire.benchmarks.fetch.pair import Pair, Server, arena_of
+from gradwire.benchmarks.fetch.tensorflow import Tasks
+from gradwire.benchmarks.matmul.tensorflow import MatmulGraph
 from gradwire.harness.arena import carve
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Operation, RankSamples, time_operation
+from gradwire.harness.timing import Call, Idle, Operation, RankSamples, time_operation
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LOCAL
 
@@ -100,8 +101,8 @@ class _Worker(Operation):
 def _trial(rank: Rank, setup: Setup) -> Operation:
     own, answers = rank.group.rank, _Answers(rank, setup)
     if setup.in_tensorflow and own in setup.pair:
-        return tensorflow.Matmul(
-            tensorflow.Tasks.of(rank, setup.pair),
+        return MatmulGraph(
+            Tasks.of(rank, setup.pair),
             local=setup.backend == LOCAL,
             inputs=answers.inputs,
             counts=[setup.features * setup.hidden] * setup.calls,

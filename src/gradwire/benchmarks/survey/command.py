@@ -5,9 +5,9 @@ import os
 from datetime import datetime
 from pathlib import Path
 
-from gradwire.cli.report import write_report
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.harness.request import Request
+from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags
 from gradwire.units import printable
 
@@ -31,11 +31,12 @@ def survey(
     with request.context("SPREAD", trains=True) as context:
         from gradwire.benchmarks.doctor.findings import faults
         from gradwire.benchmarks.survey import stages
-        from gradwire.benchmarks.survey.report import render_survey
+        from gradwire.benchmarks.survey.report import REPORTS, render_survey
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import new_result, recording, schedule_of
         from gradwire.harness.workload import check_batch, model_workload
         from gradwire.options.outputs import checked_outputs
+        from gradwire.render.document import write_report
         from gradwire.results.loading import load_for_display
         from gradwire.results.schema import has_failed
         from gradwire.training.buckets import Packing
@@ -52,10 +53,13 @@ def survey(
         workload = model_workload(model, None, Packing(), launch.ranks)
         result = new_result(context, workload.facts)
         schedule = dataclasses.replace(schedule_of(request, _SECONDS), fewest_rounds=4)
-        with recording(result, out, render_survey) as (save, progress):
+        with recording(result, out, REPORTS, render_survey) as (save, progress):
             stages.Survey(
                 workload, launch, selection, batch_size or 1, result, schedule, save, progress
             ).run()
-        write_report({printable(out.name): load_for_display(out)}, page)
+        write_report({printable(out.name): load_for_display(out)}, REPORTS, page)
         print(f"\nThe result is in {given}, and its report in {beside}")
         return int(has_failed(result) or bool(faults(result)))
+
+
+SPEC = BenchmarkSpec("survey", survey)

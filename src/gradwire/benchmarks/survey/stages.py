@@ -10,7 +10,7 @@ from gradwire.benchmarks.doctor.links import examine
 from gradwire.benchmarks.matmul.cases import Matmul, Shape
 from gradwire.benchmarks.train.cases import Train
 from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
-from gradwire.benchmarks.train.worker import ps_refusal
+from gradwire.benchmarks.train.worker import refused_strategies
 from gradwire.benchmarks.transfer.cases import Transfer
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UsageError
@@ -25,6 +25,7 @@ from gradwire.training.plan import Plan
 
 # The others take seconds to start, and seldom win.
 BACKENDS = ("gradwire", "gloo", "nccl", "mpi")
+_STRATEGIES = ["ps", "allreduce", "ddp", "none"]
 _COUNTS = [2**8, 2**13, 2**18, 2**22]
 _SHAPES = [Shape(batch, 1024, 1024) for batch in (1, 16, 256)]
 # Of the time that is left when each begins.
@@ -77,15 +78,16 @@ class Survey:
         self.result.workload["notes"].append(f"Left out {what}: {why}.")
 
     def _strategies(self, pool: Pool) -> list[str]:
-        model = self.workload.settings["model"]
+        model = self.workload.settings.model
         try:
             check_trainable(model, self.workload.trainable)
         except UsageError as error:
             self._leave_out("training", error)
             return []
-        if why := pool.call(ps_refusal, model)[0]:
-            self._leave_out("ps", why)
-        return ["ps"] * (not why) + ["allreduce", "ddp", "none"]
+        refused = pool.call(refused_strategies, model, _STRATEGIES)[0]
+        for name, reason in refused.items():
+            self._leave_out(name, reason)
+        return [name for name in _STRATEGIES if name not in refused]
 
     def _training(self, strategies: list[str]) -> Train:
         launch, selection = self.launch, self.selection

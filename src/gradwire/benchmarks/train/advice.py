@@ -4,8 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from gradwire.results.schema import Measurement
+from gradwire.results.settings import settings_of
 from gradwire.training.plan import Plan
-from gradwire.training.strategies.registry import STOCK
+from gradwire.training.strategies.registry import strategy_of
 
 _AUTOMATIC = ("gradwire", "nccl")
 _DEFAULT = asdict(Plan())
@@ -13,13 +14,13 @@ _DEFAULT = asdict(Plan())
 
 def plan_fields(row: Measurement) -> dict[str, Any]:
     """Those that differ from `Plan()`'s."""
-    settings = row.settings
+    settings = settings_of(row)
     fields = {
-        "strategy": settings["strategy"],
+        "strategy": settings.strategy,
         "backend": "auto" if row.backend in _AUTOMATIC else row.backend,
-        "algorithm": settings.get("algorithm"),
-        "bucket_bytes": settings.get("bucket_bytes"),
-        "wire_dtype": settings.get("wire_dtype"),
+        "algorithm": settings.algorithm or None,
+        "bucket_bytes": settings.bucket_bytes,
+        "wire_dtype": settings.wire_dtype,
     }
     return {name: value for name, value in fields.items() if value not in (None, _DEFAULT[name])}
 
@@ -29,18 +30,18 @@ def _for_ddp(row: Measurement) -> str:
     if row.backend == "gradwire":
         lines.insert(0, "import gradwire.backend")
     options: list[str] = []
-    if (size := row.settings.get("bucket_bytes")) is not None:
+    if (size := settings_of(row).bucket_bytes) is not None:
         options.append(f"bucket_cap_mb={size / 2**20:g}")
     options += [f"{option}=True" for option in row.ddp_options]
     if options:
         lines.append(f"DistributedDataParallel(module, {', '.join(options)})")
-    if row.settings["strategy"] == "zero":
-        lines.append("ZeroRedundancyOptimizer(module.parameters(), ...)")
+    if extra := strategy_of(row).extra_code:
+        lines.append(extra)
     return "; ".join(lines)
 
 
 def change_to(row: Measurement) -> str:
-    if row.settings["strategy"] in STOCK:
+    if strategy_of(row).kind == "torch":
         return _for_ddp(row)
     fields = plan_fields(row)
     text = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in fields.items())

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.train.worker import Setup, examine, sample_training
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.harness.cases import Case, PoolFactory
+from gradwire.harness.cases import Case, PoolFactory, new_measurement
 from gradwire.harness.memory import check_memory
 from gradwire.harness.timing import RankSamples
 from gradwire.harness.workload import Workload
@@ -21,10 +21,11 @@ from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.topology import Topology
 from gradwire.models.replicas import is_synthetic
 from gradwire.results.schema import LOCAL, Measurement
+from gradwire.results.settings import Settings
 from gradwire.results.throughput import mean_batch
 from gradwire.tracing.breakdown import exchange_time, step_parts
-from gradwire.tracing.chrome_trace import Event, Track
-from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.tracing.chrome_trace import TracedCase
+from gradwire.training.strategies.registry import STRATEGIES
 
 # Weights, gradients, two moments, and about as much again for buckets and activations.
 _COPIES = 5
@@ -49,19 +50,19 @@ class Train:
     stage: int = 0
     # Whether to take the steps apart and check the replicas, once the timing is over.
     examined: bool = True
-    tracks: list[Track] | None = None
+    traced_cases: list[TracedCase] | None = None
     # The ranks' mean losses in the latest turn of any case.
     losses: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._model = self.workload.settings["model"]
+        self._model = self.workload.settings.model
         self._bytes = self.workload.bytes_of(self.workload.operations[0])
         self.configs = [self._housed(each, i == 0) for i, each in enumerate(self.configs)]
         self.check_memory(None)
 
     def _housed(self, each: TrainConfig, first: bool) -> TrainConfig:
         local, source = self.launch.launcher == "local", each.source
-        if each.strategy == "single":
+        if each.strategy.one_process:
             if not (local and is_synthetic(self._model)):
                 raise UsageError("single needs the local launcher and synthetic data; leave it out")
             alone = replace(self.launch, ranks=1, threads=None, emulated=(), links=())
@@ -75,7 +76,7 @@ class Train:
         return [*dict.fromkeys([self.home, *(each.source for each in self.configs)])]
 
     def _variants(self, each: TrainConfig) -> tuple[bool, ...]:
-        return self.views[: None if each.strategy in STOCK else 1]
+        return self.views[: None if each.strategy.kind == "torch" else 1]
 
     def check_memory(self, topology: Topology | None) -> None:
         models = sum(len(self._variants(each)) * each.ranks for each in self.configs)
@@ -98,12 +99,12 @@ class Train:
         tenants = Counter(each.source for each in self.configs)
         cases = []
         for each in self.configs:
-            single = each.strategy == "single"
+            single = each.strategy.one_process
             used = in_order[: 1 if single else each.ranks]
             setup = Setup(
                 model=self._model,
                 batch=self.batch * (each.ranks if single else 1),
-                strategy=each.strategy,
+                strategy=each.strategy.name,
                 plan=each.plan,
                 members=tuple(sorted(facts.rank for facts in used)),
                 devices=self.devices,
@@ -122,29 +123,29 @@ class Train:
         return cases
 
     def _row(self, each: TrainConfig, hosts: int) -> Measurement:
-        plan, ours = each.plan, each.strategy not in (*STOCK, *ALONE)
-        settings = {
-            "model": self._model,
-            "strategy": each.strategy,
-            "device": self.launch.device,
-            "data": "synthetic" if is_synthetic(self._model) else "own",
-            "batch_size": self.batch if is_synthetic(self._model) else None,
-            "devices_per_worker": self.devices,
-            "algorithm": plan.algorithm if ours else "native",
-            "all_reduce_alg": self.inside if each.strategy == "simple" else None,
-            "bucket_bytes": plan.bucket_bytes,
-            "wire_dtype": plan.wire_dtype,
-            **self.launch.emulation(),
-            **each.settings,
-        }
-        return Measurement(
-            benchmark="train",
-            backend=LOCAL if each.strategy in ALONE else plan.backend,
+        plan, strategy, synthetic = each.plan, each.strategy, is_synthetic(self._model)
+        settings = Settings(
+            model=self._model,
+            strategy=strategy.name,
+            data="synthetic" if synthetic else "own",
+            batch_size=self.batch if synthetic else 0,
+            devices_per_worker=self.devices,
+            algorithm=plan.algorithm,
+            all_reduce_alg=self.inside if "all_reduce_alg" in strategy.options else "",
+            bucket_bytes=plan.bucket_bytes,
+            wire_dtype=plan.wire_dtype,
+            library=each.library,
+            stage=each.stage,
+        )
+        backend = plan.backend if strategy.synchronises else LOCAL
+        return new_measurement(
+            self.launch,
+            "train",
+            backend,
+            settings,
             ranks=each.ranks,
             hosts=hosts,
-            bytes=self._bytes,
-            settings={key: value for key, value in settings.items() if value is not None},
-            status="ok",
+            nbytes=self._bytes,
         )
 
     def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:
@@ -157,23 +158,16 @@ class Train:
         # The same number for every case, so that these steps too are on the same batches.
         seconds = max((each.seconds.median for each in self._rows if each.seconds), default=1)
         found = [*filter(None, pool.call(examine, setup, max(3, min(int(1 / seconds), 25))))]
-        if setup.strategy not in ALONE and len({each.weights for each in found}) > 1:
+        if STRATEGIES[setup.strategy].synchronises and len({each.weights for each in found}) > 1:
             case.drop("the replicas' weights differ")
             return
         row.parts = step_parts([each.steps for each in found])
-        if setup.strategy not in ALONE:
+        if STRATEGIES[setup.strategy].synchronises:
             row.exchange_seconds = exchange_time([each.exchanges for each in found])
         row.optimizer_bytes = [each.state_bytes for each in found]
         if has_its_pool:
             row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]
         if batch := mean_batch(row):
             self.workload.facts["batch_size"] = round(batch)
-        if self.tracks is not None:
-            lanes = [
-                [
-                    Event(s.name, s.start, s.end, background=s.kind == "background")
-                    for s in each.steps[-1]
-                ]
-                for each in found
-            ]
-            self.tracks.append(Track(row, lanes))
+        if self.traced_cases is not None:
+            self.traced_cases.append(TracedCase(row, [each.steps[-1] for each in found]))

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UsageError
 from gradwire.harness.request import Request
+from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
-from gradwire.training.strategies.registry import OURS, TRAINED
+from gradwire.results.settings import settings_of
+from gradwire.training.strategies.registry import OURS, STRATEGIES, TRAINED, strategy_of
 from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts
 
 if TYPE_CHECKING:
@@ -65,13 +67,13 @@ def _plans(
 
 
 def _print_steps(bench: "Train", every: int, row: "Measurement", fresh: int) -> None:
-    if row.settings["strategy"] == "none":
+    if not strategy_of(row).synchronises:
         return
     times = [time for turn in row.samples[-1] for time in turn]
     steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[-fresh:], strict=True)
     for (number, seconds), loss in steps:
         line = f"gradwire: step {number}: {format_seconds(seconds)}"
-        if batch := row.settings.get("batch_size"):
+        if batch := settings_of(row).batch_size:
             line += f", {figures(row.ranks * batch / seconds)} samples a second"
         print(line + f", loss {loss:.4g}" * (number % every == 0), file=sys.stderr)
 
@@ -104,18 +106,21 @@ def train(
     parsing.parsed(
         "--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker)
     )
-    if all_reduce_alg != "simple" and "simple" not in strategies:
+    if all_reduce_alg != "simple" and not any(
+        "all_reduce_alg" in STRATEGIES[name].options for name in strategies
+    ):
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
     request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
     with request.context(trains=True) as context:
         from gradwire.benchmarks.train.cases import Train
         from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
+        from gradwire.benchmarks.train.report import REPORT
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import training_workload
         from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
-        from gradwire.tracing.chrome_trace import Track, chrome_trace
+        from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
         launch, counts = context.launch, counts or [context.launch.ranks]
         if launch.ranks % devices_per_worker:
@@ -126,7 +131,7 @@ def train(
         workload = training_workload(model, batch_size, launch.ranks)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
         out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])
-        tracks: list[Track] | None = [] if trace_file else None
+        traced_cases: list[TracedCase] | None = [] if trace_file else None
         selection = select_backends(
             launch, context.home, backends or [auto_backend(launch)], request.mpiexecs
         )
@@ -142,11 +147,14 @@ def train(
             devices=devices_per_worker,
             inside=all_reduce_alg,
             apart=True,
-            tracks=tracks,
+            traced_cases=traced_cases,
         )
         told = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
-        run = Run.checked(request, context, out, bench.workload.facts, told)
+        run = Run.checked(request, context, [REPORT], out, bench.workload.facts, told)
         status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 6 * len(tried), 1))
-        if trace_file and tracks:
-            save_json(chrome_trace(tracks), trace_file)
+        if trace_file and traced_cases:
+            save_json(chrome_trace(traced_cases), trace_file)
         return status
+
+
+SPEC = BenchmarkSpec("train", train, "gradwire.benchmarks.train.report:REPORT")

@@ -1,7 +1,7 @@
 """Which ways to train a run compares."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 
 from gradwire.comm.backends.registry import TORCH_BACKENDS
@@ -11,17 +11,20 @@ from gradwire.harness.backends import BackendChoice, BackendSelection
 from gradwire.harness.cases import PoolFactory
 from gradwire.launch.pool import LaunchConfig
 from gradwire.training.plan import Plan
-from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.training.strategies.registry import STRATEGIES
+from gradwire.training.strategies.spec import StrategySpec
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    strategy: str
+    strategy: StrategySpec
     # For a strategy that is not ours, only its backend and bucket size count.
     plan: Plan
     ranks: int
     source: PoolFactory
-    settings: dict[str, object] = field(default_factory=dict)
+    library: str = ""
+    # The stage of a tuning run that it belongs to.
+    stage: str = ""
 
 
 def stock_backend(launch: LaunchConfig) -> str:
@@ -33,15 +36,17 @@ def auto_backend(launch: LaunchConfig) -> str:
     return stock_backend(launch) if launch.device == "cuda" or core_missing() else "gradwire"
 
 
-def _plans_for(strategy: str, backend: str, plans: list[Plan]) -> Iterator[Plan]:
-    stock = strategy in STOCK
-    for plan in plans if not stock or backend in TORCH_BACKENDS else ():
+def _plans_for(strategy: StrategySpec, backend: str, plans: list[Plan]) -> Iterator[Plan]:
+    """Yields the plans for this strategy and backend, less the options that it does not take."""
+    if strategy.kind == "torch" and backend not in TORCH_BACKENDS:
+        return
+    for plan in plans:
         yield Plan(
-            strategy="allreduce" if stock else strategy,
+            strategy=strategy.name if strategy.kind == "ours" else Plan.strategy,
             backend=backend,
-            algorithm=plan.algorithm if strategy == "allreduce" else "native",
-            bucket_bytes=plan.bucket_bytes,
-            wire_dtype=None if stock else plan.wire_dtype,
+            algorithm=plan.algorithm if "algorithm" in strategy.options else Plan.algorithm,
+            bucket_bytes=plan.bucket_bytes if "bucket_bytes" in strategy.options else None,
+            wire_dtype=plan.wire_dtype if "wire_dtype" in strategy.options else None,
         )
 
 
@@ -54,17 +59,19 @@ def configs(
 ) -> list[TrainConfig]:
     """Every combination that makes sense. With `stock`, DDP runs on that backend alone."""
     found = []
-    for ranks, strategy in product(counts, strategies):
-        if strategy in ALONE:
+    for ranks, strategy in product(counts, map(STRATEGIES.__getitem__, strategies)):
+        if not strategy.synchronises:
             found.append(TrainConfig(strategy, Plan(), ranks, selection.home))
             continue
-        forced = stock if strategy in STOCK else None
+        forced = stock if strategy.kind == "torch" else None
         tried = [
-            TrainConfig(strategy, plan, ranks, choice.source, choice.settings)
+            TrainConfig(strategy, plan, ranks, choice.source, choice.library)
             for choice in ([BackendChoice(forced, selection.home)] if forced else selection.choices)
             for plan in dict.fromkeys(_plans_for(strategy, choice.backend, plans))
         ]
         if not tried:
-            raise UsageError(f"{strategy} needs one of {', '.join(TORCH_BACKENDS)} in --backend")
+            raise UsageError(
+                f"{strategy.name} needs one of {', '.join(TORCH_BACKENDS)} in --backend"
+            )
         found += tried
     return found

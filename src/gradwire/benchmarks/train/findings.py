@@ -8,15 +8,16 @@ from gradwire.benchmarks.allreduce.findings import crossing_of_algorithm
 from gradwire.benchmarks.train.advice import change_to
 from gradwire.benchmarks.train.uneven_work import of_uneven_work
 from gradwire.comm.algorithms.traffic import crossing_factor, ports_in_use
-from gradwire.results.comparison import is_faster, within_run
+from gradwire.results.comparison import alpha_for_best_of, compare
 from gradwire.results.environment import Environment, environment_of
-from gradwire.results.machine_findings import is_crowded
+from gradwire.results.findings.machine import is_crowded
 from gradwire.results.ranking import name_of
-from gradwire.results.schema import Measurement
+from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
+from gradwire.results.settings import settings_of
 from gradwire.results.throughput import batches_vary, rank_step_times, step_batches
 from gradwire.results.throughput import compared_seconds as _step
-from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import counted, format_rate, format_seconds, times
 
 # Each is a share of the step.
@@ -55,10 +56,10 @@ class _Run:
     @property
     def stock(self) -> Measurement | None:
         """The best of what torch offers by itself."""
-        rows = [row for row in self.synchronised if row.settings["strategy"] in STOCK]
+        rows = [row for row in self.synchronised if strategy_of(row).kind == "torch"]
         return min((row for row in rows if row.backend != "gradwire"), key=_step, default=None)
 
-    def late_rank(self) -> Iterator[str]:
+    def late_rank(self) -> Iterator[Finding]:
         row = self.fastest
         if len(row.parts) < 2:
             return
@@ -83,11 +84,15 @@ class _Run:
             "data": "Check its share of the data, and the disk that it reads.",
             "compute": "Check its batches' sizes, its cores or GPU, and what else runs there.",
         }
-        yield (
-            f"Rank {rank}{where} is late by {format_seconds(late)} of a "
+        yield Finding(
+            id="straggler",
+            ranks=(rank,),
+            seconds=late,
+            message=f"Rank {rank}{where} is late by {format_seconds(late)} of a "
             f"{format_seconds(_step(row))} step: it waits {format_seconds(waits[rank])}, and the "
             f"others {format_seconds(waits[rank] + late)}. It loses the time in {cause}, "
-            f"not in the network. {fix.get(cause, fix['compute'])}"
+            "not in the network.",
+            fix=fix.get(cause, fix["compute"]),
         )
 
     @property
@@ -99,16 +104,19 @@ class _Run:
         assert row.seconds
         return data >= _LOADER * row.seconds.median and data >= _part(row, "transfer")[0]
 
-    def loader(self) -> Iterator[str]:
+    def loader(self) -> Iterator[Finding]:
         row = self.fastest
-        yield (
-            f"The data loader is the slow part: {format_seconds(median(_part(row, 'data')))} of a "
+        data = median(_part(row, "data"))
+        yield Finding(
+            id="slow-data",
+            seconds=data,
+            message=f"The data loader is the slow part: {format_seconds(data)} of a "
             f"{format_seconds(_step(row))} step, against "
-            f"{format_seconds(_part(row, 'transfer')[0])} of exposed transfer. Give the DataLoader "
-            "more num_workers, or prepare the data beforehand."
+            f"{format_seconds(_part(row, 'transfer')[0])} of exposed transfer.",
+            fix="Give the DataLoader more num_workers, or prepare the data beforehand.",
         )
 
-    def exposed(self) -> Iterator[str]:
+    def exposed(self) -> Iterator[Finding]:
         row = self.stock or self.fastest
         exposed, whole = _part(row, "transfer")[0], row.exchange_seconds
         if exposed < _EXPOSED * _step(row):
@@ -118,51 +126,65 @@ class _Run:
         if whole and whole > 1.1 * exposed:
             hidden = f", with another {format_seconds(whole - exposed)} hidden behind compute"
         fix = "a larger batch, or several micro-batches a step under no_sync()"
-        if row.hosts > 1 and not row.settings.get("wire_dtype"):
-            stock = row.settings["strategy"] in STOCK
+        if row.hosts > 1 and not settings_of(row).wire_dtype:
+            stock = strategy_of(row).kind == "torch"
             fix = f"{'the bf16_compress_hook of DDP' if stock else '--wire-dtype bfloat16'}, {fix}"
-        yield (
-            f"Communication holds up {name_of(row)} for {format_seconds(exposed)} of a "
-            f"{format_seconds(_step(row))} step{hidden}. To shrink that share, use {fix}."
+        yield Finding(
+            id="exposed-communication",
+            seconds=exposed,
+            message=f"Communication holds up {name_of(row)} for {format_seconds(exposed)} of a "
+            f"{format_seconds(_step(row))} step{hidden}.",
+            fix=f"To shrink that share, use {fix}.",
         )
 
-    def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[str]:
-        if not self.none or not is_faster(self.none, row):
+    def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[Finding]:
+        if not self.none or compare(self.none, row).verdict != "faster":
             return
         lost = _step(row) - _step(self.none)
         if lost - max(_part(row, "waiting")) >= _EXPOSED * _step(row):
-            yield (
-                f"Synchronising adds {format_seconds(lost)} to a step of {name_of(row)}, of which "
-                f"only {format_seconds(exposed)} is exposed transfer. The rest shows as compute, "
-                "whose cores also copy and send. Spare a core for that, or use a larger batch."
+            yield Finding(
+                id="communication-slows-compute",
+                seconds=lost,
+                message=f"Synchronising adds {format_seconds(lost)} to a step of {name_of(row)}, "
+                f"of which only {format_seconds(exposed)} is exposed transfer. The rest shows as "
+                "compute, whose cores also copy and send.",
+                fix="Spare a core for that, or use a larger batch.",
             )
 
-    def unexplained(self) -> Iterator[str]:
+    def unexplained(self) -> Iterator[Finding]:
         row, link = self.fastest, self.machine.link
         if not (link and self.none and row.hosts > 1):
             return
         link *= ports_in_use(self.machine.link_ports, row.ranks / row.hosts)
-        factor = crossing_factor(row.settings["strategy"], row.backend, row.ranks, row.hosts)
-        if row.settings["strategy"] == "allreduce":
+        factor = crossing_factor(strategy_of(row).traffic, row.backend, row.ranks, row.hosts)
+        if "algorithm" in strategy_of(row).options:
             factor = crossing_of_algorithm(row, self.machine) or factor
         # As if nothing overlapped, and as if the wire were no narrower than the gradients.
-        crossing = row.bytes * factor / link * (2 if row.settings["strategy"] == "zero" else 1)
+        crossing = (
+            row.bytes
+            * factor
+            / link
+            * (2 if strategy_of(row).traffic == "allreduce+broadcast" else 1)
+        )
         rest = _step(row) - _step(self.none) - crossing
         if rest >= _UNEXPLAINED * _step(row):
-            yield (
-                f"A step of {name_of(row)} takes {format_seconds(_step(row))}. Its own work "
-                f"explains {format_seconds(_step(self.none))} and a link of {format_rate(link)} at "
-                f"most {format_seconds(crossing)}; the other {format_seconds(rest)} is unexplained."
-                " `gradwire doctor` tests the links, and --trace-file shows where it falls."
+            yield Finding(
+                id="unexplained-time",
+                seconds=rest,
+                message=f"A step of {name_of(row)} takes {format_seconds(_step(row))}. Its own "
+                f"work explains {format_seconds(_step(self.none))} and a link of "
+                f"{format_rate(link)} at most {format_seconds(crossing)}; the other "
+                f"{format_seconds(rest)} is unexplained.",
+                fix="`gradwire doctor` tests the links, and --trace-file shows where it falls.",
             )
 
-    def one_host(self, base: Measurement, repeats: float) -> Iterator[str]:
+    def one_host(self, base: Measurement, repeats: float) -> Iterator[Finding]:
         """One host would get through this run's samples in `repeats` steps of `base`."""
         row = self.fastest
-        ratio = within_run(row, base)
-        if row.hosts < 2 or ratio.value < (1 + _GAIN) * repeats or (ratio.low or 0) <= repeats:
+        ratio, _, _, verdict = compare(row, base, threshold=repeats - 1)
+        if row.hosts < 2 or ratio < (1 + _GAIN) * repeats or verdict != "slower":
             return
-        alone = _step(row) / ratio.value * repeats
+        alone = _step(row) / ratio * repeats
         exposed, link = _part(row, "transfer")[0], self.machine.link
         excess = _step(row) - alone
         cure = "A faster link alone would not change that"
@@ -170,34 +192,41 @@ class _Run:
             speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
             rate = format_rate(link * speedup) if link else f"{times(speedup)} this one's rate"
             cure = f"{counted(row.hosts, 'host')} would win from a link of {rate}"
-        yield (
-            f"One host is faster than {row.hosts}: it would get through the same samples in about "
-            f"{format_seconds(alone)}, against {format_seconds(_step(row))} with {name_of(row)}. "
-            f"{cure}."
+        yield Finding(
+            id="one-host-faster",
+            seconds=excess,
+            message=f"One host is faster than {row.hosts}: it would get through the same samples "
+            f"in about {format_seconds(alone)}, against {format_seconds(_step(row))} with "
+            f"{name_of(row)}.",
+            fix=f"{cure}.",
         )
 
-    def better_plan(self) -> Iterator[str]:
+    def better_plan(self) -> Iterator[Finding]:
         stock = self.stock
         if stock is None:
             return
         # A lossy wire trains another model, so it is the user's call.
-        exact = [row for row in self.synchronised if not row.settings.get("wire_dtype")]
+        exact = [row for row in self.synchronised if not settings_of(row).wire_dtype]
         best = min(exact, key=_step, default=stock)
-        ratio = within_run(stock, best)
-        if ratio.value >= 1 + _GAIN and is_faster(best, stock, max(2, len(exact) - 1)):
-            yield (
-                f"{name_of(best)} is {times(ratio.value)} as fast as {name_of(stock)}. "
-                f"To use it: {change_to(best)}"
+        alpha = alpha_for_best_of(max(2, len(exact) - 1))
+        ratio, _, _, verdict = compare(stock, best, alpha=alpha)
+        if ratio >= 1 + _GAIN and verdict == "slower":
+            yield Finding(
+                id="faster-strategy",
+                severity="info",
+                seconds=_step(stock) * (1 - 1 / ratio),
+                message=f"{name_of(best)} is {times(ratio)} as fast as {name_of(stock)}.",
+                fix=f"To use it: {change_to(best)}",
             )
 
 
-def of_training(section: Section) -> Iterator[str]:
-    ranks = max(row.ranks for row in section.timed)
+def training_findings(section: Section) -> Iterator[Finding]:
+    ranks = max((row.ranks for row in section.timed), default=0)
     rows = [row for row in section.timed if row.ranks == ranks]
-    synchronised = [row for row in rows if row.settings["strategy"] not in ALONE]
+    synchronised = [row for row in rows if strategy_of(row).synchronises]
     if not synchronised:
         return
-    none = next((row for row in rows if row.settings["strategy"] == "none"), None)
+    none = next((row for row in rows if strategy_of(row).is_unsynchronised_baseline), None)
     run = _Run(synchronised, none, environment_of(section.result))
     yield from run.late_rank()
     yield from of_uneven_work(run.fastest, run.none)
@@ -210,7 +239,7 @@ def of_training(section: Section) -> Iterator[str]:
     measured = [
         (row, ranks / row.ranks)
         for row in section.timed
-        if row.hosts == 1 and row.settings["strategy"] not in ALONE
+        if row.hosts == 1 and strategy_of(row).synchronises
     ]
     if bases := measured or ([(none, none.hosts)] if none else []):
         yield from run.one_host(*min(bases, key=lambda each: _step(each[0]) * each[1]))
@@ -219,7 +248,7 @@ def of_training(section: Section) -> Iterator[str]:
     yield from run.better_plan()
 
 
-def of_tuning(section: Section) -> Iterator[str]:
+def tuning_findings(section: Section) -> Iterator[Finding]:
     """What no plan can mend. The tuning's own advice has the rest."""
     if rows := [row for row in section.timed if row.parts]:
         run = _Run(rows, None, environment_of(section.result))

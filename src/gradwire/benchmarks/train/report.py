@@ -7,12 +7,16 @@ from itertools import islice
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.benchmarks.train.charts import training_charts
+from gradwire.benchmarks.train.findings import training_findings
 from gradwire.render.notes import notes
+from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import new_table, percent, step_columns, where
 from gradwire.render.verdict import verdict
-from gradwire.results.comparison import within_run
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import Entry, Ranking, name_of, rankings
 from gradwire.results.schema import PARTS, Measurement, Result
+from gradwire.results.settings import settings_of
 from gradwire.results.throughput import (
     batches_vary,
     compared_seconds,
@@ -21,6 +25,7 @@ from gradwire.results.throughput import (
     step_batches,
     throughput,
 )
+from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import counted, figures, format_seconds, format_size
 
 _WINDOW = 5
@@ -40,14 +45,21 @@ def by_ranks(result: Result) -> dict[int, Ranking]:
     return dict(sorted(found.items()))
 
 
+def unsynchronised(ranking: Ranking) -> Entry | None:
+    """Returns the entry for the same ranks without synchronisation, if it was measured."""
+    return next(
+        (e for e in ranking.entries if strategy_of(e.measurement).is_unsynchronised_baseline), None
+    )
+
+
 def _named(ranking: Ranking, name: str) -> Entry | None:
     return next((entry for entry in ranking.entries if entry.name == name), None)
 
 
 def _speed(entry: Entry, reference: Entry | None) -> str:
-    if reference is None or entry.name == "single":
+    if reference is None or strategy_of(entry.measurement).one_process:
         return ""
-    return percent(within_run(reference.measurement, entry.measurement).value)
+    return percent(compare(reference.measurement, entry.measurement).ratio)
 
 
 def _speeds(found: dict[int, Ranking], batch: int | None) -> Table:
@@ -62,7 +74,7 @@ def _speeds(found: dict[int, Ranking], batch: int | None) -> Table:
             cells = ["" if index else str(ranks), entry.name]
             cells += [cell(entry) for cell in steps.values()]
             cells += [figures(rate) if rate else ""]
-            cells += [_speed(entry, _named(ranking, "none"))]
+            cells += [_speed(entry, unsynchronised(ranking))]
             cells += [_speed(entry, _named(found[fewest], entry.name))] * scales
             cells += [
                 format_size(max(each)) if each else ""
@@ -119,7 +131,7 @@ def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
     """Return one rank's batch size on the most ranks, and its description for the heading."""
     row = found[max(found)].entries[0].measurement if found else result.measurements[0]
     if not (mean := mean_batch(row)):
-        batch = row.settings.get("batch_size") or result.workload.get("batch_size")
+        batch = settings_of(row).batch_size or result.workload.get("batch_size")
         return batch, f"batch {batch} per rank" if batch else ""
     text = f"batch {round(mean)} per rank"
     if batches_vary(row):
@@ -129,14 +141,14 @@ def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
 
 
 def render_train(result: Result) -> list[Text | Table]:
-    found, settings = by_ranks(result), result.measurements[0].settings
+    found, settings = by_ranks(result), settings_of(result.measurements[0])
     batch, batch_text = _batch(found, result)
     about = [
         counted(count, "parameter") if (count := result.workload.get("parameters")) else "",
-        {"synthetic": "synthetic data", "own": "its own data"}.get(settings.get("data", "")),
+        {"synthetic": "synthetic data", "own": "its own data"}.get(settings.data),
         batch_text,
     ]
-    subject = ": ".join(filter(None, [settings.get("model"), ", ".join(filter(None, about))]))
+    subject = ": ".join(filter(None, [settings.model, ", ".join(filter(None, about))]))
     heading = f"Training {subject}\n{where(result)}\n"
     parts: list[Text | Table] = [Text(heading)]
     if not found:
@@ -153,3 +165,13 @@ def render_train(result: Result) -> list[Text | Table]:
     if len(most.rivals) == 1 and batch:
         closing = "\n".join(_throughput(most.rivals[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]
+
+
+REPORT = ReportSpec(
+    kind="train",
+    tables=render_train,
+    charts=training_charts,
+    chart_title="Training",
+    findings=training_findings,
+    accepts=lambda settings: settings.strategy,
+)

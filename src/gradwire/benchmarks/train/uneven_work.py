@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwire.results.schema import Measurement
+from gradwire.results.schema import Finding, Measurement
 from gradwire.results.throughput import (
     batches_vary,
     is_compared_by_mean,
@@ -31,7 +31,7 @@ def _same_steps_are_slow(row: Measurement, other: Measurement) -> bool:
     return bool(np.corrcoef(first, second)[0, 1] >= _CORRELATED)
 
 
-def of_uneven_work(row: Measurement, none: Measurement | None) -> Iterator[str]:
+def of_uneven_work(row: Measurement, none: Measurement | None) -> Iterator[Finding]:
     """Say what it costs that `row`'s ranks wait for whichever has the most work in a step.
 
     Ranks that synchronise all take as long as the slowest, so each rank's own work is taken from
@@ -60,7 +60,9 @@ def of_uneven_work(row: Measurement, none: Measurement | None) -> Iterator[str]:
     cost = f"{lost / whole:.0%} of the compute"
     if none:
         cost = f"{format_seconds(lost)} of a {format_seconds(whole)} step"
-    yield (
-        f"{seen}, so {who}. Waiting for the slowest costs about {cost}. Give all ranks batches of "
-        "about the same size and length in each step."
+    yield Finding(
+        id="uneven-work",
+        seconds=float(lost) if none else None,
+        message=f"{seen}, so {who}. Waiting for the slowest costs about {cost}.",
+        fix="Give all ranks batches of about the same size and length in each step.",
     )

@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import math
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -16,11 +15,11 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gradwire.benchmarks.fetch.pair import Idle
 from gradwire.benchmarks.train.batches import RepeatableBatchIterator, seed_generators
 from gradwire.errors import UsageError
 from gradwire.harness.timing import (
     Call,
+    Idle,
     Operation,
     RankSamples,
     common_barrier,
@@ -36,12 +35,11 @@ from gradwire.models.process_group import (
 )
 from gradwire.models.replicas import is_synthetic, make_replica
 from gradwire.system.linux import peak_memory, reset_peak_memory
-from gradwire.tracing.recorder import Span
+from gradwire.tracing.trace import StepTrace
 from gradwire.training.checks.wrapping import checked_parameters
 from gradwire.training.plan import Plan
 from gradwire.training.stepper import Stepper
-from gradwire.training.strategies.ddp import DDPBaseline
-from gradwire.training.strategies.registry import ALONE, STOCK
+from gradwire.training.strategies.registry import OURS, STRATEGIES
 from gradwire.training.trainer import Trainer
 
 Context = Callable[[], AbstractContextManager[None]]
@@ -63,10 +61,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 class Examined(msgspec.Struct):
     """One rank, after the timing."""
 
-    # Of each of a few more steps, in seconds from its start.
-    steps: list[list[Span]]
+    # Of each of a few more steps.
+    steps: list[StepTrace]
     # Of a step's communication with no compute, a few times over.
-    exchanges: list[list[Span]]
+    exchanges: list[StepTrace]
     weights: bytes
     state_bytes: int
     peak_bytes: int | None
@@ -105,17 +103,18 @@ class _Training(Operation):
         self.batch_sizes: list[int] = []
         self.path = "no exchange"
         self.ddp_options: list[str] = []
-        if setup.strategy in ALONE:
-            self.stepper = Stepper(replica)
-        elif setup.strategy in STOCK:
+        strategy = STRATEGIES[setup.strategy]
+        self.stepper: Stepper
+        if strategy.kind == "none":
+            self.stepper = strategy.load()(replica)
+        elif strategy.kind == "torch":
             theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
-            zero, views = setup.strategy == "zero", setup.as_views
-            self.stepper = DDPBaseline(
-                replica, self.batch_iterator, theirs, zero, views, plan.bucket_bytes
+            self.stepper = ddp = strategy.load()(
+                replica, self.batch_iterator, theirs, setup.as_views, plan.bucket_bytes
             )
             self.path = f"torch.distributed's {plan.backend}"
             self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
-            self.ddp_options += ["find_unused_parameters"] * self.stepper.finds_unused
+            self.ddp_options += ["find_unused_parameters"] * ddp.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
             self.path = self.stepper.optimizer._context.comm.path(torch.float32)
@@ -151,7 +150,7 @@ def _trial(rank: Rank, setup: Setup) -> Operation:
     if setup not in trials:
         for earlier in [each for each in trials if each.stage != setup.stage]:
             _let_go(trials.pop(earlier))
-        needs_torch = setup.strategy in STOCK or not is_synthetic(setup.model)
+        needs_torch = STRATEGIES[setup.strategy].kind == "torch" or not is_synthetic(setup.model)
         context = _torchrun_context(rank, setup.members) if needs_torch else nullcontext
         with context():
             is_member = rank.group.rank in setup.members
@@ -187,30 +186,30 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
-    def watch(action: Callable[[Stepper], object]) -> list[Span]:
+    def record(action: Callable[[Stepper], object], step: int) -> StepTrace:
+        trace = StepTrace(source="train", rank=rank.group.rank, step=step)
         rank.heartbeat()
         trial.prepare(0)
         align()
         align()
-        if not isinstance(trial, _Training):
-            return []
-        recorder, origin = trial.stepper.recorder, time.perf_counter()
-        recorder.synchronize = partial(synchronize, rank)
-        recorder.start()
-        action(trial.stepper)
-        spans = recorder.spans or []
-        return [span._replace(start=span.start - origin, end=span.end - origin) for span in spans]
+        if isinstance(trial, _Training):
+            trial.stepper.recorder.synchronize = partial(synchronize, rank)
+            trial.stepper.recorder.start(trace)
+            action(trial.stepper)
+        return trace
 
     context = trial.context if isinstance(trial, _Training) else nullcontext
     with context():
-        found = [watch(lambda stepper: stepper.step()) for _ in range(steps)]
+        found = [record(lambda stepper: stepper.step(), n) for n in range(steps)]
     peak = peak_memory() if resettable else None
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
     # Now, since an exchange would bring replicas that had drifted back together.
     weights = _fingerprint(trial.stepper.replica.module) if isinstance(trial, _Training) else b""
     with context():
-        exchanges = [watch(lambda stepper: stepper.exchange()) for _ in range(max(2, steps // 3))]
+        exchanges = [
+            record(lambda stepper: stepper.exchange(), n) for n in range(max(2, steps // 3))
+        ]
     if not isinstance(trial, _Training):
         return None
     states = tree_leaves(trial.stepper.optimizer_states())
@@ -223,14 +222,16 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
     )
 
 
-def ps_refusal(rank: Rank, model: str) -> str | None:
-    """Why `ps` would not take this model and its optimizer, if so."""
+def refused_strategies(rank: Rank, model: str, strategies: list[str]) -> dict[str, str]:
+    """Returns the strategies that refuse this model or its optimizer, each with its reason."""
     if is_synthetic(model):
-        return None
+        return {}
     with _torchrun_context(rank, tuple(range(rank.group.size)))():
         replica = make_replica(model, rank.group.rank, 0, 1, rank.group.device)
-    try:
-        checked_parameters(replica.optimizer, replica.module, Plan(strategy="ps"))
-    except UsageError as error:
-        return str(error).partition(";")[0]
-    return None
+    reasons = {}
+    for name in filter(OURS.__contains__, strategies):
+        try:
+            checked_parameters(replica.optimizer, replica.module, Plan(strategy=name))
+        except UsageError as error:
+            reasons[name] = str(error).partition(";")[0]
+    return reasons

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from msgspec.structs import replace
 
-from gradwire.benchmarks.fetch import tensorflow
 from gradwire.benchmarks.fetch.pair import Pair, PairBench
+from gradwire.benchmarks.transfer import tensorflow
 from gradwire.benchmarks.transfer.worker import Setup, sample_transfer
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
@@ -18,6 +18,7 @@ from gradwire.harness.memory import check_memory
 from gradwire.harness.pattern import exact_up_to
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, LOCAL, TF_GRPC, Measurement
+from gradwire.results.settings import Settings
 from gradwire.units import DTYPE_BYTES
 
 # A longer message gains nothing by being whole, and would need room for all of it.
@@ -76,15 +77,8 @@ class Transfer(PairBench):
         for count in self.counts:
             vectors, nbytes = self._vectors(count), count * self._width
             calls = self.per_step or vectors
-            row = partial(
-                self._row,
-                "transfer",
-                topology=topology,
-                nbytes=nbytes,
-                calls=calls,
-                dtype=self.dtype,
-                iters_per_step=self.per_step,
-            )
+            settings = Settings(dtype=self.dtype, iters_per_step=self.per_step or 0)
+            row = partial(self._row, "transfer", settings, topology, nbytes, calls)
             common = Setup(
                 backend=LIMIT,
                 pair=Pair.of(topology),
@@ -103,7 +97,7 @@ class Transfer(PairBench):
                     replace(setup, piece=piece) for piece in self._pieces(name, count, topology)
                 ]
                 samplers = [on_pool(sample_transfer, each) for each in setups]
-                cases.append(Case(row(name, **choice.settings), choice.source, samplers))
+                cases.append(Case(row(name, choice.library), choice.source, samplers))
                 cases[-1].must_cross = 0 if name == LOCAL else nbytes
             cases += self._limit(row(LIMIT), common, topology)
             cases += self.selection.skipped_cases(row)

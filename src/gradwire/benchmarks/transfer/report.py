@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.benchmarks.allreduce.findings import bandwidth_findings
+from gradwire.benchmarks.fetch.notes import idle_ranks_note
 from gradwire.benchmarks.transfer.sweeps import costs, fall, series
 from gradwire.render.notes import notes
+from gradwire.render.spec import ReportSpec
+from gradwire.render.sweep_charts import sweep_charts
 from gradwire.render.tables import interval, new_table, of_limit, percent, style_of, where
 from gradwire.render.verdict import verdict
 from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import LOCAL, Result
+from gradwire.results.settings import settings_of
 from gradwire.units import figures, format_seconds, format_size, listed
 
 
@@ -82,11 +87,21 @@ def render_transfer(result: Result) -> list[Text | Table]:
     found, first = rankings(result.measurements), result.measurements[0]
     sizes = {each.bytes for each in result.measurements}
     amount = f"{format_size(first.bytes)} of " if len(sizes) == 1 else ""
-    dtype = first.settings.get("dtype", "data")
+    dtype = settings_of(first).dtype or "data"
     heading = f"Transfer: fetch {amount}{dtype} and add it\n{where(result)}\n"
     parts: list[Text | Table] = [Text(heading)]
     if found:
         parts += [_table(found), Text()]
     if len(found) > 1:
         parts += [*_costs(found), *map(Text, _falls(found))]
-    return [*parts, *notes(result, found), Text(verdict(found), style="bold")]
+    return [
+        *parts,
+        *idle_ranks_note(result),
+        *notes(result, found),
+        Text(verdict(found), style="bold"),
+    ]
+
+
+REPORT = ReportSpec(
+    kind="transfer", tables=render_transfer, charts=sweep_charts, findings=bandwidth_findings
+)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import Entry, Ranking
-from gradwire.results.statistics import clearly_faster, scaled
 
 # A rate has fallen once it is below this share of an earlier one.
 _FALLEN = 0.75
@@ -37,7 +37,7 @@ def costs(entries: list[Entry]) -> Costs:
         # The bytes hardly show. Near the largest size that proves nothing.
         flat = large.measurement.bytes >= 8 * small.measurement.bytes
         return Costs(small.seconds.median if flat else None, None)
-    if not clearly_faster(small.seconds, large.seconds):
+    if compare(large.measurement, small.measurement).verdict != "slower":
         return Costs(None, None)
     per_byte = (large.seconds.median - small.seconds.median) / (
         large.measurement.bytes - small.measurement.bytes
@@ -52,8 +52,5 @@ def fall(entries: list[Entry]) -> tuple[Entry, Entry] | None:
     peak, last = max(entries, key=lambda entry: entry.rate), entries[-1]
     growth = last.measurement.bytes / peak.measurement.bytes
     fell = last.rate < _FALLEN * peak.rate
-    return (
-        (peak, last)
-        if fell and clearly_faster(scaled(peak.seconds, growth), last.seconds)
-        else None
-    )
+    slower = compare(last.measurement, peak.measurement, threshold=growth - 1).verdict == "slower"
+    return (peak, last) if fell and slower else None

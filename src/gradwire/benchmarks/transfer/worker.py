@@ -6,12 +6,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.benchmarks.fetch import tensorflow
-from gradwire.benchmarks.fetch.pair import Idle, Pair, Server, arena_of
+from gradwire.benchmarks.fetch.pair import Pair, Server, arena_of
+from gradwire.benchmarks.fetch.tensorflow import Tasks
+from gradwire.benchmarks.transfer.tensorflow import TransferGraph
 from gradwire.harness.arena import carve
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels, reading_kernel
 from gradwire.harness.pattern import Pattern
-from gradwire.harness.timing import Call, Operation, RankSamples, time_operation
+from gradwire.harness.timing import Call, Idle, Operation, RankSamples, time_operation
 from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT, LOCAL
 from gradwire.units import format_size
@@ -99,8 +100,8 @@ def _trial(rank: Rank, setup: Setup) -> Operation:
     if setup.backend == LIMIT:
         return _Limit(rank, setup)
     if setup.in_tensorflow and own in setup.pair:
-        return tensorflow.Transfer(
-            tensorflow.Tasks.of(rank, setup.pair),
+        return TransferGraph(
+            Tasks.of(rank, setup.pair),
             local=setup.backend == LOCAL,
             counts=[setup.count] * setup.vectors,
             piece=setup.piece,

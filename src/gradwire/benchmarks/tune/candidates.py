@@ -12,6 +12,7 @@ from gradwire.harness.workload import Workload
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.plan import Plan
 from gradwire.training.shards import SHARD_BYTES, split_shards
+from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.units import DTYPE_BYTES
 
 _BUCKETS = [mebibytes * 2**20 for mebibytes in (4, 64, 1, 16, 256)]
@@ -24,7 +25,7 @@ class Candidate(NamedTuple):
 
     @classmethod
     def of(cls, strategy: str, backend: str, algorithm: str = "native") -> "Candidate":
-        ours = "allreduce" if strategy == "ddp" else strategy
+        ours = strategy if STRATEGIES[strategy].kind == "ours" else Plan.strategy
         return cls(strategy, Plan(strategy=ours, backend=backend, algorithm=algorithm))
 
     def but(self, **changes: object) -> "Candidate":
@@ -32,7 +33,7 @@ class Candidate(NamedTuple):
 
     @property
     def is_stock(self) -> bool:
-        return self.strategy == "ddp"
+        return STRATEGIES[self.strategy].kind == "torch"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Space:
 
     @property
     def defaults(self) -> list[Candidate]:
-        return [Candidate.of("ddp", self.stock), Candidate.of("allreduce", self.auto)]
+        return [Candidate.of("ddp", self.stock), Candidate.of(Plan.strategy, self.auto)]
 
     def permits(self, each: Candidate) -> bool:
         return each.strategy in self.strategies and each.plan.backend in self.backends
@@ -59,23 +60,24 @@ class Space:
     def broadly(self) -> Iterator[Candidate]:
         pairs = sorted(
             product(self.strategies, self.backends),
-            key=lambda pair: (pair[0] == "simple", pair[1] != self.auto),
+            key=lambda pair: (not STRATEGIES[pair[0]].overlaps, pair[1] != self.auto),
         )
         for strategy, backend in pairs:
-            if strategy != "ddp" or backend in TORCH_BACKENDS:
+            if STRATEGIES[strategy].kind == "ours" or backend in TORCH_BACKENDS:
                 yield Candidate.of(strategy, backend)
 
     def with_algorithms(self, leader: Candidate, hosts: int) -> Iterator[Candidate]:
         own = ["ring", "halving", "ps"]
         own += ["native/ring", "native/halving"] * (1 < hosts < self.ranks)
         backend = leader.plan.backend
-        for algorithm in self.algorithms or own if "allreduce" in self.strategies else ():
-            yield Candidate.of("allreduce", backend, algorithm)
+        for strategy, algorithm in product(self.strategies, self.algorithms or own):
+            if "algorithm" in STRATEGIES[strategy].options:
+                yield Candidate.of(strategy, backend, algorithm)
 
     def _layout(self, strategy: str, size: int | None) -> object:
         counts = [prod(shape) for _, shape in self.workload.tensors]
         width = DTYPE_BYTES[self.workload.dtype]
-        if strategy == "ps":
+        if STRATEGIES[strategy].traffic == "sharded":
             most = SHARD_BYTES if size is None else size
             return split_shards(dict(enumerate(counts)), width, 1, most)
         return assign_buckets([count * width for count in counts], size)

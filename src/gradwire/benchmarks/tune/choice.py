@@ -2,24 +2,20 @@
 
 from dataclasses import dataclass
 
-from gradwire.results.comparison import is_faster, within_run
+from gradwire.results.comparison import alpha_for_best_of, compare
 from gradwire.results.schema import Measurement, Result
-from gradwire.training.strategies.registry import STOCK
+from gradwire.results.sections import CONFIRMATION
+from gradwire.results.settings import settings_of
+from gradwire.training.strategies.registry import strategy_of
 
-CONFIRMATION = "confirmation"
 # A smaller gain is not worth a change, and would not last until the next launch.
 WORTHWHILE = 1.03
 
 
-def is_search_trial(row: Measurement) -> bool:
-    """Whether it is of a tuning's search, whose rows depend on who won the heat before."""
-    return bool(row.settings.get("stage", CONFIRMATION) != CONFIRMATION)
-
-
 def beats(challenger: Measurement, holder: Measurement, challengers: int = 1) -> bool:
     """Return whether a change is worth making. All `challengers` together share one risk."""
-    gain = within_run(holder, challenger).value
-    return gain >= WORTHWHILE and is_faster(challenger, holder, challengers)
+    gain, _, _, verdict = compare(holder, challenger, alpha=alpha_for_best_of(challengers))
+    return gain >= WORTHWHILE and verdict == "slower"
 
 
 @dataclass(frozen=True)
@@ -44,10 +40,10 @@ class Choice:
 def choices(result: Result) -> tuple[Choice | None, Choice | None]:
     """For those who stay on DDP, and among plans. None where the default was not confirmed."""
     rows = result.measurements if result.complete else []
-    confirmed = [row for row in rows if row.settings.get("stage") == CONFIRMATION]
+    confirmed = [row for row in rows if settings_of(row).stage == CONFIRMATION]
     sides = []
     for stock in (True, False):
-        side = [row for row in confirmed if (row.settings["strategy"] in STOCK) == stock]
+        side = [row for row in confirmed if (strategy_of(row).kind == "torch") == stock]
         timed = [row for row in side if row.status == "ok" and row.seconds]
         sides.append(Choice.among(timed) if timed and timed[0] is side[0] else None)
     return sides[0], sides[1]

@@ -7,12 +7,14 @@ from typer import Option
 from gradwire.comm.backends.registry import BACKENDS, TORCH_BACKENDS
 from gradwire.errors import GradwireError, UsageError
 from gradwire.harness.request import Request
+from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
-from gradwire.training.strategies.registry import TUNED
+from gradwire.training.strategies.registry import STRATEGIES, TUNED
 
 # The others need ranks that they started, or never win, so they have to be named.
 _BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
 _SECONDS = 120
+_ALL_STRATEGIES = ",".join(TUNED)
 _Launches = Annotated[
     int | None,
     Option(
@@ -28,7 +30,7 @@ def tune(
     *,
     model: flags.TrainedModel,
     batch_size: flags.BatchSize = None,
-    strategy: flags.Strategies = "ps,allreduce,ddp,simple",
+    strategy: flags.Strategies = _ALL_STRATEGIES,
     backend: flags.Backends = None,
     algorithm: flags.Algorithms = None,
     bucket_bytes: flags.BucketSizes = None,
@@ -50,7 +52,9 @@ def tune(
         str(Plan(wire_dtype=wire).wire_dtype) for wire in parsing.wire_dtypes(wire_dtype) if wire
     ]
     algorithms = parsing.training_algorithms(algorithm, strategies)
-    if strategies == ["ddp"] and (wires or {*request.backends} - {*TORCH_BACKENDS}):
+    if all(STRATEGIES[name].kind == "torch" for name in strategies) and (
+        wires or {*request.backends} - {*TORCH_BACKENDS}
+    ):
         raise UsageError(
             "ddp takes no --wire-dtype, and only gloo, nccl or gradwire; add a strategy"
         )
@@ -59,6 +63,7 @@ def tune(
         from gradwire.benchmarks.train.configs import auto_backend, stock_backend
         from gradwire.benchmarks.tune.candidates import Space
         from gradwire.benchmarks.tune.choice import choices
+        from gradwire.benchmarks.tune.report import REPORT
         from gradwire.benchmarks.tune.search import Tuning
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import new_result, recording, schedule_of
@@ -88,7 +93,7 @@ def tune(
         result = new_result(context, workload.facts)
         schedule = schedule_of(request, _SECONDS / request.launches)
         # The plan is written even if the result cannot be.
-        with recording(result, out) as (save, progress):
+        with recording(result, out, [REPORT]) as (save, progress):
             progress("starting ranks", 0)
             Tuning(
                 space,
@@ -107,3 +112,6 @@ def tune(
             if plan_out and plans:
                 Plan(**plan_fields(plans.best)).save(plan_out)
         return int(has_failed(result))
+
+
+SPEC = BenchmarkSpec("tune", tune, "gradwire.benchmarks.tune.report:REPORT")

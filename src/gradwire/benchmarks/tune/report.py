@@ -5,26 +5,31 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gradwire.benchmarks.train.advice import change_to
-from gradwire.benchmarks.tune.choice import CONFIRMATION, WORTHWHILE, Choice, beats, choices
+from gradwire.benchmarks.train.charts import step_charts
+from gradwire.benchmarks.train.findings import tuning_findings
+from gradwire.benchmarks.tune.choice import WORTHWHILE, Choice, beats, choices
 from gradwire.render.notes import notes
+from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part, add_row, new_table, step_columns, where
 from gradwire.render.verdict import MORE_LAUNCHES
-from gradwire.results.comparison import needs_more_launches, within_run
+from gradwire.results.comparison import compare, needs_more_launches
 from gradwire.results.ranking import Entry, name_of
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.sections import CONFIRMATION
+from gradwire.results.settings import settings_of
 from gradwire.results.throughput import compared_seconds
-from gradwire.training.strategies.registry import STOCK
+from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import format_size, listed, times
 
 
 def _table(rows: list[Measurement]) -> Part:
     steps = step_columns([row for row in rows if row.seconds])
     table = new_table(["heat", "candidate", *steps], left=2)
-    for stage in dict.fromkeys(row.settings["stage"] for row in rows):
+    for stage in dict.fromkeys(settings_of(row).stage for row in rows):
         entries = [
             Entry(name_of(row), row.seconds, row)
             for row in rows
-            if row.seconds and row.settings["stage"] == stage
+            if row.seconds and settings_of(row).stage == stage
         ]
         entries.sort(key=lambda entry: compared_seconds(entry.measurement))
         for index, entry in enumerate(entries):
@@ -35,8 +40,7 @@ def _table(rows: list[Measurement]) -> Part:
 
 
 def _gain(row: Measurement, base: Measurement) -> str:
-    ratio = within_run(base, row)
-    return f"{times(ratio.value)} as fast as {name_of(base)}"
+    return f"{times(compare(base, row).ratio)} as fast as {name_of(base)}"
 
 
 def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
@@ -44,10 +48,10 @@ def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
     tried = {
         size
         for row in rows
-        if (row.settings["strategy"] in STOCK) == (best.settings["strategy"] in STOCK)
-        and (size := row.settings.get("bucket_bytes")) is not None
+        if (strategy_of(row).kind == "torch") == (strategy_of(best).kind == "torch")
+        and (size := settings_of(row).bucket_bytes) is not None
     }
-    if tried and best.settings.get("bucket_bytes") is None:
+    if tried and settings_of(best).bucket_bytes is None:
         sizes = listed([*map(format_size, sorted(tried))])
         yield f"  Bucket size: no clear difference from the default, or worse, at {sizes}."
 
@@ -55,7 +59,7 @@ def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
 def _unconfirmed(choice: Choice) -> Iterator[str]:
     """Name the fastest candidate, if only the lack of launches kept it from being advised."""
     fastest = min(choice.rows, key=compared_seconds)
-    gain = within_run(choice.best, fastest).value
+    gain = compare(choice.best, fastest).ratio
     if gain >= WORTHWHILE and needs_more_launches(fastest, choice.best):
         yield (
             f"  {name_of(fastest)} was {_gain(fastest, choice.best)}, but that is not confirmed."
@@ -94,11 +98,20 @@ def _advice(result: Result) -> Iterator[str]:
 
 def render_tuning(result: Result) -> list[Part]:
     rows = result.measurements
-    settings = rows[0].settings
-    data = " on synthetic data" * (settings.get("data") == "synthetic")
-    heading = f"Tuning {settings.get('model')}{data}\n{where(result)}\n"
+    settings = settings_of(rows[0])
+    data = " on synthetic data" * (settings.data == "synthetic")
+    heading = f"Tuning {settings.model}{data}\n{where(result)}\n"
     said = notes(result, [])
-    if any(row.settings["stage"] == CONFIRMATION for row in rows):
+    if any(settings_of(row).stage == CONFIRMATION for row in rows):
         said.append(Text("Compare steps only within a heat. The advice rests on the last alone.\n"))
     advice = [Text(line, style="" if line[0] == " " else "bold") for line in _advice(result)]
     return [Text(heading), _table(rows), Text(), *said, *advice]
+
+
+REPORT = ReportSpec(
+    kind="tuning",
+    tables=render_tuning,
+    charts=step_charts,
+    chart_title="Tuning",
+    findings=tuning_findings,
+)

@@ -11,17 +11,19 @@ from dataclasses import dataclass, field, replace
 
 from gradwire.benchmarks.train.cases import Train
 from gradwire.benchmarks.train.configs import TrainConfig
-from gradwire.benchmarks.train.worker import ps_refusal
+from gradwire.benchmarks.train.worker import refused_strategies
 from gradwire.benchmarks.tune.candidates import Candidate, Space
-from gradwire.benchmarks.tune.choice import CONFIRMATION, WORTHWHILE
+from gradwire.benchmarks.tune.choice import WORTHWHILE
 from gradwire.errors import UsageError
 from gradwire.harness.backends import BackendSelection
 from gradwire.harness.cases import PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator
 from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.topology import Topology
-from gradwire.results.comparison import within_run
+from gradwire.results.comparison import compare
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.sections import CONFIRMATION
+from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.units import counted
 
 # Of the budget: the search, and any one heat of it.
@@ -93,9 +95,13 @@ class Tuning:
     def _finalists(self) -> list[Candidate]:
         """From the least changed to the most. The first leaders are those, and the last fastest."""
         stock, ours = self._leaders[True], self._leaders[False]
-        # Models that share a process share its heap, which may cost `ps` some of its lead.
-        plain_ps = [*filter(self.space.permits, [Candidate.of("ps", self.space.auto)])]
-        found = [*dict.fromkeys([*stock[:2], stock[-1], ours[0], *plain_ps, *ours[1:2], ours[-1]])]
+        # Models that share a process share its heap, which may cost a strategy that shards the
+        # optimizer some of its lead. So those are confirmed even if they did not lead.
+        sharding = [name for name in self.space.strategies if STRATEGIES[name].shards != "nothing"]
+        sharded = filter(
+            self.space.permits, (Candidate.of(name, self.space.auto) for name in sharding)
+        )
+        found = [*dict.fromkeys([*stock[:2], stock[-1], ours[0], *sharded, *ours[1:2], ours[-1]])]
         fewest = [*dict.fromkeys([stock[0], stock[-1], ours[0], ours[-1]])]
         return found if len(found) <= self._room else fewest
 
@@ -109,11 +115,12 @@ class Tuning:
         backends = [*dict.fromkeys(choice.backend for choice in held.choices)]
         auto = self.space.stock if topology.ranks[0].engine_problem else self.space.auto
         space = replace(self.space, backends=backends, auto=auto)
-        if "ps" in space.strategies and (
-            why := pool.call(ps_refusal, space.workload.settings["model"])[0]
-        ):
-            self._note(f"Left out ps: {why}.")
-            space = replace(space, strategies=[each for each in space.strategies if each != "ps"])
+        refused = pool.call(refused_strategies, space.workload.settings.model, space.strategies)[0]
+        for name, reason in refused.items():
+            self._note(f"Left out {name}: {reason}.")
+        space = replace(
+            space, strategies=[name for name in space.strategies if name not in refused]
+        )
         self.space = space
         self._leaders = {each.is_stock: [each] for each in space.defaults}
         self._room = self._fitting(space.defaults[1], held, topology)
@@ -157,9 +164,10 @@ class Tuning:
         configs = []
         for strategy, plan in candidates:
             choice = choices.get(plan.backend)
-            source, own = (choice.source, choice.settings) if choice else (selection.home, {})
-            settings = own | {"stage": stage}
-            configs.append(TrainConfig(strategy, plan, self.launch.ranks, source, settings))
+            source, library = (choice.source, choice.library) if choice else (selection.home, "")
+            configs.append(
+                TrainConfig(STRATEGIES[strategy], plan, self.launch.ranks, source, library, stage)
+            )
         last = stage == CONFIRMATION
         return Train(
             workload=self.space.workload,
@@ -212,7 +220,7 @@ class Tuning:
         for holder in holders:
             permits, held = self.space.permits, rows[holder]
             gains = {
-                each: within_run(held, row).value
+                each: compare(held, row).ratio
                 for each, row in rows.items()
                 if each.is_stock == holder.is_stock
                 and permits(each)

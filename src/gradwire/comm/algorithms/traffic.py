@@ -26,7 +26,7 @@ def crossing_factor(strategy: str, backend: str, ranks: int, hosts: int) -> floa
     """
     if hosts < 2:
         return 0
-    if strategy == "simple":  # all come to rank 0, and only then go back
+    if strategy == "central":  # all come to rank 0, and only then go back
         return 2 * (ranks - ranks / hosts)
     return bus_factor(hosts if backend == "gradwire" else ranks)
 

@@ -1,8 +1,5 @@
 """What a model and its optimizer must be before they are wrapped."""
 
-from itertools import pairwise
-
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -11,7 +8,7 @@ from gradwire.comm.store import StoreAllGather
 from gradwire.errors import MismatchError, UsageError
 from gradwire.training.checks.replicas import first_difference
 from gradwire.training.plan import Plan
-from gradwire.training.sharding.optimizer import may_split
+from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.training.tensors import groups_of
 
 
@@ -43,37 +40,11 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
                 f"{name or 'the module'} has sparse gradients; make it with sparse=False, "
                 "or use DistributedDataParallel"
             )
-    held = groups_of(optimizer)
     for name, parameter in named.items():
         if type(parameter) not in (nn.Parameter, Tensor) or not parameter.is_floating_point():
             raise UsageError(f"{name} is not a plain, real tensor; use DistributedDataParallel")
-        if plan.strategy != "ps":
-            continue
-        if parameter not in held:
-            raise UsageError(
-                f"{name} is trainable but not in the optimizer; freeze it, or use "
-                "strategy='allreduce'"
-            )
-        dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
-        if not dense and not parameter.is_contiguous():
-            raise UsageError(f"{name} has gaps in memory; clone it, or use strategy='allreduce'")
-    if plan.strategy == "ps":
-        may_split(optimizer)
-        if refusal := shared_memory(named):
-            raise UsageError(refusal)
+    STRATEGIES[plan.strategy].load().check_supported(optimizer, named)
     return named
-
-
-def shared_memory(named: dict[str, Tensor]) -> str | None:
-    """Returns a refusal if two parameters overlap, as different ranks could then update them."""
-    spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
-    for (start, length, name), (following, _, other) in pairwise(spans):
-        if start + length > following:
-            return (
-                f"{name} and {other} share memory; tie them as one Parameter, "
-                "or use strategy='allreduce'"
-            )
-    return None
 
 
 def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:

@@ -24,6 +24,7 @@ from gradwire.training.replica import Replica
 from gradwire.training.sgd import checkpoints, worker
 from gradwire.training.sgd.pool_thread import PoolThread
 from gradwire.training.shards import SHARD_BYTES
+from gradwire.training.strategies.registry import STRATEGIES
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ def _plan_of(plan: Plan | None, strategy: str, shard_bytes: int, inside: str) ->
         plan.bucket_bytes,
     ):
         raise UsageError("the plan sets the strategy and the shards' size; leave those out")
-    if inside != "simple" and plan.strategy != "simple":
+    if inside != "simple" and "all_reduce_alg" not in STRATEGIES[plan.strategy].options:
         warnings.warn(f"all_reduce_alg has no effect on the strategy {plan.strategy}", stacklevel=3)
     return plan
 

@@ -84,6 +84,10 @@ class Strategy(ABC):
             for index, parameter in enumerate(self.parameters)
         ]
 
+    @staticmethod  # noqa: B027
+    def check_supported(optimizer: Optimizer, named: dict[str, Tensor]) -> None:
+        """Raises UsageError if this strategy cannot train these parameters with this optimizer."""
+
     @abstractmethod
     def _local_gradient(self, index: int) -> Tensor | None:
         """Returns what this rank has to contribute."""

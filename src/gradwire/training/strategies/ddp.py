@@ -1,6 +1,5 @@
-"""torch's own DistributedDataParallel, alone or with ZeroRedundancyOptimizer, as rivals."""
+"""The strategy `ddp`: PyTorch's own DistributedDataParallel, to compare with."""
 
-import time
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.tracing.recorder import Span, StepRecorder
+from gradwire.tracing.trace import Collective
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.replica import BatchIterator, Replica
 from gradwire.training.stepper import Stepper
@@ -32,13 +31,12 @@ class DDPBaseline(Stepper):
         replica: Replica,
         batch_iterator: BatchIterator,
         group: Any,
-        zero: bool,
         as_views: bool,
         bucket_bytes: int | None,
     ) -> None:
         super().__init__(replica)
         self.batch_iterator = batch_iterator
-        self._group, self._local, self._bucket_bytes = group, replica.optimizer, bucket_bytes
+        self._group, self._bucket_bytes = group, bucket_bytes
         # DDP fails without the option, and is slower with it.
         self.finds_unused = _leaves_some_unused(self, group)
         self.module = DistributedDataParallel(
@@ -48,28 +46,26 @@ class DDPBaseline(Stepper):
             find_unused_parameters=self.finds_unused,
             bucket_cap_mb=bucket_bytes and bucket_bytes / 2**20,
         )
-        if zero:
-            from torch.distributed.optim import ZeroRedundancyOptimizer
-
-            groups = [{**each} for each in replica.optimizer.param_groups]
-            self.optimizer = ZeroRedundancyOptimizer(groups, type(replica.optimizer), group)
-            self._local = self.optimizer.optim
-        self._watching = False
+        self.optimizer = self._make_optimizer()
+        self._is_recording = False
         for _ in range(2):  # it rebuilds its buckets in the second
             self.step()
 
-    def optimizer_states(self) -> list[dict[str, Any]]:
-        return [*self._local.state.values()]
+    def _make_optimizer(self) -> Any:
+        return self.replica.optimizer
 
-    def _watch(self) -> None:
-        """Only once a recorder is asked for, so that the timed steps are stock."""
-        self._watching, timed = True, self.recorder.timed
+    def _start_recording(self) -> None:
+        """Adds the hooks that a trace needs. The timed steps come earlier, and so have none."""
+        self._is_recording = True
         for parameter in filter(lambda each: each.requires_grad, self.module.parameters()):
-            parameter.register_post_accumulate_grad_hook(self._mark)
+            parameter.register_post_accumulate_grad_hook(self._note_gradient)
         if type(self._group) is not dist.ProcessGroup:  # ours, which reduces inside the call
-            self._group.allreduce = timed("blocked", "bucket", self._group.allreduce)
-        if self._local is not self.optimizer:
-            self.optimizer._sync_params = timed("blocked", "weights", self.optimizer._sync_params)
+            self._group.allreduce = self.recorder.wrap("bucket", self._group.allreduce)
+
+    def _communicate(self, buckets: list[Tensor]) -> None:
+        """Makes one step's collective calls."""
+        for work in [dist.all_reduce(b, group=self._group, async_op=True) for b in buckets]:
+            work.wait()
 
     def exchange(self) -> None:
         sizes = [each.nbytes for each in self.module.parameters() if each.requires_grad]
@@ -78,25 +74,20 @@ class DDPBaseline(Stepper):
             like.new_zeros(sum(sizes[index] for index in bucket) // like.itemsize)
             for bucket in assign_buckets(sizes, self._bucket_bytes)
         ]
-        whole = StepRecorder()  # or the calls that are watched would count twice
-        whole.start()
-        whole.synchronize = self.recorder.synchronize
-        with whole.span("blocked"):
-            for work in [dist.all_reduce(b, group=self._group, async_op=True) for b in buckets]:
-                work.wait()
-            if self._local is not self.optimizer:
-                self.optimizer._sync_params()
-        self.recorder.spans = whole.spans
+        with self.recorder.collective("exchange"):
+            self._communicate(buckets)
+        if trace := self.recorder.trace:  # the wrapped calls inside would count twice
+            del trace.collectives[:-1]
 
-    def _mark(self, _: Tensor) -> None:
-        self._last_gradient = time.perf_counter()
+    def _note_gradient(self, _: Tensor) -> None:
+        self._last_gradient = self.recorder.now()
 
     def backward(self, loss: Tensor) -> None:
-        spans = self.recorder.spans
-        if spans is not None and not self._watching:
-            self._watch()
+        trace = self.recorder.trace
+        if trace and not self._is_recording:
+            self._start_recording()
         super().backward(loss)
-        if spans is not None:  # what follows the last gradient is DDP's wait for its buckets
+        if trace:  # what follows the last gradient is DDP's wait for its buckets
             self.recorder.synchronize()
-            start = max(self._last_gradient, *(span.end for span in spans))
-            spans.append(Span("blocked", "the last buckets", start, time.perf_counter()))
+            start = max([self._last_gradient, *(call.end for call in trace.collectives)])
+            trace.collectives.append(Collective("the last buckets", start, self.recorder.now()))

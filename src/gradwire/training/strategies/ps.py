@@ -8,6 +8,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from torch.optim import Optimizer
 from gradwire.comm.base import Finish, finished
 from gradwire.errors import UsageError
 from gradwire.training.checks.replicas import Gradients
-from gradwire.training.checks.wrapping import shared_memory
 from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
 from gradwire.training.sharding.buffers import shard_buffers_for
@@ -29,6 +29,18 @@ from gradwire.training.strategies.base import Strategy
 from gradwire.training.tensors import by_type, groups_of, wire_for
 
 _USE_ALLREDUCE = "which the strategy ps cannot honour; use strategy='allreduce'"
+
+
+def _shared_memory(named: dict[str, Tensor]) -> str | None:
+    """Returns a refusal if two parameters overlap, as different ranks could then update them."""
+    spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
+    for (start, length, name), (following, _, other) in pairwise(spans):
+        if start + length > following:
+            return (
+                f"{name} and {other} share memory; tie them as one Parameter, "
+                "or use strategy='allreduce'"
+            )
+    return None
 
 
 class ParameterServer(Strategy):
@@ -60,6 +72,24 @@ class ParameterServer(Strategy):
         self._frozen = [each for each in groups_of(optimizer) if each not in served]
         super().__init__(context, optimizer, named, [route.tensors for route in self._routes])
         self.hooks.append(self._gradients)
+
+    @staticmethod
+    def check_supported(optimizer: Optimizer, named: dict[str, Tensor]) -> None:
+        held = groups_of(optimizer)
+        for name, parameter in named.items():
+            if parameter not in held:
+                raise UsageError(
+                    f"{name} is trainable but not in the optimizer; freeze it, or use "
+                    "strategy='allreduce'"
+                )
+            dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+            if not dense and not parameter.is_contiguous():
+                raise UsageError(
+                    f"{name} has gaps in memory; clone it, or use strategy='allreduce'"
+                )
+        may_split(optimizer)
+        if refusal := _shared_memory(named):
+            raise UsageError(refusal)
 
     def _local_gradient(self, index: int) -> Tensor | None:
         return self._gradients.local(index)
@@ -161,7 +191,7 @@ class ParameterServer(Strategy):
         ]
         if not moved:
             return None
-        if refusal := shared_memory(dict(zip(self.names, self.parameters, strict=True))):
+        if refusal := _shared_memory(dict(zip(self.names, self.parameters, strict=True))):
             return refusal
         for index in moved:
             parameter, home = self.parameters[index], self._homes[index]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 
 from gradwire.results.environment import Environment, RankFacts, cores_of, environment_of
-from gradwire.results.schema import Result
+from gradwire.results.schema import Finding, Result
 from gradwire.results.statistics import round_medians
 from gradwire.results.throughput import is_compared_by_mean
 from gradwire.units import counted
@@ -31,20 +31,23 @@ def is_crowded(machine: Environment) -> bool:
     return any(_threads(ranks) > cores_of(ranks) for ranks in _machines(machine))
 
 
-def _shortage(ranks: list[RankFacts], where: str) -> str:
+def _shortage(ranks: list[RankFacts], where: str) -> Finding:
     cores, threads, quota = cores_of(ranks), _threads(ranks), ranks[0].cpu_quota
     room = f"a CPU quota of {cores:g}" if cores == quota else counted(int(cores), "core")
     if len(ranks) <= cores:
         fix = f"Use --threads {int(cores // len(ranks))}"
     else:
         fix = f"Use at most {counted(max(1, int(cores)), 'rank')} there, or more cores"
-    return (
-        f"Too few cores{where}: {counted(len(ranks), 'rank')} with {counted(threads, 'thread')} in "
-        f"all share {room}, so they take turns, and that shows as compute and waiting. {fix}."
+    return Finding(
+        id="too-few-cores",
+        message=f"Too few cores{where}: {counted(len(ranks), 'rank')} with "
+        f"{counted(threads, 'thread')} in all share {room}, so they take turns, and that shows as "
+        "compute and waiting.",
+        fix=f"{fix}.",
     )
 
 
-def of_cores(result: Result) -> Iterator[str]:
+def _core_findings(result: Result) -> Iterator[Finding]:
     machine = environment_of(result)
     machines = _machines(machine)
     for ranks in [each for each in machines if _threads(each) > cores_of(each)][:1]:
@@ -52,14 +55,16 @@ def of_cores(result: Result) -> Iterator[str]:
     for ranks in machines if machine.launcher == "mpirun" else ():
         cores = ranks[0].machine_cores
         if {len(facts.affinity) for facts in ranks} == {1} and cores > cores_of(ranks):
-            yield (
-                f"mpirun bound each rank to one core of the machine's {cores}. What that loses is "
-                "compute, not communication. Start it with `--bind-to none`."
+            yield Finding(
+                id="bound-to-one-core",
+                message=f"mpirun bound each rank to one core of the machine's {cores}. What that "
+                "loses is compute, not communication.",
+                fix="Start it with `--bind-to none`.",
             )
             break
 
 
-def of_noise(result: Result) -> Iterator[str]:
+def _noise_findings(result: Result) -> Iterator[Finding]:
     spreads = []
     for row in result.measurements:
         # The user's own steps may differ because their batches do.
@@ -69,8 +74,15 @@ def of_noise(result: Result) -> Iterator[str]:
             low, _, high = quantiles(rounds, n=4, method="inclusive")
             spreads.append(high / low)
     if spreads and (spread := median(spreads)) > _NOISY:
-        yield (
-            f"The machine is noisy: a typical case's slower rounds took {spread - 1:.0%} longer "
-            "than its faster ones, so small differences mean nothing. Stop other work, or raise "
-            "--budget."
+        yield Finding(
+            id="noisy-machine",
+            severity="info",
+            message=f"The machine is noisy: a typical case's slower rounds took {spread - 1:.0%} "
+            "longer than its faster ones, so small differences mean nothing.",
+            fix="Stop other work, or raise --budget.",
         )
+
+
+def machine_findings(result: Result) -> list[Finding]:
+    """Returns what about the machine may have distorted the figures."""
+    return [*_core_findings(result), *_noise_findings(result)]

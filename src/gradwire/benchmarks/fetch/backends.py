@@ -1,0 +1,38 @@
+"""Selects the backends of a fetch: the usual ones, TensorFlow's gRPC, and no transport at all."""
+
+import warnings
+from functools import partial
+
+from gradwire.benchmarks.fetch import tensorflow
+from gradwire.comm.backends.registry import BACKENDS
+from gradwire.errors import UnavailableError
+from gradwire.harness.backends import BackendChoice, BackendSelection, Chooser, select_backends
+from gradwire.harness.cases import PoolFactory
+from gradwire.launch.local.pool import LocalPool
+from gradwire.launch.pool import LaunchConfig
+from gradwire.results.schema import LOCAL, TF_GRPC
+
+
+def _choose_tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
+    if reason := tensorflow.why_unavailable(launch.device):
+        raise UnavailableError(reason)
+    if launch.launcher == "local":
+        start = partial(LocalPool, launch, open_network=named, exposed=tensorflow.EXPOSURE)
+        return BackendChoice(
+            TF_GRPC, PoolFactory(start, lambda pool: pool.call(tensorflow.load), not named)
+        )
+    if not named:
+        raise UnavailableError(f"{tensorflow.EXPOSURE}; name it with --backend to accept that")
+    warnings.warn(tensorflow.EXPOSURE, stacklevel=1)
+    return BackendChoice(TF_GRPC, home)
+
+
+def select_fetch_backends(
+    launch: LaunchConfig, home: PoolFactory, backends: list[str], mpiexecs: list[str]
+) -> BackendSelection:
+    """Returns the backends that are named, or with no names all that can run."""
+    own: dict[str, Chooser] = {
+        LOCAL: lambda *_: BackendChoice(LOCAL, home),
+        TF_GRPC: _choose_tensorflow,
+    }
+    return select_backends(launch, home, backends, mpiexecs, (LOCAL, *BACKENDS, TF_GRPC), own)

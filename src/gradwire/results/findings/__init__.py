@@ -1,0 +1,1 @@
+"""Makes the findings that any result can have, whichever command wrote it."""

@@ -52,22 +52,22 @@ _OPERATORS = (
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One call of a `c10d` operator."""
+    """Describes one call of a `c10d` operator."""
 
     operator: str
-    # By their names in the operator's schema, and in its order.
+    # Keyed by their names in the operator's schema, and in the schema's order.
     arguments: dict[str, Any]
     # Runs torch's own kernel, unseen by observers, on the process group that it is given.
     run_on: Callable[[dist.ProcessGroup], dist.Work | None]
 
 
-class _Latest(threading.local):
-    """The native work that this thread's kernel has just returned, and the one that it holds."""
+class _LatestWorks(threading.local):
+    """Remembers the native work that this thread's kernel last returned, and its Python work."""
 
     works: tuple[dist.Work, PythonWork] | None = None
 
 
-_latest = _Latest()
+_latest = _LatestWorks()
 
 
 def is_dispatching() -> bool:
@@ -80,7 +80,7 @@ def _set_dispatching(on: bool) -> None:
 
 
 class Dispatching:
-    """A context in which `c10d` operators on our groups end in our kernels."""
+    """Sends `c10d` operators on our groups to our kernels, for the duration of a `with` block."""
 
     def __enter__(self) -> "Dispatching":
         # An observer or a signal handler may make a call inside another.
@@ -94,9 +94,9 @@ class Dispatching:
         _set_dispatching(was_dispatching)
 
     def python_work(self, returned: Any) -> Any:
-        """Returns the work that `returned` holds, which has the whole interface.
+        """Returns the Python work behind the native work `returned`, which lacks some methods.
 
-        Anything else, such as a work that a dispatch mode made up, is passed on.
+        Anything else, such as a work that a dispatch mode made up, is returned unchanged.
         """
         works = _latest.works
         return works[1] if works and works[0] is returned else returned
@@ -108,11 +108,12 @@ class _Kernel:
     def __init__(self, name: str) -> None:
         self._name, self._operator = name, getattr(torch.ops.c10d, name).default
         schema = self._operator._schema
-        self._defaults = {each.name: each.default_value for each in schema.arguments}
-        self._returns = len(schema.returns)
+        self._defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        self._return_count = len(schema.returns)
 
     @untraced
     def run(self, keys: DispatchKeySet, *args: Any) -> Any:
+        """Passes one call to its group's router, and returns what the operator's schema lists."""
         arguments = self._defaults | dict(zip(self._defaults, args, strict=False))
         keys = keys.remove(_KEY)
         router = getattr(dist.ProcessGroup.unbox(arguments["process_group"]), "_router", None)
@@ -130,19 +131,21 @@ class _Kernel:
             return None
         native = work.native()
         _latest.works = native, work
-        return native.boxed() if self._returns == 1 else (args[0], native.boxed())
+        return native.boxed() if self._return_count == 1 else (args[0], native.boxed())
 
     def _run_on(
         self, keys: DispatchKeySet, arguments: dict[str, Any], group: dist.ProcessGroup
     ) -> dist.Work | None:
+        """Runs torch's own kernel with the same arguments, but on `group`."""
         args = (arguments | {"process_group": group.boxed()}).values()
         returned = self._operator.redispatch(keys, *args)
-        if not self._returns:
+        if not self._return_count:
             return None
-        return dist.Work.unbox(returned if self._returns == 1 else returned[1])
+        return dist.Work.unbox(returned if self._return_count == 1 else returned[1])
 
 
 def _register() -> list[torch.library.Library]:
+    """Registers our kernel for every collective, and lets all other operators skip our key."""
     kernels, others = torch.library.Library("c10d", "IMPL"), torch.library.Library("_", "IMPL")
     for name in _OPERATORS:
         if hasattr(torch.ops.c10d, name):
@@ -156,15 +159,15 @@ def _register() -> list[torch.library.Library]:
 _libraries = _register()
 
 # The keys that an all-reduce of a plain CPU tensor passes, and their aliases.
-_KEYS_ON_THE_WAY = ("BackendSelect", "ADInplaceOrView", "AutogradCPU", "Autograd", "AutocastCPU")
-_OBSERVING_KERNELS = frozenset(f"c10d/allreduce_/{key}" for key in (*_KEYS_ON_THE_WAY, "CPU"))
+_KEYS_BEFORE_CPU = ("BackendSelect", "ADInplaceOrView", "AutogradCPU", "Autograd", "AutocastCPU")
+_OBSERVING_KERNELS = frozenset(f"c10d/allreduce_/{key}" for key in (*_KEYS_BEFORE_CPU, "CPU"))
 # torch.library lists its kernels in a set. Asking the dispatcher takes as long as a short
 # all-reduce, so that is done only once, for kernels that were registered from C++.
 _python_kernels = torch.library._impls
 _has_native_observer = any(
     torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", key)
     and f"c10d/allreduce_/{key}" not in _python_kernels
-    for key in _KEYS_ON_THE_WAY
+    for key in _KEYS_BEFORE_CPU
 )
 _profiler_enabled = torch._C._autograd._profiler_enabled
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -1,4 +1,4 @@
-"""The process group that `init_process_group("gradwire")` makes."""
+"""Defines the process group that `init_process_group("gradwire")` creates."""
 
 import inspect
 import sys
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradwire.backend import steps
 from gradwire.backend.dispatch import Dispatching, all_reduce_is_observed, is_dispatching
-from gradwire.backend.operands import is_ordinary, refuse_lazy_views
+from gradwire.backend.operands import is_plain_cpu_tensor, refuse_lazy_views
 from gradwire.backend.router import Router, attach_gloo
 from gradwire.backend.untraced import untraced
 from gradwire.backend.work import Work
@@ -54,16 +54,16 @@ _RENAMED_COLLECTIVES = {
     "alltoall_base": "all_to_all_single",
     "gather_into_tensor": "gather_single",
 }
-_MESSAGES = ("send", "recv", "recv_anysource")
+_P2P_METHODS = ("send", "recv", "recv_anysource")
 
 
 class GradwireGroup(dist.ProcessGroup):
-    """A process group whose collectives pass through the dispatcher to a `Router`.
+    """Passes each collective through PyTorch's dispatcher to a `Router`.
 
-    It holds two Gloo groups. The router's may start a call late, to keep it in order with the
-    engine's. `direct` takes what torch hands to a backend without passing our kernels: sends,
-    receives, sparse tensors and operators that C++ calls by itself. On a single Gloo group those
-    could overtake a delayed call on some ranks only.
+    It holds two Gloo groups. `routed` belongs to the router, which may start a call late to keep it
+    in order with the engine's. `direct` takes what torch hands to a backend without passing our
+    kernels: sends, receives, sparse tensors and operators that C++ calls by itself. On a single
+    Gloo group those could overtake a delayed call on some ranks only.
     """
 
     def __init__(
@@ -73,8 +73,9 @@ class GradwireGroup(dist.ProcessGroup):
         attach_gloo(self, direct)
         self._direct, self._router = direct, Router(group, comm, routed)
         self._ordering = self._router.ordering
-        # Gloo numbers sends and receives too, though ranks make different numbers of them.
-        self._messages, self._counting = 0, threading.RLock()
+        # Gloo's sequence number also counts sends and receives, although ranks make different
+        # numbers of them. They are counted here so that they can be subtracted.
+        self._p2p_calls, self._p2p_lock = 0, threading.RLock()
         direct.owner = weakref.ref(self)
         protect_from_children(self)
 
@@ -91,45 +92,51 @@ class GradwireGroup(dist.ProcessGroup):
 
     def _get_sequence_number_for_group(self) -> int:
         """Returns how many collectives this rank has called, whether or not they have finished."""
-        with self._counting:
-            direct: int = self._direct._get_sequence_number_for_group() - self._messages
+        with self._p2p_lock:
+            direct: int = self._direct._get_sequence_number_for_group() - self._p2p_calls
         return self._ordering.calls + direct
 
     def _fail(self, error: RankError) -> None:
-        """Ends the group from any thread. A collective that this rank waits for raises `error`."""
+        """Aborts the group from any thread.
+
+        A collective that this rank waits for raises `error`.
+        """
         if not self._router.forked:
             self._router.fail(error)
             disconnect(self._direct)
 
     @untraced
-    def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
+    def allreduce(self, tensors: Any = None, opts: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Starts an all-reduce. It skips the dispatcher if nothing there could see the call."""
-        usual = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
-        if usual and is_ordinary(tensors[0]) and not all_reduce_is_observed():
-            # A blocking sum is the commonest call, and on a short tensor its time is all Python's.
-            plain = not opts.asyncOp and opts.reduceOp == _SUM and opts.timeout == _NO_TIMEOUT
-            if plain and self._ordering.sum_at_once(tensors[0]):
+        one_tensor = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
+        if one_tensor and is_plain_cpu_tensor(tensors[0]) and not all_reduce_is_observed():
+            # A blocking sum is the commonest call, and for a short tensor Python takes nearly all
+            # of its time, so it has a fast path.
+            plain_sum = not opts.asyncOp and opts.reduceOp == _SUM and opts.timeout == _NO_TIMEOUT
+            if plain_sum and self._ordering.try_fast_sum(tensors[0]):
                 # dist.all_reduce needs no work, and making one would take as long as the sum.
                 caller = sys._getframe().f_back
                 return None if caller and caller.f_code is _TORCH_ALL_REDUCE else Work([*tensors])
             if work := self._all_reduce_on_engine(tensors[0], opts):
                 return work
-        given = [each for each in (tensors, opts) if each is not None]
-        self._check(tensors)
+        given = [argument for argument in (tensors, opts) if argument is not None]
+        self._check_call(tensors)
         with Dispatching() as dispatching:
-            work = dispatching.python_work(_Base.allreduce(self, *given, *more, **named))
-        if usual and tensors[0].is_sparse and type(work) is dist.Work:
-            self._ordering.follow(self._router.gloo_work(work))
+            work = dispatching.python_work(_Base.allreduce(self, *given, *args, **kwargs))
+        if one_tensor and tensors[0].is_sparse and type(work) is dist.Work:
+            self._ordering.track_gloo_work(self._router.wrap_gloo_work(work))
         return work
 
     def _all_reduce_on_engine(self, tensor: Tensor, opts: Any) -> Work | None:
+        """Starts an all-reduce without the dispatcher, or returns None if it must go through it."""
         self._router.require_usable()
         call = steps.all_reduce(self._router.comm, [tensor], int(opts.reduceOp.op))
         if call is None or _registers_works():
             return None
         return self._router.run_on_engine(call, opts.asyncOp, opts.timeout.total_seconds())
 
-    def _check(self, outputs: object) -> None:
+    def _check_call(self, outputs: object) -> None:
+        """Raises if the group cannot be used, or if a result cannot be written to `outputs`."""
         self._router.require_usable()
         refuse_lazy_views(outputs)
 
@@ -151,35 +158,36 @@ class GradwireGroup(dist.ProcessGroup):
             self._direct.abort()
 
 
-def _collective(name: str) -> Callable[..., Any]:
-    """Returns a method that has torch's own call the operator, which then ends in our kernel."""
-    stock = getattr(_Base, name)
+def _collective_override(name: str) -> Callable[..., Any]:
+    """Returns an override that calls torch's method `name`, so that it ends in our kernel."""
+    torch_method = getattr(_Base, name)
 
     def method(self: GradwireGroup, *args: Any, **kwargs: Any) -> Any:
-        self._check(args[:1])
+        self._check_call(args[:1])
         with Dispatching() as dispatching:
-            return dispatching.python_work(stock(self, *args, **kwargs))
+            return dispatching.python_work(torch_method(self, *args, **kwargs))
 
     return method
 
 
-def _message(name: str) -> Callable[..., Any]:
+def _p2p_override(name: str) -> Callable[..., Any]:
     """Returns a method that starts a send or a receive, and keeps it out of the sequence number."""
-    stock = getattr(_Base, name)
+    torch_method = getattr(_Base, name)
 
     def method(self: GradwireGroup, *args: Any, **kwargs: Any) -> Any:
         self._router.require_usable()
-        with self._counting:
-            before = self._direct._get_sequence_number_for_group() - self._messages
+        with self._p2p_lock:
+            before = self._direct._get_sequence_number_for_group() - self._p2p_calls
             try:
-                return stock(self, *args, **kwargs)
+                return torch_method(self, *args, **kwargs)
             finally:
-                self._messages = self._direct._get_sequence_number_for_group() - before
+                self._p2p_calls = self._direct._get_sequence_number_for_group() - before
 
     return method
 
 
 def _override(name: str, method: Any) -> None:
+    """Installs `method` on `GradwireGroup` as `name`, hidden from torch.compile."""
     # torch's method would call the override again, unless the calling frame has the same name.
     method.__code__ = method.__code__.replace(co_name=name)
     method.__name__ = name
@@ -187,6 +195,8 @@ def _override(name: str, method: Any) -> None:
 
 
 def _alias(old: str, new: str) -> None:
+    """Makes a method's `old` name lead to the override of its `new` name."""
+
     def method(self: GradwireGroup) -> Any:
         # When the new name's override calls it, torch's method looks for one of the old name.
         return getattr(super(GradwireGroup, self), old) if is_dispatching() else getattr(self, new)
@@ -197,16 +207,16 @@ def _alias(old: str, new: str) -> None:
 def _add_methods() -> None:
     """Overrides the collectives, sends and receives that this version of torch has."""
     for name in _COLLECTIVES:
-        _override(name, _collective(name))
+        _override(name, _collective_override(name))
     for old, new in _RENAMED_COLLECTIVES.items():
         if hasattr(_Base, new):
-            _override(new, _collective(new))
+            _override(new, _collective_override(new))
             if hasattr(_Base, old):
                 _alias(old, new)
         elif hasattr(_Base, old):
-            _override(old, _collective(old))
-    for name in _MESSAGES:
-        _override(name, _message(name))
+            _override(old, _collective_override(old))
+    for name in _P2P_METHODS:
+        _override(name, _p2p_override(name))
 
 
 _add_methods()

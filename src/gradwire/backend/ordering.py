@@ -1,8 +1,8 @@
-"""A group's collectives, one at a time and in order, on whichever thread is best.
+"""Runs a group's collectives one at a time and in order, on whichever thread is best.
 
 With every core computing, the caller's own thread is the fastest place for a collective. But an
-asynchronous one must not block for long: the peer may be waiting for what the caller does next.
-So it runs in place if all ranks turn up soon, and otherwise on a thread in the background.
+asynchronous one must not block for long: the peer may be waiting for what the caller does next. So
+it runs inline if all ranks arrive soon, and otherwise on a background thread.
 """
 
 import queue
@@ -23,40 +23,46 @@ from gradwire.errors import GradwireError, UsageError
 
 Job = Callable[[], object]
 
-# Long enough for ranks that are merely out of step, and short enough for those that are not.
-_PATIENT_SECONDS, _BRIEF_SECONDS = 0.25, 2e-4
-# Each callback that waits for a later collective holds a thread. They are made as needed.
-_MOST_CALLBACKS = 1024
+# How long an asynchronous call waits for the other ranks before it moves to the background. The
+# long wait covers ranks that are merely out of step. The short one is used for a while after the
+# long one has expired.
+_LONG_WAIT_SECONDS, _SHORT_WAIT_SECONDS = 0.25, 2e-4
+# Each callback that waits for a later collective holds a thread. Threads are made only as needed.
+_MAX_CALLBACK_THREADS = 1024
 # At exit, a collective that no peer joins would otherwise hold the process for its whole timeout.
 _EXIT_SECONDS = 5.0
 
 
-def _after(earlier: list[GlooWork], job: Job) -> None:
+def _run_after(earlier: list[GlooWork], job: Job) -> None:
+    """Runs `job` once the `earlier` collectives of Gloo's have written their outputs."""
     for work in earlier:
         work.wait_for_outputs()
     job()
 
 
-class _Background:
-    """The thread, apart from its owner so that the owner can be collected."""
+class _BackgroundThread:
+    """Runs queued collectives on a thread.
 
-    def __init__(self, comm: Engine | HierarchicalComm, turn: threading.RLock) -> None:
-        self._comm, self._turn = comm, turn
+    It holds no reference to its `Ordering`, so that the garbage collector can free that.
+    """
+
+    def __init__(self, comm: Engine | HierarchicalComm, run_lock: threading.RLock) -> None:
+        self._comm, self._run_lock = comm, run_lock
         self.jobs: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
-        self._callbacks = ThreadPoolExecutor(_MOST_CALLBACKS, "gradwire-callback")
+        self._callbacks = ThreadPoolExecutor(_MAX_CALLBACK_THREADS, "gradwire-callback")
         self.thread = threading.Thread(target=self._serve, name="gradwire", daemon=True)
         self.thread.start()
 
     def _serve(self) -> None:
         while item := self.jobs.get():
             self._run(*item)
-            del item  # or its tensors would live until the next
+            del item  # otherwise its tensors would stay alive until the next job arrives
         self._callbacks.shutdown(wait=False)
 
     def _run(self, job: Job, work: Work) -> None:
         try:
-            # Only that mode may write to every kind of tensor that a caller can have.
-            with self._turn, torch.inference_mode():
+            # Only inference mode may write to every kind of tensor that a caller can have.
+            with self._run_lock, torch.inference_mode():
                 self._comm.set_beside_compute(True)
                 try:
                     job()
@@ -67,6 +73,7 @@ class _Background:
         work.finish(self._callbacks.submit)
 
     def stop(self, seconds: float) -> None:
+        """Gives the queued jobs `seconds` to finish, then closes the communicator to end them."""
         self.jobs.put(None)
         self.thread.join(seconds)
         self._comm.close()
@@ -80,25 +87,27 @@ class Ordering:
         self._comm = comm
         self._engine = comm if isinstance(comm, Engine) else None
         self.calls = 0
-        # Held by whoever is running a collective, and by whoever is deciding where one runs. They
-        # are RLocks because those know their owner: see `_count_call`.
-        self._turn: Any = threading.RLock()
-        self._queueing: Any = threading.RLock()
-        # Keeps a job from being queued behind the end of the queue.
-        self._closing = threading.RLock()
-        self._background: _Background | None = None
-        self._last: Work | None = None
+        # The first is held while a collective runs, and the second while a thread decides where one
+        # runs. They are RLocks because those know their owner: see `_count_call`.
+        self._run_lock: Any = threading.RLock()
+        self._queue_lock: Any = threading.RLock()
+        # Keeps a job from being queued after the marker that stops the background thread.
+        self._close_lock = threading.RLock()
+        self._background: _BackgroundThread | None = None
+        self._last_queued: Work | None = None
         # Gloo's collectives that may still be running.
-        self._gloos: list[GlooWork] = []
-        # How many more asynchronous calls wait only briefly. It grows if patience does not pay.
-        self._impatient = self._penalty = 0
+        self._gloo_works: list[GlooWork] = []
+        # How many more asynchronous calls use the short wait, and how many did after the last long
+        # wait that expired. The second grows each time that happens.
+        self._short_waits_left = self._backoff = 0
         self._closed = False
-        # True only while nothing is queued or running on Gloo: the turn is then all that it takes.
+        # True only while nothing is queued or running on Gloo. A collective then needs nothing but
+        # `_run_lock` in order to run.
         self._idle = True
 
     def _count_call(self) -> None:
         """Counts a new collective, or refuses it if it would have to wait for its own thread."""
-        if self._turn._is_owned() or self._queueing._is_owned():
+        if self._run_lock._is_owned() or self._queue_lock._is_owned():
             raise UsageError(
                 "a collective was called, as from a signal handler, while this thread was inside "
                 "another on the same group; have the handler set a flag and make the call later, "
@@ -107,38 +116,39 @@ class Ordering:
         self.calls += 1
 
     def _queue_is_empty(self) -> bool:
-        if self._last is not None and self._last.is_completed():
-            self._last = None
-        return self._last is None
+        if self._last_queued is not None and self._last_queued.is_completed():
+            self._last_queued = None
+        return self._last_queued is None
 
     def _running_on_gloo(self) -> list[GlooWork]:
-        return [work for work in self._gloos if not work.has_outputs()]
+        return [work for work in self._gloo_works if not work.has_outputs()]
 
-    def _all_turn_up(self) -> bool:
+    def _peers_arrive_soon(self) -> bool:
+        """Waits a little for the other ranks, and returns whether all have reached this call."""
         if self._engine is None:
             return False  # a wait for the network is worth overlapping
-        if self._impatient:
-            self._impatient -= 1
-            return self._engine.wait_for_peers(_BRIEF_SECONDS)
-        if self._engine.wait_for_peers(_PATIENT_SECONDS):
-            self._penalty -= self._penalty > 0
+        if self._short_waits_left:
+            self._short_waits_left -= 1
+            return self._engine.wait_for_peers(_SHORT_WAIT_SECONDS)
+        if self._engine.wait_for_peers(_LONG_WAIT_SECONDS):
+            self._backoff = max(0, self._backoff - 1)
             return True
-        self._impatient = self._penalty = 4 * self._penalty + 4
+        self._short_waits_left = self._backoff = 4 * self._backoff + 4
         return False
 
     def run(self, job: Job, outputs: list[Tensor], asynchronous: bool, on_queued: Job) -> Work:
         """Starts a collective of the engine. Calls `on_queued` if earlier ones hold it up."""
         self._count_call()
-        with self._queueing:
-            earlier, self._gloos = self._running_on_gloo(), []
-            in_place = not earlier and self._queue_is_empty() and self._turn.acquire(False)
-            self._idle = in_place
-            if not in_place:
+        with self._queue_lock:
+            earlier, self._gloo_works = self._running_on_gloo(), []
+            inline = not earlier and self._queue_is_empty() and self._run_lock.acquire(False)
+            self._idle = inline
+            if not inline:
                 on_queued()
-                work = self._enqueue(partial(_after, earlier, job), outputs)
-            elif asynchronous and not self._turn_up_or_release():
-                in_place, work = False, self._enqueue(job, outputs)
-        if not in_place:
+                work = self._enqueue(partial(_run_after, earlier, job), outputs)
+            elif asynchronous and not self._claim_inline_run():
+                inline, work = False, self._enqueue(job, outputs)
+        if not inline:
             if not asynchronous:
                 work.wait()
             return work
@@ -150,77 +160,79 @@ class Ordering:
                 raise
             work.error = error
         finally:
-            self._turn.release()
+            self._run_lock.release()
         return work
 
-    def _turn_up_or_release(self) -> bool:
-        keep = False
+    def _claim_inline_run(self) -> bool:
+        """Returns whether an asynchronous call should run inline. If not, releases `_run_lock`."""
+        inline = False
         try:
-            keep = self._all_turn_up()
+            inline = self._peers_arrive_soon()
         except GradwireError:
-            keep = True  # the job meets the same error, and reports it properly
+            inline = True  # the job will meet the same error, and report it through its work
         finally:
-            if not keep:
-                self._turn.release()
-        return keep
+            if not inline:
+                self._run_lock.release()
+        return inline
 
-    def sum_at_once(self, tensor: Tensor) -> bool:
-        """Sums an ordinary CPU tensor with the fewest calls. Returns False if that cannot be."""
-        code, turn, engine = TYPES.get(tensor.dtype), self._turn, self._engine
+    def try_fast_sum(self, tensor: Tensor) -> bool:
+        """Sums a plain CPU tensor with the fewest Python calls, or returns False if it cannot."""
+        code, run_lock, engine = TYPES.get(tensor.dtype), self._run_lock, self._engine
         if not (self._idle and engine and code is not None and tensor.is_contiguous()):
             return False
-        if turn._is_owned() or not turn.acquire(False):
+        if run_lock._is_owned() or not run_lock.acquire(False):
             return False
         try:
             self.calls += 1
             engine.sum_unchecked(tensor, code)
         finally:
-            turn.release()
+            run_lock.release()
         return True
 
     def run_on_gloo(
         self, start: Callable[[], GlooWork], outputs: list[Tensor], on_cpu: bool, on_queued: Job
     ) -> PythonWork:
-        """Has `start` begin a collective of Gloo's, once the engine's earlier ones are over."""
+        """Calls `start` to begin a collective on Gloo, once the engine's earlier ones are over."""
         self._count_call()
-        with self._queueing:
+        with self._queue_lock:
             self._idle = False
-            if not on_cpu and self._last:  # it must start from the caller's own stream
-                self._last.wait()
+            if not on_cpu and self._last_queued:  # it must start from the caller's own stream
+                self._last_queued.wait()
             if self._queue_is_empty():
-                self.follow(work := start())
+                self.track_gloo_work(work := start())
                 return work
             on_queued()
             return self._enqueue(lambda: start().wait(), outputs)
 
-    def follow(self, work: GlooWork) -> None:
+    def track_gloo_work(self, work: GlooWork) -> None:
         """Makes the engine's later collectives wait for one that Gloo has started."""
-        with self._queueing:
+        with self._queue_lock:
             self._idle = False
-            self._gloos = [*self._running_on_gloo(), work]
+            self._gloo_works = [*self._running_on_gloo(), work]
 
     def drain(self, seconds: float) -> None:
         """Counts a collective that the caller runs itself, and waits for all that is queued."""
         self._count_call()
-        if last := self._last:
+        if last := self._last_queued:
             last.wait_at_most(seconds)
 
     def _enqueue(self, job: Job, outputs: list[Tensor]) -> Work:
-        with self._closing:
+        """Queues `job` for the background thread, which is started on first use."""
+        with self._close_lock:
             if self._closed:
                 raise UsageError("the group is closed")
             if self._background is None:
-                self._background = _Background(self._comm, self._turn)
+                self._background = _BackgroundThread(self._comm, self._run_lock)
                 self._at_exit = weakref.finalize(self, self._background.stop, _EXIT_SECONDS)
-            work = self._last = Work(outputs, pending=True)
+            work = self._last_queued = Work(outputs, pending=True)
             self._idle = False
             self._background.jobs.put((job, work))
         return work
 
-    def close(self, patience: float) -> None:
-        """Gives what is queued `patience` seconds to finish."""
-        with self._closing:
+    def close(self, timeout: float) -> None:
+        """Closes the communicator, after giving queued collectives `timeout` seconds to finish."""
+        with self._close_lock:
             self._closed = True
         if self._background and self._at_exit.detach():
-            self._background.stop(patience)
+            self._background.stop(timeout)
         self._comm.close()

@@ -1,4 +1,4 @@
-"""The places where torch has to be wrapped, because it assumes a backend written in C++."""
+"""Wraps the few parts of torch that assume a backend written in C++."""
 
 import functools
 import weakref
@@ -38,7 +38,7 @@ def _allow_monitored_barrier(backend: str) -> None:
 
 
 def _keep_join_work_alive() -> None:
-    """Gives DDP's reducer a native work. Under `join` it keeps one that Python then drops."""
+    """Hands DDP's reducer a native work, since under `join` it keeps one that Python drops."""
     reducer: Any = dist.Reducer
     stock = reducer._set_forward_pass_work_handle
 
@@ -48,8 +48,8 @@ def _keep_join_work_alive() -> None:
     reducer._set_forward_pass_work_handle = untraced(set_forward_pass_work_handle)
 
 
-def _notice_execution_traces() -> None:
-    """Fills `execution_traces`. torch cannot be asked whether one is being recorded."""
+def _track_execution_traces() -> None:
+    """Records started observers in `execution_traces`, since torch cannot be asked for them."""
     observer: Any = ExecutionTraceObserver
     stock = observer.start
 
@@ -64,6 +64,6 @@ def _notice_execution_traces() -> None:
 def apply(backend: str) -> None:
     """Installs the wrappers. They change nothing for other backends."""
     _keep_join_work_alive()
-    _notice_execution_traces()
+    _track_execution_traces()
     if torch.__version__ < "2.14":
         _allow_monitored_barrier(backend)

@@ -1,4 +1,4 @@
-"""How torch gets a group of ours, or a plain Gloo one where the engine cannot run."""
+"""Registers the backend with torch, and creates its process groups."""
 
 import warnings
 from collections.abc import Callable
@@ -19,7 +19,7 @@ NAME = "gradwire"
 
 
 class _DirectGloo(dist.ProcessGroupGloo):
-    """The backend that torch finds in our group, which is its `owner`."""
+    """Serves as the backend that torch finds inside a `GradwireGroup`, which is its `owner`."""
 
     owner: Callable[[], Any]
 
@@ -28,41 +28,40 @@ class _DirectGloo(dist.ProcessGroupGloo):
         self.owner().set_timeout(timeout)
 
 
-def _gloo(group: Group, name: str, kind: type[Any] = dist.ProcessGroupGloo) -> Any:
+def _connect_gloo(group: Group, name: str, kind: type[Any] = dist.ProcessGroupGloo) -> Any:
+    """Connects a Gloo backend of class `kind`, whose keys in the store start with `name`."""
     timeout = timedelta(seconds=group.timeout)
     return kind(group.with_prefix(name).store, group.rank, group.size, timeout)
 
 
 def _world_fell_back() -> bool:
+    """Returns whether the default group asked for this backend but got plain Gloo."""
     ours = dist.is_initialized() and dist.get_backend() == NAME
     return ours and type(dist.group.WORLD) is dist.ProcessGroup
 
 
-def _create(options: Any, _: object) -> Any:
-    group = group_from_torch(
-        options.store,
-        options.group_rank,
-        options.group_size,
-        options.timeout,
-        options.global_ranks_in_group,
-    )
+def _create_process_group(options: Any, _: object) -> Any:
+    """Returns a new `GradwireGroup`, or a plain Gloo backend if any rank cannot use the engine."""
+    rank, size, members = options.group_rank, options.group_size, options.global_ranks_in_group
+    group = group_from_torch(options.store, rank, size, options.timeout, members)
     try:
         comm = join_engine(group.with_prefix("engine"))
     except UnavailableError as error:
         if group.rank == 0 and not _world_fell_back():
             warnings.warn(f"the gradwire backend falls back to Gloo: {error}", stacklevel=1)
-        return _gloo(group, "rest")
-    from gradwire.backend.group import GradwireGroup  # it needs the core
+        return _connect_gloo(group, "rest")
+    from gradwire.backend.group import GradwireGroup  # this import fails without the C++ core
 
     with sockets_closed_in_children():
-        routed, direct = _gloo(group, "routed"), _gloo(group, "direct", _DirectGloo)
+        routed, direct = _connect_gloo(group, "routed"), _connect_gloo(group, "direct", _DirectGloo)
     return GradwireGroup(group, comm, routed, direct)
 
 
 def register() -> None:
+    """Makes "gradwire" a backend of torch.distributed. A second call does nothing."""
     if NAME.upper() in dist.Backend._plugins:
         return
     # Parts of torch put tensors on the first accelerator that a backend lists.
     devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+    dist.Backend.register_backend(NAME, _create_process_group, extended_api=True, devices=devices)
     patches.apply(NAME)

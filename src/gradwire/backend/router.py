@@ -20,7 +20,7 @@ from gradwire.comm.backends.gloo import disconnect
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
-from gradwire.comm.tensors import unpack
+from gradwire.comm.tensors import copy_back
 from gradwire.comm.timeouts import timed_out
 from gradwire.errors import RankError, UsageError
 
@@ -34,15 +34,16 @@ def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:
 
 
 class Router:
-    """Runs one group's collectives in the order of their calls, whichever carries them."""
+    """Sends each of a group's collectives to the engine or to Gloo, and keeps them in order."""
 
     def __init__(self, group: Group, comm: Engine | HierarchicalComm, gloo: Any) -> None:
         self.comm, self.ordering = comm, Ordering(comm)
         self._gloo = gloo
         self.gloo_group = dist.ProcessGroup(group.store, group.rank, group.size)
         attach_gloo(self.gloo_group, gloo)
-        self._guard = CollectiveChecker(group, comm) if isinstance(comm, HierarchicalComm) else None
-        # Why the group was ended from outside, if it was.
+        # On one host, the core checks the calls itself.
+        self._checker = None if isinstance(comm, Engine) else CollectiveChecker(group, comm)
+        # The error that was given to `fail`, if that was called.
         self.failure: RankError | None = None
         self.forked = False
 
@@ -67,8 +68,8 @@ class Router:
             self.ordering.drain(self.comm.timeout if seconds < 0 else seconds)
             self._monitored_barrier(call)
             return None
-        if found := engine_call(call.operator, arguments, self.comm):
-            return self.run_on_engine(found, arguments["async_op"], seconds)
+        if translated := engine_call(call.operator, arguments, self.comm):
+            return self.run_on_engine(translated, arguments["async_op"], seconds)
         return self._run_on_gloo(call, seconds)
 
     def _monitored_barrier(self, call: Call) -> None:
@@ -78,18 +79,20 @@ class Router:
             raise self.failure or error from None
 
     def _run_on_gloo(self, call: Call, seconds: float) -> PythonWork:
+        """Starts `call` on Gloo, behind the collectives that were called before it."""
+
         def start() -> GlooWork:
-            deadline.started()
+            deadline.cancel()
             work = call.run_on(self.gloo_group)
             assert work is not None
-            return self.gloo_work(work)
+            return self.wrap_gloo_work(work)
 
         values = [*call.arguments.values()]
         on_cpu = all(tensor.is_cpu for tensor in tensors_in(values))
         deadline = _StartDeadline(call.operator.strip("_"), seconds, self.fail)
         return self.ordering.run_on_gloo(start, tensors_in(values[0]), on_cpu, deadline.arm)
 
-    def gloo_work(self, work: dist.Work) -> GlooWork:
+    def wrap_gloo_work(self, work: dist.Work) -> GlooWork:
         """Wraps a work of Gloo's, so that it raises the error given to `fail`."""
         router = weakref.ref(self)  # a work that the user keeps must not keep the group open
         return GlooWork(work, lambda: getattr(router(), "failure", None))
@@ -99,8 +102,8 @@ class Router:
         comm = self.comm
 
         def job() -> None:
-            deadline.started()
-            usual = comm.timeout
+            deadline.cancel()
+            group_timeout = comm.timeout
             if seconds > 0:
                 comm.set_timeout(seconds)
             try:
@@ -108,22 +111,23 @@ class Router:
             finally:
                 if seconds > 0:
                     with contextlib.suppress(UsageError):  # the group was closed meanwhile
-                        comm.set_timeout(usual)
+                        comm.set_timeout(group_timeout)
 
         deadline = _StartDeadline(call.steps[0].name, seconds, self.fail)
         return self.ordering.run(job, call.outputs, asynchronous, deadline.arm)
 
     def _run_steps(self, call: EngineCall) -> None:
+        """Runs the steps of `call`. Across hosts, it first checks that all ranks agree on each."""
         for tensor, copy in call.copies:
             copy.copy_(tensor.data)
         for step in call.steps:
-            if self._guard is None:
+            if self._checker is None:
                 step.function(*step.arguments)
-                continue
-            with self._guard.around(step.describe()):
-                step.function(*step.arguments)
+            else:
+                with self._checker.around(step.describe()):
+                    step.function(*step.arguments)
         for tensor, copy in call.copies:
-            unpack(tensor, copy)
+            copy_back(tensor, copy)
 
 
 class _StartDeadline:
@@ -134,6 +138,7 @@ class _StartDeadline:
         self._timer: threading.Timer | None = None
 
     def arm(self) -> None:
+        """Starts the timer that fails the group, if the call has a timeout of its own."""
         if self._seconds > 0:
             late = "a rank that has not joined an earlier collective"
             error = timed_out(self._name, self._seconds, late)
@@ -141,6 +146,7 @@ class _StartDeadline:
             self._timer.daemon = True
             self._timer.start()
 
-    def started(self) -> None:
+    def cancel(self) -> None:
+        """Stops the timer, because the call has left the queue."""
         if self._timer:
             self._timer.cancel()

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.backend.operands import alike, moving, reducing
+from gradwire.backend.operands import same_numel, views_for_copy, views_for_reduction
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.base import Comm
-from gradwire.comm.tensors import overlap
+from gradwire.comm.tensors import any_overlap
 
 Tensors = list[Tensor]
 
 
 class Step(NamedTuple):
-    """One collective of the engine."""
+    """Holds one call of a `Comm` collective, with its arguments."""
 
     name: str
     function: Callable[..., None]
@@ -27,18 +27,18 @@ class Step(NamedTuple):
 
     def describe(self) -> str:
         """Returns the text that ranks on different hosts compare, to check that they agree."""
-        tensors = [each for each in self.arguments if isinstance(each, Tensor)]
+        tensors = [arg for arg in self.arguments if isinstance(arg, Tensor)]
         if not tensors:
             return self.name
         share = min(tensors, key=Tensor.numel)
         words = [f"{share.numel()} x {str(share.dtype).removeprefix('torch.')}"]
-        words += [f"from rank {each}" for each in self.arguments if type(each) is int]
-        words += [each for each in self.arguments if type(each) is str]
+        words += [f"from rank {arg}" for arg in self.arguments if type(arg) is int]
+        words += [arg for arg in self.arguments if type(arg) is str]
         return f"{self.name}({', '.join(words)})"
 
 
 class EngineCall(NamedTuple):
-    """What the engine does for one operator."""
+    """Holds the steps that the engine runs for one operator, and the tensors that they write."""
 
     steps: list[Step]
     outputs: Tensors
@@ -47,21 +47,22 @@ class EngineCall(NamedTuple):
 
 
 def all_reduce(comm: Comm, tensors: Tensors, op: int) -> EngineCall | None:
-    operands = [reducing([tensor], op) for tensor in tensors]
+    """Returns one all-reduce for each tensor. `op` is the number of a `ReduceOp`."""
+    operands = [views_for_reduction([tensor], op) for tensor in tensors]
     if not operands or None in operands:
         return None
-    found = [(views[0], name) for views, name in filter(None, operands)]
+    calls = [(views[0], name) for views, name in filter(None, operands)]
     copies = []
-    # Memory that they share, as tied weights do, would be summed twice.
-    if len(found) > 1 and overlap([view for view, _ in found]):
-        copies = [(view, torch.empty_like(view)) for view, _ in found]
-        found = [(copy, name) for (_, copy), (_, name) in zip(copies, found, strict=True)]
-    steps = [Step("all_reduce", comm.all_reduce, arguments) for arguments in found]
+    # Memory that two tensors share, as tied weights do, would be summed twice without copies.
+    if len(calls) > 1 and any_overlap([view for view, _ in calls]):
+        copies = [(view, torch.empty_like(view)) for view, _ in calls]
+        calls = [(copy, name) for (_, copy), (_, name) in zip(copies, calls, strict=True)]
+    steps = [Step("all_reduce", comm.all_reduce, arguments) for arguments in calls]
     return EngineCall(steps, tensors, copies)
 
 
 def _broadcast(comm: Comm, tensors: Tensors, root: int) -> EngineCall | None:
-    views = moving(tensors)
+    views = views_for_copy(tensors)
     if views is None or len(views) != 1 or not 0 <= root < comm.size:
         return None
     return EngineCall([Step("broadcast", comm.broadcast, (views[0], root))], tensors)
@@ -74,16 +75,16 @@ def _barrier(comm: Comm) -> EngineCall:
 
 
 def _all_gather_lists(comm: Comm, rows: list[Tensors], shares: Tensors) -> EngineCall | None:
-    """`rows` has a list for each rank, which receives that rank's `shares`."""
+    """Returns one all-gather for each share. `rows[r]` receives the `shares` of rank r."""
     if not shares or len(rows) != comm.size or {*map(len, rows)} != {len(shares)}:
         return None
     steps = []
     for column in zip(shares, *rows, strict=True):
-        views = moving(column)
-        if views is None or not alike(views):
+        views = views_for_copy(column)
+        if views is None or not same_numel(views):
             return None
         steps.append(Step("all_gather", comm.all_gather_parts, (views[1:], views[0])))
-    return EngineCall(steps, [each for row in rows for each in row])
+    return EngineCall(steps, [tensor for row in rows for tensor in row])
 
 
 def _holds_all_shares(comm: Comm, whole: Tensor, share: Tensor) -> bool:
@@ -91,9 +92,10 @@ def _holds_all_shares(comm: Comm, whole: Tensor, share: Tensor) -> bool:
 
 
 def _all_gather_flat(comm: Comm, wholes: Tensors, shares: Tensors) -> EngineCall | None:
+    """Returns one all-gather for each share, into a single tensor that holds every rank's."""
     steps = []
     for whole, share in zip(wholes, shares, strict=True):
-        views = moving([whole, share])
+        views = views_for_copy([whole, share])
         if views is None or not _holds_all_shares(comm, whole, share):
             return None
         steps.append(Step("all_gather", comm.all_gather, (*views,)))
@@ -101,10 +103,11 @@ def _all_gather_flat(comm: Comm, wholes: Tensors, shares: Tensors) -> EngineCall
 
 
 def _reduce_scatter_list(comm: Comm, share: Tensor, parts: Tensors, op: int) -> EngineCall | None:
-    found = reducing([share, *parts], op) if len(parts) == comm.size else None
-    if found is None or not alike(found[0]):
+    """Returns a reduce-scatter whose input is a list with one tensor for each rank."""
+    operands = views_for_reduction([share, *parts], op) if len(parts) == comm.size else None
+    if operands is None or not same_numel(operands[0]):
         return None
-    views, name = found
+    views, name = operands
     step = Step("reduce_scatter", comm.reduce_scatter_parts, (views[0], views[1:], name))
     return EngineCall([step], [share])
 
@@ -112,12 +115,13 @@ def _reduce_scatter_list(comm: Comm, share: Tensor, parts: Tensors, op: int) -> 
 def _reduce_scatter_flat(
     comm: Comm, shares: Tensors, wholes: Tensors, op: int
 ) -> EngineCall | None:
+    """Returns one reduce-scatter for each share, from a single tensor that holds every rank's."""
     steps = []
     for share, whole in zip(shares, wholes, strict=True):
-        found = reducing([share, whole], op)
-        if found is None or not _holds_all_shares(comm, whole, share):
+        operands = views_for_reduction([share, whole], op)
+        if operands is None or not _holds_all_shares(comm, whole, share):
             return None
-        steps.append(Step("reduce_scatter", comm.reduce_scatter, (*found[0], found[1])))
+        steps.append(Step("reduce_scatter", comm.reduce_scatter, (*operands[0], operands[1])))
     return EngineCall(steps, shares) if steps else None
 
 

@@ -15,8 +15,7 @@ def untraced(function: F) -> F:
 
     `torch.compiler.disable` does the same, but takes seconds to import and slows every call.
     """
-    eval_frame.set_code_exec_strategy(
-        function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-    )
-    function.__dict__["_torchdynamo_disable"] = True  # or a traced caller would inline it
+    strategy = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    function.__dict__["_torchdynamo_disable"] = True  # otherwise a traced caller would inline it
     return function

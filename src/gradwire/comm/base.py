@@ -1,4 +1,4 @@
-"""The interface that every backend offers."""
+"""Defines `Comm`, the interface that every backend implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.comm.group import Group
-from gradwire.comm.tensors import apart, flat_view, overlap, packed, unpack
+from gradwire.comm.tensors import any_overlap, as_contiguous, copy_back, copy_if_aliased, flat_view
 from gradwire.errors import UsageError
 
 Op = Literal["sum", "avg", "min", "max", "product"]
@@ -21,13 +21,15 @@ MAX_TAG = 32767
 
 
 class Handle(Protocol):
+    """Tracks a send or a receive that has been started."""
+
     def wait(self, timeout: float | None = None) -> None:
-        """Returns when the tensor is the caller's again; raises at the deadline."""
+        """Blocks until the caller may use the tensor again. Raises if the timeout passes first."""
 
 
 @dataclass(frozen=True)
-class Then:
-    """A handle with something left to do once its transfer is over."""
+class ChainedHandle:
+    """Waits for `handle`, and then calls `finish`, for example to copy the data into place."""
 
     handle: Handle
     finish: Callable[[], object]
@@ -42,7 +44,7 @@ Finish = Callable[[], None]
 
 
 def finished() -> None:
-    """For a collective that was over as soon as it had started."""
+    """Does nothing. It is the `Finish` of a collective that was over as soon as it had started."""
 
 
 def check_op(op: str) -> None:
@@ -51,10 +53,11 @@ def check_op(op: str) -> None:
 
 
 class Comm(ABC):
-    """One rank's end of a group. All ranks make the same collective calls in the same order.
+    """Runs one rank's collectives, sends and receives on a group.
 
-    The public methods take tensors of any layout, and hand contiguous ones to the backend's
-    underscored twins. Messages from one peer with one tag arrive in order.
+    All ranks make the same collective calls in the same order. Messages from one peer with one tag
+    arrive in order. The public methods take tensors of any layout, and hand contiguous ones to the
+    methods of the same name with an underscore, which a backend implements.
     """
 
     def __init__(self, group: Group) -> None:
@@ -64,7 +67,7 @@ class Comm(ABC):
 
     @abstractmethod
     def path(self, dtype: torch.dtype) -> str:
-        """The way that an all-reduce of this type really takes, for the result file."""
+        """Describes how an all-reduce of `dtype` really travels, for the result file."""
 
     @abstractmethod
     def barrier(self) -> None: ...
@@ -73,44 +76,44 @@ class Comm(ABC):
     def close(self) -> None: ...
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
-        """A collective call for zeros, in the memory that this backend reduces fastest."""
+        """Returns zeros in the memory that this backend reduces fastest. All ranks must call it."""
         return torch.zeros(count, dtype=dtype, device=self.device)
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
-        """In place. An average of integers is rounded toward zero."""
+        """Reduces `tensor` over all ranks, in place. An integer average is rounded toward zero."""
         check_op(op)
-        if tensor.is_contiguous():  # the usual case, where every call made shows in the latency
+        if tensor.is_contiguous():  # the usual case, in which every extra call adds latency
             self._all_reduce(tensor, op)
             return
-        dense = packed(tensor)
+        dense = as_contiguous(tensor)
         self._all_reduce(dense, op)
-        unpack(tensor, dense)
+        copy_back(tensor, dense)
 
     def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
-        """All-reduce of a flat tensor that travels as `wire`. It does not average."""
-        with self.on_the_wire(flat, wire) as carried:
-            self._all_reduce(carried, op)
+        """All-reduces a flat tensor, sending it as the dtype `wire`. `op` must not be "avg"."""
+        with self.on_the_wire(flat, wire) as cast:
+            self._all_reduce(cast, op)
 
     @contextmanager
     def on_the_wire(
-        self, flat: Tensor, wire: torch.dtype | None, lane: int = -1
+        self, flat: Tensor, wire: torch.dtype | None, slot: int = -1
     ) -> Iterator[Tensor]:
-        """`flat` as `wire`, and copied back afterwards. Several at once need a `lane` each."""
+        """Yields `flat` cast to `wire`, then copies it back. Concurrent uses need a `slot` each."""
         if wire is None:
             yield flat
             return
-        carried = self.scratch(("wire", lane), len(flat), wire).copy_(flat)
-        yield carried
-        flat.copy_(carried)
+        cast = self.scratch(("wire", slot), len(flat), wire).copy_(flat)
+        yield cast
+        flat.copy_(cast)
 
     def scratch(self, use: object, count: int, dtype: torch.dtype) -> Tensor:
-        """Kept between calls, since fresh memory costs a page fault for every 4 KiB."""
+        """Returns the buffer kept for `use`, since fresh memory costs a page fault per 4 KiB."""
         memory, view = self._scratch.get(use, (None, None))
         if view is not None and view.dtype == dtype and view.numel() == count:
             return view  # making a view costs as much as a short message
         nbytes = count * dtype.itemsize
         if memory is None or len(memory) < nbytes:
-            with torch.inference_mode(False):  # or it could be written only in that mode
+            with torch.inference_mode(False):  # an inference tensor is read-only outside that mode
                 memory = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
         view = memory[:nbytes].view(dtype)
         self._scratch[use] = memory, view
@@ -118,56 +121,59 @@ class Comm(ABC):
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._check_rank(root)
-        dense = packed(tensor)
+        dense = as_contiguous(tensor)
         self._broadcast(dense, root)
         if self.rank != root:
-            unpack(tensor, dense)
+            copy_back(tensor, dense)
 
     def reduce_scatter(self, share: Tensor, whole: Tensor, op: Op = "sum") -> None:
-        """Rank r's `share` becomes the r-th equal part of the reduced `whole`."""
+        """Reduces `whole` over all ranks, and writes its r-th equal part to rank r's `share`."""
         check_op(op)
         self._check_share(share, whole)
-        whole = packed(whole)
-        dense = self._apart(packed(share), whole)
+        whole = as_contiguous(whole)
+        dense = self._copy_if_aliased(as_contiguous(share), whole)
         self._reduce_scatter(dense, whole, op)
-        unpack(share, dense)
+        copy_back(share, dense)
 
     def all_gather(self, whole: Tensor, share: Tensor) -> None:
+        """Writes rank r's `share` to the r-th equal part of every rank's `whole`."""
         self._check_share(share, whole)
-        dense = packed(whole)
-        self._all_gather(dense, self._apart(packed(share), dense))
-        unpack(whole, dense)
+        dense = as_contiguous(whole)
+        self._all_gather(dense, self._copy_if_aliased(as_contiguous(share), dense))
+        copy_back(whole, dense)
 
     def reduce_scatter_parts(self, share: Tensor, parts: Sequence[Tensor], op: Op = "sum") -> None:
-        """As `reduce_scatter`, with the whole as a list."""
+        """Does `reduce_scatter` on a list with one tensor for each rank."""
         check_op(op)
         self._check_parts(share, parts)
-        parts = [*map(packed, parts)]
-        dense = apart(packed(share), parts, parts[self.rank].data_ptr())
+        parts = [*map(as_contiguous, parts)]
+        dense = copy_if_aliased(as_contiguous(share), parts, parts[self.rank].data_ptr())
         self._reduce_scatter_parts(dense, parts, op)
-        unpack(share, dense)
+        copy_back(share, dense)
 
     def all_gather_parts(self, parts: Sequence[Tensor], share: Tensor) -> None:
+        """Does `all_gather` into a list with one tensor for each rank."""
         self._check_parts(share, parts)
-        dense = [*map(packed, parts)]
-        if overlap(dense):  # then the last rank's values stand, as with Gloo
+        dense = [*map(as_contiguous, parts)]
+        if any_overlap(dense):  # then the last rank's values stand, as with Gloo
             dense = [*map(torch.empty_like, dense)]
-        self._all_gather_parts(dense, apart(packed(share), dense, dense[self.rank].data_ptr()))
-        for part, each in zip(parts, dense, strict=True):
-            unpack(part, each)
+        share = copy_if_aliased(as_contiguous(share), dense, dense[self.rank].data_ptr())
+        self._all_gather_parts(dense, share)
+        for part, gathered in zip(parts, dense, strict=True):
+            copy_back(part, gathered)
 
-    def start_averaging(self, share: Tensor, parts: list[Tensor], lane: int) -> Finish:
-        """`reduce_scatter_parts`, unchecked. Several under way at once need a `lane` each."""
+    def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
+        """Starts an unchecked, averaging reduce-scatter. Concurrent ones need a `slot` each."""
         self._reduce_scatter_parts(share, parts, "avg")
         return finished
 
     def start_gathering(self, parts: list[Tensor]) -> Finish:
-        """`all_gather_parts`, unchecked, of a share that is in its place among the parts."""
+        """Starts an unchecked all-gather, in which this rank's share is `parts[self.rank]`."""
         self._all_gather_parts(parts, parts[self.rank])
         return finished
 
-    def _apart(self, share: Tensor, whole: Tensor) -> Tensor:
-        return apart(share, [whole], whole.data_ptr() + self.rank * share.nbytes)
+    def _copy_if_aliased(self, share: Tensor, whole: Tensor) -> Tensor:
+        return copy_if_aliased(share, [whole], whole.data_ptr() + self.rank * share.nbytes)
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
         self._reduce_scatter(share, torch.cat([*map(flat_view, parts)]), op)
@@ -180,27 +186,29 @@ class Comm(ABC):
 
     def isend(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         self._check_address(peer, tag)
-        return self._isend(packed(tensor), peer, tag)
+        return self._isend(as_contiguous(tensor), peer, tag)
 
     def irecv(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         self._check_address(peer, tag)
-        dense = packed(tensor)
+        dense = as_contiguous(tensor)
         handle = self._irecv(dense, peer, tag)
-        return handle if dense is tensor else Then(handle, lambda: unpack(tensor, dense))
+        if dense is tensor:
+            return handle
+        return ChainedHandle(handle, lambda: copy_back(tensor, dense))
 
     def exchange(
         self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int
     ) -> list[Handle]:
-        """Starts messages that must all be free to move at once. Each is a tensor and a peer."""
+        """Starts sends and receives that must progress together. Each is a tensor and a peer."""
         handles = [self.irecv(tensor, peer, tag) for tensor, peer in receives]
         return handles + [self.isend(tensor, peer, tag) for tensor, peer in sends]
 
     def pulls_from(self, peer: int) -> bool:
-        """Whether a receive asks `peer` for the message, so that nothing moves before it."""
+        """Returns whether a message from `peer` moves only once its receive has been posted."""
         return False
 
     def borrow(self, like: Tensor, peer: int, tag: int = 0) -> Tensor:
-        """A message such as `like`, flat, to be read but not written until the next one."""
+        """Receives a message sized as `like`, and returns it flat, read-only until the next one."""
         self._check_address(peer, tag)
         return self._borrow(like, peer, tag)
 
@@ -212,23 +220,23 @@ class Comm(ABC):
         self._add_from(pieces, peer, tag)
 
     def _borrow(self, like: Tensor, peer: int, tag: int) -> Tensor:
-        room = self.scratch("borrowed", like.numel(), like.dtype)
-        self._irecv(room, peer, tag).wait()
-        return room
+        buffer = self.scratch("borrowed", like.numel(), like.dtype)
+        self._irecv(buffer, peer, tag).wait()
+        return buffer
 
     def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
-        def expect(index: int) -> tuple[Tensor, Handle]:
-            room = self.scratch(("addend", index % 2), len(pieces[index]), pieces[index].dtype)
-            return room, self._irecv(room, peer, tag)
+        def post_receive(index: int) -> tuple[Tensor, Handle]:
+            buffer = self.scratch(("addend", index % 2), len(pieces[index]), pieces[index].dtype)
+            return buffer, self._irecv(buffer, peer, tag)
 
         # The next piece travels while this one is added.
-        coming = [expect(index) for index in range(min(2, len(pieces)))]
+        receives = [post_receive(index) for index in range(min(2, len(pieces)))]
         for index, piece in enumerate(pieces):
-            room, handle = coming[index % 2]
+            buffer, handle = receives[index % 2]
             handle.wait()
-            piece.add_(room)
+            piece.add_(buffer)
             if index + 2 < len(pieces):
-                coming[index % 2] = expect(index + 2)
+                receives[index % 2] = post_receive(index + 2)
 
     @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: Op) -> None: ...

@@ -1,4 +1,4 @@
-"""Connecting to a backend by its name, or saying why that cannot be done."""
+"""Connects to a backend by its name, or says why that cannot be done."""
 
 import importlib.util
 import pkgutil
@@ -17,11 +17,12 @@ from gradwire.errors import UnavailableError
 from gradwire.system.cgroup import read
 from gradwire.system.imports import missing
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the engine needs the C++ core, which may be missing
     from gradwire.comm.backends.engine import Engine
 
 
 def core_missing() -> str | None:
+    """Returns why the C++ core cannot be loaded, or None if it can."""
     try:
         importlib.import_module("gradwire._core")
     except ImportError as error:
@@ -31,24 +32,27 @@ def core_missing() -> str | None:
 
 
 def _join_host(group: Group) -> "tuple[Engine, list[list[int]]]":
-    for rank, reason in enumerate(
-        StoreAllGather(group.with_prefix("core")).exchange(core_missing() or "", str)
-    ):
+    """Calls the engine's `join_host`, after checking that every rank can load the core."""
+    reasons = StoreAllGather(group.with_prefix("core")).exchange(core_missing() or "", str)
+    for rank, reason in enumerate(reasons):
         if reason:
             raise UnavailableError(f"on rank {group.name_of(rank)}, {reason}")
-    from gradwire.comm.backends.engine import join_host
+    from gradwire.comm.backends.engine import join_host  # this import fails without the core
 
     return join_host(group)
 
 
 def join_engine(group: Group) -> "Engine | HierarchicalComm":
-    """A collective call. If one rank cannot use the engine, all raise UnavailableError."""
+    """Connects the `gradwire` backend, on one host or several. All ranks must call it.
+
+    If one rank cannot use the engine, all raise UnavailableError.
+    """
     engine, hosts = _join_host(group)
     return engine if len(hosts) == 1 else HierarchicalComm(group, engine, hosts)
 
 
 def engine_problem(group: Group) -> str | None:
-    """Why these ranks cannot use the engine, if so. A collective call, with one answer for all."""
+    """Returns why these ranks cannot use the engine, or None. All call it, and get one answer."""
     try:
         _join_host(group)[0].close()
     except UnavailableError as error:
@@ -72,8 +76,8 @@ def _mpi_missing() -> str | None:
     return "mpi4py is missing; install gradwire's extra 'mpi' for your own MPI, or 'mpich'"
 
 
-# Where a missing module is not the whole story.
-_LACKS = {
+# The backends that need a check of their own, beyond whether a module is installed.
+_AVAILABILITY_CHECKS = {
     "gradwire": core_missing,
     "gloo": _gloo_missing,
     "nccl": _nccl_missing,
@@ -82,17 +86,18 @@ _LACKS = {
 
 
 def why_unavailable(name: str, device: str) -> str | None:
+    """Returns why the backend `name` cannot run on `device` in this process, or None if it can."""
     backend = BACKENDS[name]
     if device not in backend.devices:
         return f"it runs only with --device {backend.devices[0]}"
-    if name in _LACKS:
-        return _LACKS[name]()
+    if name in _AVAILABILITY_CHECKS:
+        return _AVAILABILITY_CHECKS[name]()
     return missing(*backend.needs) if backend.needs else None
 
 
 def connect(name: str, group: Group, variant: int = 0) -> Comm:
-    """A collective call. It never answers with another backend than the one named."""
+    """Connects to the backend `name`, and never falls back to another. All ranks must call it."""
     if reason := why_unavailable(name, group.device.type):
         raise UnavailableError(f"cannot use {name}: {reason}")
-    comm: Comm = pkgutil.resolve_name(f"gradwire.comm.{BACKENDS[name].variants[variant]}")(group)
+    comm: Comm = pkgutil.resolve_name(BACKENDS[name].variants[variant])(group)
     return comm

@@ -16,12 +16,14 @@ from typing import Protocol
 from gradwire.errors import UsageError
 
 
-class Inherited(Protocol):
+class ForkAware(Protocol):
+    """Describes an object that a forked child inherits but must not use."""
+
     def after_fork(self) -> None:
         """Makes the child's copy refuse every call, and makes closing it do nothing."""
 
 
-_inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
+_protected: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 # The sockets that children must not keep, as their descriptors and their names in /proc.
 _sockets: set[tuple[int, str]] = set()
 
@@ -34,18 +36,19 @@ def forked_child_error() -> UsageError:
     )
 
 
-def protect_from_children(owner: Inherited) -> None:
+def protect_from_children(owner: ForkAware) -> None:
     """Has `owner.after_fork()` called in every child that this process forks."""
-    _inherited.add(owner)
+    _protected.add(owner)
 
 
 def _open_sockets() -> set[tuple[int, str]]:
-    found = set()
+    """Returns the descriptor and the name in /proc of each socket that this process has open."""
+    sockets = set()
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):  # it was closed while the folder was being read
             if (name := str(link.readlink())).startswith("socket:"):
-                found.add((int(link.name), name))
-    return found
+                sockets.add((int(link.name), name))
+    return sockets
 
 
 @contextlib.contextmanager
@@ -65,17 +68,18 @@ def sockets_closed_in_children() -> Iterator[None]:
 
 
 def _after_fork_in_child() -> None:
-    for owner in list(_inherited):
+    """Disables the child's copies of its parent's groups, and closes the sockets that they hold."""
+    for owner in list(_protected):
         # The child never frees its copy. Gloo's destructor would wait for threads that were not
         # forked, and remove the sockets from the epoll set that it shares with the parent.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         owner.after_fork()
-    _inherited.clear()
+    _protected.clear()
     if _sockets:
         # The numbers stay taken, so that nothing which remembers one can reach an unrelated file.
-        with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        with open(os.devnull, "rb") as devnull:  # noqa: PTH123
             for descriptor, _ in _sockets & _open_sockets():
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+                os.dup2(devnull.fileno(), descriptor, inheritable=False)
         _sockets.clear()
 
 

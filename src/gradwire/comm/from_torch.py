@@ -1,4 +1,4 @@
-"""From one of torch.distributed's groups to one of ours."""
+"""Builds a `Group` from the parts of a torch.distributed process group."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,7 +14,10 @@ from gradwire.system.network import named_interfaces
 def group_from_torch(
     store: Store, rank: int, size: int, timeout: timedelta, members: Sequence[int]
 ) -> Group:
-    """A collective call. It reaches other hosts by the interface that torch's own Gloo would."""
+    """Returns a `Group` with unused keys in `store`. All ranks must call it.
+
+    The group reaches other hosts by the interface that torch's own Gloo would use.
+    """
     interfaces = named_interfaces()
     cpu, seconds = torch.device("cpu"), timeout.total_seconds()
     group = Group(rank, size, store, seconds, cpu, "", interfaces, tuple(members) or None)

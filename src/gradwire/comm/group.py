@@ -1,21 +1,25 @@
-"""Some ranks that are about to connect."""
+"""Describes a set of ranks, from which any backend can be connected."""
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch.distributed import PrefixStore, Store
 
 from gradwire.system.network import LOOPBACK
 
-if TYPE_CHECKING:
-    from gradwire.comm.backends.ray import RayHost
+
+class Actor(Protocol):
+    """Describes what the `ray` backend needs of the Ray actor that a rank runs in."""
+
+    # The rank's communicators. A peer asks the actor for a message by an index into this list.
+    outboxes: list[Any]
 
 
 @dataclass(frozen=True)
 class Group:
-    """What a backend needs in order to connect. The store's keys are for this group alone."""
+    """Holds what a backend needs in order to connect. No other group uses its store's keys."""
 
     rank: int
     size: int
@@ -26,28 +30,31 @@ class Group:
     # Gloo chooses as it does for torch.
     address: str = LOOPBACK
     interfaces: tuple[str, ...] = ()
-    # Each rank's number among all that the launcher started, if this is not all of them.
+    # The global rank of each member, if the group is not all that the launcher started.
     members: tuple[int, ...] | None = None
     # The Ray actor that this rank lives in, if it does.
-    actor: "RayHost | None" = None
+    actor: Actor | None = None
 
     def name_of(self, rank: int) -> int:
-        """The number by which the user knows a rank."""
+        """Returns the global rank of the group's rank `rank`, which is what messages show."""
         return self.members[rank] if self.members else rank
 
     def with_prefix(self, name: str) -> "Group":
-        """The same ranks, with keys of their own."""
+        """Returns a group of the same ranks, whose keys in the store start with `name`."""
         return replace(self, store=PrefixStore(name, self.store))
 
     def subset(self, ranks: list[int]) -> "Group":
-        """Some of the ranks, this one among them, numbered from 0 and with keys of their own."""
+        """Returns a group of `ranks`, renumbered from 0 and with keys of its own.
+
+        This rank must be among them.
+        """
         members = tuple(map(self.name_of, ranks))
-        # Every member counts, but a list of thousands would be too long for a store's key.
+        # The prefix must depend on every member, but a list of thousands is too long for a key.
         digest = hashlib.sha256(",".join(map(str, ranks)).encode()).hexdigest()
         own = self.with_prefix(f"subset {digest[:32]}")
         return replace(own, rank=ranks.index(self.rank), size=len(ranks), members=members)
 
 
 def host_of(hosts: list[list[int]], rank: int) -> int:
-    """Which of `hosts`, each a list of ranks, holds `rank`."""
+    """Returns the index of the host that holds `rank`. Each of `hosts` is a list of ranks."""
     return next(index for index, host in enumerate(hosts) if rank in host)

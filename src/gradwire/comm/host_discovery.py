@@ -1,8 +1,8 @@
-"""How ranks that share nothing but a store find each other, and pass a descriptor.
+"""Finds out which ranks share a host, and passes file descriptors between them.
 
-Every rank binds an abstract Unix socket with a random name. Such a socket can be reached only
-from the same kernel and network namespace, so reaching it proves that two ranks can share
-memory. It has no file, so nothing can be left behind.
+The ranks need only a store in common. Every rank binds an abstract Unix socket with a random name.
+Such a socket can be reached only from the same kernel and network namespace, so reaching it proves
+that two ranks can share memory. It has no file, so nothing can be left behind.
 """
 
 import array
@@ -25,14 +25,18 @@ from gradwire.system.cgroup import read
 _CREDENTIALS = struct.Struct("iII")
 
 
-class _Card(msgspec.Struct):
+class _Endpoint(msgspec.Struct):
+    """Holds a rank's socket address, and the token that a sender has to show."""
+
     address: str
     token: bytes
-    # Never grounds for sharing memory. It only tells a dead neighbour from a distant rank.
-    place: str
+    # An equal ID does not prove that memory can be shared. It only tells a dead rank on this host
+    # from a rank on another host, since the socket of neither can be reached.
+    host_id: str
 
 
-def _place() -> str:
+def _host_id() -> str:
+    """Returns a text that identifies this process's kernel and network namespace."""
     try:
         network = Path("/proc/self/ns/net").readlink()
     except OSError:
@@ -40,34 +44,38 @@ def _place() -> str:
     return f"{socket.gethostname()} {read(Path('/proc/sys/kernel/random/boot_id'))} {network}"
 
 
-def _grouped(marks: Sequence[object]) -> list[list[int]]:
+def _group_ranks_by(keys: Sequence[object]) -> list[list[int]]:
+    """Returns the lists of ranks whose keys are equal. `keys` has one for each rank."""
     groups: dict[object, list[int]] = {}
-    for rank, mark in enumerate(marks):
-        groups.setdefault(mark, []).append(rank)
+    for rank, key in enumerate(keys):
+        groups.setdefault(key, []).append(rank)
     return list(groups.values())
 
 
 def find_hosts(group: Group) -> list[list[int]]:
-    """The ranks of each host. A collective call."""
-    if sys.platform != "linux":  # nothing is shared there, so names will do
-        return _grouped(StoreAllGather(group).exchange(socket.gethostname(), str))
-    with HostDiscovery(group) as meeting:
-        return meeting.hosts()
+    """Returns the ranks of each host. All ranks must call it."""
+    if sys.platform != "linux":  # no memory is shared there, so host names are enough
+        return _group_ranks_by(StoreAllGather(group).exchange(socket.gethostname(), str))
+    with HostDiscovery(group) as discovery:
+        return discovery.hosts()
 
 
 class HostDiscovery(StoreAllGather):
+    """Binds this rank's socket and learns the others'. All ranks must enter it together."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._cards: dict[int, _Card] = {}
-        self._card = _Card(f"\0gradwire-{secrets.token_hex(16)}", secrets.token_bytes(), _place())
+        self._endpoints: dict[int, _Endpoint] = {}
+        address = f"\0gradwire-{secrets.token_hex(16)}"
+        self._endpoint = _Endpoint(address, secrets.token_bytes(), _host_id())
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
     def __enter__(self) -> Self:
         try:
             self._socket.setblocking(False)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            self._socket.bind(self._card.address)
-            self._cards = dict(enumerate(self.exchange(self._card, _Card)))
+            self._socket.bind(self._endpoint.address)
+            self._endpoints = dict(enumerate(self.exchange(self._endpoint, _Endpoint)))
         except BaseException:
             self._socket.close()
             raise
@@ -76,44 +84,49 @@ class HostDiscovery(StoreAllGather):
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    def _gone(self) -> list[int]:
-        store = self._group.store
+    def _dead_ranks(self) -> list[int]:
+        """Returns the ranks of this host whose sockets have closed."""
+        store, known = self._group.store, self._endpoints
         for rank in range(self._group.size):
-            if rank not in self._cards and store.check([f"0/{rank}"]):
-                self._cards[rank] = msgspec.msgpack.decode(store.get(f"0/{rank}"), type=_Card)
-        neighbours = [rank for rank, card in self._cards.items() if card.place == self._card.place]
-        return [rank for rank in neighbours if self._knock(rank) == errno.ECONNREFUSED]
+            if rank not in known and store.check([f"0/{rank}"]):
+                known[rank] = msgspec.msgpack.decode(store.get(f"0/{rank}"), type=_Endpoint)
+        neighbours = [rank for rank in known if known[rank].host_id == self._endpoint.host_id]
+        return [rank for rank in neighbours if self._probe(rank) == errno.ECONNREFUSED]
 
-    def _knock(self, rank: int) -> int:
+    def _probe(self, rank: int) -> int:
+        """Tries to connect to the socket of `rank`, and returns the errno, or 0 on success."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            return probe.connect_ex(self._cards[rank].address)
+            return probe.connect_ex(self._endpoints[rank].address)
 
     def hosts(self) -> list[list[int]]:
-        """Ranks belong together if the lowest rank that each can reach is the same."""
-        own = self._group.rank
-        lowest = next((rank for rank in range(own) if self._knock(rank) == 0), own)
-        return _grouped(self.exchange(lowest, int))
+        """Returns the ranks of each host. All ranks must call it.
 
-    def give(self, fd: int, rank: int) -> None:
-        """Queues `fd` for `rank`. Its name has been bound since before anyone could learn it."""
-        card = self._cards[rank]
+        Ranks belong together if the lowest rank that each can reach is the same.
+        """
+        own = self._group.rank
+        lowest = next((rank for rank in range(own) if self._probe(rank) == 0), own)
+        return _group_ranks_by(self.exchange(lowest, int))
+
+    def send_fd(self, fd: int, rank: int) -> None:
+        """Queues `fd` on the socket of `rank`, which was bound before its name was published."""
+        endpoint = self._endpoints[rank]
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))
         # What is queued counts against the sending socket, so one would serve only a few hundred.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.sendmsg([card.token], [rights], socket.MSG_DONTWAIT, card.address)
+            sender.sendmsg([endpoint.token], [rights], socket.MSG_DONTWAIT, endpoint.address)
 
-    def take(self) -> int:
-        """The descriptor that was queued for this rank, by our own user, with our token."""
+    def receive_fd(self) -> int:
+        """Returns the descriptor that a process of the same user queued with this rank's token."""
         space = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4)
         while True:
             try:
-                token, extras, _, _ = self._socket.recvmsg(256, space, socket.MSG_CMSG_CLOEXEC)
+                token, ancillary, _, _ = self._socket.recvmsg(256, space, socket.MSG_CMSG_CLOEXEC)
             except BlockingIOError:
                 raise PermissionError("no descriptor came from a process of this user") from None
-            sent = {kind: data for _, kind, data in extras}
+            sent = {kind: data for _, kind, data in ancillary}
             fds = array.array("i", sent.get(socket.SCM_RIGHTS, b""))
             _, user, _ = _CREDENTIALS.unpack(sent[socket.SCM_CREDENTIALS])
-            ours = user == os.getuid() and secrets.compare_digest(token, self._card.token)
+            ours = user == os.getuid() and secrets.compare_digest(token, self._endpoint.token)
             if ours and len(fds) == 1:
                 return fds[0]
             for fd in fds:

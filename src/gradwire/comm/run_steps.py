@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradwire.comm.algorithms.steps import Move, Step
+from gradwire.comm.algorithms.steps import Message, Step
 from gradwire.comm.base import Comm, Op
 
 COMBINE: dict[Op, Callable[..., Tensor]] = {
@@ -19,31 +19,27 @@ COMBINE: dict[Op, Callable[..., Tensor]] = {
 _FIRST_TAG = 16384
 
 
-def _real(moves: tuple[Move, ...]) -> list[Move]:
-    return [move for move in moves if move.stop > move.start]
+def _nonempty(messages: tuple[Message, ...]) -> list[Message]:
+    return [message for message in messages if message.stop > message.start]
 
 
-def stepping(
-    comm: Comm, members: Sequence[int], steps: list[Step], flat: Tensor, op: Op, lane: int = 0
+def iterate_steps(
+    comm: Comm, members: Sequence[int], steps: list[Step], flat: Tensor, op: Op, slot: int = 0
 ) -> Iterator[None]:
-    """Yields once in each step, while its messages are under way.
+    """Runs `steps` on `flat`, and yields once in each step, while its messages are in flight.
 
-    The steps' rank i is `members[i]`. Reductions in flight at once need a `lane` each.
+    The steps' rank i is `members[i]`. Reductions in flight at once need a `slot` each.
     """
     for step in steps:
-        adds = _real(step.adds)
+        adds = _nonempty(step.adds)
         arrivals: Sequence[Tensor] = ()
-        if lengths := [move.stop - move.start for move in adds]:
-            room = comm.scratch(("arrivals", lane), sum(lengths), flat.dtype)
-            arrivals = room.split_with_sizes(lengths) if len(lengths) > 1 else [room]
-        handles = comm.exchange(
-            sends=[(flat[start:stop], members[peer]) for peer, start, stop in _real(step.sends)],
-            receives=[
-                *zip(arrivals, (members[move.peer] for move in adds), strict=True),
-                *((flat[start:stop], members[peer]) for peer, start, stop in _real(step.takes)),
-            ],
-            tag=_FIRST_TAG + lane % _FIRST_TAG,
-        )
+        if lengths := [message.stop - message.start for message in adds]:
+            buffer = comm.scratch(("arrivals", slot), sum(lengths), flat.dtype)
+            arrivals = buffer.split_with_sizes(lengths) if len(lengths) > 1 else [buffer]
+        sends = [(flat[m.start : m.stop], members[m.peer]) for m in _nonempty(step.sends)]
+        receives = [*zip(arrivals, (members[m.peer] for m in adds), strict=True)]
+        receives += [(flat[m.start : m.stop], members[m.peer]) for m in _nonempty(step.overwrites)]
+        handles = comm.exchange(sends, receives, tag=_FIRST_TAG + slot % _FIRST_TAG)
         yield
         for handle in handles:
             handle.wait()
@@ -53,5 +49,6 @@ def stepping(
 
 
 def run_steps(comm: Comm, members: Sequence[int], steps: list[Step], flat: Tensor, op: Op) -> None:
-    for _ in stepping(comm, members, steps, flat, op, lane=_FIRST_TAG - 1):
+    """Runs `steps` on `flat` to their end. The steps' rank i is `members[i]`."""
+    for _ in iterate_steps(comm, members, steps, flat, op, slot=_FIRST_TAG - 1):
         pass

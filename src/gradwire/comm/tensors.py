@@ -1,4 +1,4 @@
-"""Tensors as the runs of memory that backends move."""
+"""Turns tensors into the contiguous memory that backends move, and detects aliasing."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,7 +9,8 @@ from torch import Tensor
 from gradwire.errors import UsageError
 
 
-def packed(tensor: Tensor) -> Tensor:
+def as_contiguous(tensor: Tensor) -> Tensor:
+    """Returns `tensor` if it is contiguous, and otherwise a contiguous copy."""
     if tensor.is_contiguous():
         return tensor
     if tensor.layout != torch.strided:
@@ -17,22 +18,27 @@ def packed(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous()
 
 
-def unpack(tensor: Tensor, dense: Tensor) -> None:
+def copy_back(tensor: Tensor, dense: Tensor) -> None:
+    """Copies a result from `dense` to `tensor`, unless they are the same tensor."""
     if dense is not tensor:
         tensor.data.copy_(dense)  # as with Gloo, autograd does not count it as a change
 
 
 def flat_view(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor. Not view(-1), which keeps the stride of a lone element."""
+    """Returns a one-dimensional view of a contiguous tensor.
+
+    `view(-1)` will not do, because it keeps the stride of a tensor with a single element.
+    """
     return tensor.data.as_strided((tensor.numel(),), (1,))
 
 
-def shares_of(whole: Tensor, count: int) -> list[Tensor]:
-    """A contiguous tensor in `count` equal, flat parts."""
+def split_evenly(whole: Tensor, count: int) -> list[Tensor]:
+    """Returns `count` equal, flat views that together cover a contiguous tensor."""
     return [*flat_view(whole).view(count, whole.numel() // count)]
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
+def _address_range(tensor: Tensor) -> tuple[int, int]:
+    """Returns the address of the tensor's first byte, and the address just past its last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
@@ -40,14 +46,14 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether any two share memory, or lie in each other's gaps."""
-    spans = sorted(_span(each) for each in tensors if each.numel())
+def any_overlap(tensors: Sequence[Tensor]) -> bool:
+    """Returns whether any two tensors share memory, or lie in each other's gaps."""
+    spans = sorted(_address_range(tensor) for tensor in tensors if tensor.numel())
     return any(a[1] > b[0] for a, b in pairwise(spans))
 
 
-def apart(share: Tensor, others: Sequence[Tensor], own_place: int) -> Tensor:
-    """`share`, or a copy if it lies among the others anywhere but at the address `own_place`."""
-    start, stop = _span(share)
-    inside = sum(start < last and first < stop for first, last in map(_span, others))
-    return share.detach().clone() if inside > (start == own_place) else share
+def copy_if_aliased(share: Tensor, others: Sequence[Tensor], own_address: int) -> Tensor:
+    """Returns `share`, or a copy if it overlaps `others` anywhere but at `own_address`."""
+    start, stop = _address_range(share)
+    overlaps = sum(start < last and first < stop for first, last in map(_address_range, others))
+    return share.detach().clone() if overlaps > (start == own_address) else share

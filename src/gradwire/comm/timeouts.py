@@ -1,4 +1,4 @@
-"""The error for a rank that does not arrive in time. csrc/watch.cpp words its own the same way."""
+"""Builds the error for a rank that is late. The C++ core words its own the same way."""
 
 from gradwire.errors import WaitTimeoutError
 

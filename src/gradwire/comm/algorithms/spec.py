@@ -1,4 +1,4 @@
-"""Algorithms by name, and the spec that picks one by a tensor's length.
+"""Names the all-reduce algorithms, and parses the spec that picks one by a tensor's length.
 
 A spec is `RANGE(:LIMIT:RANGE)*`, where a range is `ALGORITHM[#SHARDS]`.
 """
@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from gradwire.errors import UsageError
 
+# The algorithms that take no account of which ranks share a host.
 FLAT = ("native", "ring", "halving", "ps", "simple")
-# Inside each host, and between hosts.
+# The first of each pair runs inside each host, and the second between hosts.
 PAIRS = ("native/ring", "native/halving", "native/ps", "ps/ps")
 # `ps/ps` over the two halves of the ranks, wherever they are.
 HIERARCHICAL = "hierarchical"
 
-# The names of tf_cnn_benchmarks.
-_OLD_NAMES = {
+# The names that tf_cnn_benchmarks uses for the same algorithms.
+_TF_CNN_NAMES = {
     "xring": "ring",
     "pscpu": "ps",
     "psgpu": "ps",
@@ -31,8 +32,11 @@ _POWERS = {"": 0, "k": 1, "K": 1, "M": 2, "G": 3, "T": 4}
 
 @dataclass(frozen=True)
 class Algorithm:
+    """Names one all-reduce algorithm and its number of shards."""
+
     name: str
-    # For `ps`, its servers, and all ranks if None. For the rest, pieces reduced in turn.
+    # For `ps`, this is the number of servers, and None means all ranks. The other algorithms cut
+    # the tensor into this many pieces and reduce one after another.
     shards: int | None = None
 
     def __str__(self) -> str:
@@ -41,26 +45,31 @@ class Algorithm:
 
 @dataclass(frozen=True)
 class Spec:
+    """Assigns an algorithm to each range of tensor lengths."""
+
     algorithms: tuple[Algorithm, ...]
     # The most elements that each algorithm takes. The last takes the rest.
     limits: tuple[int, ...]
 
     def pick(self, count: int) -> Algorithm:
+        """Returns the algorithm for a tensor of `count` elements."""
         return self.algorithms[sum(count > limit for limit in self.limits)]
 
     def most_arrivals(self, ranks: int) -> float:
-        """A bound on the room for incoming data, in tensors, on average over the ranks."""
-        lone_server = any(each.name == "ps" and each.shards for each in self.algorithms)
-        return ranks - 1 if lone_server else any(each.name != "native" for each in self.algorithms)
+        """Returns a bound on a rank's receive buffers, in tensors, averaged over the ranks."""
+        if any(algorithm.name == "ps" and algorithm.shards for algorithm in self.algorithms):
+            return ranks - 1  # a single server may receive the tensor of every other rank
+        return int(any(algorithm.name != "native" for algorithm in self.algorithms))
 
     def __str__(self) -> str:
         ranges = zip(self.algorithms, self.limits, strict=False)
-        return "".join(f"{each}:{limit}:" for each, limit in ranges) + str(self.algorithms[-1])
+        return "".join(f"{name}:{limit}:" for name, limit in ranges) + str(self.algorithms[-1])
 
 
-def _algorithm(field: str, ranks: int) -> Algorithm:
+def _parse_algorithm(field: str, ranks: int) -> Algorithm:
+    """Parses `ALGORITHM[#SHARDS]`. The caller puts the field in front of an error's text."""
     given, mark, shards = field.partition("#")
-    name = _OLD_NAMES.get(given, given)
+    name = _TF_CNN_NAMES.get(given, given)
     if name not in (known := (*FLAT, *PAIRS, HIERARCHICAL)):
         raise UsageError(f"is not an algorithm; use {', '.join(known)}")
     if not mark:
@@ -70,7 +79,8 @@ def _algorithm(field: str, ranks: int) -> Algorithm:
     return Algorithm(name, int(shards))
 
 
-def _limit(field: str, above: int) -> int:
+def _parse_limit(field: str, above: int) -> int:
+    """Parses a number of elements, such as `64k`, which must be greater than `above`."""
     match = re.fullmatch("([0-9]{1,18})([kKMGT]?)", field)
     if not match:
         raise UsageError("is not a limit; write a number of elements, such as 2048, 64k or 1M")
@@ -81,20 +91,20 @@ def _limit(field: str, above: int) -> int:
 
 
 def parse_spec(text: str, ranks: int) -> Spec:
+    """Parses a spec such as `ps:64k:ring`. Raises a UsageError that names the bad field."""
     fields = [field.strip() for field in text.split(":")]
     algorithms: list[Algorithm] = []
     limits: list[int] = []
-    for place, field in enumerate(fields, start=1):
+    for position, field in enumerate(fields, start=1):
         try:
-            if place % 2:
-                algorithms.append(_algorithm(field, ranks))
-            elif place == len(fields):
-                raise UsageError(
-                    "ends the spec, where a limit goes; write ALGORITHM:LIMIT:ALGORITHM"
-                )
+            if position % 2:
+                algorithms.append(_parse_algorithm(field, ranks))
+            elif position == len(fields):
+                fix = "write ALGORITHM:LIMIT:ALGORITHM"
+                raise UsageError(f"ends the spec, where a limit goes; {fix}")
             else:
-                limits.append(_limit(field, limits[-1] if limits else 0))
+                limits.append(_parse_limit(field, limits[-1] if limits else 0))
         except UsageError as error:
-            where = f", field {place} of {text!r}," if len(fields) > 1 else ""
+            where = f", field {position} of {text!r}," if len(fields) > 1 else ""
             raise UsageError(f"{field!r}{where} {error}") from None
     return Spec(tuple(algorithms), tuple(limits))

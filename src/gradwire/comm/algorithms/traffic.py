@@ -1,4 +1,4 @@
-"""How many bytes a collective has to move, as multiples of the tensor."""
+"""Computes how many bytes a collective has to move, as multiples of the tensor's size."""
 
 from collections import Counter
 
@@ -8,25 +8,28 @@ from gradwire.comm.algorithms.steps import steps_of
 # Neither a log nor a flag says how many GPUs share a host's ports. Hosts seldom have more.
 GPUS_PER_HOST = 8
 # Listing the messages of an algorithm takes time in proportion to the square of the ranks.
-_MOST_RANKS_LISTED = 512
-_SPLIT = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")
+_MAX_RANKS_LISTED = 512
+_SHARDED_COLLECTIVES = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")
 
 
 def bus_factor(ranks: int, collective: str = "allreduce") -> float:
-    """What each rank sends at best: nccl-tests' busbw / algbw. The same holds for hosts."""
+    """Returns how many tensors each rank sends at best, which is nccl-tests' busbw / algbw.
+
+    Given a number of hosts in place of `ranks`, it returns the same for each host.
+    """
     if collective == "allreduce":
         return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if collective in _SPLIT else 1
+    return (ranks - 1) / ranks if collective in _SHARDED_COLLECTIVES else 1
 
 
-def crossing_factor(strategy: str, backend: str, ranks: int, hosts: int) -> float:
-    """What the busiest host's link carries one way, for one copy of the gradients.
+def crossing_factor(traffic: str, backend: str, ranks: int, hosts: int) -> float:
+    """Returns how many copies of the gradients the busiest host's link carries one way.
 
     A ring over all ranks enters each host once, but with more pieces than one over hosts.
     """
     if hosts < 2:
         return 0
-    if strategy == "central":  # all come to rank 0, and only then go back
+    if traffic == "central":  # all gradients go to rank 0, and only then does the sum go back
         return 2 * (ranks - ranks / hosts)
     return bus_factor(hosts if backend == "gradwire" else ranks)
 
@@ -61,13 +64,13 @@ def least_wire_share(collective: str, ranks: int, hosts: int) -> float:
 def algorithm_crossing(algorithm: Algorithm, host_of_rank: list[int]) -> float | None:
     """Returns how many tensors the busiest link carries one way, summed over an algorithm's steps.
 
-    Returns None for an algorithm whose messages `plan.steps` does not list.
+    Returns None for an algorithm whose messages `steps.py` does not list, and for too many ranks.
     """
     name, shards = algorithm.name, algorithm.shards
     if "/" in name:  # each host sums its own first, and then acts as one rank
         name, shards, host_of_rank = name.partition("/")[2], None, sorted({*host_of_rank})
     ranks = len(host_of_rank)
-    if name not in ("ring", "halving", "ps", "simple") or ranks > _MOST_RANKS_LISTED:
+    if name not in ("ring", "halving", "ps", "simple") or ranks > _MAX_RANKS_LISTED:
         return None
     count = ranks * 2**20
     carried: dict[int, Counter[tuple[str, int]]] = {}

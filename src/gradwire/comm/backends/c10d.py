@@ -1,4 +1,4 @@
-"""What the backends of torch.distributed have in common.
+"""Holds what the `gloo` and `nccl` backends, which are torch.distributed's, have in common.
 
 They are used directly, without `init_process_group`, so a process can hold many at once.
 """
@@ -27,7 +27,8 @@ _OPS = {
 }
 
 
-def _translated(what: str, error: RuntimeError) -> GradwireError:
+def _translate_error(what: str, error: RuntimeError) -> GradwireError:
+    """Returns torch's error in the call `what` as a WaitTimeoutError or a RankError."""
     if "timed out" in str(error).lower() or "timeout" in str(error).lower():
         return WaitTimeoutError(f"{what}: {error}; after this timeout, {ADVICE}")
     return RankError(f"{what}: {error}")
@@ -35,6 +36,8 @@ def _translated(what: str, error: RuntimeError) -> GradwireError:
 
 @dataclass
 class Transfer:
+    """Tracks a send or a receive through torch's `Work`."""
+
     comm: "TorchComm"
     work: dist.Work | None
     what: str
@@ -50,23 +53,25 @@ class Transfer:
             # To torch, a timeout of 0 ms means the backend's own.
             self.work.wait(timedelta(seconds=0 if seconds is None else max(seconds, 1e-3)))
         except RuntimeError as error:
-            raise self.comm.failure or _translated(self.what, error) from None
+            raise self.comm.failure or _translate_error(self.what, error) from None
         self.work = None
 
 
 class TorchComm(LibraryComm):
+    """Implements `Comm` on the torch.distributed backend that `connect` returns."""
+
     missing_types = frozenset({torch.int16})
 
     def __init__(self, group: Group, connect: Callable[[], Any]) -> None:
         super().__init__(group)
         try:
-            self._open: Any = connect()
+            self._torch_backend: Any = connect()
         except RuntimeError as error:
-            raise _translated("connecting", error) from None
-        self._name_of = group.name_of
+            raise _translate_error("connecting", error) from None
+        self._global_rank = group.name_of
         self._message_timeout: float | None = group.timeout
-        self._options = {op: self._with(dist.AllreduceOptions(), op) for op in _OPS}
-        # Why this rank gave up. Calls raise it in place of the library's own errors.
+        self._options = {op: self._with_op(dist.AllreduceOptions(), op) for op in _OPS}
+        # Why this rank aborted, if it has. Calls raise this in place of the library's own errors.
         self.failure: RankError | None = None
         self._forked = False
         protect_from_children(self)
@@ -76,49 +81,51 @@ class TorchComm(LibraryComm):
         self._forked = True
 
     def require_usable(self) -> None:
-        """Raises in a forked child, and once this rank has given up."""
+        """Raises in a forked child, and once this rank has aborted."""
         if self._forked:
             raise forked_child_error()
         if self.failure:
             raise self.failure
 
     def set_timeout(self, seconds: float) -> None:
-        """Of messages. A collective keeps the one that the backend was made with."""
+        """Sets the timeout of sends and receives. Collectives keep the backend's initial one."""
         self._message_timeout = seconds
 
     @staticmethod
-    def _with(options: Any, op: str) -> Any:
+    def _with_op(options: Any, op: str) -> Any:
         options.reduceOp = _OPS[op]
         return options
 
     @property
     def _backend(self) -> Any:
-        backend = self._open  # read once, since another thread may close the group
+        """Returns torch's backend, or raises if it can no longer be used."""
+        backend = self._torch_backend  # read once, since another thread may close the group
         self.require_usable()
         if backend is None:
             raise UsageError("the group is closed")
         return backend
 
     def _run(self, method: str, *args: object) -> None:
-        """A collective, whose deadline is the one that the backend was made with."""
+        """Runs the collective `method` to its end, under the backend's initial timeout."""
         try:
             getattr(self._backend, method)(*args).wait()
         except RuntimeError as error:
-            raise self.failure or _translated(method.strip("_"), error) from None
+            raise self.failure or _translate_error(method.strip("_"), error) from None
 
     def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Handle:
-        what = f"{method} with rank {self._name_of(peer)}"
+        """Starts a send or a receive of the tensor's bytes."""
+        what = f"{method} with rank {self._global_rank(peer)}"
         try:
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:
-            raise self.failure or _translated(what, error) from None
+            raise self.failure or _translate_error(what, error) from None
         return Transfer(self, work, what, self._message_timeout)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._run("allreduce", [tensor], self._options[op])
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
-        options = self._with(dist.ReduceScatterOptions(), op)
+        options = self._with_op(dist.ReduceScatterOptions(), op)
         self._run("_reduce_scatter_base", share.detach().view(-1), whole.detach().view(-1), options)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
@@ -138,6 +145,6 @@ class TorchComm(LibraryComm):
     def close(self) -> None:
         if self._forked:
             return
-        backend, self._open = self._open, None
+        backend, self._torch_backend = self._torch_backend, None
         if backend is not None:
             backend.shutdown()

@@ -1,4 +1,4 @@
-"""Across hosts, the checks that the core makes by itself inside one."""
+"""Makes across hosts the checks that the C++ core makes by itself inside one host."""
 
 import contextlib
 import threading
@@ -14,12 +14,14 @@ from gradwire.comm.group import Group
 from gradwire.errors import MismatchError, RankError, UsageError, WaitTimeoutError
 
 _CALL_BYTES = 128
-_BENEFIT_OF_DOUBT_SECONDS = 0.2
+_GRACE_SECONDS = 0.2
 # The store may be on a host that has died without closing its sockets.
 _STORE_SECONDS = 1.0
 
 
 class CollectiveChecker:
+    """Checks that all ranks make the same collective call, and tells all of them of a failure."""
+
     def __init__(self, group: Group, comm: HierarchicalComm) -> None:
         self._group, self._comm = group, comm
         self._failure: RankError | None = None
@@ -28,9 +30,9 @@ class CollectiveChecker:
 
     @contextlib.contextmanager
     def around(self, call: str, follows: bool = False) -> Iterator[None]:
-        """The body runs only if all ranks make this `call`. A failure reaches all of them.
+        """Runs the block only if all ranks make this `call`, and aborts the group if it fails.
 
-        One that always `follows` the last shares its verdict, and saves the round trip.
+        A call that always `follows` the one before reuses that one's check, and saves a round trip.
         """
         if self._comm.forked:
             raise forked_child_error()
@@ -47,13 +49,13 @@ class CollectiveChecker:
             self._busy = True
             if not follows:
                 self._mismatch = None
-                self._agree(call)
+                self._check_same_call(call)
             yield
         except MismatchError as error:
             self._mismatch = error
             raise
         except BaseException as error:
-            self._failure = self._first(call.partition("(")[0], error)
+            self._failure = self._root_cause(call.partition("(")[0], error)
             self._comm.abort(self._failure)
             if not isinstance(error, RankError):
                 raise
@@ -61,8 +63,12 @@ class CollectiveChecker:
         finally:
             self._busy = False
 
-    def _agree(self, call: str) -> None:
-        """Gloo would end the process over a message that is too long, and accept a short one."""
+    def _check_same_call(self, call: str) -> None:
+        """Raises MismatchError unless every rank describes its call by the same text.
+
+        Gloo cannot be left to notice: it ends the process over a message that is too long, and
+        accepts one that is too short.
+        """
         group = self._group
         own = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.uint8)
         calls = torch.empty(group.size, _CALL_BYTES, dtype=torch.uint8)
@@ -75,30 +81,33 @@ class CollectiveChecker:
                     "in the same order"
                 )
 
-    def _first(self, operation: str, error: BaseException) -> RankError:
-        """A rank that gives up looks dead to other hosts, so the first cause is left for them."""
-        if given_up := self._comm.failure:  # another thread ended the group, and knows why
-            self._share(given_up)
-            return given_up
+    def _root_cause(self, operation: str, error: BaseException) -> RankError:
+        """Returns the error to raise for `error`, which is the first that any rank has reported.
+
+        A rank that aborts looks dead to other hosts, so it leaves the cause in the store for them.
+        """
+        if aborted := self._comm.failure:  # another thread ended the group, and knows why
+            self._publish(aborted)
+            return aborted
         own = f"rank {self._group.name_of(self._group.rank)}"
         text = str(error) if isinstance(error, RankError) else f"{own} gave up ({error!r})"
         text = text if text.startswith(operation) else f"{operation}: {text}"
         if isinstance(error, WaitTimeoutError):
-            return self._share(WaitTimeoutError(text))
-        # A rank that times out loses its sockets before it can say why.
-        time.sleep(_BENEFIT_OF_DOUBT_SECONDS)
-        return self._share(RankError(text))
+            return self._publish(WaitTimeoutError(text))
+        # A rank that times out loses its sockets before it can store the cause, so give it time.
+        time.sleep(_GRACE_SECONDS)
+        return self._publish(RankError(text))
 
-    def _share(self, error: RankError) -> RankError:
+    def _publish(self, error: RankError) -> RankError:
         """Leaves `error` in the store unless one is there already, and returns the first."""
         notes = [f"{isinstance(error, WaitTimeoutError):d}{error}"]
 
-        def ask() -> None:
+        def compare_set() -> None:
             with contextlib.suppress(DistError):  # the store may have died with its rank
                 notes.append(self._group.store.compare_set("first failure", "", notes[0]).decode())
 
-        asking = threading.Thread(target=ask, name="gradwire-store", daemon=True)
-        asking.start()
-        asking.join(_STORE_SECONDS)
+        thread = threading.Thread(target=compare_set, name="gradwire-store", daemon=True)
+        thread.start()
+        thread.join(_STORE_SECONDS)
         note = notes[-1]
         return (WaitTimeoutError if note[0] == "1" else RankError)(note[1:])

@@ -1,4 +1,4 @@
-"""The shared-memory core, for the ranks of one host."""
+"""Implements the `gradwire` backend for the ranks of one host, on the shared-memory C++ core."""
 
 import contextlib
 import os
@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _core
+from gradwire._core import MOTIONS, OPS, Request
+from gradwire._core import TYPES as TYPE_NAMES
+from gradwire._core import Group as CoreGroup
 from gradwire.comm.base import Comm, Handle, Op
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group, host_of
@@ -18,73 +20,83 @@ from gradwire.comm.host_discovery import HostDiscovery
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
 from gradwire.system.cgroup import free_memory
 
-TYPES = {getattr(torch, name): code for code, name in enumerate(_core.TYPES)}
-_OPS = {name: code for code, name in enumerate(_core.OPS)}
+# The numbers by which the core knows each dtype, reduction and kind of transfer.
+TYPES = {getattr(torch, name): code for code, name in enumerate(TYPE_NAMES)}
+_OPS = {name: code for code, name in enumerate(OPS)}
 _SUM = _OPS["sum"]
-_MOTIONS = {name: code for code, name in enumerate(_core.MOTIONS)}
+_MOTIONS = {name: code for code, name in enumerate(MOTIONS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
 _CHUNK_BYTES = 128 * 1024
 
 
-def _code(tensor: Tensor) -> int:
-    """The core trusts the addresses that it gets, so every tensor passes through here."""
+def _dtype_code(tensor: Tensor) -> int:
+    """Returns the core's number for the tensor's dtype, or raises if the core cannot take it.
+
+    The core trusts the addresses that it gets, so every tensor passes through here.
+    """
     code = TYPES.get(tensor.dtype)
     if code is None or not tensor.is_cpu:
         raise UsageError(
             f"the gradwire engine cannot take {tensor.dtype} on {tensor.device}; "
-            f"it takes CPU tensors of {', '.join(_core.TYPES)}"
+            f"it takes CPU tensors of {', '.join(TYPE_NAMES)}"
         )
     return code
 
 
 @dataclass(frozen=True)
 class _Transfer:
+    """Tracks a send or a receive that the core is carrying out."""
+
     engine: "Engine"
-    request: _core.Request
+    request: Request
 
     def wait(self, timeout: float | None = None) -> None:
         self.engine._wait(self.request, timeout)
 
 
-def _close(core: _core.Group, in_flight: dict[_core.Request, Tensor]) -> None:
+def _close(core: CoreGroup, in_flight: dict[Request, Tensor]) -> None:
     core.close()
     in_flight.clear()
 
 
 class Engine(Comm):
-    """Made by `join_host`. Its ranks are numbered from 0 within the host."""
+    """Communicates through shared memory. `join_host` makes one.
 
-    def __init__(self, group: Group, core: _core.Group, members: list[int]) -> None:
+    Its ranks are numbered from 0 within the host.
+    """
+
+    def __init__(self, group: Group, core: CoreGroup, members: list[int]) -> None:
         super().__init__(group)
         self.rank, self.size = members.index(group.rank), len(members)
-        self._open: _core.Group | _Closed | _Forked = core
+        # Swapping in an object that raises saves every call a check of the group's state.
+        self._core: CoreGroup | _Closed | _Forked = core
         # The core's helper thread reads and writes these, even if their handles are dropped.
-        self._in_flight: dict[_core.Request, Tensor] = {}
+        self._in_flight: dict[Request, Tensor] = {}
         self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
         protect_from_children(self)
 
     def after_fork(self) -> None:
         """Makes a forked child's copy refuse every call."""
-        self._open = _Forked()
+        self._core = _Forked()
 
     def path(self, dtype: torch.dtype) -> str:
-        return f"shared memory, {self._open.instructions}"
+        return f"shared memory, {self._core.instructions}"
 
     def barrier(self) -> None:
-        self._open.barrier()
+        self._core.barrier()
 
-    def wait_for_peers(self, patience: float) -> bool:
-        """Whether all ranks are at their next collective within `patience` seconds."""
-        return self._open.wait_for_peers(patience)
+    def wait_for_peers(self, timeout: float) -> bool:
+        """Returns whether all ranks reach their next collective within `timeout` seconds."""
+        return self._core.wait_for_peers(timeout)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        self._open.set_timeout(seconds)
+        self._core.set_timeout(seconds)
 
     def set_beside_compute(self, beside: bool) -> None:
-        """Whether calls now come from a thread in the background of one that computes."""
-        self._open.set_beside_compute(beside)
+        """Tells the core whether calls come from a background thread while another computes."""
+        self._core.set_beside_compute(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group and tells the other ranks why. Any thread may call it.
@@ -92,46 +104,48 @@ class Engine(Comm):
         A call that this rank is blocked in raises an error with the same text.
         """
         with contextlib.suppress(UsageError):  # a group that is closed has ended already
-            self._open.abort(isinstance(error, WaitTimeoutError), str(error))
+            self._core.abort(isinstance(error, WaitTimeoutError), str(error))
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
-        code = _code(torch.empty(0, dtype=dtype))
+        code = _dtype_code(torch.empty(0, dtype=dtype))
         if count < 0:
             raise UsageError(f"cannot allocate {count} elements; ask for 0 or more")
         nbytes = count * dtype.itemsize
         # A memfd has no size limit: asking for too much would wake the out-of-memory killer.
-        pages = self._open.allocate(count, code, nbytes * self.size <= free_memory())
+        pages = self._core.allocate(count, code, nbytes * self.size <= free_memory())
         return torch.from_numpy(pages).view(dtype)[:count]
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
-        self._open.all_reduce(tensor.data_ptr(), tensor.numel(), _code(tensor), _OPS[op])
+        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), _OPS[op])
 
     def sum_unchecked(self, tensor: Tensor, code: int) -> None:
         """Sums a contiguous CPU tensor in place. `code` is its entry in `TYPES`."""
-        self._open.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
+        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        self._open.broadcast(tensor.data_ptr(), tensor.numel(), _code(tensor), root)
+        self._core.broadcast(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), root)
 
-    def _starts(self, whole: Tensor) -> list[int]:
-        _code(whole)
-        start, each = whole.data_ptr(), whole.nbytes // self.size
-        return [start + rank * each for rank in range(self.size)]
+    def _share_addresses(self, whole: Tensor) -> list[int]:
+        """Returns the address of each rank's share of `whole`."""
+        _dtype_code(whole)  # raises for a tensor that the core cannot address
+        start, share_bytes = whole.data_ptr(), whole.nbytes // self.size
+        return [start + rank * share_bytes for rank in range(self.size)]
 
     def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
-        starts = self._starts(whole)
-        self._open.reduce_scatter(share.data_ptr(), starts, share.numel(), _code(share), _OPS[op])
+        starts, code = self._share_addresses(whole), _dtype_code(share)
+        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, _OPS[op])
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
-        starts = [part.data_ptr() for part in parts]
-        self._open.reduce_scatter(share.data_ptr(), starts, share.numel(), _code(share), _OPS[op])
+        starts, code = [part.data_ptr() for part in parts], _dtype_code(share)
+        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, _OPS[op])
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
-        self._open.all_gather(self._starts(whole), share.data_ptr(), share.numel(), _code(share))
+        starts = self._share_addresses(whole)
+        self._core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
 
     def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
         starts = [part.data_ptr() for part in parts]
-        self._open.all_gather(starts, share.data_ptr(), share.numel(), _code(share))
+        self._core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         return self._post("send", tensor, peer, tag)
@@ -143,76 +157,79 @@ class Engine(Comm):
         for piece in pieces:
             self._post("add", piece, peer, tag).wait()
 
-    def _post(self, motion: str, tensor: Tensor, peer: int, tag: int) -> Handle:
-        code = _code(tensor)
-        request = self._open.post(
-            _MOTIONS[motion], tensor.data_ptr(), tensor.numel(), code, peer, tag
-        )
+    def _post(self, kind: str, tensor: Tensor, peer: int, tag: int) -> Handle:
+        """Starts a transfer, and keeps its tensor alive until it has been waited for."""
+        code, count = _dtype_code(tensor), tensor.numel()
+        request = self._core.post(_MOTIONS[kind], tensor.data_ptr(), count, code, peer, tag)
         if not request.done:
             self._in_flight[request] = tensor
         return _Transfer(self, request)
 
-    def _wait(self, request: _core.Request, timeout: float | None) -> None:
-        self._open.wait(request, self.timeout if timeout is None else timeout)
+    def _wait(self, request: Request, timeout: float | None) -> None:
+        self._core.wait(request, self.timeout if timeout is None else timeout)
         self._in_flight.pop(request, None)
 
     def close(self) -> None:
-        if isinstance(self._open, _Forked):
+        if isinstance(self._core, _Forked):
             return
         self._finalizer()
         # Dropping the core unmaps its memory, once any call on another thread has returned.
-        self._open = _Closed()
+        self._core = _Closed()
 
 
 class _Closed:
+    """Stands in for the core once the group is closed, and raises on any use."""
+
     def __getattr__(self, name: str) -> Any:
         raise UsageError("the group is closed")
 
 
 class _Forked:
+    """Stands in for the core in a forked child, and raises on any use."""
+
     def __getattr__(self, name: str) -> Any:
         raise forked_child_error()
 
 
-def _together(meeting: HostDiscovery, step: Callable[[], None]) -> None:
+def _run_on_all_ranks(discovery: HostDiscovery, step: Callable[[], None]) -> None:
     """Runs `step` on every rank. If it fails on one, it raises on all."""
     problem = ""
     try:
         step()
     except (OSError, UnavailableError) as error:
         problem = str(error)
-    for rank, text in enumerate(meeting.exchange(problem, str)):
+    for rank, text in enumerate(discovery.exchange(problem, str)):
         if text:
-            raise UnavailableError(f"rank {meeting.name_of(rank)} cannot share memory: {text}")
+            raise UnavailableError(f"rank {discovery.name_of(rank)} cannot share memory: {text}")
 
 
 def join_host(
     group: Group, chunk_bytes: int = _CHUNK_BYTES, portable: bool = False
 ) -> tuple[Engine, list[list[int]]]:
-    """The engine of this rank's host, and the ranks of every host. A collective call.
+    """Returns the engine of this rank's host, and the ranks of every host. All ranks must call it.
 
     Tests make chunks tiny, and ask for the `portable` kernels on processors that have better.
     """
     fds: list[int] = []
-    cores: list[_core.Group] = []
-    with HostDiscovery(group) as meeting:
-        hosts = meeting.hosts()
+    cores: list[CoreGroup] = []
+    with HostDiscovery(group) as discovery:
+        hosts = discovery.hosts()
         members = hosts[host_of(hosts, group.rank)]
 
-        def offer() -> None:
+        def share_memfd() -> None:
             if group.rank == members[0]:
                 fds.append(os.memfd_create("gradwire"))
                 for rank in members[1:]:
-                    meeting.give(fds[0], rank)
+                    discovery.send_fd(fds[0], rank)
 
         def attach() -> None:
-            fd, place = fds.pop() if fds else meeting.take(), members.index(group.rank)
+            fd, local_rank = fds.pop() if fds else discovery.receive_fd(), members.index(group.rank)
             names = [*map(group.name_of, members)]
-            cores.append(_core.Group(fd, place, names, group.timeout, chunk_bytes, portable))
+            cores.append(CoreGroup(fd, local_rank, names, group.timeout, chunk_bytes, portable))
 
         try:
-            _together(meeting, offer)
-            _together(meeting, attach)
+            _run_on_all_ranks(discovery, share_memfd)
+            _run_on_all_ranks(discovery, attach)
             return Engine(group, cores[0], members), hosts
         finally:
             cores.clear()

@@ -1,4 +1,4 @@
-"""The `gloo` backend: torch.distributed's own, over TCP."""
+"""Implements the `gloo` backend, which is torch.distributed's own over TCP."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.comm.backends.c10d import TorchComm
-from gradwire.comm.base import Handle, Then
+from gradwire.comm.base import ChainedHandle, Handle
 from gradwire.comm.forking import sockets_closed_in_children
 from gradwire.comm.group import Group
 from gradwire.errors import RankError
@@ -33,7 +33,10 @@ def disconnect(gloo: Any) -> None:
 
 
 class Gloo(TorchComm):
-    """`connections` is how many times the interface is repeated, as in GLOO_SOCKET_IFNAME."""
+    """Communicates through a ProcessGroupGloo.
+
+    `connections` is how many times each interface is repeated, as in GLOO_SOCKET_IFNAME.
+    """
 
     def __init__(self, group: Group, connections: int = 1) -> None:
         gloo: Any = dist.ProcessGroupGloo
@@ -56,7 +59,7 @@ class Gloo(TorchComm):
         self._path = f"TCP on {interfaces}, {len(places)} per pair"
 
     def path(self, dtype: torch.dtype) -> str:
-        return self._path + self._widening(dtype)
+        return self._path + self._widening_note(dtype)
 
     def barrier(self) -> None:
         self._run("barrier")
@@ -67,7 +70,7 @@ class Gloo(TorchComm):
     def abort(self, error: RankError) -> None:
         """Makes every call raise `error`, even one that another thread is blocked in."""
         self.failure = self.failure or error
-        if (backend := self._open) is not None and not self._forked:
+        if (backend := self._torch_backend) is not None and not self._forked:
             disconnect(backend)
 
     # Gloo's collectives stage CUDA tensors through the host, but its messages do not.
@@ -78,7 +81,8 @@ class Gloo(TorchComm):
         if tensor.is_cpu:
             return super()._irecv(tensor, peer, tag)
         staged = torch.empty_like(tensor, device="cpu")
-        return Then(super()._irecv(staged, peer, tag), lambda: tensor.detach().copy_(staged))
+        handle = super()._irecv(staged, peer, tag)
+        return ChainedHandle(handle, lambda: tensor.detach().copy_(staged))
 
 
 def with_two_connections(group: Group) -> Gloo:

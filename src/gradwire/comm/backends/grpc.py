@@ -1,4 +1,4 @@
-"""The `grpc` backend: grpcio, with raw bytes in place of Protocol Buffers.
+"""Implements the `grpc` backend on grpcio, with raw bytes in place of Protocol Buffers.
 
 Every rank is a server. A receive is one call: a unary one for a short message, and otherwise a
 stream of chunks, which keeps any size within gRPC's limits and each chunk within the cache.
@@ -16,8 +16,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.comm.backends.messages import memory_of, read_only
-from gradwire.comm.backends.outbox import Claim, OutboxComm, late
+from gradwire.comm.backends.messages import memory_of, tensor_from_buffer
+from gradwire.comm.backends.outbox import MessageRequest, OutboxComm, recv_timed_out
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
 from gradwire.comm.store import StoreAllGather
@@ -27,19 +27,21 @@ from gradwire.system.network import addresses, endpoint
 _SERVICE = "gradwire.Outbox"
 _CHUNK_BYTES = 2**20
 # Threads are made only as needed. Each call that waits for its message holds one.
-_MOST_THREADS = 1024
-_CODES = {
+_MAX_THREADS = 1024
+_STATUS_CODES = {
     MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     WaitTimeoutError: grpc.StatusCode.DEADLINE_EXCEEDED,
     RankError: grpc.StatusCode.ABORTED,
 }
 _SERVER_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 1024)]
-# A proxy from the environment is no part of the run, and no host that the user named.
+# A proxy named in the environment is ignored, so that data goes only to the run's own hosts.
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
 
 
 @dataclass(frozen=True)
 class _Transfer:
+    """Tracks a receive that runs on a thread of the pool."""
+
     future: Future[None]
     peer: int
     timeout: float
@@ -49,12 +51,14 @@ class _Transfer:
         try:
             self.future.exception(seconds)
         except TimeoutError:
-            raise late(self.peer, seconds) from None
+            raise recv_timed_out(self.peer, seconds) from None
         self.future.result()
 
 
 @dataclass(frozen=True)
 class _Peer:
+    """Holds the channel to one rank's server, its token, and the stubs of its two methods."""
+
     channel: grpc.Channel
     token: bytes
     whole: Callable[..., bytes]
@@ -62,13 +66,15 @@ class _Peer:
 
 
 class Grpc(OutboxComm):
+    """Serves this rank's outbox over gRPC, and receives by calling the other ranks' servers."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         interface = addresses().get(group.address, group.address)
         self._path = f"grpcio {grpc.__version__} on {interface}"
         self._token = secrets.token_bytes()
         self._peers: dict[int, _Peer] = {}
-        self._threads = ThreadPoolExecutor(_MOST_THREADS)
+        self._threads = ThreadPoolExecutor(_MAX_THREADS)
         self._server = grpc.server(self._threads, options=_SERVER_OPTIONS)
         methods = {
             "Whole": grpc.unary_unary_rpc_method_handler(self._serve_whole),
@@ -79,11 +85,11 @@ class Grpc(OutboxComm):
         self.target = endpoint(group.address, port)
         self._server.start()
         try:
-            cards = StoreAllGather(group).exchange((self.target, self._token), tuple[str, bytes])
+            servers = StoreAllGather(group).exchange((self.target, self._token), tuple[str, bytes])
         except BaseException:
             self.close()
             raise
-        for peer, (target, token) in enumerate(cards):
+        for peer, (target, token) in enumerate(servers):
             channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
             self._peers[peer] = _Peer(
                 channel,
@@ -96,15 +102,17 @@ class Grpc(OutboxComm):
         return self._path
 
     @contextmanager
-    def _serving(self, request: bytes, context: Any) -> Iterator[memoryview]:
+    def _serving(self, payload: bytes, context: Any) -> Iterator[memoryview]:
+        """Checks a request's token, and yields the bytes of the message that it asks for."""
         length = len(self._token)
-        if not secrets.compare_digest(request[:length], self._token):
+        if not secrets.compare_digest(payload[:length], self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "that is not this run's token")
         try:
-            with self.taking(msgspec.msgpack.decode(request[length:], type=Claim)) as memory:
+            request = msgspec.msgpack.decode(payload[length:], type=MessageRequest)
+            with self.take_message(request) as memory:
                 yield memory
         except GradwireError as error:
-            context.abort(_CODES[type(error)], str(error))
+            context.abort(_STATUS_CODES[type(error)], str(error))
 
     def _serve_whole(self, request: bytes, context: Any) -> bytes:
         with self._serving(request, context) as memory:
@@ -112,52 +120,52 @@ class Grpc(OutboxComm):
 
     def _serve_chunks(self, request: bytes, context: Any) -> Iterator[bytes]:
         with self._serving(request, context) as memory:
-            for at in range(0, len(memory), _CHUNK_BYTES):
-                yield bytes(memory[at : at + _CHUNK_BYTES])
+            for offset in range(0, len(memory), _CHUNK_BYTES):
+                yield bytes(memory[offset : offset + _CHUNK_BYTES])
 
-    def _chunks(self, peer: int, claim: Claim, nbytes: int) -> Iterator[bytes]:
+    def _fetch_chunks(self, peer: int, request: MessageRequest, nbytes: int) -> Iterator[bytes]:
+        """Asks `peer` for a message, and yields its chunks as they arrive."""
         other = self._peers[peer]
-        request = other.token + msgspec.msgpack.encode(claim)
+        payload = other.token + msgspec.msgpack.encode(request)
         try:
             if nbytes <= _CHUNK_BYTES:
-                yield other.whole(request, timeout=self.timeout)
+                yield other.whole(payload, timeout=self.timeout)
             else:
-                yield from other.chunks(request, timeout=self.timeout)
+                yield from other.chunks(payload, timeout=self.timeout)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise late(peer, self.timeout) from None
-            if error.code() == _CODES[MismatchError]:
+                raise recv_timed_out(peer, self.timeout) from None
+            if error.code() == _STATUS_CODES[MismatchError]:
                 raise MismatchError(error.details()) from None
             raise RankError(f"recv from rank {peer}: {error.details()}") from None
 
-    def _receive(self, memory: memoryview, peer: int, claim: Claim) -> None:
-        at = 0
-        for chunk in self._chunks(peer, claim, len(memory)):
-            memory[at : at + len(chunk)] = chunk
-            at += len(chunk)
+    def _receive(self, memory: memoryview, peer: int, request: MessageRequest) -> None:
+        offset = 0
+        for chunk in self._fetch_chunks(peer, request, len(memory)):
+            memory[offset : offset + len(chunk)] = chunk
+            offset += len(chunk)
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        memory, claim = memory_of(tensor), self._claim(tensor, peer, tag)
-        return _Transfer(
-            self._threads.submit(self._receive, memory, peer, claim), peer, self.timeout
-        )
+        memory, request = memory_of(tensor), self._next_request(tensor, peer, tag)
+        future = self._threads.submit(self._receive, memory, peer, request)
+        return _Transfer(future, peer, self.timeout)
 
     def _borrow(self, like: Tensor, peer: int, tag: int) -> Tensor:
-        claim = self._claim(like, peer, tag)
+        request = self._next_request(like, peer, tag)
         if like.nbytes <= _CHUNK_BYTES:
-            (chunk,) = self._chunks(peer, claim, like.nbytes)
-            return read_only(chunk, like.dtype)
-        room = self.scratch("borrowed", like.numel(), like.dtype)
-        self._receive(memory_of(room), peer, claim)
-        return room
+            (chunk,) = self._fetch_chunks(peer, request, like.nbytes)
+            return tensor_from_buffer(chunk, like.dtype)
+        buffer = self.scratch("borrowed", like.numel(), like.dtype)
+        self._receive(memory_of(buffer), peer, request)
+        return buffer
 
     def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
         for piece in pieces:
-            at = 0
-            for chunk in self._chunks(peer, self._claim(piece, peer, tag), piece.nbytes):
-                addend = read_only(chunk, piece.dtype)
-                piece[at : at + len(addend)].add_(addend)
-                at += len(addend)
+            offset, request = 0, self._next_request(piece, peer, tag)
+            for chunk in self._fetch_chunks(peer, request, piece.nbytes):
+                addend = tensor_from_buffer(chunk, piece.dtype)
+                piece[offset : offset + len(addend)].add_(addend)
+                offset += len(addend)
 
     def close(self) -> None:
         super().close()

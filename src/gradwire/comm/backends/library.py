@@ -1,4 +1,4 @@
-"""What other libraries lack of the interface: averages, and some element types."""
+"""Supplies what other libraries lack of the `Comm` interface: averages, and some dtypes."""
 
 from abc import abstractmethod
 
@@ -10,11 +10,12 @@ from gradwire.comm.tensors import flat_view
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
-    """A type in which a sum of these does not overflow on its way to an average."""
+    """Returns a dtype in which a sum of `dtype` does not overflow on its way to an average."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
 def divide_(total: Tensor, count: int) -> Tensor:
+    """Divides `total` by `count` in place and returns it. Integers are rounded toward zero."""
     return total.data.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
 
 
@@ -23,7 +24,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 class LibraryComm(Comm):
-    """A backend whose library is never asked for an average, or a type in `missing_types`."""
+    """Computes averages, and reductions of `missing_types`, in a wider dtype.
+
+    A subclass's `_library_` methods are therefore never asked for either.
+    """
 
     missing_types: frozenset[torch.dtype] = frozenset()
 
@@ -33,7 +37,8 @@ class LibraryComm(Comm):
     @abstractmethod
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None: ...
 
-    def _widening(self, dtype: torch.dtype) -> str:
+    def _widening_note(self, dtype: torch.dtype) -> str:
+        """Returns the words to add to `path` if `dtype` has to be widened."""
         return f", widened to {wide_type(dtype)}" if dtype in self.missing_types else ""
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
@@ -53,4 +58,5 @@ class LibraryComm(Comm):
         self._narrow(share, wide, op)
 
     def _narrow(self, tensor: Tensor, wide: Tensor, op: Op) -> None:
+        """Copies the result `wide` into `tensor`, after dividing it if `op` is an average."""
         tensor.data.copy_(divide_(wide, self.size) if op == "avg" else wide)

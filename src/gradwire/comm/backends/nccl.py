@@ -1,4 +1,4 @@
-"""The `nccl` backend: torch.distributed's own, for CUDA tensors.
+"""Implements the `nccl` backend, which is torch.distributed's own for CUDA tensors.
 
 NCCL ignores tags. Messages between two ranks match in the order in which they were posted.
 """
@@ -20,6 +20,8 @@ def nccl_version() -> str:
 
 
 class Nccl(TorchComm):
+    """Communicates through a ProcessGroupNCCL, on the group's device."""
+
     def __init__(self, group: Group) -> None:
         nccl: Any = dist.ProcessGroupNCCL
 
@@ -35,12 +37,12 @@ class Nccl(TorchComm):
         self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
 
     def path(self, dtype: torch.dtype) -> str:
-        return f"NCCL {nccl_version()}{self._widening(dtype)}"
+        return f"NCCL {nccl_version()}{self._widening_note(dtype)}"
 
     def exchange(
         self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]], tag: int
     ) -> list[Handle]:
-        """As one NCCL group: posted singly, a send and a receive would wait for each other."""
+        """Starts the messages as one NCCL group. Posted singly, they would wait for each other."""
         if not sends and not receives:
             return []
         self._backend._start_coalescing()

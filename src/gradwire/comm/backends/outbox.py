@@ -1,4 +1,4 @@
-"""Messages of a backend that works by remote calls. They wait here until their receiver asks.
+"""Keeps sent messages until their receiver asks, for backends that work by remote calls.
 
 The receiver's call is then the whole exchange, as it is in a program written for such a library.
 """
@@ -12,26 +12,31 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradwire.comm.backends.messages import MessageComm, contents, disagreement, memory_of
+from gradwire.comm.backends.messages import MessageComm, memory_of, mismatch_error, signature_of
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
 from gradwire.comm.timeouts import timed_out
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 
 
-class Claim(NamedTuple):
-    """Calls overtake each other, so a message is asked for by its number within its tag."""
+class MessageRequest(NamedTuple):
+    """Asks a sender for one message.
+
+    Remote calls overtake each other, so it gives the message's number within its tag.
+    """
 
     receiver: int
     tag: int
     number: int
-    contents: str
+    signature: str
 
 
 @dataclass
-class _Offer:
+class _PendingSend:
+    """Holds a message in the outbox, and serves as the handle of its send."""
+
     memory: memoryview
-    contents: str
+    signature: str
     peer: int
     timeout: float
     taken: threading.Event = field(default_factory=threading.Event)
@@ -46,13 +51,15 @@ class _Offer:
 
 
 class OutboxComm(MessageComm):
+    """Implements a send by putting it in an outbox, from which a subclass serves remote calls."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._offers: dict[tuple[int, int, int], _Offer] = {}
+        self._outbox: dict[tuple[int, int, int], _PendingSend] = {}
         self._changed = threading.Condition()
         self._closed = False
         self._sent: Counter[tuple[int, int]] = Counter()
-        self._claimed: Counter[tuple[int, int]] = Counter()
+        self._requested: Counter[tuple[int, int]] = Counter()
 
     def pulls_from(self, peer: int) -> bool:
         return True
@@ -63,39 +70,43 @@ class OutboxComm(MessageComm):
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         self._require_open()
-        offer = _Offer(memory_of(tensor), contents(tensor), peer, self.timeout)
+        send = _PendingSend(memory_of(tensor), signature_of(tensor), peer, self.timeout)
         with self._changed:
-            self._offers[peer, tag, self._sent[peer, tag]] = offer
+            self._outbox[peer, tag, self._sent[peer, tag]] = send
             self._sent[peer, tag] += 1
             self._changed.notify_all()
-        return offer
+        return send
 
-    def _claim(self, like: Tensor, peer: int, tag: int) -> Claim:
+    def _next_request(self, like: Tensor, peer: int, tag: int) -> MessageRequest:
+        """Returns the request for the next message from `peer` with this tag."""
         self._require_open()
-        self._claimed[peer, tag] += 1
-        return Claim(self.rank, tag, self._claimed[peer, tag] - 1, contents(like))
+        self._requested[peer, tag] += 1
+        return MessageRequest(self.rank, tag, self._requested[peer, tag] - 1, signature_of(like))
 
     @contextmanager
-    def taking(self, claim: Claim) -> Iterator[memoryview]:
-        """On a thread of the library. The sender gets its tensor back when this ends."""
-        key = claim[:3]
+    def take_message(self, request: MessageRequest) -> Iterator[memoryview]:
+        """Waits for the requested message and yields its bytes, on a thread of the RPC library.
+
+        The send completes when the block ends.
+        """
+        key = request[:3]
         with self._changed:
-            self._changed.wait_for(lambda: key in self._offers or self._closed, self.timeout)
-            offer = self._offers.pop(key, None)
-        if offer is None and self._closed:
+            self._changed.wait_for(lambda: key in self._outbox or self._closed, self.timeout)
+            send = self._outbox.pop(key, None)
+        if send is None and self._closed:
             raise RankError(f"recv: rank {self.rank} has left the group")
-        if offer is None:
-            raise late(self.rank, self.timeout)
+        if send is None:
+            raise recv_timed_out(self.rank, self.timeout)
         try:
-            if offer.contents != claim.contents:
-                raise disagreement(self.rank, offer.contents, claim.receiver, claim.contents)
-            yield offer.memory
+            if send.signature != request.signature:
+                raise mismatch_error(self.rank, send.signature, request.receiver, request.signature)
+            yield send.memory
         except BaseException as error:
-            lost = RankError(f"send: rank {claim.receiver} did not take the whole message")
-            offer.failure = error if isinstance(error, GradwireError) else lost
+            lost = RankError(f"send: rank {request.receiver} did not take the whole message")
+            send.failure = error if isinstance(error, GradwireError) else lost
             raise
         finally:
-            offer.taken.set()
+            send.taken.set()
 
     def close(self) -> None:
         with self._changed:
@@ -103,5 +114,5 @@ class OutboxComm(MessageComm):
             self._changed.notify_all()
 
 
-def late(peer: int, seconds: float) -> WaitTimeoutError:
+def recv_timed_out(peer: int, seconds: float) -> WaitTimeoutError:
     return timed_out("recv", seconds, f"rank {peer}")

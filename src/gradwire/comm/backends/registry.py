@@ -1,6 +1,6 @@
-"""The table of backends. A new one is a file under comm/ and an entry here.
+"""Lists the backends. A new one is a file in this folder and an entry here.
 
-It names their code without importing it, so that plans and --help need no torch.
+The table names their code without importing it, so that plans and --help need no torch.
 """
 
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Backend:
-    # Ways to connect, as `file:callable` under comm/. A benchmark tries each and keeps the
-    # fastest; other callers use the first.
+    """Describes how to connect to one backend, and what it needs."""
+
+    # The ways to connect, each as `module:callable`. A benchmark tries each and keeps the fastest;
+    # other callers use the first.
     variants: tuple[str, ...]
     devices: tuple[str, ...] = ("cpu",)
     # Sizes in which to try cutting a long message, so that adding one piece overlaps the next.
@@ -22,15 +24,19 @@ class Backend:
 _PIECES = (2**18, 2**20, 2**23)
 
 BACKENDS = {
-    "gradwire": Backend(("connect:join_engine",)),
-    "tcp": Backend(("backends.tcp:Tcp",), pieces=_PIECES),
+    "gradwire": Backend(("gradwire.comm.connect:join_engine",)),
+    "tcp": Backend(("gradwire.comm.backends.tcp:Tcp",), pieces=_PIECES),
     "gloo": Backend(
-        ("backends.gloo:Gloo", "backends.gloo:with_two_connections"), ("cpu", "cuda"), _PIECES[1:]
+        ("gradwire.comm.backends.gloo:Gloo", "gradwire.comm.backends.gloo:with_two_connections"),
+        devices=("cpu", "cuda"),
+        pieces=_PIECES[1:],
     ),
-    "nccl": Backend(("backends.nccl:Nccl",), ("cuda",), (2**25,)),
-    "mpi": Backend(("backends.mpi:Mpi",), pieces=_PIECES),
-    "grpc": Backend(("backends.grpc:Grpc",), needs=("grpc", "grpcio", "grpc")),
-    "ray": Backend(("backends.ray:Ray",), pieces=(2**23, 2**25), needs=("ray", "Ray", "ray")),
+    "nccl": Backend(("gradwire.comm.backends.nccl:Nccl",), devices=("cuda",), pieces=(2**25,)),
+    "mpi": Backend(("gradwire.comm.backends.mpi:Mpi",), pieces=_PIECES),
+    "grpc": Backend(("gradwire.comm.backends.grpc:Grpc",), needs=("grpc", "grpcio", "grpc")),
+    "ray": Backend(
+        ("gradwire.comm.backends.ray:Ray",), pieces=(2**23, 2**25), needs=("ray", "Ray", "ray")
+    ),
 }
-# Those that torch.distributed can run on, and so DDP.
+# The backends that torch.distributed, and so DDP, can run on.
 TORCH_BACKENDS = ("gloo", "nccl", "gradwire")

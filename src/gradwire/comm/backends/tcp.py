@@ -1,7 +1,7 @@
-"""The `tcp` backend: one plain socket per pair, with no framework and no thread.
+"""Implements the `tcp` backend: one plain socket per pair, with no framework and no thread.
 
-A message is a header and the tensor's own bytes. As in MPI, messages move while their rank posts
-or waits for any of them. One that stands in front of an expected message is held on the heap.
+A message is a header and the tensor's own bytes. As in MPI, messages move while their rank posts or
+waits for any of them. One that arrives ahead of an expected message is buffered on the heap.
 """
 
 import os
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradwire.comm.backends.messages import MessageComm, contents, disagreement, memory_of
+from gradwire.comm.backends.messages import MessageComm, memory_of, mismatch_error, signature_of
 from gradwire.comm.base import Handle
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
@@ -24,23 +24,25 @@ from gradwire.comm.timeouts import timed_out
 from gradwire.errors import GradwireError, RankError, UsageError
 from gradwire.system.network import addresses
 
-# The tag, the length in bytes, and the contents in words.
+# A header holds the tag, the length in bytes, and the text from `signature_of`.
 _HEADER = struct.Struct("!HQ54s")
-# Waking from a sleep takes longer than a short reply does, so a wait looks again for a moment.
-_EAGER_SECONDS = 1e-4
+# Waking from a sleep takes longer than a short reply does, so a wait first spins for this long.
+_SPIN_SECONDS = 1e-4
 
 
 @dataclass(eq=False, slots=True)
 class _Message:
+    """Tracks the progress of one send or receive, and serves as its handle."""
+
     comm: "Tcp"
     peer: int
     tag: int
-    contents: bytes
+    signature: bytes
     # What has yet to be written or read, in order.
     left: list[memoryview]
     done: bool = False
-    # Of a message that came before its receive was posted.
-    held: bytearray | None = None
+    # The bytes of a message that arrived before its receive was posted.
+    buffer: bytearray | None = None
 
     def wait(self, timeout: float | None = None) -> None:
         if not self.done:
@@ -48,16 +50,22 @@ class _Message:
 
 
 @dataclass
-class _Pair:
+class _Link:
+    """Holds the socket to one peer, and the messages that are pending on it."""
+
     socket: socket.socket
     sends: deque[_Message] = field(default_factory=deque)
     receives: list[_Message] = field(default_factory=list)
+    # The messages that arrived before their receives were posted.
     early: list[_Message] = field(default_factory=list)
+    # As much of the next header as has been read, and the message whose bytes are being read.
     header: bytes = b""
     arriving: _Message | None = None
 
 
 class Tcp(MessageComm):
+    """Sends and receives on non-blocking sockets, from the caller's own thread."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._path = f"TCP on {addresses().get(group.address, group.address)}"
@@ -65,12 +73,12 @@ class Tcp(MessageComm):
         self._sockets = Sockets(group)
         try:
             peers = [peer for peer in range(self.size) if peer != self.rank]
-            self._pairs = {peer: _Pair(self._sockets.to(peer)) for peer in peers}
+            self._links = {peer: _Link(self._sockets.to(peer)) for peer in peers}
         except BaseException:
             self._sockets.close()
             raise
-        for pair in self._pairs.values():
-            pair.socket.setblocking(False)
+        for link in self._links.values():
+            link.socket.setblocking(False)
         protect_from_children(self)
 
     def after_fork(self) -> None:
@@ -81,66 +89,75 @@ class Tcp(MessageComm):
         return self._path
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        words = contents(tensor).encode()
-        header = memoryview(_HEADER.pack(tag, tensor.nbytes, words))
-        message = _Message(self, peer, tag, words, [header, memory_of(tensor)])
-        self._pairs[peer].sends.append(message)
-        self._move(peer)
+        signature = signature_of(tensor).encode()
+        header = memoryview(_HEADER.pack(tag, tensor.nbytes, signature))
+        message = _Message(self, peer, tag, signature, [header, memory_of(tensor)])
+        self._links[peer].sends.append(message)
+        self._progress(peer)
         return message
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        message = _Message(self, peer, tag, contents(tensor).encode(), [memory_of(tensor)])
-        self._pairs[peer].receives.append(message)
+        message = _Message(self, peer, tag, signature_of(tensor).encode(), [memory_of(tensor)])
+        self._links[peer].receives.append(message)
         return message
 
     def _wait(self, message: _Message, seconds: float) -> None:
+        """Makes progress on all links until `message` is done or `seconds` have passed."""
         deadline = time.monotonic() + seconds
-        ready = [message.peer, *(peer for peer, pair in self._pairs.items() if pair.early)]
+        ready = [message.peer, *(peer for peer, link in self._links.items() if link.early)]
         while True:
             for peer in ready:
-                self._move(peer)
+                self._progress(peer)
             if message.done:
                 return
-            if not (ready := self._await_news(deadline)):
+            if not (ready := self._poll(deadline)):
                 raise self._fail(timed_out("a message", seconds, f"rank {message.peer}"))
 
-    def _await_news(self, deadline: float) -> list[int]:
+    def _poll(self, deadline: float) -> list[int]:
+        """Waits until a socket is ready, and returns the peers of those that are.
+
+        The list is empty once `deadline` has passed.
+        """
         poller, peers = select.poll(), {}
-        for peer, pair in self._pairs.items():
-            events = select.POLLOUT * bool(pair.sends)
-            events |= select.POLLIN * bool(pair.receives or pair.arriving)
+        for peer, link in self._links.items():
+            events = select.POLLOUT if link.sends else 0
+            events |= select.POLLIN if link.receives or link.arriving else 0
             if events:
-                poller.register(pair.socket, events)
-                peers[pair.socket.fileno()] = peer
-        eager_until = time.monotonic() + _EAGER_SECONDS
-        while time.monotonic() < eager_until and not poller.poll(0):
+                poller.register(link.socket, events)
+                peers[link.socket.fileno()] = peer
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while time.monotonic() < spin_until and not poller.poll(0):
             os.sched_yield()
         left = deadline - time.monotonic()
         return [peers[fd] for fd, _ in poller.poll(left * 1000)] if left > 0 else []
 
     def _fail(self, error: GradwireError) -> GradwireError:
-        """Part of a message may have moved, so the streams cannot be trusted again."""
+        """Closes all sockets, makes later calls raise `error`, and returns it.
+
+        Part of a message may have moved, so the streams cannot be trusted again.
+        """
         self._failure = error
         self._sockets.close()
         return error
 
-    def _move(self, peer: int) -> None:
+    def _progress(self, peer: int) -> None:
+        """Writes to and reads from `peer` as much as is possible without blocking."""
         if self._failure:
             raise self._failure
-        pair = self._pairs[peer]
+        link = self._links[peer]
         try:
-            if pair.sends:
-                self._push(pair)
-            if pair.receives or pair.arriving:
-                self._pull(peer, pair)
+            if link.sends:
+                self._write(link)
+            if link.receives or link.arriving:
+                self._read(peer, link)
         except OSError as error:
             raise self._fail(RankError(f"the link to rank {peer} broke: {error}")) from None
 
-    def _push(self, pair: _Pair) -> None:
-        while pair.sends:
-            left = pair.sends[0].left
+    def _write(self, link: _Link) -> None:
+        while link.sends:
+            left = link.sends[0].left
             try:
-                sent = pair.socket.sendmsg(left)
+                sent = link.socket.sendmsg(left)
             except BlockingIOError:
                 return
             while left and sent >= len(left[0]):
@@ -148,54 +165,56 @@ class Tcp(MessageComm):
             if left:
                 left[0] = left[0][sent:]
             else:
-                pair.sends.popleft().done = True
+                link.sends.popleft().done = True
 
-    def _pull(self, peer: int, pair: _Pair) -> None:
-        self._deliver_early(pair)
+    def _read(self, peer: int, link: _Link) -> None:
+        self._deliver_early(link)
         try:
-            while pair.receives or pair.arriving:
-                while pair.arriving is None:
-                    if not (part := pair.socket.recv(_HEADER.size - len(pair.header))):
+            while link.receives or link.arriving:
+                while link.arriving is None:
+                    if not (part := link.socket.recv(_HEADER.size - len(link.header))):
                         raise ConnectionError("it closed the connection")
-                    pair.header += part
-                    if len(pair.header) == _HEADER.size:
-                        pair.arriving = self._open(peer, pair)
-                left = pair.arriving.left
+                    link.header += part
+                    if len(link.header) == _HEADER.size:
+                        link.arriving = self._parse_header(peer, link)
+                left = link.arriving.left
                 while left[0]:
-                    if not (got := pair.socket.recv_into(left[0])):
+                    if not (received := link.socket.recv_into(left[0])):
                         raise ConnectionError("it closed the connection")
-                    left[0] = left[0][got:]
-                pair.arriving.done, pair.arriving = True, None
-                self._deliver_early(pair)
+                    left[0] = left[0][received:]
+                link.arriving.done, link.arriving = True, None
+                self._deliver_early(link)
         except BlockingIOError:
             return
 
-    def _open(self, peer: int, pair: _Pair) -> _Message:
-        """Where the message whose header has just come should go."""
-        tag, nbytes, words = _HEADER.unpack(pair.header)
-        pair.header, words = b"", words.rstrip(b"\0")
-        if receive := self._claim(pair, tag, words):
+    def _parse_header(self, peer: int, link: _Link) -> _Message:
+        """Parses a complete header, and returns the posted receive or new buffer for its bytes."""
+        tag, nbytes, signature = _HEADER.unpack(link.header)
+        link.header, signature = b"", signature.rstrip(b"\0")
+        if receive := self._match_receive(link, tag, signature):
             return receive
-        held = bytearray(nbytes)
-        pair.early.append(_Message(self, peer, tag, words, [memoryview(held)], held=held))
-        return pair.early[-1]
+        buffer = bytearray(nbytes)
+        link.early.append(_Message(self, peer, tag, signature, [memoryview(buffer)], buffer=buffer))
+        return link.early[-1]
 
-    def _claim(self, pair: _Pair, tag: int, words: bytes) -> _Message | None:
-        for receive in pair.receives:
+    def _match_receive(self, link: _Link, tag: int, signature: bytes) -> _Message | None:
+        """Removes and returns the first posted receive with `tag`, or None if there is none."""
+        for receive in link.receives:
             if receive.tag == tag:
-                if receive.contents != words:
-                    sent, expected = words.decode(errors="replace"), receive.contents.decode()
-                    raise self._fail(disagreement(receive.peer, sent, self.rank, expected))
-                pair.receives.remove(receive)
+                if receive.signature != signature:
+                    sent, expected = signature.decode(errors="replace"), receive.signature.decode()
+                    raise self._fail(mismatch_error(receive.peer, sent, self.rank, expected))
+                link.receives.remove(receive)
                 return receive
         return None
 
-    def _deliver_early(self, pair: _Pair) -> None:
-        for early in [each for each in pair.early if each.done]:
-            if receive := self._claim(pair, early.tag, early.contents):
-                receive.left[0][:] = early.held or b""
+    def _deliver_early(self, link: _Link) -> None:
+        """Copies buffered messages into the receives that have since been posted for them."""
+        for early in [message for message in link.early if message.done]:
+            if receive := self._match_receive(link, early.tag, early.signature):
+                receive.left[0][:] = early.buffer or b""
                 receive.done = True
-                pair.early.remove(early)
+                link.early.remove(early)
 
     def close(self) -> None:
         self._fail(UsageError("the group is closed"))

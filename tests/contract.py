@@ -1,4 +1,4 @@
-"""What every backend must do. Each check runs on every rank, with that rank's end."""
+"""Defines the checks that every backend must pass. Each runs on every rank, with its `Comm`."""
 
 import math
 import time
@@ -17,11 +17,13 @@ CHECKS = {}
 
 
 def check(function):
+    """Adds `function` to `CHECKS`."""
     CHECKS[function.__name__] = function
     return function
 
 
 def _inputs(comm, count, dtype=torch.float32):
+    """Returns every rank's input, so that each rank can compute the expected result."""
     return [random_tensor(count + r, count, dtype).to(comm.device) for r in range(comm.size)]
 
 
@@ -69,7 +71,7 @@ def views_leave_their_neighbours_alone(comm):
 
 
 @check
-def parameters(comm):
+def parameters_are_reduced_in_place(comm):
     weight = torch.nn.Parameter(torch.full((4, 5), comm.rank * 2.0, device=comm.device))
     comm.all_reduce(weight, "avg")
     comm.all_reduce(weight.t())
@@ -77,7 +79,7 @@ def parameters(comm):
 
 
 @check
-def extreme_halves_average(comm):
+def extreme_float16_values_survive_an_average(comm):
     values = torch.tensor([65504, -65504, 2**-24, 3 * 2**-24, 1], dtype=torch.float16)
     for repeats in (1, 5000):
         mine = values.repeat(repeats).to(comm.device)
@@ -165,45 +167,48 @@ def messages_pass_along_a_chain(comm):
 
 
 @check
-def a_fetch_adds_or_lends_what_the_server_holds(comm):
+def a_fetch_adds_or_borrows_the_servers_tensor(comm):
     server, fetcher = 0, comm.size - 1
     if server == fetcher or comm.rank not in (server, fetcher):
         return
-    end = Fetching(comm, fetcher - comm.rank)
+    endpoint = Fetching(comm, fetcher - comm.rank)
     for index, count in enumerate(_lengths(comm)):
         inputs = _inputs(comm, count, DTYPES[index])
         mine = inputs[comm.rank].clone()
         pieces = mine.split(max(1, count // 70))
         if comm.rank == server:
-            end.stand_by([pieces, [mine], [mine]])()
+            endpoint.stand_by([pieces, [mine], [mine]])()
             continue
-        end.add_to(pieces)
-        end.add_to([mine])
-        assert_same(end.borrow(mine), inputs[server], count)
+        endpoint.add_to(pieces)
+        endpoint.add_to([mine])
+        assert_same(endpoint.borrow(mine), inputs[server], count)
         assert_same(mine, inputs[fetcher] + 2 * inputs[server], count)
 
 
 @check
 def tags_match_in_any_order(comm):
-    """NCCL has no tags, so its run leaves this one out."""
-    peers = [peer for peer in range(comm.size) if peer != comm.rank]
-    letters = [(5, 200_000), (1, 3), (5, 17), (9, 70_000)]
+    """Receives messages in another order than they were sent.
 
-    def letter(sender, receiver, index):
+    NCCL has no tags, so it skips this.
+    """
+    peers = [peer for peer in range(comm.size) if peer != comm.rank]
+    messages = [(5, 200_000), (1, 3), (5, 17), (9, 70_000)]
+
+    def payload(sender, receiver, index):
         seed = 100 * sender + 10 * receiver + index
-        return random_tensor(seed, letters[index][1], torch.float32).to(comm.device)
+        return random_tensor(seed, messages[index][1], torch.float32).to(comm.device)
 
     sends = [
-        comm.isend(letter(comm.rank, peer, index), peer, tag)
+        comm.isend(payload(comm.rank, peer, index), peer, tag)
         for peer in peers
-        for index, (tag, _) in enumerate(letters)
+        for index, (tag, _) in enumerate(messages)
     ]
     for peer in peers:
         for index in (3, 1, 0, 2):
-            tag, count = letters[index]
+            tag, count = messages[index]
             received = torch.empty(count, device=comm.device)
             comm.irecv(received, peer, tag).wait()
-            assert_same(received, letter(peer, comm.rank, index), index)
+            assert_same(received, payload(peer, comm.rank, index), index)
     for send in sends:
         send.wait()
 

@@ -1,4 +1,7 @@
-"""Programs for torch.distributed. Each runs on every rank of a world that is already made."""
+"""Defines programs that check our backend through torch.distributed's interface alone.
+
+Each runs on every rank, after the default process group has been initialised.
+"""
 
 import itertools
 import random
@@ -13,14 +16,15 @@ from torch.distributed import ReduceOp
 
 PROGRAMS = {}
 OPS = {"sum": ReduceOp.SUM, "min": ReduceOp.MIN, "max": ReduceOp.MAX, "product": ReduceOp.PRODUCT}
-NUMBERS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-NUMBERS += [torch.int8, torch.uint8, torch.int32, torch.int64]
+NUMERIC_DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+NUMERIC_DTYPES += [torch.int8, torch.uint8, torch.int32, torch.int64]
 # Newer names, where this torch has them.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def program(function):
+    """Adds `function` to `PROGRAMS`."""
     PROGRAMS[function.__name__] = function
     return function
 
@@ -30,7 +34,7 @@ def _inputs(size, count, dtype=torch.float32):
 
 
 def _every_collective(group, rank, size, dtype, asynchronous):
-    """What each leaves on this rank, by name."""
+    """Runs every collective on `group`, and returns this rank's results by name."""
     first, last = dist.get_global_rank(group, 0), dist.get_global_rank(group, size - 1)
     out = {}
 
@@ -68,14 +72,8 @@ def _every_collective(group, rank, size, dtype, asynchronous):
     run("flat gather", t := torch.cat(blanks()), all_gather_single, t, fresh())
     lists = [[*pair] for pair in zip(blanks(), blanks(3), strict=True)]
     run("gather coalesced", lists, dist.all_gather_coalesced, lists, [fresh(), fresh(3)])
-    run(
-        "scatter",
-        t := fresh(),
-        dist.scatter,
-        t,
-        [*fresh(6 * size).split(6)] * (rank == 0) or None,
-        first,
-    )
+    scattered = [*fresh(6 * size).split(6)] if rank == 0 else None
+    run("scatter", t := fresh(), dist.scatter, t, scattered, first)
     run("all_to_all", t := torch.cat(blanks()), dist.all_to_all_single, t, fresh(6 * size))
     if not dtype.is_complex:
         run("gather", ts := blanks() if rank == 0 else None, dist.gather, fresh(), ts, first)
@@ -86,7 +84,7 @@ def _every_collective(group, rank, size, dtype, asynchronous):
 @program
 def the_same_answers_as_gloo(rank, size):
     gloo = dist.new_group(backend="gloo")
-    for index, dtype in enumerate([*NUMBERS, torch.bool, torch.complex64]):
+    for index, dtype in enumerate([*NUMERIC_DTYPES, torch.bool, torch.complex64]):
         theirs = _every_collective(gloo, rank, size, dtype, False)
         ours = _every_collective(dist.group.WORLD, rank, size, dtype, index % 2 == 0)
         assert_same(ours, theirs, dtype)
@@ -116,18 +114,17 @@ def layouts_and_odd_types(rank, size):
     weight = torch.nn.Parameter(torch.ones(4, 4))
     dist.all_reduce(weight)
     with torch.inference_mode():
-        dist.all_reduce(made_there := torch.ones(300, 2).t(), async_op=True).wait()
+        dist.all_reduce(inference := torch.ones(300, 2).t(), async_op=True).wait()
     dist.all_reduce(afterwards := torch.ones(600))
-    assert {*weight.flatten().tolist(), *made_there.flatten().tolist(), *afterwards.tolist()} == {
-        size
-    }
+    values = {*weight.flatten().tolist(), *inference.flatten().tolist(), *afterwards.tolist()}
+    assert values == {size}
     halves = torch.tensor([65504, 2**-24, float("inf") if rank == 0 else 1], dtype=torch.float16)
     dist.all_reduce(halves, ReduceOp.AVG)
     assert halves.tolist() == [65504, 2**-24, float("inf")]
 
 
 @program
-def objects(rank, size):
+def object_collectives(rank, size):
     everyone = [None] * size
     dist.all_gather_object(everyone, {"rank": rank, "text": "x" * rank})
     assert everyone == [{"rank": r, "text": "x" * r} for r in range(size)]
@@ -145,7 +142,7 @@ def objects(rank, size):
 
 
 @program
-def messages(rank, size):
+def sends_and_receives(rank, size):
     if size == 1:
         return
     after, before = (rank + 1) % size, (rank - 1) % size
@@ -161,7 +158,7 @@ def messages(rank, size):
 
 
 @program
-def memory_that_is_twice_in_a_call_is_summed_once(rank, size):
+def aliased_tensors_in_one_call_are_summed_once(rank, size):
     whole = torch.ones(4, 3)
     dist.all_reduce_coalesced([whole[:, 0], whole[2:, 0] if rank else torch.ones(2)])
     assert whole.tolist() == [[size, 1, 1]] * 4
@@ -189,19 +186,23 @@ def an_input_may_overlap_the_output_anywhere(rank, size):
         inputs = _inputs(size, count * size + 1000)
         mine = inputs[rank].clone()
         whole, share = mine[: count * size], mine[start:][:count]
-        dist.reduce_scatter(share, [*whole.chunk(size)]) if as_list else reduce_scatter_single(
-            share, whole
-        )
+        if as_list:
+            dist.reduce_scatter(share, [*whole.chunk(size)])
+        else:
+            reduce_scatter_single(share, whole)
         assert_same(share, reference(inputs, "sum")[rank * count :][:count])
         mine.copy_(inputs[rank])
-        dist.all_gather([*whole.chunk(size)], share) if as_list else all_gather_single(whole, share)
+        if as_list:
+            dist.all_gather([*whole.chunk(size)], share)
+        else:
+            all_gather_single(whole, share)
         assert_same(whole, torch.cat([each[start:][:count] for each in inputs]))
     dist.all_gather([last := torch.zeros(3)] * size, torch.full((3,), float(rank)))
     assert last.tolist() == [size - 1] * 3
 
 
 @program
-def gloos_calls_are_safe_among_the_engines(rank, size):
+def calls_on_gloo_are_safe_between_calls_on_the_engine(rank, size):
     reduce_scatter_single(
         share := torch.zeros(2, dtype=int), torch.ones(2 * size, dtype=int), ReduceOp.BOR
     )
@@ -223,7 +224,7 @@ def gloos_calls_are_safe_among_the_engines(rank, size):
 
 
 @program
-def what_one_ranks_tensor_is_does_not_change_the_call(rank, size):
+def a_tensor_subclass_on_one_rank_does_not_change_the_call(rank, size):
     from torch.distributed import _functional_collectives as functional
 
     summed = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD)
@@ -237,30 +238,31 @@ def what_one_ranks_tensor_is_does_not_change_the_call(rank, size):
 
 @program
 def a_random_mix_on_three_groups(rank, size, rounds=250):
-    """Every rank draws the same calls from the seed, and its own delays."""
+    """Makes random calls, which every rank draws from the same seed, with delays of its own."""
     draw, delays = random.Random(size), random.Random(rank)
     members = [[*range(size)], [*range(0, size, 2)], [*range(size // 2, size)]]
     groups = [dist.new_group(each) for each in members]
     pending = []
     for _ in range(rounds):
-        index, dtype, op = draw.randrange(3), draw.choice(NUMBERS), draw.choice([*OPS])
+        index, dtype, op = draw.randrange(3), draw.choice(NUMERIC_DTYPES), draw.choice([*OPS])
         count = draw.choice([0, 1, size - 1, 1021, 32769, draw.randrange(200_000)])
-        kind, root, settle = draw.randrange(6), draw.choice(members[index]), draw.random() < 0.1
+        kind, root, drain = draw.randrange(6), draw.choice(members[index]), draw.random() < 0.1
         if rank in (ranks := members[index]):
             time.sleep(delays.choice([0] * 20 + [0.001, 0.01]))
             call = {"group": groups[index], "async_op": delays.random() < 0.6}
             pending.append(_random_call(kind, ranks, rank, count, dtype, op, root, call))
-        if settle:
-            _settle(pending)
-    _settle(pending)
+        if drain:
+            _wait_and_check(pending)
+    _wait_and_check(pending)
     for group in groups:
         dist.destroy_process_group(group)
 
 
 def _random_call(kind, ranks, rank, count, dtype, op, root, call):
-    size, place = len(ranks), ranks.index(rank)
+    """Starts the collective numbered `kind`, and returns its work, output and expected output."""
+    size, group_rank = len(ranks), ranks.index(rank)
     inputs = _inputs(size, count * (size if kind == 3 else 1), dtype)
-    mine = inputs[place].clone()
+    mine = inputs[group_rank].clone()
     if kind == 0:
         return dist.all_reduce(mine, OPS[op], **call), mine, reference(inputs, op)
     if kind == 1:
@@ -269,19 +271,17 @@ def _random_call(kind, ranks, rank, count, dtype, op, root, call):
         whole = torch.empty(size * count, dtype=dtype)
         return all_gather_single(whole, mine, **call), whole, torch.cat(inputs)
     if kind == 3:
-        share, right = torch.empty(count, dtype=dtype), reference(inputs, op)
-        return (
-            reduce_scatter_single(share, mine, OPS[op], **call),
-            share,
-            right.view(size, count)[place],
-        )
+        share = torch.empty(count, dtype=dtype)
+        work = reduce_scatter_single(share, mine, OPS[op], **call)
+        return work, share, reference(inputs, op).view(size, count)[group_rank]
     if kind == 4:
         work = dist.reduce(mine, root, OPS[op], **call)
         return (work, mine, reference(inputs, op)) if rank == root else (work, None, None)
     return dist.barrier(**call), None, None
 
 
-def _settle(pending):
+def _wait_and_check(pending):
+    """Waits for each pending call, newest first, and checks its output."""
     while pending:
         work, actual, expected = pending.pop()
         assert work is None or work.wait()

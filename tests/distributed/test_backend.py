@@ -1,14 +1,14 @@
-"""The backend "gradwire", through torch.distributed alone."""
+"""Tests the backend "gradwire" through torch.distributed alone."""
 
 import os
 from datetime import timedelta
 
-import drop_in_works  # noqa: F401 (it adds to PROGRAMS)
+import drop_in_async  # noqa: F401 (it adds to PROGRAMS)
 import pytest
 import torch
 import torch.distributed as dist
 from drop_in import PROGRAMS
-from on_top import TRAINERS
+from drop_in_trainers import TRAINERS
 
 import gradwire.backend  # noqa: F401
 
@@ -16,6 +16,7 @@ LAYOUTS = [(1, ()), (2, ()), (3, ()), (5, (2, 1, 2))]
 
 
 def _join(rank):
+    """Initialises the default group on our backend, once, and returns its rank and size."""
     group = rank.group
     if not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -41,6 +42,7 @@ def test_programs(pools, ranks, hosts, name):
 
 
 def train_on_both(rank, name):
+    """Checks that a trainer gives the same result on our backend as on Gloo."""
     _join(rank)
     gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     ours, theirs = TRAINERS[name](dist.group.WORLD), TRAINERS[name](gloo)
@@ -56,8 +58,8 @@ def test_training_matches_gloo(pools, ranks, hosts, name):
     assert min(pools(ranks, emulated=hosts).call(train_on_both, name)) >= 4
 
 
-def who_carries(rank):
-    """The collectives that reached the inner Gloo."""
+def calls_on_gloo(rank):
+    """Runs six collectives, and returns the names of those that reached the inner Gloo group."""
     from torch.profiler import profile
 
     _, size = _join(rank)
@@ -75,10 +77,11 @@ def who_carries(rank):
 
 @pytest.mark.parametrize(("ranks", "hosts"), [(2, ()), (3, (2, 1))])
 def test_the_five_collectives_go_through_the_engine(pools, ranks, hosts):
-    assert pools(ranks, emulated=hosts).call(who_carries) == [["gloo:all_to_all"]] * ranks
+    assert pools(ranks, emulated=hosts).call(calls_on_gloo) == [["gloo:all_to_all"]] * ranks
 
 
 def bytes_on_links(rank):
+    """Returns how many tensors this host sends in a broadcast, all-gather and reduce-scatter."""
     from gradwire.system.network import bytes_sent
 
     _, size = _join(rank)

@@ -1,4 +1,4 @@
-"""How the backend starts, ends and fails, with ranks that are left running to show it."""
+"""Tests how the backend starts, ends and fails. Surviving ranks run on, to report what they saw."""
 
 import gc
 import os
@@ -26,14 +26,16 @@ ONE_HOST, TWO_HOSTS = [[0, 1, 2]], [[0, 2], [1]]
 
 
 def _join(group, hosts=None):
+    """Initialises the default group on our backend, as if the ranks were on `hosts`."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if hosts:
         HostDiscovery.hosts = lambda _: hosts
-    where = {"store": group.store, "rank": group.rank, "world_size": group.size}
-    dist.init_process_group("gradwire", timeout=timedelta(seconds=group.timeout), **where)
+    options = {"store": group.store, "rank": group.rank, "world_size": group.size}
+    dist.init_process_group("gradwire", timeout=timedelta(seconds=group.timeout), **options)
 
 
-def _killed(group, hosts, how, note):
+def _killed_mid_call(group, hosts, how, death_file):
+    """Kills rank 1 during a loop of calls, and returns that error and the next call's."""
     _join(group, hosts)
     tensor = torch.zeros(2**20)
     model = DistributedDataParallel(torch.nn.Linear(500, 500))
@@ -45,7 +47,7 @@ def _killed(group, hosts, how, note):
     for _ in range(3):
         calls[how]()
     if group.rank == 1:
-        threading.Timer(0.2, _die, [note]).start()
+        threading.Timer(0.2, _die, [death_file]).start()
 
     def work():
         while True:
@@ -68,7 +70,7 @@ def _killed(group, hosts, how, note):
     ],
 )
 def test_a_rank_killed_mid_call_is_named_within_2_s(hosts, how, tmp_path):
-    first, dead, last = run_ranks(3, _killed, hosts, how, tmp_path / "died")
+    first, dead, last = run_ranks(3, _killed_mid_call, hosts, how, tmp_path / "died")
     assert dead == KILLED
     for (_, text, when), (_, afterwards, _) in (first, last):
         assert "rank 1" in text
@@ -76,11 +78,11 @@ def test_a_rank_killed_mid_call_is_named_within_2_s(hosts, how, tmp_path):
         assert "failed earlier" in afterwards
 
 
-def _killed_in_a_subgroup(group, note):
+def _killed_in_a_subgroup(group, death_file):
     _join(group)
     pair = dist.new_group([1, 2])
     if group.rank == 2:
-        _die(note)
+        _die(death_file)
     return group.rank and raised(dist.barrier, pair)[:2]
 
 
@@ -89,7 +91,8 @@ def test_a_subgroup_names_a_rank_by_its_number_in_the_world(tmp_path):
     assert outcome == ("RankError", "barrier: rank 2 died")
 
 
-def _late(group, hosts, seconds, asynchronous):
+def _one_rank_late(group, hosts, seconds, asynchronous):
+    """Delays rank 1, and returns the error, or the sum and whether the wait used little CPU."""
     _join(group, hosts)
     dist.barrier()
     time.sleep(seconds * (group.rank == 1))
@@ -105,14 +108,14 @@ def _late(group, hosts, seconds, asynchronous):
 @pytest.mark.parametrize(
     ("hosts", "asynchronous"), [(ONE_HOST, False), (ONE_HOST, True), (TWO_HOSTS, True)]
 )
-def test_a_late_rank_is_slept_for_or_else_named(hosts, asynchronous):
-    assert run_ranks(3, _late, hosts, 1.5, asynchronous) == [([3.0], True)] * 3
-    first, _, last = run_ranks(3, _late, hosts, 4, asynchronous, timeout=2.5)
+def test_a_late_rank_is_awaited_without_spinning_or_named_at_the_timeout(hosts, asynchronous):
+    assert run_ranks(3, _one_rank_late, hosts, 1.5, asynchronous) == [([3.0], True)] * 3
+    first, _, last = run_ranks(3, _one_rank_late, hosts, 4, asynchronous, timeout=2.5)
     for kind, text in (first, last):
         assert (kind, "rank 1" in text, "all_reduce" in text) == ("WaitTimeoutError", True, True)
 
 
-def _impatient_barrier(group):
+def _barrier_with_short_timeout(group):
     _join(group)
     if group.rank:
         return time.sleep(1.5)
@@ -122,7 +125,7 @@ def _impatient_barrier(group):
 
 
 def test_a_call_may_have_a_timeout_of_its_own():
-    assert "barrier waited 0.3 s for rank 1" in run_ranks(2, _impatient_barrier)[0]
+    assert "barrier waited 0.3 s for rank 1" in run_ranks(2, _barrier_with_short_timeout)[0]
 
 
 def _timeout_then_close(group):
@@ -145,16 +148,17 @@ def test_many_calls_in_flight_on_two_groups_then_a_timeout_then_closing():
     assert "WaitTimeoutError" in [kind for _, kind, _ in outcomes]
 
 
-def _again_and_again(group):
+def _recreate_groups(group):
+    """Makes and destroys groups, and returns the resources held after each, and the threads."""
     process, held = psutil.Process(), []
-    for turn in range(6):
-        time.sleep(0.3 * (group.rank == turn % 2))  # so that each meets the other's old keys
+    for attempt in range(6):
+        time.sleep(0.3 * (group.rank == attempt % 2))  # so that each meets the other's old keys
         _join(group)
-        time.sleep(0.3 * (turn == 1) * group.rank)
-        tensor = torch.full((3,), float(turn))
+        time.sleep(0.3 * (attempt == 1) * group.rank)
+        tensor = torch.full((3,), float(attempt))
         dist.all_reduce(tensor, group=dist.new_group(), async_op=True)
         dist.destroy_process_group()
-        assert tensor[0] == 2 * turn
+        assert tensor[0] == 2 * attempt
         gc.collect()
         maps = Path("/proc/self/maps").read_text().count("memfd:gradwire")
         held.append((process.num_fds(), maps))
@@ -162,7 +166,7 @@ def _again_and_again(group):
 
 
 def test_groups_can_be_made_again_on_the_same_store_and_leave_nothing():
-    for held, threads in run_ranks(2, _again_and_again):
+    for held, threads in run_ranks(2, _recreate_groups):
         assert set(held) == {(held[0][0], 0)}
         assert threads == ["MainThread"]
 
@@ -178,6 +182,7 @@ def test_a_rank_that_never_arrives_is_named():
 
 
 def _no_engine(group, how):
+    """Keeps rank 2 from using the engine, and returns a sum and the warnings."""
     if group.rank == 2 and how == "memory":
         _limit_files(100_000)
     elif group.rank == 2:
@@ -190,7 +195,7 @@ def _no_engine(group, how):
     if group.rank:
         dist.all_reduce(tensor, group=pair)
     dist.monitored_barrier()
-    return tensor[0].item(), [str(each.message) for each in caught]
+    return tensor[0].item(), [str(warning.message) for warning in caught]
 
 
 @pytest.mark.parametrize(("how", "why"), [("memory", "cannot reserve"), ("core", "does not load")])
@@ -217,6 +222,7 @@ def test_the_same_bits_on_every_rank_and_in_every_run(hosts):
 
 
 def _torchrun(*arguments, before="true"):
+    """Starts torchrun with two ranks in a private network, after the shell command `before`."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
     shell = ["unshare", "-m", "sh", "-c", f'{before} && exec "$@"', "-"]
     command = [*PRIVATE_NETWORK, *shell, *torchrun, "--nproc-per-node", "2", *map(str, arguments)]
@@ -226,13 +232,13 @@ def _torchrun(*arguments, before="true"):
     )
 
 
-def test_the_example_learns_the_same_with_either_name_while_both_run_at_once(tmp_path, request):
+def test_the_example_has_the_same_losses_as_on_gloo_while_both_run_at_once(tmp_path, request):
     script = (ROOT / "examples/ddp.py").read_text()
     assert script.count('"gradwire"') == 1
     (tmp_path / "stock.py").write_text(script.replace('"gradwire"', '"gloo"'))
-    stock = _torchrun(tmp_path / "stock.py")
+    on_gloo = _torchrun(tmp_path / "stock.py")
     request.getfixturevalue("cold")  # so that ours also has to exit cleanly
-    runs = [_torchrun(ROOT / "examples/ddp.py"), stock]
+    runs = [_torchrun(ROOT / "examples/ddp.py"), on_gloo]
     try:
         (ours, errors), (theirs, _) = (run.communicate(timeout=200) for run in runs)
     finally:
@@ -256,7 +262,7 @@ if dist.get_rank():  # and a program may end with a call that nobody joins
 """
 
 
-def test_500_mb_with_a_dev_shm_of_64(tmp_path, cold):
+def test_500_mb_is_reduced_with_a_dev_shm_of_64_mb(tmp_path, cold):
     (tmp_path / "large.py").write_text(LARGE)
     run = _torchrun(tmp_path / "large.py", before="mount -t tmpfs -o size=64m none /dev/shm")
     _, errors = run.communicate(timeout=200)

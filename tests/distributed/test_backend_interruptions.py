@@ -1,4 +1,4 @@
-"""Forked children, signal handlers, timeouts, and other threads that end a blocked call."""
+"""Tests forked children, signal handlers, timeouts, and threads that abort a blocked call."""
 
 import gc
 import os
@@ -39,6 +39,7 @@ def _in_a_child(function):
 
 
 def _child_calls(group, hosts):
+    """Makes every kind of call in a forked child, and then checks that the parent's still work."""
     _join(group, hosts)
     comm, tensor = join_engine(group.with_prefix("own")), torch.full((4,), 100.0)
     tcp = connect("tcp", group.with_prefix("tcp"))
@@ -118,20 +119,21 @@ def test_a_forked_child_may_exit_normally(tmp_path):
     assert run.returncode == 0, errors
 
 
-def _dies_with_a_child(group, hosts, note):
+def _dies_with_a_child(group, hosts, death_file):
+    """Kills rank 1 while a child that it forked lives on, and returns what rank 0 sees."""
     _join(group, hosts)
     dist.barrier()
     if group.rank == 1:
         if os.fork() == 0:
             os.closerange(0, 3)
             deadline = time.monotonic() + 20
-            while note.parent.joinpath("waiting").exists() and time.monotonic() < deadline:
+            while death_file.parent.joinpath("waiting").exists() and time.monotonic() < deadline:
                 time.sleep(0.05)
             os._exit(0)
-        _die(note)
+        _die(death_file)
     on_the_engine = raised(dist.all_reduce, torch.ones(4))
     on_gloo = raised(dist.all_reduce, torch.ones(4, dtype=int), dist.ReduceOp.BOR)
-    note.with_name("waiting").unlink()
+    death_file.with_name("waiting").unlink()
     return on_the_engine, on_gloo[2]
 
 
@@ -144,7 +146,7 @@ def test_a_death_is_noticed_within_2_s_while_the_ranks_child_lives(hosts, tmp_pa
 
 
 def _handler_calls(group, hosts):
-    """Rank 0's handler interrupts a sleep, a wait for a queued call, and then a running call."""
+    """Runs a collective in a signal handler, during a sleep, a queued call and a running call."""
     _join(group, hosts)
     other, outcomes = dist.new_group(), []
     for interrupted, handlers_group in [
@@ -194,43 +196,45 @@ def _with_timeout(options, **fields):
     return options
 
 
-def _impatient_calls(group, hosts):
+def _calls_with_short_timeouts(group, hosts):
+    """Makes calls with short timeouts on rank 0 alone, and returns how each one failed."""
     _join(group, hosts)
     one, whole = torch.ones(4), torch.ones(8)
     reducing, scattering = dist.AllreduceOptions, dist.ReduceScatterOptions
 
-    def behind_another(each):
-        each.allreduce([torch.ones(1)])
-        return each.allreduce([one], _with_timeout(reducing()))
+    def behind_another(pg):
+        pg.allreduce([torch.ones(1)])
+        return pg.allreduce([one], _with_timeout(reducing()))
 
-    def group_wide(each):
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), each)
-        return each.allreduce([one])
+    def group_wide(pg):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), pg)
+        return pg.allreduce([one])
 
     calls = [
-        lambda each: each.allreduce([one], _with_timeout(reducing())),
-        lambda each: each.allreduce([one], _with_timeout(reducing(), asyncOp=True)),
-        lambda each: each.allreduce(one, dist.ReduceOp.MAX, timedelta(seconds=0.2)),
-        lambda each: each.broadcast([one], _with_timeout(dist.BroadcastOptions(), rootRank=1)),
-        lambda each: each.allgather([*whole.split(4)], one, timedelta(seconds=0.2)),
-        lambda each: each._reduce_scatter_base(one, whole, _with_timeout(scattering())),
-        lambda each: each.reduce([one], _with_timeout(dist.ReduceOptions())),
+        lambda pg: pg.allreduce([one], _with_timeout(reducing())),
+        lambda pg: pg.allreduce([one], _with_timeout(reducing(), asyncOp=True)),
+        lambda pg: pg.allreduce(one, dist.ReduceOp.MAX, timedelta(seconds=0.2)),
+        lambda pg: pg.broadcast([one], _with_timeout(dist.BroadcastOptions(), rootRank=1)),
+        lambda pg: pg.allgather([*whole.split(4)], one, timedelta(seconds=0.2)),
+        lambda pg: pg._reduce_scatter_base(one, whole, _with_timeout(scattering())),
+        lambda pg: pg.reduce([one], _with_timeout(dist.ReduceOptions())),
         behind_another,
         group_wide,
     ]
     groups = [dist.new_group() for _ in calls]
     outcomes = []
-    for call, each in zip(calls, groups, strict=True) if group.rank == 0 else ():
-        start = time.monotonic()
-        kind, text, end = raised(lambda: call(each).wait())  # noqa: B023
-        outcomes.append((kind, "timeout" in text, "raise the timeout" in text, end - start < 5))
+    if group.rank == 0:
+        for call, pg in zip(calls, groups, strict=True):
+            start = time.monotonic()
+            kind, text, end = raised(lambda: call(pg).wait())  # noqa: B023
+            outcomes.append((kind, "timeout" in text, "raise the timeout" in text, end - start < 5))
     dist.barrier()
     return outcomes
 
 
 @either_layout
 def test_every_call_honours_a_timeout_of_its_own(hosts):
-    outcomes, _ = run_ranks(2, _impatient_calls, hosts)
+    outcomes, _ = run_ranks(2, _calls_with_short_timeouts, hosts)
     assert outcomes == [("WaitTimeoutError", True, False, True)] * 9
 
 
@@ -240,7 +244,7 @@ def _zero_timeout(group):
     texts = None
     if group.rank == 0:
         dist.all_reduce(torch.ones(1), group=busy, async_op=True)
-        texts = [raised(dist.monitored_barrier, each, timedelta(0))[1] for each in (idle, busy)]
+        texts = [raised(dist.monitored_barrier, pg, timedelta(0))[1] for pg in (idle, busy)]
     dist.barrier()
     return texts
 
@@ -267,31 +271,33 @@ def test_a_timeout_names_the_late_rank_and_what_to_check(backend):
     assert "raise the timeout" not in text
 
 
-def _ended_by_a_thread(group, hosts):
+def _aborted_by_a_thread(group, hosts):
+    """Blocks rank 0 in each kind of call, aborts it from a timer, and returns how each failed."""
     _join(group, hosts)
     tensor, error = torch.ones(4), RankError("the ranks wait for each other; " + "so " * 200)
     calls = [
-        lambda each: dist.all_reduce(tensor, group=each),
-        lambda each: dist.all_reduce(tensor, group=each, async_op=True).wait(),
-        lambda each: dist.barrier(each),
-        lambda each: dist.all_to_all_single(tensor, tensor.clone(), group=each),
-        lambda each: dist.monitored_barrier(each),
+        lambda pg: dist.all_reduce(tensor, group=pg),
+        lambda pg: dist.all_reduce(tensor, group=pg, async_op=True).wait(),
+        lambda pg: dist.barrier(pg),
+        lambda pg: dist.all_to_all_single(tensor, tensor.clone(), group=pg),
+        lambda pg: dist.monitored_barrier(pg),
     ]
     groups, comm = [dist.new_group() for _ in calls], join_engine(group.with_prefix("own"))
-    cases = [(partial(call, each), each._fail) for call, each in zip(calls, groups, strict=True)]
+    cases = [(partial(call, pg), pg._fail) for call, pg in zip(calls, groups, strict=True)]
     cases.append((partial(comm.all_reduce, tensor), comm.abort))
     outcomes = []
-    for call, end in cases if group.rank == 0 else ():
-        start = time.monotonic()
-        threading.Timer(0.3, end, [error]).start()
-        kind, text, when = raised(call)
-        outcomes.append((kind, text == str(error), when - start < 5))
+    if group.rank == 0:
+        for call, abort in cases:
+            start = time.monotonic()
+            threading.Timer(0.3, abort, [error]).start()
+            kind, text, when = raised(call)
+            outcomes.append((kind, text == str(error), when - start < 5))
     dist.barrier()
-    return outcomes, [each._get_sequence_number_for_group() for each in groups[:3]]
+    return outcomes, [pg._get_sequence_number_for_group() for pg in groups[:3]]
 
 
 @either_layout
 def test_another_thread_can_end_a_blocked_call(hosts):
-    (outcomes, _), (_, numbers) = run_ranks(2, _ended_by_a_thread, hosts)
+    (outcomes, _), (_, numbers) = run_ranks(2, _aborted_by_a_thread, hosts)
     assert outcomes == [("RankError", True, True)] * 6
     assert numbers == [0] * 3

@@ -1,4 +1,4 @@
-"""Whatever observes the dispatcher sees the same calls on the backend as on Gloo."""
+"""Tests that whatever observes the dispatcher sees the same calls on the backend as on Gloo."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from drop_in import _every_collective
-from on_top import ddp, fsdp2
+from drop_in_trainers import ddp, fsdp2
 from support import assert_same
 from test_backend import _join
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,10 +18,10 @@ LAYOUTS = [(2, ()), (3, (2, 1))]
 AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
-def _described(value, group):
-    """An operator's argument, in a form that can be compared between two groups."""
+def _comparable(value, group):
+    """Returns an operator's argument in a form that can be compared between two groups."""
     if isinstance(value, list | tuple):
-        return [_described(each, group) for each in value]
+        return [_comparable(item, group) for item in value]
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype
     if isinstance(value, torch.ScriptObject) and value._type().name() == "ReduceOp":
@@ -38,7 +38,7 @@ def recording_kernels(group, works=None):
 
     def kernel_for(operator):
         def kernel(keys, *args):
-            seen.append((operator.name(), _described(args, group)))
+            seen.append((operator.name(), _comparable(args, group)))
             returned = operator.redispatch(keys & AFTER_BACKEND_SELECT, *args)
             if works is not None:
                 works.append(returned[1] if isinstance(returned, tuple) else returned)
@@ -56,6 +56,7 @@ def recording_kernels(group, works=None):
 
 @contextlib.contextmanager
 def recording_mode(group):
+    """Yields the list of `c10d` calls that a TorchDispatchMode sees."""
     seen = []
 
     class Recorder(TorchDispatchMode):
@@ -63,7 +64,7 @@ def recording_mode(group):
             if operator.namespace == "c10d":
                 # An observer may compute, as one that looks for NaN does.
                 assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum().item() == 8
-                seen.append((operator.name(), _described(args, group)))
+                seen.append((operator.name(), _comparable(args, group)))
             return operator(*args, **(kwargs or {}))
 
     with Recorder():
@@ -72,6 +73,7 @@ def recording_mode(group):
 
 @contextlib.contextmanager
 def comm_debug_mode(group):
+    """Yields a list that gets CommDebugMode's counts when the block ends."""
     from torch.distributed.tensor.debug import CommDebugMode
 
     seen = []
@@ -82,22 +84,24 @@ def comm_debug_mode(group):
 
 @contextlib.contextmanager
 def profiler(group):
+    """Yields a list that gets the profiler's `c10d` events when the block ends."""
     seen = []
     with torch.profiler.profile(record_shapes=True) as trace:
         yield seen
-    seen += [(each.name, each.input_shapes) for each in trace.events() if "c10d::" in each.name]
+    seen += [(event.name, event.input_shapes) for event in trace.events() if "c10d::" in event.name]
 
 
 OBSERVERS = {
-    each.__name__: each for each in (recording_kernels, recording_mode, comm_debug_mode, profiler)
+    observer.__name__: observer
+    for observer in (recording_kernels, recording_mode, comm_debug_mode, profiler)
 }
 
 
 def _program(group, rank, size):
-    """Every collective from Python, functional ones, messages, and DDP's calls from C++."""
+    """Runs every collective from Python, functional ones, messages, and DDP's calls from C++."""
     from torch.distributed import _functional_collectives as functional
 
-    results = [_every_collective(group, rank, size, torch.int32, each) for each in (False, True)]
+    results = [_every_collective(group, rank, size, torch.int32, flag) for flag in (False, True)]
     whole = torch.arange(2.0 * size) + rank
     results.append(functional.all_reduce(whole, "sum", group) + 1)
     results.append(functional.all_gather_tensor(whole, 0, group) + 1)
@@ -112,12 +116,12 @@ def _program(group, rank, size):
 
 
 def observe_both(rank, name):
-    place = _join(rank)
+    rank_and_size = _join(rank)
     gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     with OBSERVERS[name](gloo) as theirs:
-        expected = _program(gloo, *place)
+        expected = _program(gloo, *rank_and_size)
     with OBSERVERS[name](dist.group.WORLD) as ours:
-        actual = _program(dist.group.WORLD, *place)
+        actual = _program(dist.group.WORLD, *rank_and_size)
     assert ours == theirs
     assert_same(actual, expected)
     return len(ours)
@@ -130,12 +134,12 @@ def test_an_observer_sees_what_it_sees_on_gloo(pools, ranks, hosts, name):
 
 
 def observe_on_one_rank(rank):
-    place = _join(rank)
+    rank_and_size = _join(rank)
     gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
-    expected = _program(gloo, *place), ddp(gloo, sparse=True), fsdp2(gloo)
+    expected = _program(gloo, *rank_and_size), ddp(gloo, sparse=True), fsdp2(gloo)
     world = dist.group.WORLD
-    with recording_kernels(world) if place[0] == 0 else contextlib.nullcontext([]) as seen:
-        actual = _program(world, *place), ddp(world, sparse=True), fsdp2(world)
+    with recording_kernels(world) if rank_and_size[0] == 0 else contextlib.nullcontext([]) as seen:
+        actual = _program(world, *rank_and_size), ddp(world, sparse=True), fsdp2(world)
     assert_same(actual, expected)
     return bool(seen)
 
@@ -145,12 +149,12 @@ def test_one_rank_may_be_observed_while_the_other_is_not(pools):
 
 
 def futures_in_a_kernel(rank):
-    place, size = _join(rank)
-    time.sleep(0.3 * (place == 1))  # so that the other ranks' calls are queued
+    own_rank, size = _join(rank)
+    time.sleep(0.3 * (own_rank == 1))  # so that the other ranks' calls are queued
     with recording_kernels(dist.group.WORLD, boxed := []):
         dist.all_reduce(torch.ones(2), async_op=True)
-        dist.all_reduce(torch.tensor([1 << place]), dist.ReduceOp.BOR, async_op=True)
-        dist.broadcast(torch.tensor([place]), size - 1, async_op=True)
+        dist.all_reduce(torch.tensor([1 << own_rank]), dist.ReduceOp.BOR, async_op=True)
+        dist.broadcast(torch.tensor([own_rank]), size - 1, async_op=True)
         dist.barrier(async_op=True)
     values = [dist.Work.unbox(work).get_future().wait() for work in boxed]
     return [[tensor.tolist() for tensor in value] for value in values]
@@ -162,8 +166,8 @@ def test_the_work_that_a_kernel_gets_back_has_a_future(pools, ranks, hosts):
     assert pools(ranks, emulated=hosts).call(futures_in_a_kernel) == [expected] * ranks
 
 
-def mode_that_acts(rank):
-    """A mode changes one call's argument, and makes a call of its own on another group."""
+def mode_that_replaces_a_tensor(rank):
+    """Runs an all-reduce under a mode that replaces its tensor and makes calls of its own."""
     _join(rank)
     gloo = rank.cached("gloo", lambda: dist.new_group(backend="gloo"))
     own, replaced, given = torch.ones(1), torch.full((1,), 5.0), torch.ones(1)
@@ -180,7 +184,7 @@ def mode_that_acts(rank):
 
 
 def test_a_mode_may_change_a_call_and_make_its_own(pools):
-    assert pools(2).call(mode_that_acts) == [[4, 10, 1]] * 2
+    assert pools(2).call(mode_that_replaces_a_tensor) == [[4, 10, 1]] * 2
 
 
 def execution_trace(rank, folder):
@@ -190,9 +194,8 @@ def execution_trace(rank, folder):
     dist.all_reduce(torch.ones(3))
     observer.stop()
     observer.unregister_callback()
-    return [node["name"] for node in json.loads(path.read_text())["nodes"]].count(
-        "c10d::allreduce_"
-    )
+    names = [node["name"] for node in json.loads(path.read_text())["nodes"]]
+    return names.count("c10d::allreduce_")
 
 
 def test_an_execution_trace_holds_the_all_reduce(pools, tmp_path):

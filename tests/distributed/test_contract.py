@@ -1,3 +1,5 @@
+"""Runs the checks of `contract.py` on every backend and algorithm, and counts the bytes sent."""
+
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -6,7 +8,7 @@ import pytest
 import torch
 from contract import CHECKS
 from support import assert_same, random_tensor, reference
-from test_messages import DISAGREEMENT, disagree
+from test_messages import MISMATCH_TEXT, send_mismatched_dtype
 
 from gradwire.comm.algorithms.spec import FLAT, HIERARCHICAL, PAIRS, parse_spec
 from gradwire.comm.backends.engine import join_host
@@ -41,7 +43,7 @@ def in_tiny_pieces(rank, dtype_name, count):
     total = reference(inputs, "sum")
     with (
         mock.patch.multiple(
-            "gradwire.comm.backends.mpi", _MOST_ELEMENTS=8, _STAGED_ELEMENTS=4 * comm.size
+            "gradwire.comm.backends.mpi", _MAX_ELEMENTS=8, _STAGED_ELEMENTS=4 * comm.size
         ),
         mock.patch.object(comm, "_comm", mock.Mock(wraps=comm._comm)) as library,
     ):
@@ -56,8 +58,8 @@ def in_tiny_pieces(rank, dtype_name, count):
     sent = [call.args[1][0] for call in library.Reduce_scatter_block.call_args_list]
     gathered = [call.args[1][0] for call in library.Allgather.call_args_list]
     return (
-        [len(each) // dtype.itemsize for each in sent],
-        [len(each) // dtype.itemsize // comm.size for each in gathered],
+        [len(buffer) // dtype.itemsize for buffer in sent],
+        [len(buffer) // dtype.itemsize // comm.size for buffer in gathered],
     )
 
 
@@ -82,15 +84,15 @@ def test_ray(ray_pools, ranks, name):
     assert ray_pools(ranks).call(run_check, "ray", name) == list(range(ranks))
 
 
-def disagree_on_ray(rank):
-    return disagree(get_comm(rank, "ray"))
+def send_mismatched_dtype_on_ray(rank):
+    return send_mismatched_dtype(get_comm(rank, "ray"))
 
 
 def test_a_message_of_another_type_is_refused_on_ray(ray_pools):
     pool = ray_pools(2)
-    _, (kind, text) = pool.call(disagree_on_ray)
+    _, (kind, text) = pool.call(send_mismatched_dtype_on_ray)
     pool.close()  # a message is still under way
-    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
+    assert (kind, MISMATCH_TEXT in text) == ("MismatchError", True)
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -98,8 +100,8 @@ def test_gradwire_across_unequal_hosts(pools, name):
     assert pools(5, emulated=(2, 1, 2)).call(run_check, "gradwire", name) == list(range(5))
 
 
-class Through:
-    """A backend whose all-reduce is an algorithm's."""
+class ReducerComm:
+    """Wraps a `Comm`, and replaces its all-reduce with that of a `Reducer`."""
 
     def __init__(self, reducer):
         self.all_reduce, self._comm = reducer.all_reduce, reducer.comm
@@ -109,15 +111,15 @@ class Through:
 
 
 def run_algorithm(rank, backend, text, names):
+    """Runs the checks `names` with the algorithm that the spec `text` picks."""
     group = rank.group
     # Unequal hosts whose ranks are not neighbours.
-    hosts = [
-        host for host in ([r for r in h if r < group.size] for h in ([0, 2, 3], [1], [4])) if host
-    ]
+    hosts = [[r for r in host if r < group.size] for host in ([0, 2, 3], [1], [4])]
+    hosts = [host for host in hosts if host]
     own = group.with_prefix(f"inside {backend}").subset(next(h for h in hosts if group.rank in h))
-    inside = partial(rank.cached, ("inside", backend), lambda: connect(backend, own))
+    host_comm = partial(rank.cached, ("inside", backend), lambda: connect(backend, own))
     algorithm = parse_spec(text.replace("#2", f"#{min(2, group.size)}"), group.size).pick(0)
-    comm = Through(Reducer(get_comm(rank, backend), algorithm, hosts, inside, turn=1))
+    comm = ReducerComm(Reducer(get_comm(rank, backend), algorithm, hosts, host_comm, None, 1))
     with mock.patch("gradwire.comm.two_level._MESSAGE_BYTES", 30_000):  # a full pipeline
         for name in names:
             CHECKS[name](comm)
@@ -125,12 +127,12 @@ def run_algorithm(rank, backend, text, names):
 
 
 ALGORITHMS = [*FLAT, *PAIRS, HIERARCHICAL, "ring#2", "ps#2"]
-OF_ALL_REDUCE = [
+ALL_REDUCE_CHECKS = [
     "every_type_and_operation",
     "every_length",
     "views_leave_their_neighbours_alone",
-    "parameters",
-    "extreme_halves_average",
+    "parameters_are_reduced_in_place",
+    "extreme_float16_values_survive_an_average",
     "inf_and_nan_reach_everyone",
     "same_bits_on_every_rank",
 ]
@@ -143,27 +145,28 @@ OF_ALL_REDUCE = [
 )
 def test_algorithms(pools, ranks, backend, algorithm):
     # An algorithm sees only the interface, so the other backends need not repeat every check.
-    names = OF_ALL_REDUCE if backend == "gradwire" else ["every_length"]
+    names = ALL_REDUCE_CHECKS if backend == "gradwire" else ["every_length"]
     pool = pools(ranks, mpi=backend == "mpi")
     assert pool.call(run_algorithm, backend, algorithm, names) == list(range(ranks))
 
 
-def bytes_sent(rank, text, turn, wire):
+def bytes_sent(rank, text, index, wire):
+    """Returns the peer and the size of each message that this rank sends in one all-reduce."""
     comm = get_comm(rank, "gradwire")
     algorithm = parse_spec(text, comm.size).pick(0)
-    reducer = Reducer(comm, algorithm, [[0, 1, 2], [3, 4]], None, wire and torch.float16, turn)
+    reducer = Reducer(comm, algorithm, [[0, 1, 2], [3, 4]], None, wire and torch.float16, index)
     with mock.patch.object(comm, "_isend", wraps=comm._isend) as sends:
         reducer.all_reduce(tensor := torch.ones(6000))
     assert (tensor == comm.size).all()
-    return [(peer, each.nbytes) for each, peer, _ in (call.args for call in sends.call_args_list)]
+    return [(peer, piece.nbytes) for piece, peer, _ in (call.args for call in sends.call_args_list)]
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "turn", "tensors"),
+    ("algorithm", "index", "tensors"),
     [
         ("ring", 0, [1.6] * 5),  # 2(n-1)/n
         ("ring#2", 0, [1.6] * 5),
-        ("halving", 0, [2.5, 1.5, 1.5, 1.5, 1]),  # 2(p-1)/p, and one more each way for a guest
+        ("halving", 0, [2.5, 1.5, 1.5, 1.5, 1]),  # 2(p-1)/p, and one more each way for rank 4
         ("ps", 0, [1.6] * 5),
         ("ps#2", 0, [2.5, 2.5, 1, 1, 1]),  # a server: 1 - 1/s + (n-1)/s
         ("ps#2", 1, [1, 1, 2.5, 2.5, 1]),
@@ -173,17 +176,17 @@ def bytes_sent(rank, text, turn, wire):
         ("hierarchical", 0, [2, 1, 3, 1, 1]),
     ],
 )
-def test_the_bytes_sent_match_the_formula(pools, algorithm, turn, tensors):
-    sent = pools(5).call(bytes_sent, algorithm, turn, None)
-    assert [sum(size for _, size in each) / 24000 for each in sent] == tensors
+def test_the_bytes_sent_match_the_formula(pools, algorithm, index, tensors):
+    sent = pools(5).call(bytes_sent, algorithm, index, None)
+    assert [sum(size for _, size in sends) / 24000 for sends in sent] == tensors
 
 
 def test_16_bits_halve_the_bytes_and_a_pair_crosses_once_per_host(pools):
     sent = pools(5).call(bytes_sent, "ring", 0, True)
-    assert [sum(size for _, size in each) / 24000 for each in sent] == [0.8] * 5
+    assert [sum(size for _, size in sends) / 24000 for sends in sent] == [0.8] * 5
     sent = pools(5).call(bytes_sent, "ps/ps", 0, True)
     crossing = [
-        sum(size for peer, size in each if (peer < 3) != (r < 3)) for r, each in enumerate(sent)
+        sum(size for peer, size in sends if (peer < 3) != (r < 3)) for r, sends in enumerate(sent)
     ]
     assert crossing == [12000, 0, 0, 12000, 0]
 

@@ -1,4 +1,4 @@
-"""The engine's own promises, beyond the contract: exact bits, bounded memory, no races."""
+"""Tests what the engine promises beyond the contract: exact bits, bounded memory, no races."""
 
 import os
 import random
@@ -19,8 +19,8 @@ from gradwire.errors import UsageError
 from gradwire.system.linux import enter_private_network
 
 
-def _any_bits(seed, count, dtype):
-    """Every kind of value: subnormal, infinite, NaN, and integers that overflow."""
+def _random_bits(seed, count, dtype):
+    """Returns random bits, which include subnormals, infinities, NaN and integers that overflow."""
     generator = torch.Generator().manual_seed(seed)
     if dtype.itemsize == 2:
         return torch.randperm(65536, generator=generator).to(torch.int16).view(dtype)[:count]
@@ -28,11 +28,11 @@ def _any_bits(seed, count, dtype):
     return torch.randint(256, shape, generator=generator, dtype=torch.uint8).view(dtype)
 
 
-def _exact(group, portable):
+def _reduce_random_bits(group, portable):
     comm, _ = join_host(group, portable=portable)
     for dtype in DTYPES:
         for count in (65536, 1001):
-            inputs = [_any_bits(rank, count, dtype) for rank in range(comm.size)]
+            inputs = [_random_bits(rank, count, dtype) for rank in range(comm.size)]
             shared = comm.allocate(count + 1, dtype)[1:]
             for op in OPS:
                 for mine in (inputs[comm.rank].clone(), shared.copy_(inputs[comm.rank])):
@@ -44,12 +44,13 @@ def _exact(group, portable):
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sums_run_in_rank_order_and_round_once(ranks, portable):
-    paths = run_ranks(ranks, _exact, portable)
+    paths = run_ranks(ranks, _reduce_random_bits, portable)
     assert len(set(paths)) == 1
     assert not portable or paths[0] == "shared memory, portable"
 
 
-def _mixed(group, steps):
+def _random_operations(group, steps):
+    """Runs `steps` random operations on ordinary and shared memory, and checks each result."""
     comm, _ = join_host(group, chunk_bytes=512)
     plan, own = random.Random(1), random.Random(comm.rank)
     arenas = [comm.allocate(8 * 5000, torch.uint8) for _ in range(2)]
@@ -89,7 +90,7 @@ def _mixed(group, steps):
 
 @pytest.mark.parametrize("ranks", [2, 3])  # and 5 under `make stress`
 def test_thousands_of_mixed_operations_with_random_delays(ranks):
-    assert run_ranks(ranks, _mixed, 3000) == [3000] * ranks
+    assert run_ranks(ranks, _random_operations, 3000) == [3000] * ranks
 
 
 def _two_groups(group):
@@ -122,7 +123,7 @@ def test_many_calls_in_flight_on_two_groups():
     assert run_ranks(2, _two_groups) == [expected] * 2
 
 
-def _huge(group):
+def _reduce_over_2_gib(group):
     comm, _ = join_host(group)
     count = 2**31 + 70
     tensor = torch.full((count,), group.rank + 1, dtype=torch.int8)
@@ -137,7 +138,7 @@ def _huge(group):
 
 
 def test_over_2_gib_is_right_and_takes_no_more_memory():
-    assert run_ranks(2, _huge) == [(3, 3, 40, True)] * 2
+    assert run_ranks(2, _reduce_over_2_gib) == [(3, 3, 40, True)] * 2
 
 
 def _memfds():
@@ -146,6 +147,7 @@ def _memfds():
 
 
 def _footprint(group):
+    """Returns the engine's shared memory at the start, with a buffer, and after freeing it."""
     comm, _ = join_host(group)
     (memfd,) = _memfds()
     base = memfd.stat().st_blocks * 512
@@ -171,7 +173,7 @@ def test_memory_is_small_and_buffers_are_given_back(ranks):
         assert (held, left, kept, descriptors) == (4 * 2**20, 0, 35, [])
 
 
-def _forking(group):
+def _close_in_a_child(group):
     comm, _ = join_host(group)
     buffer = comm.allocate(10_000, torch.float32).fill_(1)
     if (child := os.fork()) == 0:
@@ -184,10 +186,11 @@ def _forking(group):
 
 
 def test_a_forked_child_leaves_the_group_and_its_buffers_alone():
-    assert run_ranks(2, _forking) == [[2.0]] * 2
+    assert run_ranks(2, _close_in_a_child) == [[2.0]] * 2
 
 
-def _apart(group):
+def _one_rank_in_another_namespace(group):
+    """Puts rank 1 in a network namespace of its own, and returns the hosts found and a sum."""
     if group.rank == 1:
         enter_private_network()
     comm, hosts = join_host(group)
@@ -195,12 +198,12 @@ def _apart(group):
     return hosts, tensor.item()
 
 
-def test_sharing_is_proved_and_not_guessed_from_the_host_name():
+def test_hosts_are_found_by_reachability_and_not_by_host_name():
     hosts = [[0, 2], [1]]
-    assert run_ranks(3, _apart) == [(hosts, 101), (hosts, 10), (hosts, 101)]
+    assert run_ranks(3, _one_rank_in_another_namespace) == [(hosts, 101), (hosts, 10), (hosts, 101)]
 
 
-def _idle(group):
+def _cpu_time_of_a_wait(group):
     comm, _ = join_host(group)
     if group.rank:
         time.sleep(1)
@@ -209,11 +212,11 @@ def _idle(group):
     return time.process_time() - before
 
 
-def test_waiting_sleeps():
-    assert run_ranks(2, _idle)[0] < 0.25
+def test_a_waiting_rank_uses_little_cpu():
+    assert run_ranks(2, _cpu_time_of_a_wait)[0] < 0.25
 
 
-def _unfit(group):
+def _reduce_unsupported_tensors(group):
     comm, _ = join_host(group)
     for tensor in (torch.ones(3, dtype=torch.complex64), torch.ones(3, device="meta")):
         with pytest.raises(UsageError, match="takes CPU tensors of float32"):
@@ -222,4 +225,4 @@ def _unfit(group):
 
 
 def test_tensors_that_the_core_cannot_address_are_refused():
-    assert run_ranks(1, _unfit) == ["refused"]
+    assert run_ranks(1, _reduce_unsupported_tensors) == ["refused"]

@@ -1,4 +1,4 @@
-"""What the other ranks do when one dies, stops, disagrees or runs out of memory."""
+"""Tests what the other ranks do when one dies, stops, disagrees or runs out of memory."""
 
 import os
 import resource
@@ -19,16 +19,18 @@ from gradwire.comm.host_discovery import HostDiscovery
 KILLED = -signal.SIGKILL
 
 
-def _soon(seconds, number):
+def _signal_after(seconds, number):
+    """Sends this process the signal `number` after `seconds`."""
     threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
 
 
-def _die(note):
-    Path(note).write_text(str(time.monotonic()))
+def _die(death_file):
+    """Writes the time to `death_file`, and kills this process."""
+    Path(death_file).write_text(str(time.monotonic()))
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _killed_mid_call(group, how, note):
+def _killed_mid_call(group, how, death_file):
     comm, _ = join_host(group)
     tensor = comm.allocate(2**20, torch.float32) if how == "shared" else torch.zeros(2**20)
     if group.rank == 1:
@@ -36,7 +38,7 @@ def _killed_mid_call(group, how, note):
         if os.fork() == 0:
             time.sleep(4)
             os._exit(0)
-        threading.Timer(0.2, _die, [note]).start()
+        threading.Timer(0.2, _die, [death_file]).start()
 
     def work():
         while True:
@@ -61,13 +63,14 @@ def test_a_rank_killed_mid_call_is_named_within_2_s(how, tmp_path):
         assert "failed earlier" in afterwards
 
 
-def _killed_in_set_up(group, victim, exchanges, note):
+def _killed_in_set_up(group, victim, exchanges, death_file):
+    """Kills `victim` after it has made that many `exchanges` through the store."""
     if group.rank == victim:
         exchange, done = HostDiscovery.exchange, []
 
         def fatal(self, value, kind):
             if len(done) == exchanges:
-                _die(note)
+                _die(death_file)
             done.append(1)
             return exchange(self, value, kind)
 
@@ -97,6 +100,7 @@ def test_a_rank_that_never_arrives_is_named():
 
 
 def _paused(group, seconds):
+    """Stops rank 2 for `seconds` before an all-reduce, and returns the sum or the error."""
     comm, _ = join_host(group)
     comm.all_gather(pids := torch.empty(3, dtype=torch.int64), torch.tensor([os.getpid()]))
     tensor = torch.ones(100_000)
@@ -155,7 +159,7 @@ def test_every_rank_sees_both_sides_of_a_disagreement():
             assert all(word in text for word in (*words, "rank 2")), text
 
 
-def _wrong_letter(group):
+def _message_of_wrong_length(group):
     comm, _ = join_host(group)
     if group.rank:
         return raised(comm.isend(torch.ones(2**20), 0, 4).wait)
@@ -163,7 +167,7 @@ def _wrong_letter(group):
 
 
 def test_a_message_of_another_length_is_refused_on_both_ends():
-    for kind, text, _ in run_ranks(2, _wrong_letter):
+    for kind, text, _ in run_ranks(2, _message_of_wrong_length):
         assert kind == "MismatchError"
         assert "sent 1048576 x float32 with tag 4 but rank 0 expected 3 x float32" in text
 
@@ -185,38 +189,40 @@ def test_closing_after_a_timeout_with_messages_in_flight():
     assert [later for _, later in outcomes] == [("UsageError", "the group is closed")] * 2
 
 
-def _stopped_waiting(group, how):
+def _interrupted_wait(group, how):
+    """Ends rank 0's wait by Ctrl-C or by closing the group, and returns each rank's error."""
     comm, _ = join_host(group)
     if group.rank == 1:
         time.sleep(1)
     elif how == "interrupt":
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        _soon(0.2, signal.SIGINT)
+        _signal_after(0.2, signal.SIGINT)
     else:
         threading.Timer(0.2, comm.close).start()
     return raised(comm.all_reduce, torch.ones(100_000))[:2]
 
 
 def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
-    assert run_ranks(2, _stopped_waiting, "interrupt") == [
+    assert run_ranks(2, _interrupted_wait, "interrupt") == [
         ("KeyboardInterrupt", ""),
         ("RankError", "all_reduce: rank 0 gave up (all_reduce was interrupted)"),
     ]
 
 
 def test_closing_from_another_thread_ends_a_wait():
-    assert run_ranks(2, _stopped_waiting, "close") == [
+    assert run_ranks(2, _interrupted_wait, "close") == [
         ("UsageError", "the group is closed"),
         ("RankError", "all_reduce: rank 0 gave up (it closed the group during all_reduce)"),
     ]
 
 
 def _closed_under_a_slow_peer(group):
+    """Closes rank 0 and overwrites its buffer, while rank 1 is stopped inside an all-reduce."""
     comm, _ = join_host(group)
     comm.all_gather(pids := torch.empty(2, dtype=torch.int64), torch.tensor([os.getpid()]))
     buffer = comm.allocate(100_000, torch.float32).fill_(1)
     if group.rank == 1:
-        _soon(0.3, signal.SIGSTOP)  # once it has announced the call, and before it sums
+        _signal_after(0.3, signal.SIGSTOP)  # once it has announced the call, and before it sums
         return raised(comm.all_reduce, buffer)[:2]
     eventually(lambda: psutil.Process(int(pids[1])).status() == psutil.STATUS_STOPPED)
     threading.Timer(0.3, comm.close).start()
@@ -232,6 +238,7 @@ def test_a_peer_never_sums_a_buffer_that_its_owner_has_taken_back():
 
 
 def _limit_files(nbytes):
+    """Limits the size of this process's files, which include the engine's shared memory."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, nbytes))
 
@@ -267,30 +274,30 @@ def test_a_buffer_that_does_not_fit_fails_everywhere_and_the_group_goes_on():
 
 def _wrong_token(group):
     with (
-        HostDiscovery(group) as meeting,
-        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stranger,
+        HostDiscovery(group) as discovery,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outsider,
     ):
-        stranger.connect(meeting._card.address)
-        socket.send_fds(stranger, [b"not the token"], [os.memfd_create("other")])
-        refusal = raised(meeting.take)[0]
-        meeting.give(os.memfd_create("ours"), 0)
-        return refusal, str(Path(f"/proc/self/fd/{meeting.take()}").readlink())
+        outsider.connect(discovery._endpoint.address)
+        socket.send_fds(outsider, [b"not the token"], [os.memfd_create("other")])
+        refusal = raised(discovery.receive_fd)[0]
+        discovery.send_fd(os.memfd_create("ours"), 0)
+        return refusal, str(Path(f"/proc/self/fd/{discovery.receive_fd()}").readlink())
 
 
 def test_a_descriptor_without_the_token_is_not_taken():
     assert run_ranks(1, _wrong_token) == [("PermissionError", "/memfd:ours (deleted)")]
 
 
-def _many_guests(group):
-    with HostDiscovery(group) as meeting:
+def _send_fd_to_400_sockets(group):
+    with HostDiscovery(group) as discovery:
         fd = os.memfd_create("ours")
-        guests = [socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(400)]
-        for rank, guest in enumerate(guests, start=1):
-            guest.bind(address := f"{meeting._card.address}-{rank}")
-            meeting._cards[rank] = type(meeting._card)(address, b"token", "")
-            meeting.give(fd, rank)
-        return {guest.recv(10) for guest in guests}
+        receivers = [socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(400)]
+        for rank, receiver in enumerate(receivers, start=1):
+            receiver.bind(address := f"{discovery._endpoint.address}-{rank}")
+            discovery._endpoints[rank] = type(discovery._endpoint)(address, b"token", "")
+            discovery.send_fd(fd, rank)
+        return {receiver.recv(10) for receiver in receivers}
 
 
 def test_hundreds_of_ranks_can_be_given_the_memory():
-    assert run_ranks(1, _many_guests) == [{b"token"}]
+    assert run_ranks(1, _send_fd_to_400_sockets) == [{b"token"}]

@@ -1,4 +1,4 @@
-"""How the backends that have only messages fail, and whom they let in."""
+"""Tests how the backends that have only messages fail, and that they require the run's token."""
 
 import os
 import socket
@@ -11,34 +11,36 @@ from support import raised, run_ranks
 from gradwire.comm.connect import connect
 from gradwire.comm.fetch import Fetching
 
-OURS = ["tcp", "grpc"]
+MESSAGE_BACKENDS = ["tcp", "grpc"]
 
 
-def disagree(comm):
+def send_mismatched_dtype(comm):
+    """Sends float32 from rank 0 while rank 1 expects int32, and returns rank 1's error."""
     if comm.rank == 0:
         comm.isend(torch.ones(5), 1)
         return comm.rank
     return raised(lambda: comm.irecv(torch.ones(5, dtype=torch.int32), 0).wait())[:2]
 
 
-def disagree_in_group(group, backend):
+def send_mismatched_dtype_in_group(group, backend):
     with connect(backend, group) as comm:
-        outcome = disagree(comm)
+        outcome = send_mismatched_dtype(comm)
         group.store.set(f"done{group.rank}", "")
         group.store.wait(["done0", "done1"])
     return outcome
 
 
-DISAGREEMENT = "rank 0 sent 5 x torch.float32 but rank 1 expected 5 x torch.int32"
+MISMATCH_TEXT = "rank 0 sent 5 x torch.float32 but rank 1 expected 5 x torch.int32"
 
 
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", MESSAGE_BACKENDS)
 def test_a_message_of_another_type_is_refused(backend):
-    _, (kind, text) = run_ranks(2, disagree_in_group, backend)
-    assert (kind, DISAGREEMENT in text) == ("MismatchError", True)
+    _, (kind, text) = run_ranks(2, send_mismatched_dtype_in_group, backend)
+    assert (kind, MISMATCH_TEXT in text) == ("MismatchError", True)
 
 
-def wait_in_vain(group, backend, dies):
+def wait_for_missing_message(group, backend, dies):
+    """Waits for a message from a rank that dies or stays silent, and returns the error."""
     with connect(backend, group) as comm:
         comm.barrier()
         if comm.rank == 1:
@@ -47,10 +49,10 @@ def wait_in_vain(group, backend, dies):
         return raised(comm.irecv(torch.ones(3), 1).wait, None if dies else 0.3)[:2]
 
 
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", MESSAGE_BACKENDS)
 @pytest.mark.parametrize(("dies", "error"), [(True, "RankError"), (False, "WaitTimeoutError")])
 def test_a_dead_or_silent_peer_is_named(backend, dies, error):
-    (kind, text), _ = run_ranks(2, wait_in_vain, backend, dies)
+    (kind, text), _ = run_ranks(2, wait_for_missing_message, backend, dies)
     assert (kind, "rank 1" in text) == (error, True)
 
 
@@ -80,8 +82,8 @@ def call_without_the_token(group):
 
     if group.rank == 1:  # gets to rank 0's listener before the real connection does
         address, port, token = msgspec.msgpack.decode(group.store.get("0/0"))
-        with socket.create_connection((address, port), 10) as stranger:
-            stranger.sendall(bytes(len(token)) + (1).to_bytes(8))
+        with socket.create_connection((address, port), 10) as outsider:
+            outsider.sendall(bytes(len(token)) + (1).to_bytes(8))
     with connect("tcp", group) as comm:
         comm.all_reduce(total := torch.ones(1))
         return total.item()
@@ -91,22 +93,23 @@ def test_tcp_accepts_only_the_holders_of_the_token():
     assert run_ranks(2, call_without_the_token) == [2, 2]
 
 
-def past_two_gib(comm):
+def fetch_over_2_gib(comm):
+    """Fetches and adds a tensor of over 2 GiB, and returns its range and last element."""
     count = 2**29 + 3
     mine = torch.full([count], comm.rank + 1, dtype=torch.int32)
-    end = Fetching(comm, 1 - comm.rank)
+    endpoint = Fetching(comm, 1 - comm.rank)
     if comm.rank == 0:
         mine[-1] = 7
-        return end.stand_by([[mine]])()
-    end.add_to([mine])
-    return [int(each) for each in (*mine[:-1].aminmax(), mine[-1])]
+        return endpoint.stand_by([[mine]])()
+    endpoint.add_to([mine])
+    return [int(value) for value in (*mine[:-1].aminmax(), mine[-1])]
 
 
-def past_two_gib_in_group(group, backend):
+def fetch_over_2_gib_in_group(group, backend):
     with connect(backend, group) as comm:
-        return past_two_gib(comm)
+        return fetch_over_2_gib(comm)
 
 
-@pytest.mark.parametrize("backend", [*OURS, "gradwire"])
+@pytest.mark.parametrize("backend", [*MESSAGE_BACKENDS, "gradwire"])
 def test_one_message_past_two_gib(backend):
-    assert run_ranks(2, past_two_gib_in_group, backend, timeout=200)[1] == [3, 3, 9]
+    assert run_ranks(2, fetch_over_2_gib_in_group, backend, timeout=200)[1] == [3, 3, 9]

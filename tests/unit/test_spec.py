@@ -1,3 +1,5 @@
+"""Tests the parsing of algorithm specs, and the translation of tf_cnn_benchmarks' flags."""
+
 import contextlib
 
 import pytest
@@ -15,9 +17,9 @@ def test_limits_count_elements_and_are_inclusive():
     assert picked == ["ps#1", "ps#1", "ps#2", "ps#2", "ring"]
 
 
-def test_old_names():
+def test_the_algorithm_names_of_tf_cnn_benchmarks_are_accepted():
     old = "psgpu#2:1:nccl:2:collective:1M:nccl/xring:1G:nccl/rechd:1T:nccl/pscpu:2T:pscpu/pscpu"
-    assert [str(each) for each in parse_spec(old, 2).algorithms] == [
+    assert [str(algorithm) for algorithm in parse_spec(old, 2).algorithms] == [
         "ps#2", "native", "native", "native/ring", "native/halving", "native/ps", "ps/ps"
     ]  # fmt: skip
 
@@ -34,8 +36,8 @@ def test_old_names():
         ("", "not an algorithm"),
     ],
 )
-def test_refusals_name_the_place(text, complaint):
-    with pytest.raises(UsageError, match=complaint):
+def test_an_error_names_the_bad_field(text, message):
+    with pytest.raises(UsageError, match=message):
         parse_spec(text, 4)
 
 

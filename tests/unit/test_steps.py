@@ -1,4 +1,4 @@
-"""The algorithms as data, played on paper for more rank counts than processes could be."""
+"""Simulates the algorithms' steps, for more rank counts than could be run as processes."""
 
 from collections import Counter
 from itertools import combinations
@@ -16,26 +16,26 @@ from gradwire.comm.algorithms.steps import steps_of
     size=st.integers(1, 19),
     count=st.integers(0, 45),
     shards=st.integers(0, 19),
-    turn=st.integers(0, 30),
+    index=st.integers(0, 30),
 )
-def test_every_rank_gets_every_element_once_for_the_least_bytes(name, size, count, shards, turn):
-    plans = [steps_of(name, r, size, count, min(shards, size) or None, turn) for r in range(size)]
+def test_every_rank_gets_every_element_once_for_the_least_bytes(name, size, count, shards, index):
+    plans = [steps_of(name, r, size, count, min(shards, size) or None, index) for r in range(size)]
     held = [[Counter({(rank, at): 1}) for at in range(count)] for rank in range(size)]
     sent = 0
     for steps in zip(*plans, strict=True):
-        post = {
+        in_flight = {
             (rank, peer, start, stop): held[rank][start:stop]
             for rank, step in enumerate(steps)
             for peer, start, stop in step.sends
         }
-        sent += sum(map(len, post.values()))
+        sent += sum(map(len, in_flight.values()))
         for rank, step in enumerate(steps):
             for peer, start, stop in step.adds:
-                for at, value in enumerate(post.pop((peer, rank, start, stop)), start):
+                for at, value in enumerate(in_flight.pop((peer, rank, start, stop)), start):
                     held[rank][at] = held[rank][at] + value
-            for peer, start, stop in step.takes:
-                held[rank][start:stop] = post.pop((peer, rank, start, stop))
-        assert not post
+            for peer, start, stop in step.overwrites:
+                held[rank][start:stop] = in_flight.pop((peer, rank, start, stop))
+        assert not in_flight
     assert held == [[Counter((rank, at) for rank in range(size)) for at in range(count)]] * size
     assert sent == 2 * (size - 1) * count
 

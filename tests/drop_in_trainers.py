@@ -1,4 +1,8 @@
-"""What sits on top of a backend. Each trains on a group, and returns what Gloo's must equal."""
+"""Trains small models with DDP, ZeRO, FSDP2, tensor parallelism and torch.compile.
+
+Each entry of `TRAINERS` takes a process group, and returns tensors that must be the same on our
+backend as on Gloo.
+"""
 
 import time
 from functools import partial
@@ -11,17 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Net(nn.Module):
+    """Has buffers, an embedding that can be sparse, and a layer that `skips` leaves unused."""
+
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(9, 16)
-        self.first, self.second, self.spare = (nn.Linear(16, 16) for _ in range(3))
+        self.first, self.second, self.optional = (nn.Linear(16, 16) for _ in range(3))
         self.norm = nn.BatchNorm1d(16)
         self.skips = False
 
     def forward(self, x):
         x = x + self.table(torch.arange(len(x)))
         x = self.second(self.norm(self.first(x)).relu())
-        return x if self.skips else self.spare(x)
+        return x if self.skips else self.optional(x)
 
 
 def _train(model, optimizer, seed, steps=4):
@@ -33,6 +39,7 @@ def _train(model, optimizer, seed, steps=4):
 
 
 def ddp(group, hook=None, state=None, skips=False, sparse=False, zero=False, **options):
+    """Trains `Net` with DistributedDataParallel, and returns its state dict."""
     torch.manual_seed(dist.get_rank())  # so that the first broadcast matters
     net = Net()
     net.skips, net.table.sparse = skips and dist.get_rank() == 1, sparse
@@ -52,7 +59,8 @@ def ddp(group, hook=None, state=None, skips=False, sparse=False, zero=False, **o
     return net.state_dict()
 
 
-def stock_hook(group, name):
+def ddp_with_builtin_hook(group, name):
+    """Trains with the DDP communication hook of torch's that is called `name`."""
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     if "powerSGD" not in name:
@@ -108,6 +116,7 @@ def join_that_throws(group):
 
 
 def compiled(group, inner=False, python_reducer=False):
+    """Trains with torch.compile around DDP, or inside it if `inner` is set."""
     torch.compiler.reset()
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 16))
@@ -126,7 +135,7 @@ def compiled(group, inner=False, python_reducer=False):
 
 
 def compiled_collectives(group):
-    """Calls that Dynamo traces, and calls at which it has to leave the graph."""
+    """Makes calls that Dynamo traces, and calls at which it has to break the graph."""
     from torch.distributed import _functional_collectives as functional
 
     def traced(x):
@@ -156,7 +165,8 @@ def _mesh(group):
     return DeviceMesh.from_group(group, "cpu")
 
 
-def _sharded(group, shard, seed):
+def _train_sharded(group, shard, seed):
+    """Trains a model that `shard` has split over the ranks, and returns its full tensors."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 16))
     shard(model, _mesh(group))
@@ -171,14 +181,14 @@ def fsdp2(group):
         for part in (model[0], model):
             fully_shard(part, mesh=mesh)
 
-    return _sharded(group, shard, dist.get_rank())
+    return _train_sharded(group, shard, dist.get_rank())
 
 
 def tensor_parallel(group):
     from torch.distributed.tensor import parallel
 
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-    return _sharded(group, lambda model, mesh: parallel.parallelize_module(model, mesh, plan), 0)
+    return _train_sharded(group, partial(parallel.parallelize_module, parallelize_plan=plan), 0)
 
 
 TRAINERS = {
@@ -201,7 +211,7 @@ TRAINERS = {
     "compiled with the python reducer": partial(compiled, python_reducer=True),
     "compiled collectives": compiled_collectives,
     **{
-        name: partial(stock_hook, name=name)
+        name: partial(ddp_with_builtin_hook, name=name)
         for name in ("allreduce_hook", "fp16_compress_hook", "powerSGD_hook")
     },
     "fsdp2": fsdp2,

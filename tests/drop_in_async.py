@@ -1,4 +1,4 @@
-"""More programs for torch.distributed: works, their futures, and calls that are under way."""
+"""Adds the programs that test `Work` objects, futures and calls in flight to `PROGRAMS`."""
 
 import time
 from datetime import timedelta
@@ -17,8 +17,8 @@ def works_and_futures(rank, size):
     assert doubled.wait().tolist() == [2 * size] * 5
     assert (work.wait(), work.is_completed(), work.result()[0] is tensor) == (True, True, True)
     with dist._coalescing_manager(async_ops=True) as manager:
-        for each in (tensors := [torch.ones(2), torch.ones(70_000)]):
-            dist.all_reduce(each)
+        for addend in (tensors := [torch.ones(2), torch.ones(70_000)]):
+            dist.all_reduce(addend)
     manager.wait()
     assert torch.cat(tensors).unique().tolist() == [size]
     world = dist.group.WORLD
@@ -68,7 +68,7 @@ def a_work_that_only_cpp_holds_still_finishes(rank, size):
 
 
 @program
-def every_name_of_a_method_gives_a_whole_work(rank, size):
+def every_alias_of_a_method_returns_a_full_work(rank, size):
     world, share, whole = dist.group.WORLD, torch.ones(2), torch.ones(2 * size)
     works = [
         world._allgather_base(whole, share),
@@ -86,14 +86,14 @@ def every_name_of_a_method_gives_a_whole_work(rank, size):
 
 
 @program
-def an_operator_called_directly_may_pass_a_queued_call(rank, size):
-    """As compiled code does. Ranks must still agree on which calls belong together."""
+def an_operator_called_directly_may_overtake_a_queued_call(rank, size):
+    """Calls an operator as compiled code does. Ranks must still agree on which calls match."""
     time.sleep(0.3 * (rank == 1))
     first = dist.all_reduce(torch.ones(3), async_op=True)
     second = dist.all_reduce(bits := torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True)
     share, whole = torch.full((2,), float(rank)), torch.empty(2 * size)
     _, work = torch.ops.c10d._allgather_base_(whole, share, dist.group.WORLD.boxed())
-    assert all(each.wait() for each in (dist.Work.unbox(work), first, second))
+    assert all(pending.wait() for pending in (dist.Work.unbox(work), first, second))
     assert (whole[::2].tolist(), bits.item()) == ([*range(size)], 2**size - 1)
 
 
@@ -143,17 +143,17 @@ def an_asynchronous_call_does_not_wait_for_a_peer_that_waits_for_us(rank, size):
 
 @program
 def a_callback_may_wait_for_a_later_collective(rank, size):
-    def again(done):
+    def reduce_again(done):
         return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
 
     time.sleep(0.4 * (rank == 1))
-    chained = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
+    chained = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(reduce_again)
     assert chained.wait().tolist() == [size**2] * 3
 
 
 @program
-def a_call_of_gloos_may_be_waited_for_briefly_and_its_callback_may_wait(rank, size):
-    def again(done):
+def a_gloo_work_survives_a_short_wait_and_its_callback_may_block(rank, size):
+    def reduce_again(done):
         dist.all_reduce(done.value()[0])
         return done.value()[0]
 
@@ -161,7 +161,7 @@ def a_call_of_gloos_may_be_waited_for_briefly_and_its_callback_may_wait(rank, si
         dist.recv(torch.zeros(1), 0)
     work = dist.all_reduce(torch.tensor([1 << rank]), ReduceOp.BOR, async_op=True)
     later = dist.all_reduce(torch.ones(1), async_op=True)
-    chained = work.get_future().then(again)
+    chained = work.get_future().then(reduce_again)
     if rank == 0 and size > 1:
         time.sleep(0.05)  # until the later call waits for it too
         with pytest.raises(RuntimeError, match=r"(?i)timed out|did not finish"):

@@ -1,25 +1,25 @@
-"""Every error that Gradwire raises on purpose. Each message names the fix where there is one."""
+"""Defines every error that Gradwire raises on purpose. Each message names the fix if it has one."""
 
 
 class GradwireError(Exception):
-    """The base of all of Gradwire's errors."""
+    """Serves as the base class of all of Gradwire's errors."""
 
 
 class UsageError(GradwireError, ValueError):
-    """A bad argument, flag or file."""
+    """Reports a bad argument, flag or file."""
 
 
 class UnavailableError(GradwireError, RuntimeError):
-    """This machine or installation cannot provide what was asked for."""
+    """Reports that this machine or installation cannot provide what was asked for."""
 
 
 class RankError(GradwireError, RuntimeError):
-    """A rank died, raised an exception or left its group."""
+    """Reports that a rank died, raised an exception or left its group."""
 
 
 class WaitTimeoutError(RankError, TimeoutError):
-    """A rank did not arrive before the deadline."""
+    """Reports that a rank did not arrive before the deadline."""
 
 
 class MismatchError(GradwireError, RuntimeError):
-    """The ranks disagree on an operation, or on its length or type."""
+    """Reports that the ranks disagree on an operation, or on its length or dtype."""

@@ -1,3 +1,5 @@
+"""Tests that local ranks get their cores, and that a failure is reported and leaves nothing."""
+
 import os
 import signal
 import sys
@@ -10,23 +12,24 @@ from support import running
 
 from gradwire.errors import RankError, WaitTimeoutError
 from gradwire.harness.timing import get_comm
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.mpiexec import Mpiexec, find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.topology import describe_rank
 from gradwire.system.cores import share_out
 
 
-def misbehave(rank, backend, how):
+def misbehave(rank, backend, failure):
+    """Makes rank 1 raise, exit or send itself a signal between two barriers."""
     comm = get_comm(rank, backend)
     comm.barrier()
     if rank.group.rank == 1:
-        if how == "raise":
+        if failure == "raise":
             raise KeyError("the first failure")
-        if how == "exit":
+        if failure == "exit":
             print("last words", file=sys.stderr, flush=True)
             os._exit(3)
-        os.kill(os.getpid(), getattr(signal, how))
+        os.kill(os.getpid(), getattr(signal, failure))
     comm.barrier()
 
 
@@ -41,7 +44,7 @@ def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
 
 
 @pytest.mark.parametrize(
-    ("backend", "how", "kind", "text"),
+    ("backend", "failure", "kind", "text"),
     [
         ("gloo", "raise", RankError, r"(?s)^rank 1: KeyError: 'the first failure'.*in misbehave"),
         ("gloo", "SIGKILL", RankError, "^rank 1 was killed by signal 9"),
@@ -52,22 +55,22 @@ def test_ranks_get_their_share_of_the_cores_and_idle_ones_use_none(pools):
     ],
 )
 def test_the_first_failure_is_shown_and_nothing_is_left(
-    backend, how, kind, text, warm_fork_server, cold
+    backend, failure, kind, text, warm_fork_server, cold
 ):
     mpi = find_mpiexec() if backend == "mpi" else None
-    # One that exits is started as where there is no fork_server.
+    # The "exit" case also covers ranks that are started without a fork server.
     launch = LaunchConfig(
-        ranks=2, timeout=3, fork_server=None if how == "exit" else warm_fork_server
+        ranks=2, timeout=3, fork_server=None if failure == "exit" else warm_fork_server
     )
     shared_files = set(Path("/dev/shm").iterdir())
     with LocalPool(launch, mpi, open_network=True) as pool:
-        supervisor = psutil.Process(pool._kept._supervisor.pid)
+        supervisor = psutil.Process(pool._supervisor._process.pid)
         processes = [supervisor, *supervisor.children(recursive=True)]
         with pytest.raises(kind, match=text):
-            pool.call(misbehave, backend, how)
+            pool.call(misbehave, backend, failure)
         assert len(processes) >= 3
         assert not any(map(running, processes))
-        assert not pool._kept.folder.exists()
+        assert not pool._supervisor.folder.exists()
         assert set(Path("/dev/shm").iterdir()) <= shared_files
 
 
@@ -81,16 +84,16 @@ def die_while_writing_to_the_store(rank, file):
         time.sleep(0.01)
 
 
-def test_a_rank_that_spins_in_torchs_torn_file_store_is_ended(warm_fork_server):
+def test_a_rank_that_spins_on_a_half_written_file_store_is_ended(warm_fork_server):
     with LocalPool(LaunchConfig(ranks=2, timeout=3, fork_server=warm_fork_server)) as pool:
-        processes = pool._kept._supervisor.children()
+        processes = pool._supervisor._process.children()
         with pytest.raises(RankError, match=r"^rank 1 was killed by signal 9"):
-            pool.call(die_while_writing_to_the_store, str(pool._kept.folder / "store"))
+            pool.call(die_while_writing_to_the_store, str(pool._supervisor.folder / "store"))
         assert len(processes) == 2
         assert not any(map(running, processes))
 
 
-def test_a_launcher_that_fails_at_once_is_quoted(tmp_path):
+def test_the_output_of_an_mpiexec_that_fails_at_once_is_shown(tmp_path):
     broken = tmp_path / "bin/mpiexec"
     broken.parent.mkdir()
     broken.write_text("#!/bin/sh\necho no licence >&2; exit 7")

@@ -1,4 +1,4 @@
-"""The same command under each launcher. All of it runs on emulated hosts, which have no way out."""
+"""Runs the same commands under each launcher, in private networks that have no route out."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from secrets import token_hex
 
@@ -19,13 +20,18 @@ from gradwire.launch.local.supervisor import Job
 from gradwire.launch.local.supervisor_client import SupervisorClient
 
 HEAD, OTHER = host_address(0), host_address(1)
-ANYWHERE = {"gradwire", "tcp", "gloo", "grpc"}
+# The backends that run under every launcher.
+PORTABLE = {"gradwire", "tcp", "gloo", "grpc"}
 SUM = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2 --out out.json"
 
 
 @pytest.fixture
 def on_hosts(tmp_path):
-    """Runs shell scripts, each given with its host. Returns the status and output of each."""
+    """Gives a function that runs shell scripts on two emulated hosts.
+
+    Each script is given with its host. The function returns the status and output of each, or of
+    the first `wait_for`.
+    """
 
     def run(*scripts, wait_for=None):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -34,27 +40,26 @@ def on_hosts(tmp_path):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": token_hex(),
         }
-        kept = SupervisorClient(os.environ | ray | {"PATH": path})
-        try:
+        with closing(SupervisorClient(os.environ | ray | {"PATH": path})) as supervisor:
             commands = [
                 [
-                    *("nsenter", f"--net={namespace_path(kept.folder, host)}", "sh", "-c"),
+                    *("nsenter", f"--net={namespace_path(supervisor.folder, host)}", "sh", "-c"),
                     f"cd {shlex.quote(str(tmp_path))}; exec >{index}.log 2>&1; {script}",
                 ]
                 for index, (host, script) in enumerate(scripts)
             ]
-            assert kept.start(Job(commands=commands, links=[None, None])).forbidden is None
+            started = supervisor.start(Job(commands=commands, links=[None, None]))
+            assert started.network_error is None
             indices = range(wait_for or len(scripts))
-            kept.await_exits(set(indices), 240)
-            return [(kept.statuses.get(i), (tmp_path / f"{i}.log").read_text()) for i in indices]
-        finally:
-            kept.close()
+            supervisor.await_exits(set(indices), 240)
+            logs = [(tmp_path / f"{index}.log").read_text() for index in indices]
+            return [(supervisor.statuses.get(index), log) for index, log in enumerate(logs)]
 
     return run
 
 
-def _check(outcomes, folder, launcher, hosts, backends):
-    """One rank printed and wrote, and the hosts are those given by rank."""
+def _check_run(outcomes, folder, launcher, hosts, backends):
+    """Checks that one rank printed and saved a whole result, where `hosts` has each rank's host."""
     assert [status for status, _ in outcomes] == [0] * len(outcomes), outcomes
     assert sum(output.count("All-reduce of") for _, output in outcomes) == 1
     result = load_result(folder / "out.json")
@@ -70,7 +75,7 @@ def _check(outcomes, folder, launcher, hosts, backends):
 def test_torchrun_with_fewer_ranks_than_it_started(on_hosts, tmp_path):
     torchrun = "torchrun --master-addr 127.0.0.1 --nproc-per-node 3 --no-python"
     outcomes = on_hosts((0, f"{torchrun} {SUM} --ranks 2"))
-    _check(outcomes, tmp_path, "torchrun", [0, 0], ANYWHERE)
+    _check_run(outcomes, tmp_path, "torchrun", [0, 0], PORTABLE)
     assert "Skipped mpi: ranks started by torchrun cannot run it" in outcomes[0][1]
 
 
@@ -79,12 +84,12 @@ def test_torchrun_with_fewer_ranks_than_it_started(on_hosts, tmp_path):
 )
 def test_mpirun(on_hosts, tmp_path, mpirun):
     outcomes = on_hosts((0, f"{mpirun} -n 3 {SUM} --ranks 2"))
-    result = _check(outcomes, tmp_path, "mpirun", [0, 0], {*ANYWHERE, "mpi"})
+    result = _check_run(outcomes, tmp_path, "mpirun", [0, 0], {*PORTABLE, "mpi"})
     (path,) = (row.path for row in result.measurements if row.backend == "mpi")
     assert path.startswith("MPICH" if mpirun == "mpirun" else "Open MPI")
 
 
-def test_bad_input_under_a_launcher_is_said_once(on_hosts):
+def test_bad_input_under_a_launcher_is_reported_once(on_hosts):
     ((status, output),) = on_hosts((0, f"mpirun -n 2 {GRADWIRE} allreduce --model nope"))
     assert status != 0
     assert output.count("there is no model") == 1
@@ -98,13 +103,14 @@ def test_an_mpi_that_never_starts_ends_at_the_timeout(on_hosts):
 
 
 def _srun(rank, size, command):
+    """Returns `command` with the variables that srun would set for this rank."""
     variables = f"SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS={size} SLURM_PROCID={rank}"
     return f"{variables} SLURM_STEP_NODELIST='198.18.0.[1-2]' {command}"
 
 
-def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
+def test_srun_with_ranks_placed_round_robin(on_hosts, tmp_path):
     scripts = [(rank % 2, _srun(rank, 4, f"{SUM} --ranks 3 --link 8x10gbit")) for rank in range(4)]
-    result = _check(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], ANYWHERE)
+    result = _check_run(on_hosts(*scripts), tmp_path, "srun", [0, 1, 0], PORTABLE)
     (limit,) = (row for row in result.measurements if row.backend == "limit")
     assert limit.seconds.median == pytest.approx(2**20 / (1.5 * 1.25e9))  # a port for each rank
 
@@ -119,17 +125,18 @@ def test_sruns_variables_with_ranks_dealt_round_the_hosts(on_hosts, tmp_path):
 def test_the_variables_of_pals_and_mpirun_rsh_make_one_run(on_hosts, tmp_path, launcher, variables):
     command = f"MASTER_ADDR={HEAD} MASTER_PORT=1234 {SUM} --backend gloo"
     outcomes = on_hosts(*[(rank, f"{variables.format(rank)} {command}") for rank in range(2)])
-    _check(outcomes, tmp_path, launcher, [0, 1], {"gloo"})
+    _check_run(outcomes, tmp_path, launcher, [0, 1], {"gloo"})
 
 
-def test_ranks_with_fluxs_variables_meet_through_mpi(on_hosts, tmp_path):
-    # MPICH's launcher supplies the PMI server that Flux has, and its own mark is taken away.
+def test_flux_ranks_rendezvous_through_mpi(on_hosts, tmp_path):
+    # MPICH's launcher supplies the PMI server that Flux has, and the task unsets the variable
+    # by which that launcher is detected.
     task = "unset MPI_LOCALNRANKS; FLUX_TASK_RANK=$PMI_RANK FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1"
     outcomes = on_hosts((0, f"mpirun -n 2 sh -c '{task} {SUM} --backend gloo,mpi'"))
-    _check(outcomes, tmp_path, "flux", [0, 0], {"gloo", "mpi"})
+    _check_run(outcomes, tmp_path, "flux", [0, 0], {"gloo", "mpi"})
 
 
-def test_a_launcher_with_no_way_to_meet_is_refused(on_hosts, tmp_path):
+def test_a_launcher_without_a_rendezvous_is_refused(on_hosts, tmp_path):
     task = "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2"
     ((status, output),) = on_hosts((0, f"{task} {SUM}"))
     assert (status, output.count("\n")) == (2, 1), output
@@ -148,9 +155,9 @@ def test_two_node_torchrun_finds_the_interface_that_routes(on_hosts, tmp_path):
         (0, f"{bridge}; {torchrun} --node-rank 0 --nproc-per-node 2 --master-addr localhost {SUM}"),
         (1, f"{bridge}; {rename}; {torchrun} --node-rank 1 --master-addr {HEAD} {SUM}"),
     )
-    result = _check(outcomes, tmp_path, "torchrun", [0, 0, 1], ANYWHERE)
-    places = [(rank["interface"], rank["address"]) for rank in result.environment["ranks"]]
-    assert places == [("eth0", HEAD), ("eth0", HEAD), ("ens5", OTHER)]
+    result = _check_run(outcomes, tmp_path, "torchrun", [0, 0, 1], PORTABLE)
+    interfaces = [(rank["interface"], rank["address"]) for rank in result.environment["ranks"]]
+    assert interfaces == [("eth0", HEAD), ("eth0", HEAD), ("ens5", OTHER)]
 
 
 def test_two_node_torchrun_with_the_elastic_rendezvous(on_hosts, tmp_path):
@@ -159,7 +166,7 @@ def test_two_node_torchrun_with_the_elastic_rendezvous(on_hosts, tmp_path):
         (0, f"{torchrun} --rdzv-conf is_host=1 --local-addr {HEAD} --no-python {SUM}"),
         (1, f"{torchrun} --rdzv-conf is_host=0 --local-addr {OTHER} --no-python {SUM}"),
     )
-    _check(outcomes, tmp_path, "torchrun", [0, 1], ANYWHERE)
+    _check_run(outcomes, tmp_path, "torchrun", [0, 1], PORTABLE)
 
 
 def test_a_fetch_under_torchrun_crosses_the_hosts_and_runs_tensorflow_by_name(on_hosts, tmp_path):
@@ -180,24 +187,24 @@ def test_a_fetch_under_torchrun_crosses_the_hosts_and_runs_tensorflow_by_name(on
 @pytest.mark.parametrize(
     ("command", "own"), [("mpirun -n 2 {} matmul", "mpi"), ("{} matmul --launcher ray", "ray")]
 )
-def test_matmul_runs_what_its_launcher_can_host(on_hosts, tmp_path, command, own):
+def test_matmul_runs_the_backends_that_its_launcher_supports(on_hosts, tmp_path, command, own):
     flags = "--batch-size 4 --num-features 64 --iters 2 --out out.json"
     ((status, output),) = on_hosts((0, f"{command.format(GRADWIRE)} {flags}"))
     assert status == 0, output
     rows = load_result(tmp_path / "out.json").measurements
-    assert {row.backend for row in rows if row.status == "ok"} == {*ANYWHERE, "local", own}
+    assert {row.backend for row in rows if row.status == "ok"} == {*PORTABLE, "local", own}
     assert "Skipped tf-grpc: TensorFlow's servers listen" in output
 
 
 def test_embedded_ray(on_hosts, tmp_path):
     outcomes = on_hosts((0, f"{SUM} --launcher ray --launches 2"))
-    result = _check(outcomes, tmp_path, "ray", [0, 0], {*ANYWHERE, "ray"})
+    result = _check_run(outcomes, tmp_path, "ray", [0, 0], {*PORTABLE, "ray"})
     assert {rank["address"] for rank in result.environment["ranks"]} == {"127.0.0.1"}
 
 
 _AFTER_AN_EMBEDDED_RAY = """
 import os, sys, time
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.ray.session import ray_session
 
 import ray
@@ -251,7 +258,7 @@ def test_two_node_ray_cluster(on_hosts, tmp_path):
             (1, f"{wait.format('started')}; {other}; touch joined; sleep 280"),
             wait_for=3,
         )
-    _check([outcome], tmp_path, "ray", [0, 0, 1], {*ANYWHERE, "ray"})
+    _check_run([outcome], tmp_path, "ray", [0, 0, 1], {*PORTABLE, "ray"})
     assert "2 ranks on 2 hosts, over eth0, under ray" in doctor, doctor
     assert (status, "Ray found no room for 4 ranks in 2 s" in output) == (2, True), output
 
@@ -260,11 +267,11 @@ def test_doctor_names_a_version_mismatch_and_a_loopback_address(on_hosts, tmp_pa
     (tmp_path / "old/numpy-0.1.dist-info").mkdir(parents=True)
     (tmp_path / "old/numpy-0.1.dist-info/METADATA").write_text("Name: numpy\nVersion: 0.1\n")
     doctor = f"{GRADWIRE} doctor"
-    (status, output), (_, silence) = on_hosts(
+    (status, output), (_, other_output) = on_hosts(
         (0, _srun(0, 2, f"GLOO_SOCKET_IFNAME=eth0 {doctor}")),
         (1, _srun(1, 2, f"GLOO_SOCKET_IFNAME=lo PYTHONPATH=old {doctor}")),
     )
-    assert (status, silence, output.count("FAULT")) == (1, "", 2), output
+    assert (status, other_output, output.count("FAULT")) == (1, "", 2), output
     assert "0.1 on rank 1. Install the same one everywhere." in output
     assert "#1 offers the loopback address 127.0.0.1" in output
 
@@ -282,6 +289,7 @@ def test_doctor_names_a_pair_that_cannot_reach_each_other(on_hosts):
 
 
 def kill_a_command(flags, tmp_path):
+    """Kills a running benchmark with SIGKILL, and checks that no process or folder is left."""
     command = f"{COLD_GRADWIRE} allreduce --sizes 1MiB --iters 1000 --out out.json {flags}".split()
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
@@ -317,9 +325,9 @@ def test_a_rank_that_never_arrives_is_named(on_hosts):
 
 def test_a_rank_that_dies_on_another_host_is_named(on_hosts, tmp_path):
     endless = f"{GRADWIRE} allreduce --sizes 1MiB --iters 2000 --backend gloo --out out.json"
-    killer = "until [ -e out.json ]; do sleep 0.1; done; kill -9 $!"
+    kill_later = "until [ -e out.json ]; do sleep 0.1; done; kill -9 $!"
     (status, output), _ = on_hosts(
-        (0, _srun(0, 2, endless)), (1, f"{_srun(1, 2, endless)} & {killer}")
+        (0, _srun(0, 2, endless)), (1, f"{_srun(1, 2, endless)} & {kill_later}")
     )
     assert (status, "gradwire: rank 1 died" in output) == (1, True), output
     assert not load_result(tmp_path / "out.json").complete

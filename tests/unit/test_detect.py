@@ -1,3 +1,5 @@
+"""Tests how an external launcher is recognised from its environment variables."""
+
 import os
 import subprocess
 import sys
@@ -78,7 +80,7 @@ def test_a_shell_inside_a_job_is_local():
     assert detect(SRUN | {"SLURM_STEP_NUM_TASKS": "1"}) is None
 
 
-def test_the_users_rendezvous_wins_over_slurms():
+def test_master_addr_and_port_override_slurms_node_list():
     assert detect(SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}).master == ("head", 1234)
 
 

@@ -1,3 +1,5 @@
+"""Tests the shapes that each kind of `--model` gives, and the errors for bad ones."""
+
 import json
 import os
 import subprocess
@@ -134,7 +136,7 @@ def creator(worker, device):
 def broken():
     raise KeyError("oops")
 
-def needy(width, depth): ...
+def needs_arguments(width, depth): ...
 def nothing(): ...
 """
 
@@ -148,7 +150,7 @@ def test_the_users_own_callable(tmp_path, monkeypatch):
     assert load_shapes("own_net:creator").counts == [6, 3]
     for name, text in [
         ("own_net.py:broken", r"KeyError: 'oops' at own_net.py:18"),
-        ("own_net.py:needy", "must take no arguments"),
+        ("own_net.py:needs_arguments", "must take no arguments"),
         ("own_net.py:nothing", "returned NoneType"),
         ("own_net.py:absent", "has no attribute 'absent'"),
         ("own_net.py", "own_net.py:FUNCTION"),
@@ -185,7 +187,7 @@ def test_the_users_own_callable(tmp_path, monkeypatch):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_bad_models_get_one_line(tmp_path, monkeypatch, name, content, text):
+def test_a_bad_model_raises_a_one_line_error(tmp_path, monkeypatch, name, content, text):
     monkeypatch.chdir(tmp_path)
     if content is not None:
         (tmp_path / name).write_text(content)

@@ -1,10 +1,12 @@
+"""Tests the reading of cgroup limits and NUMA nodes, and the division of cores among ranks."""
+
 import pytest
 
 from gradwire.system.cgroup import cpu_quota, free_memory
-from gradwire.system.cores import divide, numa_nodes
+from gradwire.system.cores import divide_cores, numa_nodes
 
 
-def _tree(root, files):
+def _write_tree(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text + "\n")
@@ -20,7 +22,7 @@ def test_cgroup_v2_takes_the_tightest_ancestor(tmp_path):
         "sys/fs/cgroup/pod/app/memory.current": "700",
         "sys/fs/cgroup/pod/app/memory.stat": "anon 600\ninactive_file 100",
     }
-    assert cpu_quota(_tree(tmp_path, files)) == 1.5
+    assert cpu_quota(_write_tree(tmp_path, files)) == 1.5
     assert free_memory(tmp_path) == 400
 
 
@@ -30,14 +32,14 @@ def test_cgroup_v1_in_a_container_that_sees_only_its_own_group(tmp_path):
         "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000",
         "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
     }
-    assert cpu_quota(_tree(tmp_path, files)) == 4
-    assert cpu_quota(_tree(tmp_path, {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"})) is None
+    assert cpu_quota(_write_tree(tmp_path, files)) == 4
+    assert cpu_quota(_write_tree(tmp_path, {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"})) is None
 
 
 def test_nodes_keep_sibling_threads_together(tmp_path):
     files = {"node/node0/cpulist": "0-1,4-5", "node/node1/cpulist": "2-3,6-7"}
     files |= {f"cpu/cpu{c}/topology/thread_siblings_list": f"{c % 4},{c % 4 + 4}" for c in range(8)}
-    assert numa_nodes([*range(7)], _tree(tmp_path, files)) == [[0, 4, 1, 5], [2, 6, 3]]
+    assert numa_nodes([*range(7)], _write_tree(tmp_path, files)) == [[0, 4, 1, 5], [2, 6, 3]]
     assert numa_nodes([3, 1], tmp_path / "nothing") == [[1, 3]]
 
 
@@ -54,6 +56,6 @@ def test_nodes_keep_sibling_threads_together(tmp_path):
     ],
 )
 def test_cores_are_divided(ranks, nodes, quota, cores, threads):
-    shares = divide(ranks, nodes, quota)
+    shares = divide_cores(ranks, nodes, quota)
     assert [share.cores for share in shares] == cores
     assert {share.threads for share in shares} == {threads}

@@ -1,3 +1,5 @@
+"""Tests the parsing and formatting of sizes, times, rates and dtypes."""
+
 import contextlib
 
 import pytest
@@ -36,7 +38,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-def test_lists_and_sweeps():
+def test_lists_and_ranges_of_sizes():
     assert parse_sizes("1KiB..256MiB") == [2**power for power in range(10, 29)]
     assert parse_sizes("1MB, 100..500,100") == [100, 200, 400, 500, 10**6]
 

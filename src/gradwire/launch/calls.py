@@ -1,4 +1,4 @@
-"""Calls and their answers as bytes.
+"""Encodes remote function calls and their replies as bytes, and runs such a call on a rank.
 
 A call is a function's name and plain data, rebuilt from the function's annotations. Nothing is
 pickled, so the same messages can cross a socket, a store or Ray.
@@ -18,6 +18,7 @@ import msgspec
 from gradwire import errors
 from gradwire.system.imports import describe_load_failure
 
+# `Rank` loads torch, which a local rank may do only after it has set its cores and threads.
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
 
@@ -25,31 +26,41 @@ T = TypeVar("T")
 
 
 class _Call(msgspec.Struct):
+    """Names a module-level function, and holds its arguments other than the rank."""
+
     module: str
     function: str
     arguments: dict[str, Any]
 
 
 class Value(msgspec.Struct, tag=True):
+    """Carries the encoded return value of a call."""
+
     data: bytes
 
 
 class Raised(msgspec.Struct, tag=True):
+    """Carries a call's exception: its time, its class in `gradwire.errors` and its message."""
+
     when: float
     kind: str
     text: str
 
 
 class Heartbeat(msgspec.Struct, tag=True):
-    """A long call is making progress."""
+    """Tells the coordinator that a rank has started, or that a long call is making progress."""
 
 
 Reply = Value | Raised | Heartbeat
 
 
-def first_raised(raised: dict[int, Raised], one_clock: bool) -> errors.GradwireError:
-    """`raised` is in order of arrival, which has to do where the ranks' clocks may differ."""
-    rank = min(raised, key=lambda rank: raised[rank].when) if one_clock else next(iter(raised))
+def earliest_error(raised: dict[int, Raised], same_clock: bool) -> errors.GradwireError:
+    """Returns the error of the rank that failed first, with that rank named in its message.
+
+    Timestamps decide if the ranks have the `same_clock`. Otherwise the order of `raised` does,
+    which is the order of arrival.
+    """
+    rank = min(raised, key=lambda rank: raised[rank].when) if same_clock else next(iter(raised))
     kind: type[errors.GradwireError] = getattr(errors, raised[rank].kind)
     return kind(f"rank {rank}: {raised[rank].text}")
 
@@ -62,21 +73,25 @@ def decode_reply(data: bytes) -> Reply:
 def encode_call(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bytes:
+    """Encodes a call of `function`, leaving out its first argument, which each rank supplies."""
     _rank, *arguments = inspect.signature(function).bind(None, *args, **kwargs).arguments.items()
     return msgspec.msgpack.encode(_Call(function.__module__, function.__name__, dict(arguments)))
 
 
-def decode_answers(function: Callable[..., T], answers: list[bytes]) -> list[T]:
+def decode_results(function: Callable[..., T], results: list[bytes]) -> list[T]:
+    """Decodes each rank's return value as the return type that `function` is annotated with."""
     kind = get_type_hints(function).get("return", Any)
-    return [msgspec.msgpack.decode(answer, type=kind) for answer in answers]
+    return [msgspec.msgpack.decode(result, type=kind) for result in results]
 
 
 def with_traceback(error: BaseException) -> str:
+    """Returns the type and message of `error`, followed by its traceback."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     return f"{type(error).__name__}: {error}\n{trace}"
 
 
 def describe_exception(error: BaseException) -> Raised:
+    """Converts an exception on a rank into the reply that reports it to the coordinator."""
     if isinstance(error, errors.GradwireError):
         # Input is checked before ranks start, so a usage error in one is a failure like others.
         kind = errors.RankError if isinstance(error, errors.UsageError) else type(error)
@@ -98,7 +113,7 @@ def _exit_forked_child(error: BaseException | None) -> NoReturn:
         os._exit(status)
 
 
-def perform(rank: "Rank", data: bytes) -> Value | Raised:
+def run_call(rank: "Rank", data: bytes) -> Value | Raised:
     """Runs an encoded call on this rank, and returns its reply."""
     own_pid, failure = os.getpid(), None
     try:

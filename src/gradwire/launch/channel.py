@@ -1,4 +1,4 @@
-"""Whole messages over a stream socket."""
+"""Sends and receives whole messages over a stream socket."""
 
 import selectors
 import socket
@@ -11,11 +11,11 @@ import msgspec
 
 _LENGTH = struct.Struct("!Q")
 
-PoolFactory = TypeVar("PoolFactory", bound="Channel | socket.socket")
+_Source = TypeVar("_Source", bound="Channel | socket.socket")
 
 
-def readable(sources: Iterable[PoolFactory], deadline: float) -> list[PoolFactory]:
-    """Waits until some of `sources` have news, or the monotonic clock reaches `deadline`."""
+def wait_readable(sources: Iterable[_Source], deadline: float) -> list[_Source]:
+    """Returns the readable `sources`, waiting for one until `deadline` on the monotonic clock."""
     with selectors.PollSelector() as selector:
         for source in sources:
             selector.register(source, selectors.EVENT_READ, source)
@@ -23,6 +23,8 @@ def readable(sources: Iterable[PoolFactory], deadline: float) -> list[PoolFactor
 
 
 class Channel:
+    """Wraps a stream socket, and prefixes each message with its length."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
@@ -32,11 +34,12 @@ class Channel:
     def send(self, data: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(data)) + data)
 
-    def post(self, message: object) -> None:
+    def send_object(self, message: object) -> None:
+        """Sends `message` encoded as MessagePack."""
         self.send(msgspec.msgpack.encode(message))
 
     def receive(self) -> bytes:
-        """Raises EOFError once the other end has gone."""
+        """Returns the next message. Raises EOFError once the other end has closed."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return self._read(length)
 

@@ -1,4 +1,4 @@
-"""A pool whose ranks take their calls over sockets, and the loop at the ranks' end."""
+"""Implements both ends of a pool whose ranks receive their calls over sockets."""
 
 import contextlib
 import socket
@@ -15,42 +15,53 @@ from gradwire.launch.calls import (
     Value,
     decode_reply,
     describe_exception,
-    first_raised,
-    perform,
+    earliest_error,
+    run_call,
 )
-from gradwire.launch.channel import Channel, readable
-from gradwire.launch.pool import INQUEST_SECONDS, START_SECONDS, LaunchConfig, Pool, silence
+from gradwire.launch.channel import Channel, wait_readable
+from gradwire.launch.config import START_SECONDS, LaunchConfig
+from gradwire.launch.pool import FAILURE_GRACE_SECONDS, Pool, timeout_error
 
+# `Rank` loads torch, which a local rank may do only after it has set its cores and threads.
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
 
 
 def serve(channel: Channel, make_rank: Callable[[Callable[[], None]], "Rank"]) -> bool:
-    """Answers calls until the coordinator hangs up. True if it said goodbye: an empty call."""
+    """Runs the coordinator's calls on this rank until the coordinator disconnects.
+
+    `make_rank` is given the heartbeat function. Returns True after an orderly shutdown, which the
+    coordinator signals with an empty message.
+    """
     last_heartbeat = time.monotonic()
 
     def heartbeat() -> None:
         nonlocal last_heartbeat
         if time.monotonic() - last_heartbeat > 1:
             last_heartbeat = time.monotonic()
-            channel.post(Heartbeat())
+            channel.send_object(Heartbeat())
 
-    # The wait for the next call ends when the coordinator does.
+    # The wait for the next call needs no timeout, since the socket closes if the coordinator ends.
     channel.socket.settimeout(None)
     with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as stack:
         try:
             rank = stack.enter_context(contextlib.closing(make_rank(heartbeat)))
         except Exception as error:
-            channel.post(describe_exception(error))
+            channel.send_object(describe_exception(error))
             return not channel.receive()
-        channel.post(Heartbeat())
+        channel.send_object(Heartbeat())
         while call := channel.receive():
-            channel.post(perform(rank, call))
+            channel.send_object(run_call(rank, call))
         return True
     return False
 
 
 class ChannelPool(Pool):
+    """Sends calls over one `Channel` per rank, and works out which rank caused a failure.
+
+    Subclasses start the ranks and fill `_channels`.
+    """
+
     def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
         self._channels: dict[int, Channel] = {}
@@ -61,15 +72,16 @@ class ChannelPool(Pool):
         return not self._channels
 
     @abstractmethod
-    def _loss(self, vanished: list[int]) -> GradwireError:
-        """The error for ranks whose sockets closed, in the order in which they did."""
+    def _exit_error(self, disconnected: list[int]) -> GradwireError:
+        """Returns the error for the ranks whose sockets closed, given in the order of closing."""
 
-    def _stopped(self, silent: list[int]) -> list[int]:
-        """Those that are known to be frozen."""
+    def _frozen_ranks(self, silent: list[int]) -> list[int]:
+        """Returns the ranks in `silent` whose processes are known to be stopped."""
         return []
 
-    def _readable(self, sources: list[Any], deadline: float) -> list[Any]:
-        return readable(sources, deadline)
+    def _wait_readable(self, sources: list[Any], deadline: float) -> list[Any]:
+        """Calls `wait_readable`. Subclasses override this to watch for other events too."""
+        return wait_readable(sources, deadline)
 
     def _exchange(self, call: bytes) -> list[bytes]:
         if self.ended:
@@ -77,13 +89,13 @@ class ChannelPool(Pool):
         try:
             self._await_start()
             for channel in self._channels.values():
-                # A rank that has gone is found below, with its cause.
+                # If a rank has died, reading its reply below fails too, and reports the cause.
                 with contextlib.suppress(OSError):
                     channel.send(call)
             values: dict[int, bytes] = {}
             while waiting := set(self._channels) - set(values):
-                replies = self._next_replies(waiting, self._launch.patience)
-                values |= {i: each.data for i, each in replies.items() if isinstance(each, Value)}
+                replies = self._next_replies(waiting, self._launch.heartbeat_timeout)
+                values |= {i: r.data for i, r in replies.items() if isinstance(r, Value)}
             return [values[index] for index in sorted(values)]
         except BaseException:
             self._failed = True
@@ -91,49 +103,58 @@ class ChannelPool(Pool):
             raise
 
     def _await_start(self) -> None:
-        """Left until the first call, so that several pools load torch at the same time."""
+        """Waits until every rank has reported that it is ready.
+
+        This is left until the first call, so that several pools load torch at the same time.
+        """
         waiting = set() if self._ready else set(self._channels)
         while waiting:
             waiting -= set(self._next_replies(waiting, max(START_SECONDS, self._launch.timeout)))
         self._ready = True
 
     def _next_replies(self, waiting: set[int], seconds: float) -> dict[int, Reply]:
+        """Returns the next replies of the `waiting` ranks. Raises on a failure or a timeout."""
         indices = {self._channels[index]: index for index in sorted(waiting)}
-        ready = self._readable([*indices], time.monotonic() + seconds)
+        ready = self._wait_readable([*indices], time.monotonic() + seconds)
         if not ready:
-            raise silence(self._stopped(sorted(waiting)), sorted(waiting))
+            raise timeout_error(self._frozen_ranks(sorted(waiting)), sorted(waiting))
         replies: dict[int, Reply] = {}
         for index in (indices[channel] for channel in ready):
             reply = self._read(index)
             if reply is None or isinstance(reply, Raised):
-                self._fail({index: reply})
+                self._raise_first_failure({index: reply})
             replies[index] = reply
         return replies
 
     def _read(self, index: int) -> Reply | None:
+        """Returns the next reply of a rank, or None if its socket has closed."""
         try:
             return decode_reply(self._channels[index].receive())
         except (EOFError, OSError):
             return None
 
-    def _fail(self, failures: dict[int, Raised | None]) -> NoReturn:
-        """`failures` holds what each rank raised, or None if it vanished, in order of arrival."""
-        deadline = time.monotonic() + INQUEST_SECONDS
-        while quiet := {each: i for i, each in self._channels.items() if i not in failures}:
-            if not (ready := readable(quiet, deadline)):
+    def _raise_first_failure(self, failures: dict[int, Raised | None]) -> NoReturn:
+        """Briefly collects the other ranks' failures, and raises the one that caused the rest.
+
+        `failures` holds what each rank raised, or None if it disconnected, in order of arrival.
+        """
+        deadline = time.monotonic() + FAILURE_GRACE_SECONDS
+        while remaining := {c: i for i, c in self._channels.items() if i not in failures}:
+            if not (ready := wait_readable(remaining, deadline)):
                 break
-            for index in (quiet[channel] for channel in ready):
+            for index in (remaining[channel] for channel in ready):
                 reply = self._read(index)
                 if reply is None or isinstance(reply, Raised):
                     failures[index] = reply
-        raised = {index: each for index, each in failures.items() if each}
-        # A rank that raises stays alive, so one that vanished did not follow from it.
-        vanished = [index for index in failures if index not in raised]
-        if vanished or not raised:
-            raise self._loss(vanished)
-        raise first_raised(raised, one_clock=self._launch.launcher == "local")
+        raised = {index: error for index, error in failures.items() if error}
+        # A rank that raises stays alive, so a rank that died is the cause and not a consequence.
+        disconnected = [index for index in failures if index not in raised]
+        if disconnected or not raised:
+            raise self._exit_error(disconnected)
+        raise earliest_error(raised, same_clock=self._launch.launcher == "local")
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
+        """Closes every channel, after signalling an orderly shutdown unless a call has failed."""
         while self._channels:
             _, channel = self._channels.popitem()
             with contextlib.suppress(OSError):

@@ -1,77 +1,42 @@
-"""What every launcher supplies: ranks that wait for functions to run."""
+"""Defines `Pool`, the interface through which every launcher runs functions on its ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
-
-import msgspec
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from gradwire.errors import WaitTimeoutError
-from gradwire.launch.calls import decode_answers, encode_call
+from gradwire.launch.calls import decode_results, encode_call
+from gradwire.launch.config import LaunchConfig as LaunchConfig
 from gradwire.units import ranks_text
 
+# `Rank` loads torch, and this module is imported by processes that have not loaded it yet.
 if TYPE_CHECKING:
     from gradwire.launch.rank import Rank
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Importing torch from a cold network disk can take this long, whatever the timeout.
-START_SECONDS = 120.0
-# One rank's failure makes its peers fail too. This is how long to look for the first.
-INQUEST_SECONDS = 0.3
+# One rank's failure makes its peers fail too, and their errors can arrive before its own. A pool
+# collects errors for this long, so that it can report the one that came first.
+FAILURE_GRACE_SECONDS = 0.3
 
 
-def silence(frozen: list[int], silent: list[int]) -> WaitTimeoutError:
-    """A frozen rank is the cause, where one is known; the others only wait for it."""
+def timeout_error(frozen: list[int], silent: list[int]) -> WaitTimeoutError:
+    """Returns the error for ranks that did not answer in time.
+
+    It names the `frozen` ranks if any are known, since the other `silent` ranks only wait for them.
+    """
     return WaitTimeoutError(
         f"{ranks_text(frozen or silent)} {'was stopped and ' if frozen else ''}"
         "did not answer in time; if one whole sample can take that long, raise --timeout"
     )
 
 
-class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """What the user asked of the ranks."""
-
-    ranks: int
-    timeout: float
-    device: str = "cpu"
-    threads: int | None = None
-    verbose: bool = False
-    launcher: str = "local"
-    # The ranks of each emulated host, and each one's link in bytes a second if they are shaped.
-    emulated: tuple[int, ...] = ()
-    links: tuple[float, ...] = ()
-    # A real link to judge by: a host's total in bytes a second, and the ports that make it up.
-    link: float | None = None
-    link_ports: int = 1
-    # Whether ranks that mpirun or srun started should start MPI.
-    with_mpi: bool = False
-    # A Ray cluster to run on, in place of an embedded Ray.
-    ray_address: str | None = None
-    # Ray's strategy. STRICT_SPREAD puts one rank on every node, whatever `ranks` says.
-    placement: str = "PACK"
-    # Where local ranks can be had without importing torch for each.
-    fork_server: str | None = None
-
-    def emulation(self) -> dict[str, Any]:
-        """The settings that keep an emulated figure from being taken for a real one."""
-        if not self.emulated:
-            return {}
-        return {"emulated": {"ranks": self.emulated, "link_bytes_per_second": self.links}}
-
-    def emulated_host(self, rank: int) -> int | None:
-        hosts = [host for host, ranks in enumerate(self.emulated) for _ in range(ranks)]
-        return hosts[rank] if hosts else None
-
-    @property
-    def patience(self) -> float:
-        """How long a rank may be silent. Its peers' own errors say more, so they come first."""
-        return 1.5 * self.timeout + 5
-
-
 class Pool(ABC):
-    """While idle, its ranks block on their control channel and use no core."""
+    """Runs functions on a set of ranks, which stay alive between calls.
+
+    While idle, the ranks block on their control channel and use no CPU.
+    """
 
     def call(
         self, function: Callable[Concatenate["Rank", P], T], *args: P.args, **kwargs: P.kwargs
@@ -80,10 +45,11 @@ class Pool(ABC):
 
         The first failure raises, and ends the pool.
         """
-        return decode_answers(function, self._exchange(encode_call(function, args, kwargs)))
+        return decode_results(function, self._exchange(encode_call(function, args, kwargs)))
 
     @abstractmethod
-    def _exchange(self, call: bytes) -> list[bytes]: ...
+    def _exchange(self, call: bytes) -> list[bytes]:
+        """Sends an encoded call to every rank, and returns the encoded values in rank order."""
 
     @abstractmethod
     def close(self, orderly: bool = True) -> None:

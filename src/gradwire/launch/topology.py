@@ -1,4 +1,4 @@
-"""Where the ranks of a pool turned out to be."""
+"""Asks the ranks of a pool which hosts, cores and GPUs they are running on."""
 
 import os
 import socket
@@ -23,9 +23,10 @@ from gradwire.system.machine import versions
 
 
 def describe_rank(rank: Rank) -> RankFacts:
+    """Returns this rank's host, network, cores, memory and versions. It is a collective call."""
     group, emulated = rank.group, rank.emulated_host is not None
     name = socket.gethostname()
-    distant = len(rank.hosts) > 1 and not emulated
+    multi_host = len(rank.hosts) > 1 and not emulated
     facts = RankFacts(
         rank=group.rank,
         host=host_of(rank.hosts, group.rank),
@@ -33,7 +34,7 @@ def describe_rank(rank: Rank) -> RankFacts:
         interface=",".join(group.interfaces) or network.addresses().get(group.address, "unknown"),
         address=group.address,
         interface_named=bool(group.interfaces),
-        name_resolves_to=next(iter(network.resolve(name)), None) if distant else None,
+        name_resolves_to=next(iter(network.resolve(name)), None) if multi_host else None,
         pid=os.getpid(),
         affinity=usable_cores(),
         machine_cores=os.cpu_count() or 0,
@@ -54,17 +55,18 @@ def describe_rank(rank: Rank) -> RankFacts:
 
 @dataclass(frozen=True)
 class Topology:
+    """Holds the facts of every rank in a pool, and groups them by host."""
+
     ranks: list[RankFacts]
 
     @classmethod
     def of(cls, pool: Pool) -> "Topology":
+        """Collects the facts from a pool's ranks. Raises an error if two share a GPU."""
         ranks = pool.call(describe_rank)
         owners: dict[str, int] = {}
         for facts in ranks:
-            if (
-                facts.gpu_id
-                and (owner := owners.setdefault(facts.gpu_id, facts.rank)) != facts.rank
-            ):
+            owner = owners.setdefault(facts.gpu_id, facts.rank) if facts.gpu_id else facts.rank
+            if owner != facts.rank:
                 raise UnavailableError(
                     f"rank {owner} and rank {facts.rank} have the same GPU; start fewer ranks on "
                     f"{facts.host_name}, or use --device cpu"
@@ -78,15 +80,20 @@ class Topology:
 
     @property
     def crowded(self) -> bool:
-        """Whether the first host's ranks outnumber its cores."""
+        """Returns whether the first host has more ranks than cores."""
         return len(self.hosts[0]) > cores_of(self.hosts[0])
 
     @property
     def host_names(self) -> list[str]:
-        """All different: containers often have the same name and cannot share memory."""
+        """Returns a distinct name for each host, adding its index to a name that repeats.
+
+        Containers often have the same name, but count as separate hosts if they cannot share
+        memory.
+        """
         names = [host[0].host_name for host in self.hosts]
         uses = Counter(names)
         return [f"{name}#{i}" if uses[name] > 1 else name for i, name in enumerate(names)]
 
     def for_result(self) -> dict[str, Any]:
+        """Returns the hosts and ranks as plain data, for the environment of a result file."""
         return {"hosts": self.host_names, "ranks": msgspec.to_builtins(self.ranks)}

@@ -1,1 +1,1 @@
-"""From a model's name or file to the shapes of its gradients."""
+"""Turns the value of `--model` into the shapes of its gradients, or into a replica to train."""

@@ -1,4 +1,4 @@
-"""The built-in modules. They need nothing but torch."""
+"""Defines the built-in models, which need nothing but torch."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -19,6 +19,8 @@ def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[
 
 
 class _Residual(nn.Module):
+    """Implements a ResNet block, either the basic one or the bottleneck."""
+
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
@@ -29,9 +31,8 @@ class _Residual(nn.Module):
         layers = [layer for conv in convs for layer in (*_conv_norm(*conv), nn.ReLU())]
         self.body = nn.Sequential(*layers[:-1])
         reshapes = stride != 1 or inputs != self.outputs
-        self.skip = nn.Sequential(
-            *(_conv_norm(inputs, self.outputs, 1, stride) if reshapes else [])
-        )
+        shortcut = _conv_norm(inputs, self.outputs, 1, stride) if reshapes else []
+        self.skip = nn.Sequential(*shortcut)
 
     def forward(self, images: Tensor) -> Tensor:
         return nn.functional.relu(self.body(images) + self.skip(images))

@@ -1,4 +1,4 @@
-"""Shapes from a safetensors header, a safetensors index, or a JSON list."""
+"""Reads a model's shapes from a safetensors header, a safetensors index, or a JSON list."""
 
 import math
 import re
@@ -9,22 +9,22 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from gradwire.errors import UsageError
-from gradwire.models.shapes import Shapes, numbered
+from gradwire.models.shapes import Shapes, numbered_shapes
 from gradwire.system.files import read_json
 from gradwire.units import MOST_PARAMETERS
 
 _LIST_FIX = "write a list of shapes, such as [[256, 784], [256]]"
 # The index of a model with a trillion parameters has about 200,000 tensors in 20 MB.
-_LARGEST_FILE = 64 * 2**20
-_MOST_TENSORS = 10**6
-_MOST_DIMENSIONS = 64
+_MAX_FILE_BYTES = 64 * 2**20
+_MAX_TENSORS = 10**6
+_MAX_DIMENSIONS = 64
 _STATISTICS = ("running_mean", "running_var")
 
-# By name: a tensor's shape, and its type as safetensors spells it.
+# Maps a tensor's name to its shape, and to its dtype as safetensors spells it.
 _Header = dict[str, tuple[tuple[int, ...], str]]
 
 
-def _header(path: Path) -> _Header:
+def _read_header(path: Path) -> _Header:
     try:
         # safetensors reports a missing file whatever kept it from opening one.
         path.open("rb").close()
@@ -43,11 +43,12 @@ def _header(path: Path) -> _Header:
 
 
 def _layer_order(name: str) -> list[str | int]:
-    """Puts layer 10 after layer 9."""
+    """Returns a sort key that compares the numbers in a name, so that layer 10 follows layer 9."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]{1,18})", name))]
 
 
-def _trainable(header: _Header) -> Shapes:
+def _trainable_shapes(header: _Header) -> Shapes:
+    """Returns the shapes of the floating-point tensors, other than running statistics."""
     tensors = {
         name: header[name][0]
         for name in sorted(header, key=_layer_order)
@@ -63,44 +64,47 @@ def _trainable(header: _Header) -> Shapes:
 
 
 def safetensors_shapes(path: Path) -> Shapes:
-    return _trainable(_header(path))
+    return _trainable_shapes(_read_header(path))
 
 
 def _index_shapes(path: Path, weight_map: object) -> Shapes:
+    """Returns the shapes in all the files that the `weight_map` of a safetensors index names."""
     try:
         files = msgspec.convert(weight_map, dict[str, str])
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} has a broken weight_map ({error}); download it again") from None
-    headers = {name: _header(path.parent / name) for name in set(files.values())}
+    headers = {name: _read_header(path.parent / name) for name in set(files.values())}
     for tensor, name in files.items():
         if tensor not in headers[name]:
             raise UsageError(f"{path} puts {tensor} in {name}, which lacks it; download both again")
-    return _trainable({tensor: headers[name][tensor] for tensor, name in files.items()})
+    return _trainable_shapes({tensor: headers[name][tensor] for tensor, name in files.items()})
 
 
-def _shape(path: Path, index: int, entry: object) -> list[int]:
+def _parse_shape(path: Path, index: int, entry: object) -> list[int]:
+    """Returns one entry of a JSON list as a shape. Raises a UsageError if it is not one."""
     sizes = entry if isinstance(entry, list) else [-1]
     if not all(type(size) in (int, float) and size >= 0 and size % 1 == 0 for size in sizes):
         raise UsageError(f"entry {index + 1} of {path} is {reprlib.repr(entry)}; {_LIST_FIX}")
-    # In this order, so that no product of very many or very long numbers is computed.
+    # The product is checked last, so that it is never one of very many or very long numbers.
     if (
-        len(sizes) > _MOST_DIMENSIONS
+        len(sizes) > _MAX_DIMENSIONS
         or max(sizes, default=0) > MOST_PARAMETERS
         or math.prod(sizes) > MOST_PARAMETERS
     ):
         raise UsageError(
             f"the shape in entry {index + 1} of {path} is too large; give at most "
-            f"{_MOST_DIMENSIONS} dimensions and {MOST_PARAMETERS:.0e} elements"
+            f"{_MAX_DIMENSIONS} dimensions and {MOST_PARAMETERS:.0e} elements"
         )
     return [int(size) for size in sizes]
 
 
 def json_shapes(path: Path) -> Shapes:
-    content = read_json(path, _LIST_FIX, _LARGEST_FILE)
+    """Returns the shapes in a JSON file, which is a list of shapes or a safetensors index."""
+    content = read_json(path, _LIST_FIX, _MAX_FILE_BYTES)
     if isinstance(content, list):
-        if len(content) > _MOST_TENSORS:
-            raise UsageError(f"{path} has more than {_MOST_TENSORS:,} shapes; give fewer")
-        return numbered([_shape(path, index, entry) for index, entry in enumerate(content)])
+        if len(content) > _MAX_TENSORS:
+            raise UsageError(f"{path} has more than {_MAX_TENSORS:,} shapes; give fewer")
+        return numbered_shapes([_parse_shape(path, i, entry) for i, entry in enumerate(content)])
     if isinstance(content, dict) and "weight_map" in content:
         return _index_shapes(path, content["weight_map"])
     if isinstance(content, dict) and "model_type" in content:

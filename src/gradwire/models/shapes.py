@@ -1,4 +1,4 @@
-"""What every source of a model comes down to."""
+"""Defines `Shapes`, the description of a model that every kind of `--model` is reduced to."""
 
 import math
 from collections import Counter
@@ -13,30 +13,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shapes:
-    """A model's trainable tensors by name, in the order of its forward pass."""
+    """Holds the shapes of a model's trainable tensors by name, in the order of its forward pass."""
 
     tensors: dict[str, tuple[int, ...]]
-    # The gradients' type, where the source settles it.
+    # The dtype of the gradients, if the model's source determines it.
     dtype: str | None = None
-    # What the user should know about how these were found.
+    # What the user should know about how the shapes were determined.
     notes: tuple[str, ...] = ()
     # Whether the source also gives a module, data and a loss.
     trainable: bool = False
 
     @property
     def counts(self) -> list[int]:
+        """Returns the number of elements in each tensor."""
         return [math.prod(shape) for shape in self.tensors.values()]
 
 
-def numbered(shapes: list[list[int]]) -> Shapes:
+def numbered_shapes(shapes: list[list[int]]) -> Shapes:
+    """Returns `Shapes` whose tensors are named by their position in the list."""
     return Shapes({str(index): tuple(shape) for index, shape in enumerate(shapes)})
 
 
-def shapes_of(module: "nn.Module") -> Shapes:
-    """Frozen parameters have no gradient, and `named_parameters` yields tied ones once."""
+def module_shapes(module: "nn.Module") -> Shapes:
+    """Returns the shapes of a module's parameters that have gradients, counting tied ones once."""
     from torch import nn  # only here, so that reading a file of shapes does not load torch
 
-    trainable = {name: each for name, each in module.named_parameters() if each.requires_grad}
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
     elements: Counter[str] = Counter()
     for name, parameter in trainable.items():
         if nn.parameter.is_lazy(parameter):

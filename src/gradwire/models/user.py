@@ -1,4 +1,4 @@
-"""The user's own `package.module:callable` or `file.py:callable`."""
+"""Imports and calls the user's model, given as `package.module:callable` or `file.py:callable`."""
 
 import contextlib
 import dataclasses
@@ -20,28 +20,28 @@ import torch.distributed as dist
 from torch import nn
 
 from gradwire.errors import UsageError
-from gradwire.models.process_group import lone_rank
-from gradwire.models.shapes import Shapes, shapes_of
+from gradwire.models.process_group import single_process_group
+from gradwire.models.shapes import Shapes, module_shapes
 from gradwire.system.files import user_path
 from gradwire.system.imports import one_line
 from gradwire.training.replica import Replica
 
-# Not the file's own name, which might be that of a module in use, such as `random`.
+# The user's file is imported under this name, since its own might be taken, as `random` is.
 _FILE_MODULE = "_gradwire_model"
 # Source that matches may have stored its rank or the world size when it was imported.
-_ASKS_FOR_RANK = re.compile(rb"distributed|RANK|WORLD_SIZE")
+_READS_RANK = re.compile(rb"distributed|RANK|WORLD_SIZE")
 # The user's modules that this process has imported, by name: their file, and the job they saw.
 _imported: dict[str, tuple[Path, object]] = {}
 
 
 @contextlib.contextmanager
-def _importing_for(job: object, folder: Path) -> Iterator[None]:
-    """Have the user's modules imported again if they may remember another job's ranks.
+def _reimport_if_stale(job: object, folder: Path) -> Iterator[None]:
+    """Makes the block import the user's modules again if they may remember another job's ranks.
 
     Under torchrun, one process builds the model alone for its shapes, and then again as rank 0.
     """
     stale = {name: file for name, (file, seen) in _imported.items() if seen != job}
-    if any(_ASKS_FOR_RANK.search(file.read_bytes()) for file in stale.values() if file.is_file()):
+    if any(_READS_RANK.search(file.read_bytes()) for file in stale.values() if file.is_file()):
         for name in stale:
             del _imported[name]
             sys.modules.pop(name, None)
@@ -51,11 +51,12 @@ def _importing_for(job: object, folder: Path) -> Iterator[None]:
     finally:
         for name in sys.modules.keys() - before:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and _is_users(file, folder) and name != _FILE_MODULE:
+            if isinstance(file, str) and _is_user_file(file, folder) and name != _FILE_MODULE:
                 _imported[name] = Path(file), job
 
 
-def _is_users(file: str, folder: Path) -> bool:
+def _is_user_file(file: str, folder: Path) -> bool:
+    """Returns whether `file` is in the user's `folder`, and is neither ours nor a library's."""
     ours = Path(file).is_relative_to(Path(__file__).parents[1])
     library = "site-packages" in file or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
     return Path(file).is_relative_to(folder) and not (ours or library)
@@ -63,7 +64,10 @@ def _is_users(file: str, folder: Path) -> bool:
 
 @contextlib.contextmanager
 def _as_if_run_in(folder: Path) -> Iterator[None]:
-    """The user's code finds its neighbours, sees none of our flags, and prints to stderr."""
+    """Runs the block with `folder` on the import path, without our flags, printing to stderr.
+
+    It restores the working folder afterwards, in case the user's code changes it.
+    """
     path, argv = sys.path[:], sys.argv
     sys.path.insert(0, str(folder))
     sys.argv = argv[:1]
@@ -85,10 +89,10 @@ def _import(source: str) -> ModuleType:
     return module
 
 
-def _arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
-    """None for a function that returns a module; worker 0 and device 0 for a model_creator."""
+def _creator_arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
+    """Returns the arguments to call `creator` with: none, or worker 0 and device 0."""
     signature = inspect.signature(creator)
-    # By their names, as Net(hidden, classes) would take two zeros as readily.
+    # The parameters' names are checked, since Net(hidden, classes) would accept two zeros too.
     with contextlib.suppress(TypeError, ValueError):
         worker, device = signature.bind(0, 0).arguments
         if re.search("worker|^_", worker) and re.search("dev|^_", device):
@@ -101,42 +105,47 @@ def _arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
     )
 
 
-def _create(found: object, name: str) -> object:
-    if isinstance(found, nn.Module):
-        return found
-    if not callable(found):
+def _create(creator: object, name: str) -> object:
+    """Returns what `creator` builds, on the meta device if possible. A module is returned as is."""
+    if isinstance(creator, nn.Module):
+        return creator
+    if not callable(creator):
         raise UsageError(f"{name} cannot be called; name a function that returns a module")
-    arguments = _arguments(found, name)
+    arguments = _creator_arguments(creator, name)
     # The meta device costs no memory, but code that reads or moves its weights fails there.
     with contextlib.suppress(Exception), torch.device("meta"):
-        return found(*arguments)
-    return found(*arguments)
+        return creator(*arguments)
+    return creator(*arguments)
 
 
-def _where(error: BaseException, folder: Path) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if _is_users(frame.filename, folder)]
-    return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+def _user_location(error: BaseException, folder: Path) -> str:
+    """Returns ` at FILE:LINE` for the innermost frame of the user's code, or "" without one."""
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if _is_user_file(frame.filename, folder)]
+    return f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
 
 
 def user_replica(name: str, worker: int, device: int) -> object:
-    """On a rank, where the user's folder stays on the path. `user_shapes` has accepted the name."""
+    """Calls the user's function on a rank, and returns its result, which should be a `Replica`.
+
+    The user's folder stays on the import path. `user_shapes` must have accepted `name`.
+    """
     source, _, attribute = name.rpartition(":")
     folder = user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
     sys.path.insert(0, str(folder))
-    with _as_if_run_in(folder), _importing_for(dist.group.WORLD, folder):
+    with _as_if_run_in(folder), _reimport_if_stale(dist.group.WORLD, folder):
         creator: Any = attrgetter(attribute)(_import(source))
-        if isinstance(creator, nn.Module) or not _arguments(creator, name):
+        if isinstance(creator, nn.Module) or not _creator_arguments(creator, name):
             raise UsageError(f"{name} must take (worker, device) and return a gradwire.Replica")
         return creator(worker, device)
 
 
-def _create_alone(name: str, folder: Path, ranks: int) -> object:
-    """Call the creator in a job of one rank, or if it fails there, as the first of `ranks`."""
+def _create_in_one_process(name: str, folder: Path, ranks: int) -> object:
+    """Calls the creator in a job of one rank, or if it fails there, as the first of `ranks`."""
     source, _, attribute = name.rpartition(":")
 
     def create(size: int) -> object:
-        with _as_if_run_in(folder), lone_rank(size), _importing_for(size, folder):
+        with _as_if_run_in(folder), single_process_group(size), _reimport_if_stale(size, folder):
             return _create(attrgetter(attribute)(_import(source)), name)
 
     try:
@@ -148,7 +157,7 @@ def _create_alone(name: str, folder: Path, ranks: int) -> object:
 
 
 def user_shapes(name: str, ranks: int = 1) -> Shapes:
-    """Return the shapes of the user's model, which is meant for a job of `ranks`."""
+    """Returns the shapes of the user's model, which is meant for a job of `ranks`."""
     source = name.rpartition(":")[0]
     folder = Path.cwd()
     if source.endswith(".py"):
@@ -157,15 +166,15 @@ def user_shapes(name: str, ranks: int = 1) -> Shapes:
             raise UsageError(f"there is no file {source}; check the path")
         folder = file.absolute().parent
     try:
-        created = _create_alone(name, folder, ranks)
+        created = _create_in_one_process(name, folder, ranks)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
         raise UsageError(
-            f"cannot load {name} ({one_line(error)}{_where(error, folder)}); "
+            f"cannot load {name} ({one_line(error)}{_user_location(error, folder)}); "
             "name a callable that returns a torch.nn.Module"
         ) from None
     module = created if isinstance(created, nn.Module) else getattr(created, "module", None)
     if not isinstance(module, nn.Module):
         raise UsageError(f"{name} returned {type(created).__name__}; return a torch.nn.Module")
-    return dataclasses.replace(shapes_of(module), trainable=isinstance(created, Replica))
+    return dataclasses.replace(module_shapes(module), trainable=isinstance(created, Replica))

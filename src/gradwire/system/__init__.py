@@ -1,1 +1,1 @@
-"""What this machine has, and what this process may use of it."""
+"""Describes this machine and what this process may use of it, and wraps the operating system."""

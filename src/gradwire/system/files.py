@@ -1,4 +1,4 @@
-"""Reading and writing files, so that a crash or a full disk never costs the previous version."""
+"""Reads files with clear errors, and writes them so that a crash never costs the old version."""
 
 import contextlib
 import json
@@ -20,7 +20,10 @@ LARGEST_JSON = 256 * 2**20
 
 
 def user_path(text: str) -> Path:
-    """Unlike Path.expanduser, this leaves the `~name` of an unknown user as it is."""
+    """Returns the path that a user typed, with `~` expanded.
+
+    Unlike Path.expanduser, it leaves the `~name` of an unknown user as it is.
+    """
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -29,21 +32,33 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def read_at_most(path: Path | None, most: int, fix: str) -> bytes:
-    """All of a user's file, or of standard input if `path` is None."""
+def read_or_empty(path: Path) -> str:
+    """Returns the stripped text of a small system file, or "" if it cannot be read."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def read_at_most(path: Path | None, max_bytes: int, fix: str) -> bytes:
+    """Returns the bytes of a user's file, or of standard input if `path` is None.
+
+    Raises a UsageError that ends with `fix` if the file is unreadable or larger than `max_bytes`.
+    """
     name = path or "standard input"
     try:
         with path.open("rb") if path else open(0, "rb", closefd=False) as file:
-            known = os.fstat(file.fileno()).st_size  # 0 for a pipe
-            data = b"" if known > most else file.read(most + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > max_bytes else file.read(max_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}; {fix}") from None
-    if max(known, len(data)) > most:
-        raise UsageError(f"cannot read {name}: it is larger than {format_size(most)}; {fix}")
+    if max(size, len(data)) > max_bytes:
+        raise UsageError(f"cannot read {name}: it is larger than {format_size(max_bytes)}; {fix}")
     return data
 
 
 def parse_json(data: bytes | str, name: object, fix: str) -> Any:
+    """Parses JSON. Raises a UsageError with the file's `name` and the `fix` if it is invalid."""
     try:
         return json.loads(data)
     except RecursionError:
@@ -54,29 +69,32 @@ def parse_json(data: bytes | str, name: object, fix: str) -> Any:
         ) from None
 
 
-def read_json(path: Path, fix: str, most: int = LARGEST_JSON) -> Any:
-    """A user's JSON file, in whichever Unicode encoding their editor saved it."""
-    return parse_json(read_at_most(path, most, fix), path, fix)
+def read_json(path: Path, fix: str, max_bytes: int = LARGEST_JSON) -> Any:
+    """Reads a user's JSON file, in any of the Unicode encodings that `json.loads` accepts."""
+    return parse_json(read_at_most(path, max_bytes, fix), path, fix)
 
 
 def check_format(version: object, newest: int, path: object, kind: str, fix: str) -> None:
+    """Raises a UsageError unless `version` is a format number from 1 to `newest`."""
     if type(version) is not int or version < 1:
-        found = "" if version is None else f", only {reprlib.repr(version)}"
-        raise UsageError(f"{path} is not a {kind}: it has no format number{found}; {fix}")
+        detail = "" if version is None else f", only {reprlib.repr(version)}"
+        raise UsageError(f"{path} is not a {kind}: it has no format number{detail}; {fix}")
     if version > newest:
         raise UsageError(f"{path} has format {version}, newer than {newest}; upgrade gradwire")
 
 
 def read_versioned(
-    path: Path, newest: int, kind: str, fix: str, most: int = LARGEST_JSON
+    path: Path, newest: int, kind: str, fix: str, max_bytes: int = LARGEST_JSON
 ) -> dict[str, Any]:
-    content = read_json(path, fix, most)
+    """Reads a JSON object from a file, and checks its `format` field with `check_format`."""
+    content = read_json(path, fix, max_bytes)
     fields = content if isinstance(content, dict) else {}
     check_format(fields.get("format"), newest, path, kind, fix)
     return fields
 
 
-def _beside(target: Path) -> Path:
+def _temporary_path(target: Path) -> Path:
+    """Returns a random name in the folder of `target`, from which a rename to it is atomic."""
     return target.with_name(f".gradwire-{secrets.token_hex(6)}.tmp")
 
 
@@ -89,9 +107,9 @@ def check_writable(path: Path, flag: str) -> None:
                 raise UsageError(f"{flag} {path} is not a regular file; name one, such as run.json")
             if not os.access(target, os.W_OK):
                 raise UsageError(f"{flag} {path} is read-only; name another file")
-        trial = _beside(target)
-        trial.touch(exist_ok=False)
-        trial.unlink()
+        probe = _temporary_path(target)
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError as error:
         raise UsageError(
             f"cannot write {flag} {path}: {error.strerror}; "
@@ -99,59 +117,62 @@ def check_writable(path: Path, flag: str) -> None:
         ) from None
 
 
-def _fill(file: BinaryIO, chunks: Iterable[bytes]) -> None:
+def _write_and_sync(file: BinaryIO, chunks: Iterable[bytes]) -> None:
     file.writelines(chunks)
     file.flush()
     os.fsync(file.fileno())
 
 
-def _write_unnamed(draft: Path, chunks: Iterable[bytes]) -> bool:
-    """The file gets its name only once it is whole, so that a kill leaves no part of it behind.
+def _write_unnamed(temporary: Path, chunks: Iterable[bytes]) -> bool:
+    """Writes a file that gets its name only once it is whole, so a kill leaves no part behind.
 
     Returns False where the system or its file system cannot do that.
     """
     with contextlib.ExitStack() as stack:
         try:
-            own = os.open("/proc/self/fd", os.O_RDONLY)
-            stack.callback(os.close, own)
-            descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            fd_folder = os.open("/proc/self/fd", os.O_RDONLY)
+            stack.callback(os.close, fd_folder)
+            descriptor = os.open(temporary.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
         except (AttributeError, OSError):
             return False
-        _fill(stack.enter_context(os.fdopen(descriptor, "wb")), chunks)
+        _write_and_sync(stack.enter_context(os.fdopen(descriptor, "wb")), chunks)
         try:
-            os.link(str(descriptor), draft, src_dir_fd=own)
+            os.link(str(descriptor), temporary, src_dir_fd=fd_folder)
         except OSError:
             return False
     return True
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Replaces the file in one step. A link is followed rather than replaced."""
+    """Replaces the file's content atomically. A symbolic link is followed, not replaced."""
     write_whole_in_chunks(path, lambda: [data])
 
 
 def write_whole_in_chunks(path: Path, make_chunks: Callable[[], Iterable[bytes]]) -> None:
-    """Does as `write_whole` for content too large for memory. It may ask for the chunks twice."""
+    """Replaces the file's content atomically, with data that may be too large for memory.
+
+    `make_chunks` may be called twice.
+    """
     target = real_path(path)
-    draft = _beside(target)
+    temporary = _temporary_path(target)
     try:
-        if not _write_unnamed(draft, make_chunks()):
-            with draft.open("xb") as file:
-                _fill(file, make_chunks())
+        if not _write_unnamed(temporary, make_chunks()):
+            with temporary.open("xb") as file:
+                _write_and_sync(file, make_chunks())
         with contextlib.suppress(OSError):  # a private file stays private
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except GradwireError:  # from making the chunks; a timeout is an OSError too
         raise
     except OSError as error:
         raise GradwireError(f"cannot write {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):  # its folder may be the very problem
-            draft.unlink()
+            temporary.unlink()
 
 
 def write_in_folder(path: Path, data: bytes) -> None:
-    """Makes the folder too."""
+    """Writes a file atomically, after creating its folder if necessary."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

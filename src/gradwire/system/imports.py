@@ -1,4 +1,4 @@
-"""Loading large libraries quickly, doing without optional ones, and naming one that fails."""
+"""Loads large libraries quickly, and explains when one is missing or fails to load."""
 
 import gc
 import importlib.util
@@ -15,7 +15,7 @@ _NOT_LIBRARIES = ("gradwire", "__main__", "_gradwire_model")
 
 
 def missing(module: str, name: str, extra: str) -> str | None:
-    """If `module` is not installed, that and the fix."""
+    """Returns a message that names the extra to install, or None if `module` is installed."""
     if importlib.util.find_spec(module):
         return None
     return f"{name} is missing; install gradwire's extra '{extra}'"
@@ -23,9 +23,10 @@ def missing(module: str, name: str, extra: str) -> str | None:
 
 @contextmanager
 def freeze_gc() -> Iterator[None]:
-    """For our own processes only: what is imported inside lives until they exit.
+    """Pauses the garbage collector in the block, and then exempts all existing objects from it.
 
-    Keeping the garbage collector off torch's objects saves about a second per process.
+    Keeping the collector off torch's objects saves about a second per process. Use it only in
+    Gradwire's own processes, since what is imported inside lives until they exit.
     """
     gc.disable()
     try:

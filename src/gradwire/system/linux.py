@@ -1,4 +1,4 @@
-"""System calls that Python 3.11 does not wrap."""
+"""Wraps the Linux system calls that Python 3.11 does not."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,8 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
 
-def _call(name: str, *args: int | bytes) -> None:
+def _call_libc(name: str, *args: int | bytes) -> None:
+    """Calls a function of the C library, and raises OSError if it fails."""
     if sys.platform != "linux":
         raise OSError("this system is not Linux")
     values = [ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in args]
@@ -30,31 +31,38 @@ def _call(name: str, *args: int | bytes) -> None:
 
 
 def die_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends. It does nothing outside Linux."""
     if sys.platform == "linux":
-        _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        _call_libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents end become this process's children, and so stay in sight."""
+    """Makes this process the parent of any descendant whose own parent ends."""
     if sys.platform == "linux":
-        _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def let_children_trace() -> None:
-    """Under Yama only ancestors may. Without it, there is nothing to allow."""
+    """Allows this process's descendants to trace it, as a profiler needs to.
+
+    Under the Yama security module only ancestors may. Without Yama, there is nothing to allow.
+    """
     with contextlib.suppress(OSError):
-        _call("prctl", _PR_SET_PTRACER, os.getpid(), 0, 0, 0)
+        _call_libc("prctl", _PR_SET_PTRACER, os.getpid(), 0, 0, 0)
 
 
 def mount_private_memory(folder: bytes) -> None:
     """Puts an empty tmpfs over `folder`, for this process and its children alone."""
-    _call("unshare", _CLONE_NEWNS)
-    _call("mount", b"none", b"/", 0, _MS_REC_SLAVE, 0)
-    _call("mount", b"tmpfs", folder, b"tmpfs", 0, 0)
+    _call_libc("unshare", _CLONE_NEWNS)
+    _call_libc("mount", b"none", b"/", 0, _MS_REC_SLAVE, 0)
+    _call_libc("mount", b"tmpfs", folder, b"tmpfs", 0, 0)
 
 
 def reset_peak_memory() -> bool:
-    """Gives freed memory back, and starts `peak_memory` afresh. False where that is not allowed."""
+    """Returns freed memory to the system, and restarts the count of `peak_memory`.
+
+    The result is False where the system does not allow that.
+    """
     with contextlib.suppress(AttributeError):  # glibc alone has it
         ctypes.CDLL(None).malloc_trim(0)
     try:
@@ -65,13 +73,14 @@ def reset_peak_memory() -> bool:
 
 
 def peak_memory() -> int:
-    """Resident bytes."""
+    """Returns the most resident bytes that this process has had since the last reset."""
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def join_network(namespace: int) -> None:
-    _call("setns", namespace, _CLONE_NEWNET)
+    """Moves the calling thread into the network namespace with this file descriptor."""
+    _call_libc("setns", namespace, _CLONE_NEWNET)
 
 
 def enter_private_network(as_root: bool = False) -> None:
@@ -80,10 +89,10 @@ def enter_private_network(as_root: bool = False) -> None:
     With `as_root` an ordinary user is root there, so that the programs it runs can build links.
     """
     try:
-        _call("unshare", _CLONE_NEWNET)
+        _call_libc("unshare", _CLONE_NEWNET)
     except PermissionError:
         user, group = os.getuid(), os.getgid()
-        _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
+        _call_libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{0 if as_root else user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{0 if as_root else group} {group} 1")

@@ -1,4 +1,4 @@
-"""The facts about a machine that a result records. Never the environment's variables."""
+"""Collects the facts about a machine that a result records, never its environment variables."""
 
 import platform
 from importlib import metadata
@@ -7,23 +7,25 @@ from typing import Any
 
 import psutil
 
-from gradwire.system.cgroup import cpu_quota, read
+from gradwire.system.cgroup import cpu_quota
 from gradwire.system.cores import numa_nodes, usable_cores
+from gradwire.system.files import read_or_empty
 
 
 def _processor() -> str:
-    for line in read(Path("/proc/cpuinfo")).splitlines():
+    for line in read_or_empty(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    """Returns the versions of Python and of the main packages, without importing them."""
+    installed = {"python": platform.python_version()}
     for package in ("gradwire", "torch", "numpy", "mpi4py"):
         for distribution in metadata.distributions(name=package):
-            found.setdefault(package, distribution.version)
-    return found
+            installed.setdefault(package, distribution.version)
+    return installed
 
 
 def describe_machine() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""This host's interfaces, and TCP connections that only a run's own ranks can make."""
+"""Looks up this host's interfaces, and opens TCP connections that only a run's ranks can make."""
 
 import contextlib
 import ipaddress
@@ -12,16 +12,16 @@ from pathlib import Path
 import psutil
 
 from gradwire.errors import UnavailableError
-from gradwire.system.cgroup import read
+from gradwire.system.files import read_or_empty
 
 LOOPBACK = "127.0.0.1"
 
 _NUMBER = struct.Struct("!Q")
-_GREETING_SECONDS = 2.0
+_HANDSHAKE_SECONDS = 2.0
 
 
 def named_interfaces() -> tuple[str, ...]:
-    """Those that the user chose for Gloo."""
+    """Returns the interfaces that the user chose in GLOO_SOCKET_IFNAME."""
     return tuple(filter(None, os.getenv("GLOO_SOCKET_IFNAME", "").split(",")))
 
 
@@ -33,7 +33,10 @@ def is_loopback(address: str) -> bool:
 
 
 def addresses() -> dict[str, str]:
-    """The interface of each of this host's addresses, IPv4 first. None is link-local."""
+    """Maps each of this host's addresses to its interface, IPv4 first.
+
+    IPv6 link-local addresses are left out.
+    """
     return {
         entry.address: name
         for family in (socket.AF_INET, socket.AF_INET6)
@@ -44,6 +47,7 @@ def addresses() -> dict[str, str]:
 
 
 def address_of(interface: str) -> str:
+    """Returns the first address of an interface that GLOO_SOCKET_IFNAME names."""
     own = addresses()
     for address, name in own.items():
         if name == interface:
@@ -55,11 +59,12 @@ def address_of(interface: str) -> str:
 
 
 def resolve(name: str) -> list[str]:
+    """Returns the addresses of a host name, IPv4 first, or none if it does not resolve."""
     try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        entries = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
-    return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])]
+    return [str(entry[4][0]) for entry in sorted(entries, key=lambda entry: entry[0])]
 
 
 def _family(address: str) -> socket.AddressFamily:
@@ -67,11 +72,12 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def endpoint(address: str, port: int) -> str:
+    """Returns `address:port`, with an IPv6 address in brackets."""
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def address_toward(remote: str) -> str:
-    """The address that this host would use to reach `remote`. No packet is sent."""
+    """Returns the address that this host would use to reach `remote`. No packet is sent."""
     with socket.socket(_family(remote), socket.SOCK_DGRAM) as probe:
         probe.connect((remote, 9))
         return str(probe.getsockname()[0])
@@ -82,15 +88,17 @@ def bytes_sent(interface: str) -> int:
 
 
 def active_rdma_ports(system: Path = Path("/sys/class/infiniband")) -> list[str]:
+    """Returns the RDMA ports that are active, each as `device:port`."""
     states = sorted(system.glob("*/ports/*/state"))
-    return [f"{s.parents[2].name}:{s.parent.name}" for s in states if "ACTIVE" in read(s)]
+    return [f"{s.parents[2].name}:{s.parent.name}" for s in states if "ACTIVE" in read_or_empty(s)]
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=_family(address), backlog=4096)
 
 
-def _tuned(connection: socket.socket) -> socket.socket:
+def _set_tcp_options(connection: socket.socket) -> socket.socket:
+    """Turns Nagle's algorithm off and keepalive on, and returns the connection."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # So that an idle wait ends within about two minutes of the other host's vanishing.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -101,8 +109,8 @@ def _tuned(connection: socket.socket) -> socket.socket:
 
 
 def dial(address: str, port: int, token: bytes, number: int, timeout: float) -> socket.socket:
-    """Connects to a `next_caller`, and tells it who is calling."""
-    connection = _tuned(socket.create_connection((address, port), timeout))
+    """Connects to a `next_caller`, and sends it the token and the caller's `number`."""
+    connection = _set_tcp_options(socket.create_connection((address, port), timeout))
     connection.sendall(token + _NUMBER.pack(number))
     return connection
 
@@ -110,17 +118,20 @@ def dial(address: str, port: int, token: bytes, number: int, timeout: float) -> 
 def next_caller(
     listener: socket.socket, token: bytes, deadline: float
 ) -> tuple[int, socket.socket]:
-    """The next connection that brings the token, and its number. Others are dropped."""
+    """Accepts the next connection that sends the token, and returns its number and socket.
+
+    Other connections are dropped. Raises TimeoutError at `deadline` on the monotonic clock.
+    """
     length = len(token) + _NUMBER.size
     while (left := deadline - time.monotonic()) > 0:
         listener.settimeout(left)
         connection, _ = listener.accept()
-        connection.settimeout(_GREETING_SECONDS)
-        greeting = b""
+        connection.settimeout(_HANDSHAKE_SECONDS)
+        handshake = b""
         with contextlib.suppress(OSError):
-            while len(greeting) < length and (part := connection.recv(length - len(greeting))):
-                greeting += part
-        if len(greeting) == length and secrets.compare_digest(greeting[: len(token)], token):
-            return _NUMBER.unpack(greeting[len(token) :])[0], _tuned(connection)
+            while len(handshake) < length and (part := connection.recv(length - len(handshake))):
+                handshake += part
+        if len(handshake) == length and secrets.compare_digest(handshake[: len(token)], token):
+            return _NUMBER.unpack(handshake[len(token) :])[0], _set_tcp_options(connection)
         connection.close()
     raise TimeoutError("timed out")

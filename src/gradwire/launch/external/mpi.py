@@ -1,4 +1,4 @@
-"""Starting MPI in ranks that the user's launcher, such as mpirun or srun, started."""
+"""Initialises MPI in ranks that the user's launcher, such as mpirun or srun, started."""
 
 import contextlib
 import os
@@ -26,8 +26,11 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 
 
 @contextlib.contextmanager
-def _within(timeout: float) -> Iterator[None]:
-    """MPI holds the GIL while it starts and cannot be interrupted, so another process ends it."""
+def _kill_after(timeout: float) -> Iterator[None]:
+    """Kills this process, with a message, if the block takes longer than `timeout` seconds.
+
+    MPI holds the GIL while it starts and cannot be interrupted, so another process keeps the time.
+    """
     message = (
         f"gradwire: waited {timeout:g} s for MPI to start on every rank; set MASTER_ADDR and "
         "MASTER_PORT, and leave out the mpi backend, to have the missing rank named"
@@ -41,16 +44,18 @@ def _within(timeout: float) -> Iterator[None]:
 
 
 def start_world(world: World, timeout: float) -> Any:
-    """MPI's world, if it is the launcher's. An MPI of another make would start one of its own."""
+    """Initialises MPI and returns COMM_WORLD, after checking that it has the launcher's size.
+
+    An MPI that does not match the launcher would start a separate world in each process.
+    """
     if world.launcher == "mpirun":
         with contextlib.suppress(psutil.Error):
             open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
-            for name, value in mpi4py_settings(
-                psutil.Process(os.getppid()).exe(), open_mpi
-            ).items():
+            program = psutil.Process(os.getppid()).exe()
+            for name, value in mpi4py_settings(program, open_mpi).items():
                 os.environ.setdefault(name, value)
     try:
-        with _within(timeout):
+        with _kill_after(timeout):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnavailableError(
@@ -69,14 +74,14 @@ def start_world(world: World, timeout: float) -> Any:
     return MPI.COMM_WORLD
 
 
-def broadcast_from_first(world: World, value: T, timeout: float) -> T:
-    """Plain data, not a pickle."""
+def broadcast_from_rank0(world: World, value: T, timeout: float) -> T:
+    """Returns rank 0's `value` on every rank. It is sent over MPI as JSON, never as a pickle."""
     try:
         comm = start_world(world, timeout)
     except UnavailableError as error:
         raise UnavailableError(f"{error}, or set MASTER_ADDR and MASTER_PORT") from None
     message = bytearray(msgspec.json.encode(value).ljust(65536))
-    with _within(timeout):
+    with _kill_after(timeout):
         comm.Bcast(message)
     received: T = msgspec.json.decode(message)
     return received

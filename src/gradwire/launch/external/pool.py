@@ -1,4 +1,4 @@
-"""Ranks that the user's launcher, such as torchrun, started. The first also coordinates."""
+"""Makes a pool of ranks that the user's launcher started, with rank 0 as the coordinator too."""
 
 import contextlib
 import os
@@ -14,77 +14,87 @@ from gradwire.comm.store import StoreAllGather
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
 from gradwire.launch.channel import Channel
 from gradwire.launch.channel_pool import ChannelPool, serve
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.external.detect import World
 from gradwire.launch.external.mpi import start_world
-from gradwire.launch.external.rendezvous import join_world, with_users_interface
-from gradwire.launch.pool import LaunchConfig
-from gradwire.launch.rank import Rank
+from gradwire.launch.external.rendezvous import rendezvous
+from gradwire.launch.rank import Rank, select_interface
 from gradwire.system import network
-from gradwire.system.cores import threads_among, usable_cores
+from gradwire.system.cores import threads_for_external_rank, usable_cores
 from gradwire.units import ranks_text
 
 
 class ExternalPool(ChannelPool):
-    """Rank 0's own calls run on a thread, so that it can report while they are stuck."""
+    """Sends calls from rank 0 to itself and to the other ranks of the launcher's job.
+
+    Rank 0 serves its own calls by running `worker` on a thread, so that it can report an error
+    while they are stuck.
+    """
 
     def __init__(
-        self, launch: LaunchConfig, others: dict[int, Channel], work: Callable[[Channel], object]
+        self, launch: LaunchConfig, others: dict[int, Channel], worker: Callable[[Channel], object]
     ) -> None:
         super().__init__(launch)
         ours, theirs = socket.socketpair()
         self._channels = {0: Channel(ours), **others}
-        self._thread = threading.Thread(target=work, args=[Channel(theirs)], daemon=True)
+        self._thread = threading.Thread(target=worker, args=[Channel(theirs)], daemon=True)
         self._thread.start()
 
-    def _loss(self, vanished: list[int]) -> GradwireError:
-        return RankError(f"rank {vanished[0]} died; {self._launch.launcher}'s own log may say why")
+    def _exit_error(self, disconnected: list[int]) -> GradwireError:
+        launcher = self._launch.launcher
+        return RankError(f"rank {disconnected[0]} died; {launcher}'s own log may say why")
 
     def close(self, orderly: bool = True) -> None:
-        self._hang_up()
+        self._disconnect()
         self._thread.join(10 if orderly else 0.5)
 
 
-def _gather_channels(listener: socket.socket, token: bytes, everyone: Group) -> dict[int, Channel]:
+def _accept_channels(listener: socket.socket, token: bytes, group: Group) -> dict[int, Channel]:
+    """Accepts a connection from every other rank, and returns their channels by rank."""
     channels: dict[int, Channel] = {}
-    deadline = time.monotonic() + everyone.timeout
-    while absent := [rank for rank in range(1, everyone.size) if rank not in channels]:
+    deadline = time.monotonic() + group.timeout
+    while missing := [rank for rank in range(1, group.size) if rank not in channels]:
         try:
             rank, connection = network.next_caller(listener, token, deadline)
         except TimeoutError:
             raise WaitTimeoutError(
-                f"{ranks_text(absent)} did not reach rank 0 at {everyone.address}; "
+                f"{ranks_text(missing)} did not reach rank 0 at {group.address}; "
                 "after this timeout, check the firewall"
             ) from None
-        connection.settimeout(everyone.timeout)
+        connection.settimeout(group.timeout)
         channels[rank] = Channel(connection)
     return channels
 
 
 def join(world: World, launch: LaunchConfig) -> ExternalPool | None:
-    """Rank 0 gets the pool. The others serve it, and get None when it is over."""
-    everyone = join_world(world, launch.timeout)
+    """Joins the launcher's job, and returns the pool on rank 0.
+
+    The other ranks serve its calls, and return None when it closes.
+    """
+    group = rendezvous(world, launch.timeout)
     if launch.with_mpi:
-        # On the main thread, which has to finalise it. Rank 0 reports a failure when it asks again.
+        # MPI starts here because the main thread has to finalise it. If it fails, rank 0 reports
+        # that later, when it tries again.
         with contextlib.suppress(UnavailableError):
             start_world(world, launch.timeout)
-    hosts = find_hosts(everyone.with_prefix("hosts"))
+    hosts = find_hosts(group.with_prefix("hosts"))
     host = hosts[host_of(hosts, world.rank)]
-    # Fewer ranks than the launcher's fill its hosts in order.
-    members = sorted([rank for each in hosts for rank in each][: launch.ranks])
-    neighbours = [rank for rank in host if rank in members]
-    roll = StoreAllGather(everyone.with_prefix("control"))
-    affinities = roll.exchange(usable_cores(), list[int])
+    # If fewer ranks are wanted than the launcher started, they fill its hosts in order.
+    members = sorted([rank for ranks in hosts for rank in ranks][: launch.ranks])
+    local_members = [rank for rank in host if rank in members]
+    all_gather = StoreAllGather(group.with_prefix("control"))
+    affinities = all_gather.exchange(usable_cores(), list[int])
 
     def make_rank(heartbeat: Callable[[], None]) -> Rank:
-        threads = threads_among([affinities[rank] for rank in neighbours])
-        group = with_users_interface(everyone.subset(members))
-        local = neighbours.index(world.rank)
+        threads = threads_for_external_rank([affinities[rank] for rank in local_members])
+        subset = select_interface(group.subset(members))
+        local_rank = local_members.index(world.rank)
         if world.launcher == "torchrun":
-            local = int(os.getenv("LOCAL_RANK", local))
-        return Rank(launch, group, local, launch.threads or threads, heartbeat)
+            local_rank = int(os.getenv("LOCAL_RANK", local_rank))
+        return Rank(launch, subset, local_rank, launch.threads or threads, heartbeat)
 
     if world.rank:
-        address, port, token = roll.exchange(("", 0, b""), tuple[str, int, bytes])[0]
+        address, port, token = all_gather.exchange(("", 0, b""), tuple[str, int, bytes])[0]
         try:
             connection = network.dial(address, port, token, world.rank, launch.timeout)
         except OSError as error:
@@ -96,10 +106,12 @@ def join(world: World, launch: LaunchConfig) -> ExternalPool | None:
                 raise RankError("the run failed or rank 0 died; see rank 0's output")
         return None
     token = secrets.token_bytes()
-    with network.listen(everyone.address) as listener:
-        roll.exchange((everyone.address, listener.getsockname()[1], token), tuple[str, int, bytes])
-        channels = _gather_channels(listener, token, everyone)
+    with network.listen(group.address) as listener:
+        all_gather.exchange(
+            (group.address, listener.getsockname()[1], token), tuple[str, int, bytes]
+        )
+        channels = _accept_channels(listener, token, group)
     others = {index: channels.pop(rank) for index, rank in enumerate(members) if rank}
-    for spare in channels.values():
-        spare.socket.close()
+    for unused in channels.values():
+        unused.socket.close()
     return ExternalPool(launch, others, lambda channel: serve(channel, make_rank))

@@ -1,4 +1,4 @@
-"""Emulated hosts: network namespaces on one bridge, each behind a shaped link.
+"""Emulates hosts as network namespaces on one bridge, each behind a rate-limited link.
 
 The supervisor builds them inside a namespace of its own, so the machine's network is untouched, and
 they vanish with their last process. There is no route out.
@@ -15,7 +15,7 @@ from gradwire.errors import UnavailableError
 from gradwire.system import linux
 
 INTERFACE = "eth0"
-# Set aside for benchmarks, so it stands for no real host.
+# This range is reserved for benchmarks, so no real host has an address in it.
 _SUBNET = ipaddress.ip_network("198.18.0.0/16")
 
 
@@ -24,63 +24,66 @@ def host_address(host: int) -> str:
 
 
 def namespace_path(folder: Path, host: int) -> Path:
+    """Returns the link in the supervisor's `folder` that leads to a host's network namespace."""
     return folder / f"net{host}"
 
 
 def find_tool(name: str) -> str:
+    """Returns the path of an iproute2 program, which may be outside an ordinary user's PATH."""
     path = shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if path is None:
         raise UnavailableError(f"--emulate-hosts needs Linux and its {name} tool; install iproute2")
     return path
 
 
-def _batch(tool: str, lines: list[str]) -> None:
+def _run_batch(tool: str, lines: list[str]) -> None:
+    """Runs `lines` as commands of `ip` or `tc`, in one process."""
     command = [find_tool(tool), "-batch", "-"]
-    done = subprocess.run(
+    process = subprocess.run(
         command, input="\n".join(lines), capture_output=True, text=True, timeout=60
     )
-    if done.returncode:
-        reason = " ".join(done.stderr.splitlines()[:1])
+    if process.returncode:
+        reason = " ".join(process.stderr.splitlines()[:1])
         raise OSError(f"{tool}: {reason}; the kernel needs veth, bridge and sch_tbf")
 
 
-def _shape(device: str, rate: float | None) -> None:
+def _limit_rate(device: str, rate: float | None) -> None:
     """Limits what leaves `device` to `rate` bytes a second."""
     if rate:
         # The burst must hold the largest packet, which segmentation offload makes 64 KiB.
         burst, queue = max(96 * 1024, int(rate / 1000)), max(2**19, int(rate / 20))
         shaper = f"tbf rate {rate * 8:.0f}bit burst {burst} limit {min(queue, 2**31)}"
-        _batch("tc", [f"qdisc add dev {device} root {shaper}"])
+        _run_batch("tc", [f"qdisc add dev {device} root {shaper}"])
 
 
 def build_hosts(folder: Path, rates: Sequence[float | None]) -> None:
-    """Leaves this process in the bridge's namespace, holding each host's open."""
+    """Creates one host for each rate, in bytes a second, and connects them all to a bridge.
+
+    This process stays in the bridge's namespace, and holds each host's namespace open.
+    """
     linux.enter_private_network(as_root=True)
-    hub = os.open("/proc/self/ns/net", os.O_RDONLY)
-    _batch("ip", ["link add name hub type bridge", "link set dev hub up"])
+    bridge_namespace = os.open("/proc/self/ns/net", os.O_RDONLY)
+    _run_batch("ip", ["link add name hub type bridge", "link set dev hub up"])
     for host, rate in enumerate(rates):
         port = f"port{host}"
         linux.enter_private_network()
-        own = os.open("/proc/self/ns/net", os.O_RDONLY)
-        namespace_path(folder, host).symlink_to(f"/proc/{os.getpid()}/fd/{own}")
-        veth = f"type veth peer name {port} netns /proc/{os.getpid()}/fd/{hub}"
+        host_namespace = os.open("/proc/self/ns/net", os.O_RDONLY)
+        namespace_path(folder, host).symlink_to(f"/proc/{os.getpid()}/fd/{host_namespace}")
+        veth = f"type veth peer name {port} netns /proc/{os.getpid()}/fd/{bridge_namespace}"
         address = f"{host_address(host)}/{_SUBNET.prefixlen}"
-        _batch(
-            "ip",
-            [
-                f"link add name {INTERFACE} {veth}",
-                f"address add {address} dev {INTERFACE}",
-                f"link set dev {INTERFACE} up",
-            ],
-        )
-        _shape(INTERFACE, rate)
-        linux.join_network(hub)
-        _batch("ip", [f"link set dev {port} master hub up"])
-        _shape(port, rate)
+        create = [f"link add name {INTERFACE} {veth}", f"address add {address} dev {INTERFACE}"]
+        _run_batch("ip", [*create, f"link set dev {INTERFACE} up"])
+        _limit_rate(INTERFACE, rate)
+        linux.join_network(bridge_namespace)
+        _run_batch("ip", [f"link set dev {port} master hub up"])
+        _limit_rate(port, rate)
 
 
 def enter_host(folder: Path, host: int) -> None:
-    """Call before any thread starts, as only the calling one moves."""
+    """Moves this process onto an emulated host, and makes Gloo, NCCL and MPI use its link.
+
+    Call it before any thread starts, since only the calling thread moves.
+    """
     with namespace_path(folder, host).open("rb") as namespace:
         linux.join_network(namespace.fileno())
     os.environ |= {

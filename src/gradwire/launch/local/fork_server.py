@@ -1,8 +1,8 @@
-"""A process that imports torch once, and forks a supervisor for each pool, which forks its ranks.
+"""Runs a process that imports torch once, and then forks a supervisor for each pool.
 
-Importing takes each rank seconds, and a run has many. Ranks of one fork_server share its layout in
-memory and its hash seed, so it starts afresh once all its pools have ended: launches must differ
-as separate runs do.
+The supervisor forks the pool's ranks in turn. This saves the seconds that each of a run's many
+ranks would spend importing. Ranks from one fork server share its memory layout and its hash seed,
+so it restarts once all its pools have ended: launches must differ as separate runs do.
 """
 
 import importlib
@@ -22,36 +22,36 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from gradwire.launch.channel import Channel, readable
+from gradwire.launch.channel import Channel, wait_readable
 from gradwire.launch.local import supervisor
-from gradwire.launch.local.supervisor_client import Order, startup_log
+from gradwire.launch.local.supervisor_client import LauncherState, startup_log
 from gradwire.system.imports import freeze_gc
 
-# With these, OpenMP would bind every rank to the cores that the fork_server had.
-_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-# torch's optimizers load this when the first is made.
+# If one of these is set, OpenMP would bind every rank to the cores that the fork server had.
+_AFFINITY_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_RANK_MODULES = ("numpy", "gradwire.launch.local.worker", "gradwire.launch.rank")
+# The modules to preload for training. torch imports this one when the first optimizer is created.
 FOR_TRAINING = ("torch._dynamo",)
 
 
 @contextmanager
 def fork_server(modules: Sequence[str] = ()) -> Iterator[str | None]:
-    """Its address, for `LaunchConfig.fork_server`. None where forking is not safe."""
-    if sys.platform != "linux" or any(name in os.environ for name in _BINDING):
+    """Starts a fork server that preloads `modules` too, and ends it after the block.
+
+    Yields its address, for `LaunchConfig.fork_server`, or None where forking is not safe.
+    """
+    if sys.platform != "linux" or any(name in os.environ for name in _AFFINITY_VARIABLES):
         yield None
         return
-    folder = supervisor.private_folder()
+    folder = supervisor.make_private_folder()
     address = str(folder / "socket")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
         process = subprocess.Popen(
-            [
-                *supervisor.python_module("gradwire.launch.local.fork_server"),
-                str(os.getpid()),
-                *modules,
-            ],
+            [*supervisor.module_command(__name__), str(os.getpid()), *modules],
             stdin=listener.fileno(),
-            # No pool of threads may start before a fork. Each rank sets its own number.
+            # No thread pool may start before a fork. Each rank sets its own number of threads.
             env={**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)},
             start_new_session=True,
         )
@@ -63,22 +63,24 @@ def fork_server(modules: Sequence[str] = ()) -> Iterator[str | None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _become_supervisor(channel: Channel, parent: int, loaded: bool) -> None:
+def _become_supervisor(channel: Channel, parent_pid: int, preloaded: bool) -> None:
+    """Adopts the launcher's environment and folder in a forked child, and runs a supervisor."""
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    order = msgspec.msgpack.decode(channel.receive(), type=Order)
+    state = msgspec.msgpack.decode(channel.receive(), type=LauncherState)
     os.environ.clear()
-    os.environb.update(order.environment)
-    os.chdir(order.working_folder)
+    os.environb.update(state.environment)
+    os.chdir(state.working_folder)
     tempfile.tempdir = None
-    supervisor.keep(channel, parent, forks=loaded)
+    supervisor.supervise(channel, parent_pid, forks=preloaded)
 
 
-def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
+def _serve(listener: socket.socket, owner_pid: int, preloaded: bool) -> None:
+    """Forks a supervisor for each connection, for as long as the server's parent lives."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor lingers as a zombie
-    own, used = os.getpid(), False
-    while os.getppid() == owner:
-        if not readable([listener], time.monotonic() + 0.5):
+    own_pid, used = os.getpid(), False
+    while os.getppid() == owner_pid:
+        if not wait_readable([listener], time.monotonic() + 0.5):
             continue
         if used and not psutil.Process().children():
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -90,9 +92,9 @@ def _serve(listener: socket.socket, owner: int, loaded: bool) -> None:
             try:
                 listener.close()
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                _become_supervisor(Channel(connection), own, loaded)
+                _become_supervisor(Channel(connection), own_pid, preloaded)
             except (EOFError, ConnectionError):
-                pass  # the launcher has given up
+                pass  # the launcher has disconnected
             except Exception:
                 traceback.print_exc()
             finally:
@@ -106,31 +108,26 @@ def _preload(modules: Sequence[str], log: Path) -> bool:
     What libraries print as they load goes to `log`. The launcher quotes that if one of them
     crashes this process, unless it has met the same problem itself.
     """
-    errors = os.dup(2)
+    saved_stderr = os.dup(2)
     with log.open("wb") as file:
         os.dup2(file.fileno(), 2)
     try:
         with freeze_gc():
-            for module in (
-                "numpy",
-                "gradwire.launch.local.worker",
-                "gradwire.launch.rank",
-                *modules,
-            ):
+            for module in (*_RANK_MODULES, *modules):
                 importlib.import_module(module)
     except Exception:
         return False
     finally:
-        os.dup2(errors, 2)
-        os.close(errors)
+        os.dup2(saved_stderr, 2)
+        os.close(saved_stderr)
     return True
 
 
 def main() -> None:
-    owner, *modules = sys.argv[1:]
+    owner_pid, *modules = sys.argv[1:]
     listener = socket.socket(fileno=os.dup(0))
     address = listener.getsockname()
-    _serve(listener, int(owner), _preload(modules, startup_log(address)))
+    _serve(listener, int(owner_pid), _preload(modules, startup_log(address)))
     shutil.rmtree(Path(address).parent, ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""Finding an MPI, and starting ranks under it at its best."""
+"""Finds an MPI launcher, and gives the command and settings that run ranks well under it."""
 
 import os
 import re
@@ -16,6 +16,8 @@ _FIX = "load your site's MPI, name its launcher with --mpiexec, or install gradw
 
 @dataclass(frozen=True)
 class Mpiexec:
+    """Holds the path of an MPI launcher, and the name and version of its library."""
+
     program: str
     library: str
 
@@ -24,20 +26,24 @@ class Mpiexec:
         return self.library.startswith("Open MPI")
 
     def command(self, hosts: tuple[int, ...]) -> list[str]:
-        """`hosts` has the ranks of each emulated host, or of the one real one."""
+        """Returns the mpiexec command line, to which the ranks' own command is appended.
+
+        `hosts` has the number of ranks on each emulated host, or on the one real host.
+        """
         ranks = sum(hosts)
-        # Our ranks take their cores themselves, as under every other backend.
+        # mpiexec must not bind the ranks, which set their own affinity as with other backends.
         if self.is_open_mpi:
             flags = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
             return [self.program, *flags, "--host", f"localhost:{ranks}", "-n", str(ranks)]
-        # Hydra takes each loopback address for a node. Left alone, it would use a Slurm job's.
+        # MPICH's launcher, Hydra, treats each loopback address as a node. Without these flags it
+        # would use the nodes of a surrounding Slurm job.
         nodes = ",".join(f"127.0.0.{host + 1}:{count}" for host, count in enumerate(hosts))
         return [self.program, "-launcher", "fork", "-hosts", nodes, "-n", str(ranks)]
 
-    def environment(self, crowded: bool) -> dict[str, str]:
-        """Defaults, which a user's own settings override."""
+    def environment(self, oversubscribed: bool) -> dict[str, str]:
+        """Returns default environment variables for the ranks, which the user's own override."""
         settings = mpi4py_settings(self.program, self.is_open_mpi)
-        if crowded:
+        if oversubscribed:
             settings["OMPI_MCA_mpi_yield_when_idle"] = "1"
             settings["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
             settings["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "1"
@@ -45,28 +51,35 @@ class Mpiexec:
 
 
 def mpi4py_settings(program: str, open_mpi: bool) -> dict[str, str]:
-    """It would take the first MPI that it finds, which may not be that of `program`."""
+    """Returns the environment variables that make mpi4py load the MPI library of `program`.
+
+    Without them it would load the first MPI that it finds.
+    """
     prefix = Path(program).resolve().parent.parent
     library = "libmpi.so.40" if open_mpi else "libmpi.so.12"
-    places = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
+    candidates = [prefix / "lib" / library, prefix / "lib64" / library, library, "libmpich.so.12"]
     # Where `program` is only a wrapper around the rank, the extra `mpich` is a last resort.
-    search = os.pathsep.join(map(str, [*places, Path(sys.prefix, "lib", library)]))
+    search = os.pathsep.join(map(str, [*candidates, Path(sys.prefix, "lib", library)]))
     settings = {"MPI4PY_LIBMPI": search} if sys.platform == "linux" else {}
-    # At mpi4py's default level Open MPI gives up a UCX that was built without threads. At any
-    # lower one, MPICH measured 1.7x slower.
+    # At mpi4py's default thread level, Open MPI does not use a UCX that was built without threads.
+    # MPICH keeps the default, since it measured 1.7x slower at any lower level.
     return settings | ({"MPI4PY_RC_THREAD_LEVEL": "serialized"} if open_mpi else {})
 
 
-def _library(banner: str) -> str | None:
+def _parse_library(banner: str) -> str | None:
+    """Returns the MPI's name and version from the output of `mpiexec --version`, if known."""
     version = re.search(r"\d+\.\d+(\.\d+)?", banner)
-    for mark, name in (("Open", "Open MPI"), ("Intel", "Intel MPI"), ("HYDRA", "MPICH")):
-        if version and mark in banner[:60]:
+    for marker, name in (("Open", "Open MPI"), ("Intel", "Intel MPI"), ("HYDRA", "MPICH")):
+        if version and marker in banner[:60]:
             return f"{name} {version[0]}"
     return None
 
 
 def find_mpiexec(name: str = "mpiexec") -> Mpiexec:
-    """A bare name is looked for beside this Python, and then on the path."""
+    """Finds and identifies an MPI launcher.
+
+    A bare name is looked for beside this Python, and then on the PATH.
+    """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     program = shutil.which(user_path(name), path=path)
     if program is None:
@@ -82,7 +95,7 @@ def find_mpiexec(name: str = "mpiexec") -> Mpiexec:
         ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"{program} does not run ({error}); {_FIX}") from None
-    library = _library(banner)
+    library = _parse_library(banner)
     if library is None:
         raise UnavailableError(f"{program} is not the mpiexec of MPICH or Open MPI; {_FIX}")
     return Mpiexec(str(Path(program).absolute()), library)

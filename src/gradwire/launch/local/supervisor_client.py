@@ -1,4 +1,4 @@
-"""The launcher's side of a supervisor: some commands, a private folder, and their end."""
+"""Starts a supervisor and controls it from the launcher's process."""
 
 import contextlib
 import os
@@ -13,20 +13,21 @@ import msgspec
 import psutil
 
 from gradwire.errors import RankError
-from gradwire.launch.channel import Channel, readable
-from gradwire.launch.local.supervisor import Exited, Job, Ready, Started, log_path, python_module
-from gradwire.launch.pool import START_SECONDS
+from gradwire.launch.channel import Channel, wait_readable
+from gradwire.launch.config import START_SECONDS
+from gradwire.launch.local.supervisor import Exited, Job, Ready, Started, log_path, module_command
 from gradwire.system.imports import memory_limit_note
 
 
-class Order(msgspec.Struct):
-    """What a fork_server's supervisor has to take over from the launcher."""
+class LauncherState(msgspec.Struct):
+    """Carries the launcher's environment and folder to a supervisor from the fork server."""
 
     environment: dict[bytes, bytes]
     working_folder: bytes
 
 
 def describe_status(status: int) -> str:
+    """Returns how a process ended, as in `exited with status 3`."""
     if status >= 0:
         return f"exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
@@ -53,7 +54,8 @@ def _last_output(log: Path) -> str:
 
 
 @contextlib.contextmanager
-def _failing_clearly(fork_server: str | None = None) -> Iterator[None]:
+def _explain_failure(fork_server: str | None = None) -> Iterator[None]:
+    """Turns a lost connection to the supervisor into a RankError that quotes any known cause."""
     try:
         yield
     except (EOFError, OSError, psutil.Error):
@@ -62,72 +64,80 @@ def _failing_clearly(fork_server: str | None = None) -> Iterator[None]:
 
 
 class SupervisorClient:
+    """Starts a supervisor, has it run one job in a private `folder`, and ends both on `close`.
+
+    `statuses` holds the exit status of each process that has ended, by its index in the job.
+    """
+
     def __init__(self, environment: Mapping[str, str], fork_server: str | None = None) -> None:
         self.statuses: dict[int, int] = {}
-        self.gone = False
-        self._supervisor: psutil.Process | None = None
+        self.closed = False
+        self._process: psutil.Process | None = None
         if fork_server:
             self.channel = Channel(socket.socket(socket.AF_UNIX))
         else:
             ours, theirs = socket.socketpair()
             self.channel = Channel(ours)
             with theirs:
-                self._supervisor = psutil.Popen(
-                    [*python_module("gradwire.launch.local.supervisor"), str(os.getpid())],
+                self._process = psutil.Popen(
+                    [*module_command("gradwire.launch.local.supervisor"), str(os.getpid())],
                     stdin=theirs.fileno(),
                     env=environment,
                     start_new_session=True,
                 )
         self.channel.socket.settimeout(START_SECONDS)
         try:
-            with _failing_clearly(fork_server):
+            with _explain_failure(fork_server):
                 if fork_server:
-                    self._order_supervisor(fork_server, environment)
+                    self._request_supervisor(fork_server, environment)
                 ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
-                self._supervisor = self._supervisor or psutil.Process(ready.pid)
+                self._process = self._process or psutil.Process(ready.pid)
         except BaseException:
             self._end_supervisor()
             raise
         self.folder = Path(os.fsdecode(ready.folder))
 
-    def _order_supervisor(self, fork_server: str, environment: Mapping[str, str]) -> None:
+    def _request_supervisor(self, fork_server: str, environment: Mapping[str, str]) -> None:
+        """Asks the fork server at this address to fork a supervisor."""
         self.channel.socket.connect(fork_server)
         raw = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
-        self.channel.post(Order(raw, bytes(Path.cwd())))
+        self.channel.send_object(LauncherState(raw, bytes(Path.cwd())))
 
     def start(self, job: Job) -> Started:
-        with _failing_clearly():
-            self.channel.post(job)
+        with _explain_failure():
+            self.channel.send_object(job)
             return msgspec.msgpack.decode(self.channel.receive(), type=Started)
 
     def read_exit(self) -> None:
-        """Call when `channel` is readable."""
+        """Records the next exit in `statuses`. Call it only when `channel` is readable."""
         try:
             exited = msgspec.msgpack.decode(self.channel.receive(), type=Exited)
             self.statuses[exited.index] = exited.status
         except EOFError:
-            self.gone = True
+            self.closed = True
 
     def await_exits(self, indices: set[int], seconds: float) -> None:
+        """Waits up to `seconds` for the processes with these indices to end."""
         deadline = time.monotonic() + seconds
-        while not self.gone and indices - set(self.statuses):
-            if not readable([self.channel], deadline):
+        while not self.closed and indices - set(self.statuses):
+            if not wait_readable([self.channel], deadline):
                 return
             self.read_exit()
 
-    def last_words(self, index: int) -> str:
+    def describe_output(self, index: int) -> str:
+        """Returns the end of an error message, which quotes what a process printed last."""
         return _last_output(log_path(self.folder, index))
 
     def _end_supervisor(self) -> None:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         self.channel.socket.close()
-        self.gone = True
-        if self._supervisor:
-            for stuck in psutil.wait_procs([self._supervisor], 40)[1]:
+        self.closed = True
+        if self._process:
+            for stuck in psutil.wait_procs([self._process], 40)[1]:
                 stuck.kill()
 
     def close(self) -> None:
         self._end_supervisor()
-        # A supervisor that was killed has left it.
+        # The supervisor removes the folder itself, unless it was killed.
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Ray on emulated hosts: a node on each, and a driver on the first that passes our calls on.
+"""Runs Ray on emulated hosts, with a node on each and a driver on the first that relays calls.
 
 The command itself is outside the emulated network, so it cannot be that driver.
 """
@@ -13,58 +13,64 @@ from contextlib import ExitStack, contextmanager
 from msgspec.structs import replace
 
 from gradwire.errors import UnavailableError
+from gradwire.launch.config import START_SECONDS, LaunchConfig
 from gradwire.launch.local.emulation import host_address
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.local.supervisor import python_module
-from gradwire.launch.pool import START_SECONDS, LaunchConfig, Pool
+from gradwire.launch.local.supervisor import module_command
+from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray.pool import RayPool, ray_pool
-from gradwire.launch.ray.session import OWN_RAY, store_bytes
+from gradwire.launch.ray.session import OWN_RAY_SETTINGS, object_store_bytes
 from gradwire.system.network import endpoint
 
 _HEAD = endpoint(host_address(0), 6379)
 
 
 def start_node(rank: Rank, launch: LaunchConfig, token: str, head: bool) -> None:
+    """Starts Ray's head on the first host if `head`, and otherwise a node on each other host."""
     host = rank.group.rank
     if head != (host == 0):
         return
-    os.environ |= {"RAY_AUTH_TOKEN": token, **OWN_RAY}
+    os.environ |= {"RAY_AUTH_TOKEN": token, **OWN_RAY_SETTINGS}
     os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-    command = [*python_module("gradwire.launch.ray.session"), "start", "--disable-usage-stats"]
+    command = [*module_command("gradwire.launch.ray.session"), "start", "--disable-usage-stats"]
     command += ["--head", "--include-dashboard=false"] if head else [f"--address={_HEAD}"]
     command += [
         f"--node-ip-address={host_address(host)}",
         f"--num-cpus={launch.emulated[host] * (launch.threads or 1)}",
-        f"--object-store-memory={store_bytes(len(launch.emulated))}",
+        f"--object-store-memory={object_store_bytes(len(launch.emulated))}",
     ]
     if subprocess.run(command, timeout=START_SECONDS).returncode:
         raise UnavailableError(f"Ray did not start on emulated host {host}; try --verbose")
 
 
 def start_actors(rank: Rank, launch: LaunchConfig) -> None:
+    """Starts the pool of actors from the first host, which keeps it for later calls."""
     if rank.group.rank == 0:
         exits: ExitStack[bool | None] = rank.cached("exits", ExitStack)
         actors = ray_pool(replace(launch, ray_address=_HEAD))
         rank.cached("actors", lambda: exits.enter_context(actors))
 
 
-def relay(rank: Rank, call: bytes) -> list[bytes]:
+def relay_call(rank: Rank, call: bytes) -> list[bytes]:
+    """Passes an encoded call from the first host to the actors, and returns their values."""
     if rank.group.rank:
         return []
     actors: RayPool = rank.lookup("actors")
-    answers = rank.cached("relay", ThreadPoolExecutor).submit(actors._exchange, call)
-    while not wait([answers], timeout=1).done:  # the actors' pool keeps the deadline
+    results = rank.cached("relay", ThreadPoolExecutor).submit(actors._exchange, call)
+    while not wait([results], timeout=1).done:  # the RayPool enforces the timeout
         rank.heartbeat()
-    return answers.result()
+    return results.result()
 
 
-class _Relayed(Pool):
+class _RelayPool(Pool):
+    """Reaches the Ray actors through the local pool that has one rank on each emulated host."""
+
     def __init__(self, nodes: Pool) -> None:
         self._nodes = nodes
 
     def _exchange(self, call: bytes) -> list[bytes]:
-        return self._nodes.call(relay, call)[0]
+        return self._nodes.call(relay_call, call)[0]
 
     def close(self, orderly: bool = True) -> None:
         self._nodes.close(orderly)
@@ -72,6 +78,7 @@ class _Relayed(Pool):
 
 @contextmanager
 def emulated_ray_pool(launch: LaunchConfig) -> Iterator[Pool]:
+    """Starts a Ray cluster on emulated hosts, and yields a pool of actors on it."""
     hosts = len(launch.emulated)
     timeout = max(launch.timeout, START_SECONDS)
     with LocalPool(replace(launch, ranks=hosts, emulated=(1,) * hosts, timeout=timeout)) as nodes:
@@ -79,4 +86,4 @@ def emulated_ray_pool(launch: LaunchConfig) -> Iterator[Pool]:
         nodes.call(start_node, launch, token, head=True)
         nodes.call(start_node, launch, token, head=False)
         nodes.call(start_actors, launch)
-        yield _Relayed(nodes)
+        yield _RelayPool(nodes)

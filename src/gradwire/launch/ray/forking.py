@@ -12,13 +12,13 @@ import os
 import sys
 from collections.abc import Iterator
 
-# One item for each block of `forks_leave_ray_alone` that is open.
+# One item for each block of `skip_ray_cleanup_in_forks` that is open.
 _open_blocks: list[None] = []
 
 
 @contextlib.contextmanager
-def forks_leave_ray_alone() -> Iterator[None]:
-    """Applies to the children that this process forks inside the block."""
+def skip_ray_cleanup_in_forks() -> Iterator[None]:
+    """Makes the children that are forked inside the block skip Ray's clean-up when they exit."""
     _open_blocks.append(None)
     try:
         yield
@@ -33,9 +33,10 @@ def _after_fork_in_child() -> None:
 
 
 def _skip_destructors() -> None:
+    """Keeps Ray's Python and C++ destructors from running as this process exits."""
     # A reference that is never released keeps Python from destroying Ray's global objects.
-    modules = [each for name, each in [*sys.modules.items()] if name.partition(".")[0] == "ray"]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(vars(each)) for each in modules if each]))
+    modules = [m for name, m in [*sys.modules.items()] if m and name.partition(".")[0] == "ray"]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(vars(module)) for module in modules]))
     # Ray's C++ exit handlers come after Python has finished. glibc runs the newest handler first
     # and passes it the exit status, so `_exit` ends the process before they start.
     with contextlib.suppress(AttributeError):  # another C library

@@ -1,9 +1,10 @@
 """Applies Ray's settings for the length of one session, and then restores the user's own."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from gradwire.system.environ import temporary_environ
 
 
 def _reload() -> None:
@@ -15,7 +16,7 @@ def _reload() -> None:
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-    # The mode goes first: a thread of Ray's that wants a token and finds none ends the process.
+    # The mode is reloaded first: a Ray thread that wants a token and finds none ends the process.
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
     constants: Any = ray_constants
@@ -27,13 +28,9 @@ def _reload() -> None:
 @contextlib.contextmanager
 def ray_settings(variables: Mapping[str, str]) -> Iterator[None]:
     """Sets environment variables for Ray, and puts back their earlier values on the way out."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
     try:
-        _reload()
-        yield
+        with temporary_environ(variables):
+            _reload()
+            yield
     finally:
-        for name in variables.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update(before)
         _reload()

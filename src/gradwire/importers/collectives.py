@@ -12,13 +12,15 @@ _TOLERANCE = 0.002
 
 
 class Clues(NamedTuple):
-    """What one printed row shows about the run."""
+    """Holds what one printed row shows about the collective and the rank count."""
 
     algbw: float = 0
     busbw: float = 0
     # The most by which printing may have changed either of the two.
     rounding: float = 0.005
+    # Whether the row names a reduction, such as `sum`.
     reduces: bool = True
+    # Whether the collective has a root rank.
     rooted: bool = False
     # Whether the count is one rank's share of the size, and not all of it.
     divided: bool = False
@@ -26,8 +28,8 @@ class Clues(NamedTuple):
     in_place_unchecked: bool = False
 
     @property
-    def ratios(self) -> tuple[float, float] | None:
-        """The least and the most that busbw / algbw can be. None with too few digits to tell."""
+    def ratio_bounds(self) -> tuple[float, float] | None:
+        """Returns the range that busbw / algbw can lie in, or None if it has too few digits."""
         if not (200 * self.rounding <= self.algbw < 1e9 and 0 < self.busbw < 1e9):
             return None
         low = (self.busbw - self.rounding) / (self.algbw + self.rounding)
@@ -35,13 +37,13 @@ class Clues(NamedTuple):
         return low * (1 - _TOLERANCE), high * (1 + _TOLERANCE)
 
     def fits(self, collective: str, ranks: int) -> bool:
-        """Whether that many ranks could have printed this row's busbw."""
-        ratios = self.ratios
-        return not ratios or ranks == 1 or ratios[0] <= bus_factor(ranks, collective) <= ratios[1]
+        """Returns whether that collective on that many ranks could print this row's busbw."""
+        bounds = self.ratio_bounds
+        return not bounds or ranks == 1 or bounds[0] <= bus_factor(ranks, collective) <= bounds[1]
 
     def implied_ranks(self) -> int | None:
-        """The rank count that busbw / algbw points to, if the ratio depends on it."""
-        if not self.ratios:
+        """Returns the rank count that busbw / algbw points to, if the ratio depends on it."""
+        if not self.ratio_bounds:
             return None
         ratio = self.busbw / self.algbw
         share = ratio / 2 if ratio > 1 else ratio
@@ -67,7 +69,7 @@ def guess_collective(clues: Clues, ranks: int) -> str:
     return next((name for name in names if clues.fits(name, ranks)), names[0])
 
 
-def disagree(rows: list[Clues]) -> bool:
-    """Whether the rows cannot all be of one collective on one number of ranks."""
-    ranges = [ratios for row in rows if (ratios := row.ratios)]
+def rows_disagree(rows: list[Clues]) -> bool:
+    """Returns whether the rows cannot all be of one collective on one number of ranks."""
+    ranges = [bounds for row in rows if (bounds := row.ratio_bounds)]
     return bool(ranges) and max(low for low, _ in ranges) > min(high for _, high in ranges)

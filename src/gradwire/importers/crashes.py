@@ -8,7 +8,7 @@ import re
 from gradwire.units import printable
 
 # Each pattern starts with plain text, which `re` finds much faster than one of many alternatives.
-_SIGNS = (
+_CRASH_MESSAGES = (
     # nccl-tests, OSU and the GPU runtimes
     r"Test (?:\w{1,12} )?failure",
     r"Test timeout \(",
@@ -62,19 +62,19 @@ _SIGNS = (
     r"job\.exception",
     r"command terminated with exit code [1-9]",
 )
-_PATTERNS = [re.compile(sign, re.MULTILINE) for sign in _SIGNS]
+_PATTERNS = [re.compile(message, re.MULTILINE) for message in _CRASH_MESSAGES]
 _MOST_QUOTED, _LONGEST_QUOTE = 3, 200
 
 
 def crash_lines(lines: list[str]) -> set[str]:
     """Returns those of the lines that report a crash, a timeout or a killed job."""
-    text, found = "\n".join([*lines, ""]), set()
+    text, reports = "\n".join([*lines, ""]), set()
     for pattern in _PATTERNS:
         end = 0
-        while sign := pattern.search(text, end):
-            end = text.index("\n", sign.start())
-            found.add(text[text.rfind("\n", 0, sign.start()) + 1 : end])
-    return found
+        while match := pattern.search(text, end):
+            end = text.index("\n", match.start())
+            reports.add(text[text.rfind("\n", 0, match.start()) + 1 : end])
+    return reports
 
 
 def describe_crash(lines: list[str]) -> str:

@@ -36,7 +36,8 @@ def _without_inner_tags(line: str) -> str:
     return line
 
 
-def _cleaned(line: str) -> str:
+def _clean_line(line: str) -> str:
+    """Removes colour codes, timestamps, table markup, repeated tags and extra spaces."""
     if "\x1b" in line:
         line = _COLOUR.sub("", line)
     if _HAS_TIME.search(line):
@@ -47,11 +48,11 @@ def _cleaned(line: str) -> str:
 
 
 def clean_lines(text: str, name: str) -> list[str]:
-    """Returns the lines that may hold something, with single spaces between their words."""
-    lines = [found[0] for found in islice(_LINE.finditer(text), _MOST_LINES + 1)]
+    """Returns the lines that could matter to a reader, with single spaces between their words."""
+    lines = [match[0] for match in islice(_LINE.finditer(text), _MOST_LINES + 1)]
     if len(lines) > _MOST_LINES:
         raise UsageError(
             f"{name} has more than {_MOST_LINES:,} lines; remove any NCCL INFO lines, or import "
             "its runs one at a time"
         )
-    return [_cleaned(line) for line in lines if len(line) < _LONGEST_LINE]
+    return [_clean_line(line) for line in lines if len(line) < _LONGEST_LINE]

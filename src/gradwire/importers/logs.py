@@ -15,15 +15,16 @@ from gradwire.importers.runs import Log, as_result
 from gradwire.results.schema import Result
 from gradwire.system.files import parse_json, read_at_most
 
-_LARGEST = 64 * 2**20
+_MOST_BYTES = 64 * 2**20
 _FIX = "give the output of nccl-tests, rccl-tests or an OSU benchmark, with its header"
 # Text with none of these words is refused without being split into lines.
-_SIGNS_OF_A_RUN = ("algbw", "algBw", "AlgBw", "Algbw", "nThread", "Collective test", "OSU", "Test ")
-# A file that was emptied while a job was writing to it starts with zeros.
-_HOLE = re.compile(rb"\A\0{4,}")
+_RUN_KEYWORDS = ("algbw", "algBw", "AlgBw", "Algbw", "nThread", "Collective test", "OSU", "Test ")
+# A file that was truncated while a job was writing to it starts with zero bytes.
+_LEADING_ZEROS = re.compile(rb"\A\0{4,}")
 
 
 def _read_text(text: str, name: str, log: Log, ranks: int | None, hosts: int | None) -> None:
+    """Adds the runs and the crashes in a plain-text log to `log`."""
     lines = clean_lines(text, name)
     if crashes := crash_lines(lines):
         log.failures.append(describe_crash([line for line in lines if line in crashes]))
@@ -36,8 +37,10 @@ def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> R
 
     The result has no measurements only if the log shows that its runs crashed or hung.
     """
-    data = _HOLE.sub(b"", data)
-    text, log = data.decode(json.detect_encoding(data), errors="replace"), Log()
+    data, log = _LEADING_ZEROS.sub(b"", data), Log()
+    # The standard library tells UTF-8 from UTF-16, with or without a byte order mark. A stray byte
+    # becomes U+FFFD, so it cannot change how the rest of the log is read.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # JSON that was copied from an issue or a chat still has its code fence.
     text = text.strip().strip("`").removeprefix("json").strip()
     if re.match(r'\[\s*+\{\s*+"', text):
@@ -48,19 +51,19 @@ def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> R
         read_rccl_json(parse_json(f"[{records}]", name, _FIX), name, log, ranks, hosts)
     elif re.match(r'\{\s*+["}]', text):
         read_nccl_json(parse_json(text, name, _FIX), name, log, ranks, hosts)
-    elif any(word in text for word in _SIGNS_OF_A_RUN):
+    elif any(word in text for word in _RUN_KEYWORDS):
         _read_text(text, name, log, ranks, hosts)
     result = as_result(log)
     if result.complete and not result.measurements:
         notes = " ".join(result.workload["notes"])
-        why = f". {notes}" if notes else f"; {_FIX}."
+        advice = f". {notes}" if notes else f"; {_FIX}."
         if (log.runs or log.broken) and re.search(r"[0-9],[0-9]", text):
-            why += " If its numbers have commas, write them as the tool did: 1024 and 11.50."
-        raise UsageError(f"{name} has no rows that can be imported{why}")
+            advice += " If its numbers have commas, write them as the tool did: 1024 and 11.50."
+        raise UsageError(f"{name} has no rows that can be imported{advice}")
     return result
 
 
 def import_log(path: Path | None, ranks: int | None, hosts: int | None) -> Result:
     """Reads the log in a file, or on standard input if `path` is None."""
-    data = read_at_most(path, _LARGEST, f"{_FIX}, less any NCCL INFO lines if it is too large")
+    data = read_at_most(path, _MOST_BYTES, f"{_FIX}, less any NCCL INFO lines if it is too large")
     return parse_log(data, str(path or "standard input"), ranks, hosts)

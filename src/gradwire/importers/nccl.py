@@ -1,15 +1,15 @@
-"""What nccl-tests' text and JSON have in common: who ran, and which collective."""
+"""Turns a table of nccl-tests, from text or JSON, into a run with its ranks and collective."""
 
 import re
 from typing import NamedTuple
 
 from gradwire.errors import UsageError
-from gradwire.importers.collectives import Clues, disagree, guess_collective
+from gradwire.importers.collectives import Clues, guess_collective, rows_disagree
 from gradwire.importers.runs import Log, Row, Run
 from gradwire.results.environment import Job
 from gradwire.units import DTYPE_BYTES, listed, printable
 
-# By the name of the program, less its `_perf`.
+# Maps the name of a program, without its `_perf`, to its collective.
 COLLECTIVES = {
     "all_reduce": "allreduce",
     "all_gather": "allgather",
@@ -22,50 +22,56 @@ _NOT_IMPORTED = ("alltoallv", "all_gatherv", "all_reduce_bias")
 _PROGRAM = re.compile(rf"\b({'|'.join([*COLLECTIVES, *_NOT_IMPORTED])})_perf")
 _ANNOUNCED = re.compile(r"Collective test starting: (?:\S*/)?(\w{1,60}?)_perf")
 _TYPES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
-_MOST_COUNTS = 8
+_MOST_RANK_COUNTS = 8
 
 
 class Device(NamedTuple):
+    """Holds one entry of the list of ranks that nccl-tests prints before a table."""
+
     rank: int
     group: int
     host: str
 
 
-def program_in(text: str) -> str | None:
+def find_program(text: str) -> str | None:
     """Returns the test that a line names, such as `all_reduce` for `./all_reduce_perf -e 8G`."""
     if "_perf" not in text:
         return None
-    found = _PROGRAM.search(text) or _ANNOUNCED.search(text)
-    return found[1] if found else None
+    match = _PROGRAM.search(text) or _ANNOUNCED.search(text)
+    return match[1] if match else None
 
 
 def row_settings(dtype: str, op: str, placement: str) -> tuple[tuple[str, str], ...]:
-    found = {"dtype": printable(_TYPES.get(dtype, dtype)), "placement": placement}
-    return (*found.items(), *[("op", printable(op))] * (op not in ("", "none")))
+    """Returns the settings that tell a row from others of its size, with PyTorch's dtype names."""
+    settings = (("dtype", printable(_TYPES.get(dtype, dtype))), ("placement", placement))
+    return settings if op in ("", "none") else (*settings, ("op", printable(op)))
 
 
 def is_divided(size: int, count: int, dtype: str) -> bool:
-    """Whether a row's count of elements is one rank's share of its size."""
+    """Returns whether a row's count of elements is one rank's share of its size."""
     width = 1 if dtype.startswith(("f8", "fp8")) else DTYPE_BYTES.get(_TYPES.get(dtype, dtype))
     return width is not None and 0 < 2 * count * width <= size
 
 
-def _jobs(devices: list[Device]) -> list[list[Device]]:
-    """Programs built without MPI each count from rank 0, and may print at the same time."""
+def _split_jobs(devices: list[Device]) -> list[list[Device]]:
+    """Splits a list of ranks into the jobs that printed it.
+
+    Programs built without MPI all count from rank 0, and may print at the same time.
+    """
     devices = [*dict.fromkeys(devices)]
-    if len({(each.rank, each.group) for each in devices}) == len(devices):
+    if len({(device.rank, device.group) for device in devices}) == len(devices):
         return [devices] if devices else []
     by_host: dict[str, list[Device]] = {}
-    for each in devices:
-        by_host.setdefault(each.host, []).append(each)
-    if all(any(each.rank == 0 for each in own) for own in by_host.values()):
+    for device in devices:
+        by_host.setdefault(device.host, []).append(device)
+    if all(any(device.rank == 0 for device in on_host) for on_host in by_host.values()):
         return [*by_host.values()]
     # An earlier run ended before its first row.
-    return [devices[max((i for i, each in enumerate(devices) if each.rank == 0), default=0) :]]
+    return [devices[max((i for i, device in enumerate(devices) if device.rank == 0), default=0) :]]
 
 
 class Table:
-    """One run, as it is being read."""
+    """Collects the ranks and rows of one run while it is being read."""
 
     def __init__(self) -> None:
         self.tool = "nccl-tests"
@@ -82,8 +88,7 @@ class Table:
 
     def add(self, rows: list[Row], clues: Clues, log: Log) -> None:
         """Adds the out-of-place and in-place timings of one printed row."""
-        usable = [row for row in rows if row.usable]
-        if usable:
+        if usable := [row for row in rows if row.usable]:
             self._clues.append(clues)
             self.rows += usable
         elif rows and rows[0].size == 0:
@@ -92,39 +97,43 @@ class Table:
             log.broken += 1
 
     def _mark_failed_rows(self) -> None:
-        """If the run's own check failed and no row shows where, none of them can be trusted."""
+        """Marks rows as failed if the run's own check failed and no row counts wrong values.
+
+        It marks the inexact rows. If there are none, no row can be trusted, so it marks all.
+        """
         if self.failed_its_check and not any(row.fault for row in self.rows):
             for index in self.inexact or range(len(self.rows)):
                 self.rows[index] = self.rows[index]._replace(fault="the run's own check failed")
 
     @property
-    def _clearest(self) -> Clues:
-        """The clues of the fastest row, which has the most digits."""
+    def _best_clues(self) -> Clues:
+        """Returns the clues of the fastest row, which has the most digits."""
         return max(reversed(self._clues), key=lambda clues: clues.algbw)
 
     def _collective(self, ranks: int) -> str:
         if self.program:
             return COLLECTIVES[self.program]
-        return guess_collective(self._clearest, ranks)
+        return guess_collective(self._best_clues, ranks)
 
     def _fits(self, ranks: int) -> bool:
-        return self._clearest.fits(self._collective(ranks), ranks)
+        """Returns whether that many ranks could have printed the table's busbw."""
+        return self._best_clues.fits(self._collective(ranks), ranks)
 
     def _implied_ranks(self) -> str:
-        """Says which rank counts the rows point to, as in `8 and 16 ranks`."""
-        rows = self._clues if disagree(self._clues) else [self._clearest]
+        """Returns the rank counts that the rows point to, as in `8 and 16 ranks`."""
+        rows = self._clues if rows_disagree(self._clues) else [self._best_clues]
         distinct: list[Clues] = []
         for row in sorted(rows, key=lambda clues: -clues.algbw):
-            is_new = all(disagree([row, other]) for other in distinct)
-            if len(distinct) < _MOST_COUNTS and row.ratios and is_new:
+            is_new = all(rows_disagree([row, other]) for other in distinct)
+            if len(distinct) < _MOST_RANK_COUNTS and row.ratio_bounds and is_new:
                 distinct.append(row)
         counts = sorted({count for row in distinct if (count := row.implied_ranks())})
         return f"{listed([*map(str, counts)])} ranks" if counts else "another collective"
 
-    def _is_whole(self, job: list[Device], in_log: int, ranks: int | None) -> bool:
-        """Whether the log lists all of a job's ranks. A paste may leave some out."""
+    def _lists_all_ranks(self, job: list[Device], in_log: int, ranks: int | None) -> bool:
+        """Returns whether the log lists all of a job's ranks. A paste may leave some out."""
         if ranks in (None, in_log):
-            if not ranks and sorted(each.rank for each in job) != [*range(len(job))]:
+            if not ranks and sorted(device.rank for device in job) != [*range(len(job))]:
                 raise UsageError("the log lacks some ranks' lines; give --ranks and --hosts")
             return True
         if ranks < in_log or (self._fits(in_log) and not self._fits(ranks)):
@@ -138,43 +147,43 @@ class Table:
         if self.program and self.program not in COLLECTIVES:
             log.leave_out(f"{self.program}_perf")
             return None
-        if disagree(self._clues):
+        if rows_disagree(self._clues):
             log.notes.append(
                 "Left out a table that mixes rows of different runs: its busbw / algbw shows "
                 f"{self._implied_ranks()}. Import each run apart, with its own --ranks and --hosts."
             )
             return None
-        jobs, settings = _jobs(self.devices), dict[str, object]()
+        jobs, settings = _split_jobs(self.devices), dict[str, object]()
         if jobs:
-            first = [each for each in jobs[-1] if each.group == jobs[-1][0].group]
-            if (groups := len({each.group for each in jobs[-1]})) > 1:
+            group = [device for device in jobs[-1] if device.group == jobs[-1][0].group]
+            if (groups := len({device.group for device in jobs[-1]})) > 1:
                 settings["groups"] = groups
-            if len(jobs) > 1 or self._is_whole(jobs[-1], len(first), ranks):
-                ranks, hosts = len(first), len({each.host for each in first})
+            if len(jobs) > 1 or self._lists_all_ranks(jobs[-1], len(group), ranks):
+                ranks, hosts = len(group), len({device.host for device in group})
             else:
                 jobs = []
         if not ranks:
             raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
         if not self._fits(ranks):
-            misfit = (
-                f"busbw does not fit {ranks} ranks: busbw / algbw shows {self._implied_ranks()}"
-            )
+            implied = self._implied_ranks()
+            problem = f"busbw does not fit {ranks} ranks: busbw / algbw shows {implied}"
             if not self.devices:
-                log.notes.append(f"Left out a run whose {misfit}. Give its --ranks and --hosts.")
+                log.notes.append(f"Left out a run whose {problem}. Give its --ranks and --hosts.")
                 return None
             jobs, settings["ranks_in_doubt"] = [], True
             log.notes.append(
-                f"The log's own {misfit}. If some ranks' lines were cut, give --ranks and --hosts."
+                f"The log's own {problem}. If some ranks' lines were cut, give --ranks and --hosts."
             )
         for job in jobs:
-            log.jobs.append(Job([*dict.fromkeys(printable(e.host) for e in job)], self.transport))
+            log.jobs.append(Job([*dict.fromkeys(printable(d.host) for d in job)], self.transport))
         self._mark_failed_rows()
-        settings |= {"clock": "cpu"} if self.cpu_time else {}
-        settings |= {} if self.program else {"guessed": True}
-        settings |= {"unfinished": True} if self.crashed else {}
-        backend = self.tool.removesuffix("-tests")
-        run = Run(
-            self.tool, backend, self._collective(ranks), ranks, hosts or 0, self.rows, settings
-        )
+        if self.cpu_time:
+            settings["clock"] = "cpu"
+        if not self.program:
+            settings["guessed"] = True
+        if self.crashed:
+            settings["unfinished"] = True
+        backend, collective = self.tool.removesuffix("-tests"), self._collective(ranks)
+        run = Run(self.tool, backend, collective, ranks, hosts or 0, self.rows, settings)
         log.runs.append(run)
         return run

@@ -1,4 +1,4 @@
-"""The tables that nccl-tests and rccl-tests print, of every year since 2019.
+"""Reads the tables that nccl-tests and rccl-tests print, in every layout since 2019.
 
 Lines come with their white space reduced to single spaces. Patterns search, and do not match from
 the start, since launchers put all kinds of prefixes there.
@@ -8,17 +8,17 @@ import re
 
 from gradwire.errors import UsageError
 from gradwire.importers.collectives import Clues
-from gradwire.importers.nccl import Device, Table, is_divided, program_in, row_settings
+from gradwire.importers.nccl import Device, Table, find_program, is_divided, row_settings
 from gradwire.importers.progress import Progress
-from gradwire.importers.runs import NUMBER, WHOLE, Log, Row, Run
+from gradwire.importers.runs import INT, NUMBER, Log, Row, Run
 
 _HEADER = re.compile(r"\bsize count type (?:\S{1,20} ){0,6}?(?:cpu)?time algbw busbw\b.*")
 # A table that was made by hand has the units in its headings.
 _UNITS = re.compile(r" ?\((?:b|elements|us|gb/s)\)")
 _OLD_HEADER = re.compile(r"algbw busbw res\b")
-_ROW = re.compile(rf"(?<![\w.-])({WHOLE} {WHOLE} [a-z][a-z0-9_]*+)(?: .*|[^\s:]{{0,100}}+:.*|$)")
+_ROW = re.compile(rf"(?<![\w.-])({INT} {INT} [a-z][a-z0-9_]*+)(?: .*|[^\s:]{{0,100}}+:.*|$)")
 _CELL = re.compile(rf"{NUMBER}|N/A|-?nan|inf")
-_RANK = re.compile(rf"Rank ({WHOLE}) (?:Group ({WHOLE}) )?(?:Pid \d+ )?on (\S+)")
+_RANK = re.compile(rf"Rank ({INT}) (?:Group ({INT}) )?(?:Pid \d+ )?on (\S+)")
 _THREADS = re.compile(r"nThread \d+ nGpus")
 _VERSION = re.compile(r"ccl-tests:? [vV]ersion")
 _NETWORK = re.compile(r"NCCL INFO Using network (\w+)")
@@ -28,7 +28,8 @@ _TIMES = ("time", "cputime")
 _MOST_STREAMS, _MOST_PREFIX_LENGTHS, _MOST_COLUMNS = 1024, 16, 40
 
 
-def _header_in(line: str) -> re.Match[str] | None:
+def _find_header(line: str) -> re.Match[str] | None:
+    """Finds a table's column headings in a line, in lower case and without their units."""
     lower = line.lower()
     return _HEADER.search(_UNITS.sub("", lower)) if "algbw" in lower else None
 
@@ -39,18 +40,19 @@ def _rounding(cell: str) -> float:
     return 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
 
 
-def _streams(lines: list[str]) -> list[list[str]]:
-    """Jobs that printed at the same time, told apart by the prefixes of their lines."""
-    headed = {line[: found.start()].rstrip("# ") for line in lines if (found := _header_in(line))}
-    lengths = sorted({*map(len, headed)}, reverse=True)
-    if not 1 < len(headed) <= _MOST_STREAMS or "" in headed or len(lengths) > _MOST_PREFIX_LENGTHS:
+def _split_streams(lines: list[str]) -> list[list[str]]:
+    """Splits the lines of jobs that printed at the same time, by the prefixes of their lines."""
+    prefixes = {line[: head.start()].rstrip("# ") for line in lines if (head := _find_header(line))}
+    lengths = sorted({*map(len, prefixes)}, reverse=True)
+    too_many = len(prefixes) > _MOST_STREAMS or len(lengths) > _MOST_PREFIX_LENGTHS
+    if len(prefixes) < 2 or "" in prefixes or too_many:
         return [lines]
-    rows = (found for line in lines if "CCL " not in line and (found := _ROW.search(line)))
-    filled = {row.string[: row.start()].rstrip() for row in rows if row[0].count(" ") > 5}
+    rows = filter(None, (_ROW.search(line) for line in lines if "CCL " not in line))
+    row_prefixes = {row.string[: row.start()].rstrip() for row in rows if row[0].count(" ") > 5}
     # Line numbers and times differ from header to header too, but then so do those of the rows.
-    if not filled or not filled <= headed:
+    if not row_prefixes or not row_prefixes <= prefixes:
         return [lines]
-    streams: dict[str, list[str]] = {prefix: [] for prefix in sorted(headed)}
+    streams: dict[str, list[str]] = {prefix: [] for prefix in sorted(prefixes)}
     for line in lines:
         if prefix := next((line[:n] for n in lengths if line[:n] in streams), None):
             streams[prefix].append(line)
@@ -61,22 +63,23 @@ class _Reader:
     """Reads the lines of one stream, and adds its runs to the log."""
 
     def __init__(self, log: Log, ranks: int | None, hosts: int | None) -> None:
-        self._log, self._given = log, (ranks, hosts)
+        self._log, self._ranks, self._hosts = log, ranks, hosts
         self._table, self._progress = Table(), Progress()
         self._columns: list[str] = []
         self._placements = ["out-of-place", "in-place"]
         self._starts = self._footers = 0
-        # What seems to have stopped early, with its run if it has rows.
+        # A sentence about each run that seems to have stopped early, with the run if it has rows.
         self._unfinished: list[tuple[str, Run | None]] = []
 
-    def _begin(self) -> None:
-        """Closes the table before, at a line that can only come before a run's rows."""
+    def _begin_run(self) -> None:
+        """Closes the previous table, at a line that can only come before a run's rows."""
         if self._columns:
-            self._close()
+            self._close_table()
 
-    def _close(self) -> None:
+    def _close_table(self) -> None:
+        """Adds the current table to the log, notes whether it looks cut, and starts a new one."""
         table, progress = self._table, self._progress
-        run = table.close(self._log, *self._given)
+        run = table.close(self._log, self._ranks, self._hosts)
         self._unfinished += [(sentence, None) for sentence in progress.never_printed()]
         if not table.crashed and (sentence := progress.stopped_early(table.program)):
             self._unfinished.append((sentence, run))
@@ -87,7 +90,7 @@ class _Reader:
 
     def finish(self) -> None:
         """Closes the last table, and records the runs that did not get to their end."""
-        self._close()
+        self._close_table()
         # The lines of jobs that print at the same time can make a table look cut. If there are
         # as many endings as beginnings, none was.
         if 0 < self._starts <= self._footers:
@@ -98,21 +101,22 @@ class _Reader:
                 run.settings["unfinished"] = True
 
     def read(self, line: str, reports_crash: bool) -> None:
+        """Reads the next line, of whichever kind it is."""
         if _OLD_HEADER.search(line):
             raise UsageError(
                 "this log is from nccl-tests before 2019, with a `res` column and times in ms; "
                 "run a newer nccl-tests"
             )
         self._table.crashed |= reports_crash and bool(self._columns)
-        if self._columns and (found := _ROW.search(line)) and "CCL " not in line[: found.start()]:
-            self._row(found[0].split())
-        elif found := _header_in(line):
-            self._header(found[0].split())
-        elif found := _RANK.search(line):
-            self._begin()
-            self._table.devices.append(Device(int(found[1]), int(found[2] or 0), found[3]))
-        elif found := _NETWORK.search(line):
-            self._table.transport = found[1]
+        if self._columns and (match := _ROW.search(line)) and "CCL " not in line[: match.start()]:
+            self._read_row(match[0].split())
+        elif match := _find_header(line):
+            self._read_header(match[0].split())
+        elif match := _RANK.search(line):
+            self._begin_run()
+            self._table.devices.append(Device(int(match[1]), int(match[2] or 0), match[3]))
+        elif match := _NETWORK.search(line):
+            self._table.transport = match[1]
         elif "Out of bounds values" in line or "Bitwise mismatches" in line:
             self._progress.footers += "Out of bounds" in line
             self._table.failed_its_check |= bool(_FAILED.search(line))
@@ -121,18 +125,18 @@ class _Reader:
         elif "-place" in line:
             self._placements = re.findall("out-of-place|in-place", line) or self._placements
         elif "OSU" in line:
-            self._begin()
+            self._begin_run()
         elif not reports_crash:
-            self._opening(line)
+            self._read_opening(line)
         if not self._table.rows and any(w in line for w in ("rccl-tests", "RCCL ver", "Instinct")):
             self._table.tool = "rccl-tests"
 
-    def _opening(self, line: str) -> None:
+    def _read_opening(self, line: str) -> None:
         """Reads a line that may begin a run: a command, a version or the run's settings."""
         announces, has_settings = "Collective test starting" in line, _THREADS.search(line)
-        program = program_in(line) if announces or "CCL " not in line else None
+        program = find_program(line) if announces or "CCL " not in line else None
         if announces or has_settings or program or _VERSION.search(line):
-            self._begin()
+            self._begin_run()
             self._table.program = program or self._table.program
         if announces:
             self._progress.announced.append(program)
@@ -141,31 +145,35 @@ class _Reader:
         if "maxBytes" in line:
             self._progress.read_sweep(line)
 
-    def _header(self, columns: list[str]) -> None:
-        if self._table.rows:  # a loop in the program, or a paste that left the ranks out
-            before = self._table
-            self._close()
-            self._table.tool, self._table.program = before.tool, before.program
+    def _read_header(self, columns: list[str]) -> None:
+        """Starts a table with these column headings."""
+        # A header follows rows if the program loops, or if a paste left the ranks out.
+        if self._table.rows:
+            previous = self._table
+            self._close_table()
+            self._table.tool, self._table.program = previous.tool, previous.program
         self._columns = columns[:_MOST_COLUMNS]
         self._progress.headers += 1
         self._table.cpu_time = "cputime" in columns
         if "proto" in columns:
             self._table.tool = "rccl-tests"
 
-    def _row(self, cells: list[str]) -> None:
+    def _read_row(self, cells: list[str]) -> None:
+        """Adds a printed row to the table, or counts it as broken."""
         columns = self._columns
         if "redop" in columns:
-            at = columns.index("redop")
-            if len(cells) > at and not cells[at][0].isalpha():
-                cells.insert(at, "")
+            # A collective that does not reduce may leave this column blank.
+            index = columns.index("redop")
+            if len(cells) > index and not cells[index][0].isalpha():
+                cells.insert(index, "")
         starts = [index for index, name in enumerate(columns) if name in _TIMES][:2]
-        lead = dict(zip(columns[: starts[0]], cells, strict=False))
+        leading = dict(zip(columns[: starts[0]], cells, strict=False))
         groups = [cells[start : start + 4] for start in starts]
-        whole = all(len(group) == 4 and all(map(_CELL.fullmatch, group)) for group in groups)
-        size, op = int(cells[0]), lead.get("redop", "")
-        is_cut = len(cells) < starts[-1] + 4 or (not whole and "NCCL" in cells)
+        intact = all(len(group) == 4 and all(map(_CELL.fullmatch, group)) for group in groups)
+        size, op = int(cells[0]), leading.get("redop", "")
+        is_cut = len(cells) < starts[-1] + 4 or (not intact and "NCCL" in cells)
         self._progress.last_size, self._progress.last_row_is_cut = size, is_cut
-        if not whole or not re.fullmatch(r"-?\d{1,9}", lead.get("root", "0")):
+        if not intact or not re.fullmatch(r"-?\d{1,9}", leading.get("root", "0")):
             self._log.broken += 1
             return
         placements = self._placements if len(groups) == 1 else ["out-of-place", "in-place"]
@@ -180,7 +188,7 @@ class _Reader:
                 f"{wrong} values were wrong" if differs and counts_wrong else None,
             )
             if row.usable and differs:
-                self._table.inexact.append(len(self._table.rows) + sum(e.usable for e in rows))
+                self._table.inexact.append(len(self._table.rows) + sum(r.usable for r in rows))
             rows.append(row)
         algbw, busbw = (cell.replace("N/A", "0") for cell in groups[0][1:3])
         clues = Clues(
@@ -188,7 +196,7 @@ class _Reader:
             float(busbw),
             rounding=max(_rounding(algbw), _rounding(busbw), 0.005),
             reduces=op not in ("", "none"),
-            rooted=int(lead.get("root", -1)) >= 0,
+            rooted=int(leading.get("root", -1)) >= 0,
             divided=is_divided(size, int(cells[1]), cells[2]),
             in_place_unchecked=groups[0][3] != "N/A" and groups[-1][3] == "N/A",
         )
@@ -199,7 +207,7 @@ def read_nccl_text(
     lines: list[str], crashes: set[str], log: Log, ranks: int | None, hosts: int | None
 ) -> None:
     """Adds the runs in `lines` to `log`. `crashes` are the lines that report a crash."""
-    for stream in _streams(lines):
+    for stream in _split_streams(lines):
         reader = _Reader(log, ranks, hosts)
         for line in stream:
             reader.read(line, line in crashes)

@@ -1,9 +1,10 @@
-"""The tables of the OSU micro-benchmarks. Lines come with single spaces."""
+"""Reads the tables of the OSU micro-benchmarks. Lines come with single spaces."""
 
 import re
 
 from gradwire.errors import UsageError
-from gradwire.importers.runs import NUMBER, WHOLE, Log, Row, Run
+from gradwire.importers.progress import describe_silent_run
+from gradwire.importers.runs import INT, NUMBER, Log, Row, Run
 from gradwire.units import printable
 
 _TITLE = re.compile(r"\bOSU (MPI|NCCL|RCCL)(?:-(\w{1,20}))? (.{1,100}?) Test\b")
@@ -13,9 +14,10 @@ _TYPE = re.compile(r"\bDatatype: MPI_(\w+)")
 _HEADER = re.compile(r"\bSize (?:(?:Avg )?Latency ?\(us\)|(Bandwidth) ?\(MB/s\)).*")
 # Headings hold spaces. Each ends in a unit, or is one of these words.
 _COLUMN = re.compile(r"\bSize\b|\([^()]*\)|\bIterations\b|\bValidation\b")
-_ROW = re.compile(rf"(?<![\w.-]){WHOLE} [0-9]+\.[0-9].*")
+_ROW = re.compile(rf"(?<![\w.-]){INT} [0-9]+\.[0-9].*")
 _ANY_ROW = re.compile(r"[0-9] [0-9]+[.,][0-9]")
-_PAIRS = {"Latency": "pingpong", "Bandwidth": "stream", "Bi-Directional Bandwidth": "duplex"}
+# These benchmarks run between two ranks.
+_PAIRWISE = {"Latency": "pingpong", "Bandwidth": "stream", "Bi-Directional Bandwidth": "duplex"}
 _COLLECTIVES = {
     "Allreduce": "allreduce",
     "Allgather": "allgather",
@@ -27,11 +29,11 @@ _COLLECTIVES = {
     "Scatter": "scatter",
 }
 # OSU prints one rank's share of these, where nccl-tests prints the whole.
-_BY_SHARE = ("allgather", "alltoall", "gather", "scatter")
+_SIZED_PER_RANK = ("allgather", "alltoall", "gather", "scatter")
 _TYPES = {"FLOAT": "float32", "DOUBLE": "float64", "INT": "int32", "CHAR": "int8"}
 
 
-def _tables(lines: list[str]) -> list[tuple[str, list[str]]]:
+def _split_tables(lines: list[str]) -> list[tuple[str, list[str]]]:
     """Returns each title with the lines after it, up to the next title or run of nccl-tests."""
     tables: list[tuple[str, list[str]]] = []
     body: list[str] | None = None
@@ -46,32 +48,32 @@ def _tables(lines: list[str]) -> list[tuple[str, list[str]]]:
     return tables
 
 
-def _rows(lines: list[str], scale: int, log: Log) -> list[Row]:
+def _read_rows(lines: list[str], scale: int, log: Log) -> list[Row]:
+    """Returns the rows under one title, with their sizes multiplied by `scale`."""
     rows: list[Row] = []
     settings: tuple[tuple[str, str], ...] = ()
-    header, last, prefix_words, columns = None, 0, 0, 0
+    header, last_size, prefix_words, columns = None, 0, 0, 0
     for line in lines:
-        if found := _TYPE.search(line):
-            settings = (("dtype", _TYPES.get(found[1], found[1].lower())),)
-        elif found := _HEADER.search(line):
-            header, last = found, 0  # each datatype has a table of its own
-            prefix_words = len(line[: found.start()].rstrip("# ").split())
-            columns = len(_COLUMN.findall(found[0]))
-        elif header and (found := _ROW.search(line)):
+        if match := _TYPE.search(line):
+            settings = (("dtype", _TYPES.get(match[1], match[1].lower())),)
+        elif match := _HEADER.search(line):
+            header, last_size = match, 0  # each datatype has a table of its own
+            prefix_words = len(line[: match.start()].rstrip("# ").split())
+            columns = len(_COLUMN.findall(match[0]))
+        elif header and (match := _ROW.search(line)):
             # A row has the prefix that the header has before its `#`, and other output has not.
-            if len(line[: found.start()].split()) != prefix_words:
+            if len(line[: match.start()].split()) != prefix_words:
                 continue
-            cells = found[0].split()
-            whole = len(cells) == columns
+            cells = match[0].split()
             # Values have two decimals or more, so one with fewer was cut short.
-            if not whole or not re.fullmatch(rf"(?=\d+\.\d\d){NUMBER}", cells[1]):
+            if len(cells) != columns or not re.fullmatch(rf"(?=\d+\.\d\d){NUMBER}", cells[1]):
                 log.broken += 1
                 continue
-            if int(cells[0]) < last:  # the table has ended
+            if int(cells[0]) < last_size:  # the table has ended
                 header = None
                 continue
             size, value = int(cells[0]), float(cells[1])
-            last = size
+            last_size = size
             seconds = size / (value * 1e6) if header[1] and value else value * 1e-6
             fault = "its validation failed" if "Fail" in cells else None
             if log.accepts(row := Row(size * scale, seconds, settings, fault)):
@@ -79,27 +81,25 @@ def _rows(lines: list[str], scale: int, log: Log) -> list[Row]:
     return rows
 
 
-def _run(title: str, body: list[str], log: Log, ranks: int | None, hosts: int | None) -> Run | None:
+def _read_run(
+    title: str, body: list[str], log: Log, ranks: int | None, hosts: int | None
+) -> Run | None:
     """Reads one table. Returns None for a benchmark that is not imported."""
-    found = _TITLE.match(title)
-    if not found:
+    if not (match := _TITLE.match(title)):
         log.leave_out(title)
         return None
-    library, device, test = found.groups()
-    if benchmark := _PAIRS.get(test):
+    library, device, test = match.groups()
+    if benchmark := _PAIRWISE.get(test):
         ranks, hosts = 2, min(hosts or 0, 2)
     elif not (benchmark := _COLLECTIVES.get(test.removesuffix(" Latency"))):
         log.leave_out(f"OSU's {test} test")
         return None
     if not any(map(_ANY_ROW.search, body)):
-        log.failures.append(
-            f"{printable(title)} started and never printed a row. It crashed, hung or was killed, "
-            "or the log was cut short."
-        )
+        log.failures.append(describe_silent_run(printable(title)))
         return None
     if not ranks:
         raise UsageError("OSU does not print how many ranks ran; give --ranks")
-    rows = _rows(body, ranks if benchmark in _BY_SHARE else 1, log)
+    rows = _read_rows(body, ranks if benchmark in _SIZED_PER_RANK else 1, log)
     settings = {"device": device.lower()} if device else {}
     return Run("osu", library.lower(), benchmark, ranks, hosts or 0, rows, settings)
 
@@ -108,8 +108,8 @@ def read_osu(
     lines: list[str], crashes: set[str], log: Log, ranks: int | None, hosts: int | None
 ) -> None:
     """Adds the tables in `lines` to `log`. `crashes` are the lines that report a crash."""
-    for title, body in _tables(lines):
-        if run := _run(title, body, log, ranks, hosts):
+    for title, body in _split_tables(lines):
+        if run := _read_run(title, body, log, ranks, hosts):
             if not crashes.isdisjoint(body):
                 run.settings["unfinished"] = True
             log.runs.append(run)

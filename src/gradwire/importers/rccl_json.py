@@ -16,6 +16,8 @@ _COLLECTIVES = {program.replace("_", ""): name for program, name in COLLECTIVES.
 
 
 class _Record(msgspec.Struct, rename="camel"):
+    """Holds one timing, in microseconds, and the layout of the job that took it."""
+
     name: str
     size: int
     time: float
@@ -34,7 +36,7 @@ class _Record(msgspec.Struct, rename="camel"):
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """The processes in all, those that the record says share a node, and the GPUs of each."""
+        """Returns the number of processes, the stated number per node, and the GPUs of each."""
         return self.ranks, self.ranks_per_node or self.ranks, self.gpus_per_rank * self.gpus
 
     def as_row(self) -> Row:
@@ -48,8 +50,8 @@ class _Record(msgspec.Struct, rename="camel"):
         )
 
 
-def _run(collective: str, records: list[_Record], hosts: int | None, log: Log) -> Run:
-    """Makes one run of records that have the same collective and layout.
+def _build_run(collective: str, records: list[_Record], hosts: int | None, log: Log) -> Run:
+    """Builds one run from records that have the same collective and layout.
 
     rccl-tests may fill `ranksPerNode` with the processes of one communicator, wherever they ran.
     So several "nodes" may be groups that ran side by side, and one "node" may be many hosts.
@@ -83,9 +85,9 @@ def read_rccl_json(
     runs: dict[tuple[str, tuple[int, int, int]], list[_Record]] = {}
     for record in records:
         runs.setdefault((record.name, record.layout), []).append(record)
-    for (test, _), own in runs.items():
+    for (test, _), run_records in runs.items():
         if collective := _COLLECTIVES.get(test.lower()):
-            run = _run(collective, own, hosts, log)
+            run = _build_run(collective, run_records, hosts, log)
             if ranks not in (None, run.ranks):
                 raise UsageError(f"the log is of {run.ranks} ranks, not {ranks}; leave out --ranks")
             log.runs.append(run)

@@ -1,4 +1,4 @@
-"""What every importer comes down to, and how that becomes a result."""
+"""Holds the runs that the readers find in a log, and turns them into a result."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,13 +12,16 @@ from gradwire.results.schema import Interval, Measurement, Result
 from gradwire.units import counted, printable
 
 # A size or count that fits a result, and a number that may be in exponent form.
-WHOLE = r"[0-9]{1,18}"
+INT = r"[0-9]{1,18}"
 NUMBER = r"[0-9]{1,18}(?:\.[0-9]{0,18})?(?:[eE][+-]?[0-9]{1,2})?"
-# Notes are repeated under every run's table, so a log must not be able to make any number.
+# Notes are repeated under every run's table, so their number has to be bounded.
 _MOST_NOTES = 10
+_BROKEN = "cut short, broken up by other output or untimed"
 
 
 class Row(NamedTuple):
+    """Holds one timing of one message size."""
+
     size: int
     seconds: float
     settings: tuple[tuple[str, str], ...] = ()
@@ -27,18 +30,19 @@ class Row(NamedTuple):
 
     @property
     def usable(self) -> bool:
+        """Returns whether the size and the time are in the range that a result can hold."""
         return 0 < self.size < 2**62 and 1e-12 <= self.seconds <= 1e9
 
 
 @dataclass
 class Run:
-    """One table."""
+    """Holds one table of a log: one benchmark on one set of ranks."""
 
     tool: str
     backend: str
     benchmark: str
     ranks: int
-    # 0 if unknown.
+    # This is 0 if the number is unknown.
     hosts: int
     rows: list[Row]
     settings: dict[str, Any] = field(default_factory=dict)
@@ -46,9 +50,11 @@ class Run:
 
 @dataclass
 class Log:
+    """Collects what the readers find in one log."""
+
     runs: list[Run] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
-    # Rows of size 0, and those that cannot be read.
+    # These count the dropped rows: those of size 0, and those that cannot be read.
     empty: int = 0
     broken: int = 0
     # A sentence for each run that crashed or hung.
@@ -56,7 +62,7 @@ class Log:
     notes: list[str] = field(default_factory=list)
 
     def accepts(self, row: Row) -> bool:
-        """Whether the row can be imported. One that cannot is counted as dropped."""
+        """Returns whether the row can be imported, and counts it as dropped if it cannot."""
         if not row.usable:
             self.broken += bool(row.size)
             self.empty += not row.size
@@ -68,15 +74,16 @@ class Log:
 
 
 def _measurements(run: Run, number: int) -> list[Measurement]:
+    """Returns a run's measurements, with repeated rows as samples. `number` counts from 1."""
     repeats: dict[tuple[Any, ...], list[Row]] = {}
     for row in run.rows:
         repeats.setdefault((row.size, row.settings), []).append(row)
-    found = []
-    for (size, own), rows in repeats.items():
+    measurements = []
+    for (size, row_settings), rows in repeats.items():
         fault = next((row.fault for row in rows if row.fault), None)
         times = [row.seconds for row in rows]
-        settings = {"tool": run.tool, "buffers": "ordinary", **dict(own), **run.settings}
-        found.append(
+        settings = {"tool": run.tool, "buffers": "ordinary", **dict(row_settings), **run.settings}
+        measurements.append(
             Measurement(
                 benchmark=run.benchmark,
                 backend=run.backend,
@@ -91,10 +98,11 @@ def _measurements(run: Run, number: int) -> list[Measurement]:
                 samples=[] if fault else [[[time] for time in times]],
             )
         )
-    return found
+    return measurements
 
 
 def _first_few(sentences: list[str], kind: str) -> list[str]:
+    """Returns the first few distinct sentences, and one that counts the rest as `kind`."""
     distinct = [*dict.fromkeys(sentences)]
     if len(distinct) <= _MOST_NOTES:
         return distinct
@@ -104,16 +112,16 @@ def _first_few(sentences: list[str], kind: str) -> list[str]:
 def as_result(log: Log) -> Result:
     """Returns a result with a measurement for each run, size, type and placement."""
     rows: list[Measurement] = []
-    # Counted among their like, so that a run matches its twin in a log that has others too.
+    # Runs are numbered within their kind, so that a run still matches the same run of another log
+    # when one of the logs has other kinds of run too.
     seen: Counter[tuple[str, str, int, int]] = Counter()
     for run in (run for run in log.runs if run.rows):
         seen[kind := (run.backend, run.benchmark, run.ranks, run.hosts)] += 1
         rows += _measurements(run, seen[kind])
     notes = _first_few(log.notes, "more note")
-    why = [f"{log.empty} of size 0"] * bool(log.empty)
-    why += [f"{log.broken} cut short, broken up by other output or untimed"] * bool(log.broken)
-    if why:
-        notes.insert(0, f"Dropped {counted(log.empty + log.broken, 'row')}: {'; '.join(why)}.")
+    dropped = {"of size 0": log.empty, _BROKEN: log.broken}
+    if reasons := "; ".join(f"{count} {reason}" for reason, count in dropped.items() if count):
+        notes.insert(0, f"Dropped {counted(log.empty + log.broken, 'row')}: {reasons}.")
     hosts = [*dict.fromkeys(host for job in log.jobs for host in job.hosts)]
     workload = {"notes": notes}
     if log.failures:

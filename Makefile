@@ -8,13 +8,16 @@ X86 := $(filter x86_64,$(shell uname -m))
 CHECKED := csrc/check/stress.cpp $(filter-out %/module.cpp %_avx2.cpp,$(wildcard csrc/*.cpp))
 CHECK_FLAGS := -std=c++17 -O1 -g -Wall -Wextra -pthread -Wl,--wrap=mmap,--wrap=munmap,--wrap=fcntl
 
-.PHONY: run test lint setup system-packages stress bench gpu sanitize arm
+.PHONY: run test test-quick lint setup system-packages stress bench bench-list gpu sanitize arm
 
 run: $(INSTALLED)
 	$(BIN)/gradwire survey
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-quick: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 -m "unit and not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -24,28 +27,37 @@ lint: $(INSTALLED)
 
 setup: $(INSTALLED) $(OPENMPI) system-packages
 
-# Chromium, Fashion-MNIST, iproute2 and the like. Those that the machine lacks go into build/system.
+# Fetches into build/system whichever of Chromium, Fashion-MNIST, iproute2 and so on are missing.
 system-packages: | $(BIN)/python
 	$(BIN)/python tests/system_packages.py
 
-# Outside CI, as they take long. Give `bench` a machine with nothing else to do.
+# Runs the stress tests, which take too long for CI.
 stress: $(INSTALLED) system-packages
 	$(BIN)/python -m pytest stress --timeout 1800
 
+# Measures the figures of docs/performance.md, skipping the parts that are finished for this source.
+# PARTS="sums hosts" measures those afresh. Nothing else should run on the machine meanwhile.
 bench: $(INSTALLED) $(OPENMPI)
 	$(BIN)/python benchmarks/everything.py $(PARTS)
 
-# It installs nothing, since a machine with a GPU often has its own torch and no network.
+# Lists the parts of `bench`, with the estimated duration and the state of each.
+bench-list: $(INSTALLED)
+	@$(BIN)/python benchmarks/everything.py --list
+
+# Runs the GPU tests. It installs nothing, since a machine with a GPU often has its own torch and
+# no network.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu:
 	$(GPU_PYTHON) tests/gpu.py
 
-# The core alone, under the sanitizers. Older ones cannot start under full address randomisation.
+# Runs the C++ core alone under the sanitizers. setarch turns off address randomisation, under
+# which older sanitizers cannot start.
 sanitize: build/check/thread build/check/address
 	setarch -R build/check/thread
 	setarch -R build/check/address
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The bindings are compiled but not linked.
+# Runs the same check of the core on an emulated ARM processor, and compiles the bindings without
+# linking them. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
 arm: $(INSTALLED)
 	@mkdir -p build/check
 	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -O3 -static $(CHECKED) -o build/check/arm

@@ -1,4 +1,4 @@
-"""The backend beside Gloo, through torch.distributed itself, taken in turns.
+"""Compares the gradwire backend with Gloo through torch.distributed, timing them in turns.
 
     torchrun --standalone --nproc-per-node 2 benchmarks/backend.py [calls] [wait] [MODEL ...]
 
@@ -28,26 +28,31 @@ from gradwire.launch.rank import Rank
 from gradwire.models.builtin import MODULES
 from gradwire.units import format_size
 
-# What to do before the clock starts, what to time, and whether the result is right.
+# Three functions: one to call before the clock starts, one to time, and one to check the result.
 Case = tuple[Callable[[], object], Callable[[], object], Callable[[], bool]]
 
 INPUTS = {"mlp": (64, 784), "mlp-small": (64, 784), "transformer": (1, 128, 512)}
 IMAGE = (1, 3, 224, 224)
-# DDP that sends nothing, which no backend can beat.
+# The name of the case in which DDP sends nothing, which no backend can beat.
 FLOOR = "no exchange"
 
 
-class Nothing(dist.ProcessGroup):
+class NoOpGroup(dist.ProcessGroup):
+    """Does nothing, and so shows what a call into a Python process group costs by itself."""
+
     def allreduce(self, tensors: Any, opts: Any) -> None:
         pass
 
 
 def compare(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> str:
-    """Times the cases in turns, and returns a line that sets ours beside the fastest other."""
+    """Times the cases in turns, and returns a line that compares ours with the fastest other.
+
+    In each round a case takes `turn` samples in a row, and a sample makes `calls` calls.
+    """
     times: dict[str, list[float]] = {name: [] for name in cases}
-    for number in range(-3, rounds):  # DDP rebuilds its buckets in its second step
+    for number in range(-3, rounds):  # Warms up, as DDP rebuilds its buckets in step 2.
         for name in random.Random(number).sample([*cases], len(cases)):
-            prepare, run, right = cases[name]
+            prepare, run, is_correct = cases[name]
             for _ in range(turn):
                 prepare()
                 dist.barrier()
@@ -56,29 +61,32 @@ def compare(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, call
                 run()
                 seconds = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
                 dist.all_reduce(seconds, dist.ReduceOp.MAX)
-                assert right(), f"{name} gave a wrong result in {title}"
-                times[name] += [seconds.item() / calls] * (number >= 0)
-    medians = {name: statistics.median(each) for name, each in times.items()}
+                assert is_correct(), f"{name} gave a wrong result in {title}"
+                if number >= 0:
+                    times[name].append(seconds.item() / calls)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
     ours, floor = medians.pop("gradwire"), medians.pop(FLOOR, None)
-    rival = min(medians, key=medians.__getitem__)
+    fastest = min(medians, key=medians.__getitem__)
     line = (
-        f"{title:24} gradwire {1e3 * ours:9.4f} ms   {rival:12} {1e3 * medians[rival]:9.4f} ms"
-        f"   {medians[rival] / ours:5.2f}x"
+        f"{title:24} gradwire {1e3 * ours:9.4f} ms   {fastest:12} {1e3 * medians[fastest]:9.4f} ms"
+        f"   {medians[fastest] / ours:5.2f}x"
     )
     if floor:
-        line += f"   ({FLOOR} {1e3 * floor:.2f} ms, {medians[rival] / floor:.2f}x)"
+        line += f"   ({FLOOR} {1e3 * floor:.2f} ms, {medians[fastest] / floor:.2f}x)"
     return line
 
 
-def race(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> None:
+def report(title: str, cases: dict[str, Case], rounds: int, turn: int = 1, calls: int = 1) -> None:
+    """Runs `compare`, and prints its line on rank 0."""
     line = compare(title, cases, rounds, turn, calls)
     if dist.get_rank() == 0:
         print(line, flush=True)
 
 
-def all_reduce(group: Any, nbytes: int, calls: int = 1) -> Case:
+def all_reduce_case(group: Any, nbytes: int, calls: int = 1) -> Case:
+    """Returns a case that all-reduces `calls` separate tensors of `nbytes` each."""
     rows = torch.empty(calls, nbytes // 4)
-    tensors, expected = [*rows], 1 if isinstance(group, Nothing) else dist.get_world_size()
+    tensors, expected = [*rows], 1 if isinstance(group, NoOpGroup) else dist.get_world_size()
 
     def run() -> None:
         for tensor in tensors:
@@ -87,8 +95,11 @@ def all_reduce(group: Any, nbytes: int, calls: int = 1) -> Case:
     return partial(rows.fill_, 1), run, lambda: rows.min() == rows.max() == expected
 
 
-def others(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
-    """`nbytes` is the whole: what all-gather gives, and what reduce-scatter takes."""
+def other_cases(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
+    """Yields a named case for each of all-gather, reduce-scatter and broadcast.
+
+    `nbytes` is the size of the whole tensor, which all-gather gives and reduce-scatter takes.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     whole, share = torch.empty(nbytes // 4), torch.empty(nbytes // 4 // size)
     total = size * (size - 1) // 2
@@ -104,7 +115,8 @@ def others(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
     yield "broadcast", (prepare, partial(dist.broadcast, whole, 0, group), lambda: not whole.any())
 
 
-def training(group: Any, name: str, exchanges: bool = True) -> Case:
+def training_case(group: Any, name: str, exchanges: bool = True) -> Case:
+    """Returns a case that takes one DDP step. Without `exchanges`, no gradients are sent."""
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(MODULES[name](), process_group=group)
     if not exchanges:
@@ -119,38 +131,43 @@ def training(group: Any, name: str, exchanges: bool = True) -> Case:
         nn.functional.cross_entropy(outputs, torch.randint(10, (len(outputs),))).backward()
         optimizer.step()
 
-    def agree() -> bool:
+    def replicas_as_expected() -> bool:
         first = next(model.parameters()).detach()
         dist.broadcast(theirs := first.clone(), 0)
         return torch.equal(first, theirs) == exchanges or not dist.get_rank()
 
-    return inputs.normal_, step, agree
+    return inputs.normal_, step, replicas_as_expected
 
 
-def calls(groups: dict[str, Any]) -> None:
-    nothing = Nothing(dist.get_rank(), dist.get_world_size())
-    small = {"gradwire": groups["gradwire"], "no operation": nothing}
-    race("all-reduce 1 KiB", {k: all_reduce(g, 1024, 32) for k, g in small.items()}, 40, 10, 32)
+def report_collectives(groups: dict[str, Any]) -> None:
+    """Prints a comparison for each collective and size."""
+    no_op = NoOpGroup(dist.get_rank(), dist.get_world_size())
+    small = {"gradwire": groups["gradwire"], "no operation": no_op}
+    report(
+        "all-reduce 1 KiB", {k: all_reduce_case(g, 1024, 32) for k, g in small.items()}, 40, 10, 32
+    )
     for title, nbytes in (("1 MiB", 2**20), ("16 MiB", 2**24), ("100 MB", 10**8)):
-        cases = {name: all_reduce(group, nbytes) for name, group in groups.items()}
-        race(f"all-reduce {title}", cases, 20, 3)
-    rest = {name: dict(others(group, 2**24)) for name, group in groups.items()}
+        cases = {name: all_reduce_case(group, nbytes) for name, group in groups.items()}
+        report(f"all-reduce {title}", cases, 20, 3)
+    rest = {name: dict(other_cases(group, 2**24)) for name, group in groups.items()}
     for title in rest["gradwire"]:
-        race(f"{title} 16 MiB", {name: each[title] for name, each in rest.items()}, 20, 3)
+        report(f"{title} 16 MiB", {name: cases[title] for name, cases in rest.items()}, 20, 3)
 
 
-def ddp(groups: dict[str, Any], name: str) -> None:
-    gc.collect()  # VGG-16 takes 3 GB per rank and backend
-    cases = {backend: training(group, name) for backend, group in groups.items()}
+def report_ddp(groups: dict[str, Any], name: str) -> None:
+    """Prints a comparison of DDP steps of the built-in model `name`."""
+    gc.collect()  # VGG-16 takes 3 GB per rank and backend.
+    cases = {backend: training_case(group, name) for backend, group in groups.items()}
     if "mlp" in name:
-        cases[FLOOR] = training(dist.group.WORLD, name, exchanges=False)
-    race(f"DDP {name}", cases, 30 if "mlp" in name else 8, 10 if "small" in name else 1)
+        cases[FLOOR] = training_case(dist.group.WORLD, name, exchanges=False)
+    report(f"DDP {name}", cases, 30 if "mlp" in name else 8, 10 if "small" in name else 1)
 
 
-def wait() -> None:
+def report_waiting() -> None:
+    """Prints the share of a core that rank 0 uses while it waits 5 s for rank 1."""
     for asynchronous in (False, True):
         dist.barrier()
-        time.sleep(5 * (dist.get_rank() == 1))
+        time.sleep(5 if dist.get_rank() == 1 else 0)
         before = time.process_time()
         if work := dist.all_reduce(torch.ones(256), async_op=asynchronous):
             work.wait()
@@ -175,7 +192,7 @@ def across_hosts(rank: Rank, rounds: int = 20) -> list[str]:
     groups = connect(store=group.with_prefix("torch").store, rank=group.rank, world_size=group.size)
     lines = []
     for nbytes, repeats in ((2**10, 32), (2**20, 1), (2**24, 1), (2**26, 1)):
-        cases = {name: all_reduce(each, nbytes, repeats) for name, each in groups.items()}
+        cases = {name: all_reduce_case(g, nbytes, repeats) for name, g in groups.items()}
         lines.append(compare(f"all-reduce {format_size(nbytes)}", cases, rounds, 3, repeats))
     dist.destroy_process_group()
     return lines
@@ -185,9 +202,11 @@ def main(chosen: list[str]) -> None:
     groups = connect()
     for name in chosen:
         if name in MODULES:
-            ddp(groups, name)
+            report_ddp(groups, name)
+        elif name == "calls":
+            report_collectives(groups)
         else:
-            calls(groups) if name == "calls" else wait()
+            report_waiting()
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Figures that no command reports. Each function runs on every rank of a pool."""
+"""Measures figures that no command reports. Each function runs on every rank of a pool."""
 
 import json
 import subprocess
@@ -12,16 +12,16 @@ from gradwire.launch.rank import Rank
 
 
 def added_memory(rank: Rank, nbytes: int) -> int:
-    """What joining a group and summing an ordinary tensor add to the resident memory."""
-    tensor, own = torch.ones(nbytes // 4), psutil.Process()
-    before = own.memory_info().rss
+    """Returns the resident bytes added by joining a group and summing an ordinary tensor."""
+    tensor, process = torch.ones(nbytes // 4), psutil.Process()
+    before = process.memory_info().rss
     with join_host(rank.group.with_prefix(f"memory {nbytes}"))[0] as comm:
         comm.all_reduce(tensor)
-        return own.memory_info().rss - before
+        return process.memory_info().rss - before
 
 
 def iperf3(rank: Rank) -> float:
-    """Bytes a second from rank 0's emulated host to rank 1's."""
+    """Returns on rank 1 the bytes a second that iperf3 gets from rank 0's host, and 0 on rank 0."""
     store = rank.group.store
     if rank.group.rank == 0:
         store.set("iperf3", rank.group.address)

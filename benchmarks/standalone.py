@@ -1,6 +1,6 @@
-"""Fetch a vector and add it, in the shortest good program for each library. Gradwire is not used.
+"""Times fetching a vector and adding it, with a short, efficient program for each library.
 
-`gradwire transfer` must not make a peer look slower than this does.
+It does not use Gradwire. `gradwire transfer` must not make a library look slower than this does.
 
     python benchmarks/standalone.py tcp|gloo|grpc|ray|tf-grpc [BYTES]
     mpiexec -n 2 python benchmarks/standalone.py mpi [BYTES]
@@ -32,6 +32,7 @@ def vector() -> torch.Tensor:
 
 
 def report(fetch_and_add: Callable[[], object], total: Callable[[], int]) -> None:
+    """Times the calls, checks the sum, and prints the median of all but the first quarter."""
     times = []
     for _ in range(CALLS):
         start = time.perf_counter()
@@ -42,18 +43,20 @@ def report(fetch_and_add: Callable[[], object], total: Callable[[], int]) -> Non
 
 
 def pin(rank: int) -> None:
+    """Restricts this process to the rank's half of the cores."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[rank * len(cores) // 2 :][: max(1, len(cores) // 2)])
 
 
 def fork() -> int:
-    """Rank 0 serves, and rank 1 fetches."""
+    """Forks, and returns the rank: 0 in the child, which serves, and 1 in the fetching parent."""
     rank = int(os.fork() > 0)
     pin(rank)
     return rank
 
 
 def over_messages(rank: int, send: Callable[..., object], receive: Callable[..., object]) -> None:
+    """Runs either side of the benchmark over a blocking `send` and `receive`."""
     own, other, request = vector(), vector(), torch.zeros(1, dtype=torch.int32)
 
     def fetch_and_add() -> None:
@@ -136,6 +139,8 @@ def ray() -> None:
     import ray
 
     class Holder:
+        """Holds a vector in a Ray actor, and either serves it or fetches another's."""
+
         def __init__(self) -> None:
             self.own = np.ones(COUNT, np.int32)
 

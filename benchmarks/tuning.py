@@ -1,13 +1,16 @@
-"""The plan that `gradwire tune` picks, measured afresh beside the default and a full grid.
+"""Measures the plan that `gradwire tune` picks afresh, beside the default and a full grid.
 
-The grid runs in parts, since each point holds a model. The tuned plan is in every part.
+    python benchmarks/tuning.py local|link [FOLDER]
+
+The grid is measured a few plans at a time, since each plan holds a copy of the model. The tuned
+plan is measured again with each batch of plans.
 """
 
 import time
 from collections.abc import Iterator
 from itertools import product
 
-from runs import folder, must, table
+from runs import parse_arguments, print_table, run_or_exit
 
 from gradwire import Plan
 from gradwire.benchmarks.train.advice import plan_fields
@@ -26,52 +29,57 @@ from gradwire.results.schema import Measurement
 from gradwire.results.statistics import clearly_faster
 from gradwire.training.strategies.registry import OURS
 
-MODEL, BATCH, PART, ROUNDS = "mlp", 64, 20, 6
+MODEL, BATCH, PLANS_AT_ONCE, ROUNDS = "mlp", 64, 20, 6
 BACKENDS = ["gradwire", "gloo", "tcp"]
-PLACES = {"One host": {}, "Two emulated hosts, 2 Gbit/s": {"emulate_hosts": "2", "link": "2gbit"}}
+# The title and the rank flags of each section.
+SECTIONS = {
+    "local": ("One host", {}),
+    "link": ("Two emulated hosts, 2 Gbit/s", {"emulate_hosts": "2", "link": "2gbit"}),
+}
 
 
 def grid(workload: Workload) -> Iterator[Plan]:
+    """Yields a plan for each strategy, algorithm, backend and distinct bucket size."""
     space = Space(workload, 2, "gradwire", "gloo", [*OURS], BACKENDS, [], [], [])
-    ways = [("allreduce", each) for each in ("native", "ring", "halving", "ps")]
+    allreduces = [("allreduce", name) for name in ("native", "ring", "halving", "ps")]
     for (strategy, algorithm), backend in product(
-        [*ways, ("ps", "native"), ("simple", "native")], BACKENDS
+        [*allreduces, ("ps", "native"), ("simple", "native")], BACKENDS
     ):
         plain = Candidate.of(strategy, backend, algorithm)
-        yield from (each.plan for each in (plain, *space.with_buckets(plain)))
+        yield from (candidate.plan for candidate in (plain, *space.with_buckets(plain)))
 
 
 def measure(site: LaunchContext, workload: Workload, plans: list[Plan]) -> list[Measurement]:
-    tried = [TrainConfig(plan.strategy, plan, 2, site.home) for plan in plans]
-    bench = Train(workload, site.launch, site.home, tried, BATCH, examined=False)
+    """Times a training step with each plan, in turns, and returns a row for each."""
+    configs = [TrainConfig(plan.strategy, plan, 2, site.home) for plan in plans]
+    bench = Train(workload, site.launch, site.home, configs, BATCH, examined=False)
     result, schedule = new_result(site), Schedule(0, time.monotonic(), ROUNDS)
     Coordinator(result, bench.sources, bench.plan, schedule, lambda _: None, lambda *_: None).run()
     return result.measurements
 
 
 def main() -> None:
-    into, workload, lines = folder(), training_workload(MODEL, BATCH), []
-    points = [*grid(workload)]
-    for number, (place, options) in enumerate(PLACES.items()):
-        file = into / f"plan-{number}.json"
-        if not file.exists():
-            flags = [f"--{name}={value}" for name, value in options.items()]
-            print(must(f"tune --model {MODEL} --batch-size {BATCH} --plan-out", file, *flags))
-        tuned = Plan.load(file)
-        if tuned.backend == "auto":
-            tuned = Plan(**vars(tuned) | {"backend": "gradwire"})
-        others, pairs = [plan for plan in points if plan != tuned], []
-        with open_launcher(RankFlags(**options), ["gloo"], trains=True) as site:
-            for start in range(0, len(others), PART):
-                ours, *rest = measure(site, workload, [tuned, *others[start : start + PART]])
-                pairs += [(within_run(row, ours).value, row, ours) for row in rest]
-        gain = next((ratio for ratio, row, _ in pairs if not plan_fields(row)), 1)
-        ratio, best, ours = min(pairs, key=lambda pair: pair[0])
-        beaten = sum(clearly_faster(row.seconds, mine.seconds) for _, row, mine in pairs)
-        closest = f"{name_of(best)}, {ratio:.2f}"
-        lines.append([place, name_of(ours), f"{gain:.2f}", closest, f"{beaten} of {len(pairs)}"])
+    section, folder = parse_arguments(SECTIONS)
+    title, options = SECTIONS[section]
+    workload, file = training_workload(MODEL, BATCH), folder / f"plan-{section}.json"
+    if not file.exists():
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        print(run_or_exit(f"tune --model {MODEL} --batch-size {BATCH} --plan-out", file, *flags))
+    tuned = Plan.load(file)
+    if tuned.backend == "auto":
+        tuned = Plan(**vars(tuned) | {"backend": "gradwire"})
+    others, pairs = [plan for plan in grid(workload) if plan != tuned], []
+    with open_launcher(RankFlags(**options), ["gloo"], trains=True) as site:
+        for start in range(0, len(others), PLANS_AT_ONCE):
+            ours, *rest = measure(site, workload, [tuned, *others[start : start + PLANS_AT_ONCE]])
+            pairs += [(within_run(row, ours).value, row, ours) for row in rest]
+    gain = next((ratio for ratio, row, _ in pairs if not plan_fields(row)), 1)
+    ratio, best, ours = min(pairs, key=lambda pair: pair[0])
+    faster = sum(clearly_faster(row.seconds, tuned_row.seconds) for _, row, tuned_row in pairs)
+    closest = f"{name_of(best)}, {ratio:.2f}"
     titles = ["", "Tuned plan", "Default / tuned", "Best other point / tuned", "Clearly faster"]
-    table(titles, lines)
+    line = [title, name_of(ours), f"{gain:.2f}", closest, f"{faster} of {len(pairs)}"]
+    print_table(titles, [line])
 
 
 if __name__ == "__main__":

@@ -1,36 +1,44 @@
+// Implements the collectives of collectives.hpp. Below, n is the number of ranks.
 #include "collectives.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <cstdio>
 
 namespace gradwire {
 namespace {
 
-// Up to this many bytes read from the peers, a second wait costs more than summing everything.
+// An all-reduce is small if each rank would read at most this many bytes from its peers. Up to
+// there, reducing the whole tensor on every rank costs less than a second step.
 constexpr size_t kSmallBytes = 8192;
 
-// A chunk is this much short of a power of two. AMD's Zen confuses lines that are exactly 2 MiB
-// and 64 KiB apart, which made an all-reduce of 4 MiB three times as slow.
+// A chunk is made this much shorter than a power of two. AMD's Zen confuses cache lines that are
+// exactly 2 MiB and 64 KiB apart, which makes an all-reduce of 4 MiB three times as slow.
 constexpr size_t kSkew = 4096;
 
-size_t width(Type type) { return kTypeBytes[static_cast<int>(type)]; }
-size_t bytes_of(const Call& call) { return call.count * width(call.type); }
+size_t item_size(Type type) { return kTypeBytes[static_cast<int>(type)]; }
+size_t bytes_of(const Call& call) { return call.count * item_size(call.type); }
 
-// Cuts `bytes` into one slice per rank, on cache lines. The last ones may be short or empty.
+// Cuts `bytes` into one slice per rank, at cache lines. The last slices may be short or empty.
 struct Slices {
-  Slices(size_t bytes, int size) : bytes(bytes), each(round_up((bytes + size - 1) / size, kLine)) {}
-  size_t start(int r, size_t at = 0) const { return std::min(r * each + std::min(at, each), bytes); }
+  Slices(size_t bytes, int size) : bytes(bytes), span(round_up((bytes + size - 1) / size, kLine)) {}
+  // Returns the offset in the tensor of byte `at` of slice `r`, clamped to the end of the slice.
+  size_t start(int r, size_t at = 0) const { return std::min(r * span + std::min(at, span), bytes); }
+  // Returns how many bytes slice `r` has from `at` on, up to `most`.
   size_t length(int r, size_t at, size_t most) const { return start(r, at + most) - start(r, at); }
-  size_t bytes, each;
+  size_t bytes, span;
 };
 
 }  // namespace
 
 void Collectives::barrier() { steps_.begin({Collective::barrier, {}, {}, 0, 0, 0}); }
 
-// One step per chunk: `write(at, bytes)` fills this rank's slot, `read` uses the peers' slots.
+// Moves a tensor through the slots, with one step for each chunk.
+//
+// `write(at, bytes)` fills this rank's slot before the step, and `read(at, bytes)` uses the peers'
+// slots after it. An empty tensor takes one step too, so that the calls are still compared.
+// Invariant: that of step_barrier.hpp, since each slot is read only until the next step.
 template <class Write, class Read>
-void Collectives::stream(const Call& call, size_t chunk, Write write, Read read) {
+void Collectives::stream_slots(const Call& call, size_t chunk, Write write, Read read) {
   size_t total = bytes_of(call), at = 0;
   do {
     size_t bytes = std::min(chunk, total - at);
@@ -47,80 +55,96 @@ void Collectives::all_reduce(char* data, size_t count, Type type, Op op) {
   size_t bytes = bytes_of(call);
   if (bytes * (size_ - 1) <= kSmallBytes) return reduce_small(data, call);
   auto buffer = buffer_holding(data, bytes);
-  if (!buffer || !reduce_in_place(*buffer, data, call)) reduce_through_lanes(data, call);
+  if (!buffer || !reduce_in_place(*buffer, data, call)) reduce_through_channels(data, call);
 }
 
-// One wait, then every rank sums everything.
+// All-reduces a small tensor: every rank copies it to its slot, and after one step reduces all n
+// copies itself.
 void Collectives::reduce_small(char* data, const Call& call) {
-  stream(
+  stream_slots(
       call, segment_.slot_bytes,
       [&](size_t at, size_t bytes) { kernels_.copy(steps_.outgoing(), data + at, bytes); },
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? data + at : steps_.incoming(r);
         kernels_.reduce(call.type, call.op,
-                        {parts_.data(), size_, bytes / width(call.type), data + at, 0});
+                        {parts_.data(), size_, bytes / item_size(call.type), data + at, 0});
       });
 }
 
-// Rank r sums slice r, half a lane at a time. Lane (p, r) carries p's piece to r; r writes the
-// sum over it; p takes the sum out and puts a later piece in. Each cache line thus changes cores
-// twice, where a separate slot for the answer would move it four times. In every step, one half
-// of the lane is r's and the other is p's. Between calls, both are p's.
-void Collectives::reduce_through_lanes(char* data, const Call& call) {
+// All-reduces a large tensor, as a reduce-scatter and an all-gather in one pipeline.
+//
+// Terms: the tensor is cut into n slices, and rank r reduces slice r. A slice is cut into pieces
+// that fit half a channel. Turn t reduces piece t of every slice, and takes one step.
+//
+// Channel (p, r) carries p's piece of slice r to rank r, which writes the result over it. In the
+// next turn p copies the result out, and puts a later piece in. Each cache line thus changes cores
+// twice, where a separate slot for the result would move it four times.
+//
+// Invariant: in turn t, only r touches half t % 2 of channel (p, r), and only p touches the other
+// half. Between calls, both halves are p's.
+void Collectives::reduce_through_channels(char* data, const Call& call) {
   const Slices slices(bytes_of(call), size_);
-  const size_t half = segment_.lane_bytes / 2, chunk = half > 2 * kSkew ? half - kSkew : half;
-  const size_t turns = (slices.each + chunk - 1) / chunk;
+  const size_t half = segment_.channel_bytes / 2, chunk = half > 2 * kSkew ? half - kSkew : half;
+  const size_t turns = (slices.span + chunk - 1) / chunk;
   const auto piece = [&](int r, size_t turn) { return data + slices.start(r, turn * chunk); };
   const auto length = [&](int r, size_t turn) { return slices.length(r, turn * chunk, chunk); };
   for (int r = 0; r < size_; ++r)
-    if (r != rank_) kernels_.copy(segment_.half(rank_, r, 0), piece(r, 0), length(r, 0));
+    if (r != rank_) kernels_.copy(segment_.channel_half(rank_, r, 0), piece(r, 0), length(r, 0));
   steps_.begin(call);
-  // Ranks that offered a buffer of the engine have only now learnt that they must stage it.
+  // A rank that passed a shared buffer spent that step in `reduce_in_place`, and has not filled
+  // its channels yet. It begins the call again, so this rank must too.
   for (int r = 0; r < size_; ++r) {
-    if (steps_.call_of(r).place == 0) continue;
+    if (steps_.call_of(r).buffer_offset == 0) continue;
     steps_.begin(call);
     break;
   }
   for (size_t turn = 0; turn <= turns; ++turn) {
     if (turn) steps_.step();
-    Swap last{};
+    // The last peer's channel is refilled in the same pass as the reduction, and the others before
+    // it.
+    Refill last{};
     for (int r = 0; r < size_; ++r) {
-      parts_[r] = r == rank_ ? piece(r, turn) : segment_.half(r, rank_, turn);
+      parts_[r] = r == rank_ ? piece(r, turn) : segment_.channel_half(r, rank_, turn);
       if (r == rank_) continue;
-      kernels_.swap(last);
-      last = {segment_.half(rank_, r, turn + 1), turn ? piece(r, turn - 1) : nullptr,
+      kernels_.refill(last);
+      last = {segment_.channel_half(rank_, r, turn + 1), turn ? piece(r, turn - 1) : nullptr,
               piece(r, turn + 1), length(r, turn + 1)};
       if (turn) drain(last, length(r, turn - 1));
     }
-    const size_t count = length(rank_, turn) / width(call.type);
-    kernels_.reduce(call.type, call.op, {parts_.data(), size_, count, nullptr, peers(), last});
+    const size_t count = length(rank_, turn) / item_size(call.type);
+    kernels_.reduce(call.type, call.op, {parts_.data(), size_, count, nullptr, peer_mask(), last});
   }
 }
 
-// Near the end, a lane holds more than there is to put in its place.
-void Collectives::drain(const Swap& swap, size_t held) const {
-  kernels_.copy(swap.result + swap.bytes, swap.lane + swap.bytes, held - swap.bytes);
+// Copies out the part of a channel's `held` bytes that `refill` does not cover. Near the end of a
+// tensor, a channel holds more than there is to put in its place.
+void Collectives::drain(const Refill& refill, size_t held) const {
+  kernels_.copy(refill.result + refill.bytes, refill.channel + refill.bytes, held - refill.bytes);
 }
 
-// Rank r sums slice r of every rank's buffer and writes the sum to all of them. False, with
-// nothing changed, unless every rank passed the same place in the same allocation.
+// All-reduces a tensor in a shared buffer, with no copy and in two steps. Returns false, with
+// nothing changed, unless every rank passed the same offset in the same buffer.
+//
+// Rank r reduces slice r of every rank's tensor, and writes the result to all of them.
+// Invariant: between the two steps, only rank r touches slice r of any rank's tensor.
 bool Collectives::reduce_in_place(const Buffer& buffer, char* data, Call call) {
   size_t offset = data - buffer.part(rank_);
-  call.place = buffer.offset + offset;
+  call.buffer_offset = buffer.offset + offset;
   steps_.begin(call);
   for (int r = 0; r < size_; ++r)
-    if (steps_.call_of(r).place != call.place) return false;
+    if (steps_.call_of(r).buffer_offset != call.buffer_offset) return false;
   const Slices slices(bytes_of(call), size_);
   for (int r = 0; r < size_; ++r) parts_[r] = buffer.part(r) + offset + slices.start(rank_);
-  size_t count = slices.length(rank_, 0, slices.each) / width(call.type);
+  size_t count = slices.length(rank_, 0, slices.span) / item_size(call.type);
   kernels_.reduce(call.type, call.op, {parts_.data(), size_, count, nullptr, 0});
   steps_.step();
-  steps_.confirm();
+  steps_.throw_if_peer_failed();
   return true;
 }
 
+// Copies the root's tensor to its slot, and from there to every other rank, a chunk at a time.
 void Collectives::broadcast(char* data, size_t count, Type type, int root) {
-  stream(
+  stream_slots(
       {Collective::broadcast, type, {}, root, count, 0}, segment_.slot_bytes,
       [&](size_t at, size_t bytes) {
         if (rank_ == root) kernels_.copy(steps_.outgoing(), data + at, bytes);
@@ -130,44 +154,53 @@ void Collectives::broadcast(char* data, size_t count, Type type, int root) {
       });
 }
 
-// Each pair of ranks trades its two lanes at every step. `take(at, bytes, next, lane)` uses what
-// the peers left in `lane(r)`, and refills it with the `next` bytes of `from(r)`. So a cache line
-// changes cores once for each load that it carries, where a slot's goes there and back.
-template <class From, class Take>
-void Collectives::trade(const Call& call, From from, Take take) {
-  const size_t total = bytes_of(call), chunk = segment_.lane_bytes;
+// Sends `source(r)` to each peer r and receives as much from it, with one step for each chunk.
+//
+// Terms: each pair of ranks has two channels, one of each rank, and swaps them at every step.
+// `consume(at, bytes, next, channel)` uses the chunk that each peer r left in `channel(r)`, and
+// refills that channel with the following `next` bytes of `source(r)`. A cache line thus changes
+// cores once for each chunk that it carries, where a line of a slot goes there and back.
+//
+// Invariant: between two steps, each rank touches only one of a pair's two channels: the peer's if
+// `borrowed`, and otherwise its own. Between calls, every rank has its own.
+template <class Source, class Consume>
+void Collectives::swap_channels(const Call& call, Source source, Consume consume) {
+  const size_t total = bytes_of(call), chunk = segment_.channel_bytes;
   for (int r = 0; r < size_; ++r)
-    if (r != rank_) kernels_.copy(segment_.lane(rank_, r), from(r), std::min(chunk, total));
+    if (r != rank_) kernels_.copy(segment_.channel(rank_, r), source(r), std::min(chunk, total));
   bool borrowed = false;
-  const auto lane = [&](int r) {
-    return borrowed ? segment_.lane(r, rank_) : segment_.lane(rank_, r);
+  const auto channel = [&](int r) {
+    return borrowed ? segment_.channel(r, rank_) : segment_.channel(rank_, r);
   };
   for (size_t at = 0; at < total; at += chunk) {
     at == 0 ? steps_.begin(call) : steps_.step();
     borrowed = !borrowed;
     const size_t bytes = std::min(chunk, total - at);
-    take(at, bytes, std::min(chunk, total - at - bytes), lane);
+    consume(at, bytes, std::min(chunk, total - at - bytes), channel);
   }
-  if (borrowed) steps_.step();  // the peers' next call starts by filling their own
+  // The channels must be handed back, because each peer starts its next call by filling its own.
+  if (borrowed) steps_.step();
 }
 
+// Sends shares that are larger than a channel through the channels. Smaller ones go through the
+// slots, each of which is cut into one chunk for every receiver.
 void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op) {
   const Call call{Collective::reduce_scatter, type, op, 0, count, 0};
-  if (size_ > 1 && bytes_of(call) > segment_.lane_bytes) {
-    return trade(
+  if (size_ > 1 && bytes_of(call) > segment_.channel_bytes) {
+    return swap_channels(
         call, [&](int r) { return in[r]; },
-        [&](size_t at, size_t bytes, size_t next, auto lane) {
-          for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? in[r] + at : lane(r);
-          const auto refill = [&](int r) {
-            return Swap{lane(r % size_), nullptr, in[r % size_] + at + bytes, next};
+        [&](size_t at, size_t bytes, size_t next, auto channel) {
+          for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? in[r] + at : channel(r);
+          const auto refill_of = [&](int r) {
+            return Refill{channel(r % size_), nullptr, in[r % size_] + at + bytes, next};
           };
-          kernels_.reduce(type, op, {parts_.data(), size_, bytes / width(type), out + at, peers(),
-                                     refill(rank_ + 1)});
-          for (int r = 2; r < size_; ++r) kernels_.swap(refill(rank_ + r));
+          kernels_.reduce(type, op, {parts_.data(), size_, bytes / item_size(type), out + at,
+                                     peer_mask(), refill_of(rank_ + 1)});
+          for (int r = 2; r < size_; ++r) kernels_.refill(refill_of(rank_ + r));
         });
   }
   const size_t chunk = segment_.slot_bytes / size_ / kLine * kLine;
-  stream(
+  stream_slots(
       call, chunk,
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
@@ -176,25 +209,25 @@ void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type 
       [&](size_t at, size_t bytes) {
         for (int r = 0; r < size_; ++r)
           parts_[r] = r == rank_ ? in[r] + at : steps_.incoming(r) + rank_ * chunk;
-        kernels_.reduce(type, op, {parts_.data(), size_, bytes / width(type), out + at, 0});
+        kernels_.reduce(type, op, {parts_.data(), size_, bytes / item_size(type), out + at, 0});
       });
 }
 
 void Collectives::all_gather(char* const* out, const char* in, size_t count, Type type) {
   const Call call{Collective::all_gather, type, {}, 0, count, 0};
-  // With more ranks, one write to a slot serves them all.
-  if (size_ == 2 && bytes_of(call) > segment_.lane_bytes) {
+  // Channels help only between two ranks. With more, one write to a slot serves every peer.
+  if (size_ == 2 && bytes_of(call) > segment_.channel_bytes) {
     const int peer = 1 - rank_;
-    return trade(
+    return swap_channels(
         call, [&](int) { return in; },
-        [&](size_t at, size_t bytes, size_t next, auto lane) {
+        [&](size_t at, size_t bytes, size_t next, auto channel) {
           if (out[rank_] != in) kernels_.copy(out[rank_] + at, in + at, bytes);
-          const Swap swap{lane(peer), out[peer] + at, in + at + bytes, next};
-          kernels_.swap(swap);
-          drain(swap, bytes);
+          const Refill refill{channel(peer), out[peer] + at, in + at + bytes, next};
+          kernels_.refill(refill);
+          drain(refill, bytes);
         });
   }
-  stream(
+  stream_slots(
       call, segment_.slot_bytes,
       [&](size_t at, size_t bytes) { kernels_.copy(steps_.outgoing(), in + at, bytes); },
       [&](size_t at, size_t bytes) {
@@ -203,23 +236,25 @@ void Collectives::all_gather(char* const* out, const char* in, size_t count, Typ
       });
 }
 
+// Takes two steps: one to compare the calls, and one to share each rank's error text, which is
+// empty on success.
 std::shared_ptr<Buffer> Collectives::allocate(size_t count, Type type, bool fits) {
   steps_.begin({Collective::allocate, type, {}, 0, count, 0});
-  const size_t bytes = whole_pages(count * width(type));
-  const uint64_t offset = segment_.claim(bytes);
+  const size_t bytes = round_up_to_pages(count * item_size(type));
+  const uint64_t offset = segment_.claim_range(bytes);
   std::shared_ptr<Buffer> buffer;
   std::string problem;
   try {
     if (fits) buffer = std::make_shared<Buffer>(segment_.fd(), offset, bytes, rank_, size_);
     else problem = "has too little free memory for " + std::to_string(bytes) + " bytes per rank";
-  } catch (const Failure& failure) {
-    problem = failure.what();
+  } catch (const Error& error) {
+    problem = error.what();
   }
   std::snprintf(steps_.outgoing(), segment_.slot_bytes, "%s", problem.c_str());
   steps_.step();
   for (int r = 0; r < size_; ++r)
     if (*steps_.incoming(r))
-      throw Failure(Fault::memory, "allocate: " + segment_.name(r) + " " + steps_.incoming(r) +
+      throw Error(ErrorKind::memory, "allocate: " + segment_.name(r) + " " + steps_.incoming(r) +
                                        "; ask for less, or use an ordinary tensor");
   for (auto it = buffers_.begin(); it != buffers_.end();)
     it = it->second.expired() ? buffers_.erase(it) : std::next(it);
@@ -227,6 +262,7 @@ std::shared_ptr<Buffer> Collectives::allocate(size_t count, Type type, bool fits
   return buffer;
 }
 
+// Returns the shared buffer that contains all of the given bytes, or null if there is none.
 std::shared_ptr<Buffer> Collectives::buffer_holding(const char* data, size_t bytes) const {
   auto after = buffers_.upper_bound(data);
   if (after == buffers_.begin()) return nullptr;

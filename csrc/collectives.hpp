@@ -1,52 +1,62 @@
-// The collectives of one host. Every rank gets the same bits: sums run in rank order.
+// Declares the collectives among the ranks of one host.
+//
+// Every rank gets the same bits, because reductions combine the ranks' values in rank order.
+// segment.hpp defines slots and channels, step_barrier.hpp defines steps, and each algorithm is
+// explained above its definition in collectives.cpp.
 #pragma once
 
 #include <map>
 
-#include "lockstep.hpp"
+#include "step_barrier.hpp"
 
 namespace gradwire {
 
-// One rank's part of memory that every rank has mapped.
+// Holds tensor memory that every rank has mapped, and frees this rank's part when it is destroyed.
 struct Buffer : Mapping {
   using Mapping::Mapping;
   ~Buffer() { discard(); }
 };
 
+// Runs one rank's side of each collective, with the algorithm that suits the tensor's size. `count`
+// is always in elements. Only one thread may call it at a time.
 class Collectives {
  public:
-  Collectives(Segment& segment, Watch& watch, const Kernels& kernels)
-      : segment_(segment), steps_(segment, watch), kernels_(kernels),
+  Collectives(Segment& segment, Waiter& waiter, const Kernels& kernels)
+      : segment_(segment), steps_(segment, waiter), kernels_(kernels),
         rank_(segment.rank), size_(segment.size), parts_(size_) {}
 
-  bool wait_for_peers(double patience) { return steps_.wait_for_peers(patience); }
+  bool wait_for_peers(double seconds) { return steps_.wait_for_peers(seconds); }
   void barrier();
   void all_reduce(char* data, size_t count, Type type, Op op);
   void broadcast(char* data, size_t count, Type type, int root);
-  // In both, the list has one share of `count` elements for each rank.
+  // Reduces `in[r]` of all ranks into `out` of rank r. Each `in[r]` has `count` elements.
   void reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op);
+  // Copies `in` of rank r, which has `count` elements, into `out[r]` of all ranks.
   void all_gather(char* const* out, const char* in, size_t count, Type type);
-  // Fails on every rank if it fails on one, or if one passes `fits = false`.
+  // Allocates a shared buffer, which `all_reduce` can reduce with no copy. It throws on every rank
+  // if it fails on one, or if one passes `fits = false`.
   std::shared_ptr<Buffer> allocate(size_t count, Type type, bool fits);
 
  private:
-  template <class From, class Take>
-  void trade(const Call& call, From from, Take take);
-  // For `Reduction::hot`.
-  uint64_t peers() const { return ~(uint64_t{1} << rank_ % 64); }
-  void drain(const Swap& swap, size_t held) const;
+  template <class Source, class Consume>
+  void swap_channels(const Call& call, Source source, Consume consume);
+  // Returns the `Reduction::peer_cached` mask that selects every rank but this one.
+  uint64_t peer_mask() const { return ~(uint64_t{1} << rank_ % 64); }
+  void drain(const Refill& refill, size_t held) const;
   void reduce_small(char* data, const Call& call);
-  void reduce_through_lanes(char* data, const Call& call);
+  void reduce_through_channels(char* data, const Call& call);
   bool reduce_in_place(const Buffer& buffer, char* data, Call call);
   std::shared_ptr<Buffer> buffer_holding(const char* data, size_t bytes) const;
   template <class Write, class Read>
-  void stream(const Call& call, size_t chunk, Write write, Read read);
+  void stream_slots(const Call& call, size_t chunk, Write write, Read read);
 
   Segment& segment_;
-  Lockstep steps_;
+  StepBarrier steps_;
   const Kernels& kernels_;
   const int rank_, size_;
+  // The inputs of the current reduction, by rank. It is a member so that no call allocates it.
   std::vector<char*> parts_;
+  // The shared buffers, by the address of this rank's part.
   std::map<const char*, std::weak_ptr<Buffer>> buffers_;
 };
 

@@ -1,4 +1,4 @@
-// The loops that touch tensor data, compiled once per instruction set.
+// Declares the kernels: the loops that touch tensor data, compiled once for each instruction set.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,8 @@
 
 namespace gradwire {
 
-// Python reads both lists of names, so a name's position is its code.
+// The element types and the reduction operators. Python takes a name's position in its list as its
+// code, so each list must keep the order of its enum.
 enum class Type : uint8_t { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64 };
 inline constexpr const char* kTypeNames[] = {"float32", "float64", "float16", "bfloat16",
                                              "int8",    "int16",   "int32",   "int64",
@@ -18,37 +19,45 @@ enum class Op : uint8_t { sum, avg, min, max, product };
 inline constexpr const char* kOpNames[] = {"sum", "avg", "min", "max", "product"};
 
 inline constexpr size_t kLine = 64;
+// The number of variants of `Kernels::rewrite`.
 inline constexpr int kRewriteKernels = 4;
 
-// Moves a lane's contents to `result`, unless that is null, and refills it from `next`.
-struct Swap {
-  char* lane;
+// Describes one pass over `bytes` of a channel, which copies its contents to `result`, unless that
+// is null, and replaces them with those of `next`.
+struct Refill {
+  char* channel;
   char* result;
   const char* next;
   size_t bytes;
 };
 
-// Combines `count` elements of `parts[0..n)`, in that order.
+// Describes a reduction of `count` elements of `parts[0..n)`, which are combined in that order.
 struct Reduction {
   char* const* parts;
   int n;
   size_t count;
-  char* out;     // where the result goes; null overwrites every part with it
-  uint64_t hot;  // bit i % 64: part i was just written by another core, and is in its cache
-  // Done in the same pass, each line after it has been reduced. Both loops wait for memory, and
-  // together they wait only once.
-  Swap beside = {};
+  // Where the result goes. If it is null, the result overwrites every part.
+  char* out;
+  // Bit i % 64 is set if another core has just written part i, which is therefore in that core's
+  // cache. It only selects how the part is prefetched.
+  uint64_t peer_cached;
+  // A refill to do in the same pass, each cache line after it has been reduced. Both loops wait for
+  // memory, and fused they wait only once.
+  Refill fused = {};
 };
 
+// Holds the kernels of one instruction set.
 struct Kernels {
   const char* name;
   void (*reduce)(Type, Op, const Reduction&);
-  void (*swap)(Swap);
+  void (*refill)(Refill);
   // Copies into or out of a slot that the peers have in their caches.
   void (*copy)(char* to, const char* from, size_t bytes);
-  // Inverts every bit in place: the least that an all-reduce can do, and so its limit.
+  // Inverts every bit in place, with the variant numbered `kernel`. No all-reduce can do less work,
+  // so benchmarks time this as its hardware limit.
   void (*rewrite)(int kernel, char* data, size_t bytes);
-  // Only reads: the least that the server of a fetch can do. The result keeps the loop alive.
+  // Reads every byte, which is the least that the sender of a tensor can do. It returns their
+  // bitwise OR, so that the compiler cannot remove the loop.
   uint8_t (*scan)(const char* data, size_t bytes);
 };
 
@@ -57,7 +66,8 @@ extern const Kernels kPortable;
 extern const Kernels kAvx2;
 #endif
 
-// AVX-512 is left out on purpose: these loops wait for memory, and it measured no faster.
+// Returns the fastest kernels that this processor can run. AVX-512 is left out on purpose: these
+// loops wait for memory, and it measured no faster.
 const Kernels& best_kernels();
 
 }  // namespace gradwire

@@ -1,4 +1,4 @@
-// The kernels for AVX2. Only this file is compiled with that instruction set.
+// Compiles the kernels for AVX2. Only this file is built with that instruction set.
 #include <immintrin.h>
 
 #include "kernels.hpp"
@@ -11,6 +11,6 @@ constexpr size_t kWidth = 32;
 #include "kernels.inl"
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", reduce, swap, copy, rewrite, scan};
+const Kernels kAvx2 = {"avx2", reduce, refill, copy, rewrite, scan};
 
 }  // namespace gradwire

@@ -1,4 +1,4 @@
-// The kernels for the baseline instruction set (SSE2 or NEON), and the choice among the sets.
+// Compiles the kernels for the baseline instruction set (SSE2 or NEON), and chooses among the sets.
 #include "kernels.hpp"
 
 namespace gradwire {
@@ -7,7 +7,7 @@ constexpr size_t kWidth = 16;
 #include "kernels.inl"
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, swap, copy, rewrite, scan};
+const Kernels kPortable = {"portable", reduce, refill, copy, rewrite, scan};
 
 const Kernels& best_kernels() {
 #if defined(__x86_64__)

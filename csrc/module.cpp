@@ -1,5 +1,7 @@
-// gradwire._core. Tensors arrive as addresses, so nothing here links against torch;
-// comm/backends/engine.py is the only caller, and vouches for them.
+// Exposes the core to Python as gradwire._core, which src/gradwire/_core.pyi documents.
+//
+// Tensors arrive as addresses, so nothing here links against torch, and nothing here can check
+// them. comm/backends/engine.py is the only user of `Group`, and validates every tensor first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -7,90 +9,97 @@
 #include <nanobind/stl/vector.h>
 
 #include "collectives.hpp"
-#include "mailbox.hpp"
+#include "point_to_point.hpp"
 
 namespace nb = nanobind;
 using namespace gradwire;
 
 namespace {
 
+// Runs Python's signal handlers, and throws what they raise, such as KeyboardInterrupt.
 void raise_if_interrupted() {
   nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-char* at(uintptr_t address) { return reinterpret_cast<char*>(address); }
+// Converts an address from Python, or a list of them, to pointers.
+char* ptr(uintptr_t address) { return reinterpret_cast<char*>(address); }
 
-std::vector<char*> at(const std::vector<uintptr_t>& addresses) {
+std::vector<char*> ptr(const std::vector<uintptr_t>& addresses) {
   std::vector<char*> pointers;
-  for (uintptr_t address : addresses) pointers.push_back(at(address));
+  for (uintptr_t address : addresses) pointers.push_back(ptr(address));
   return pointers;
 }
 
+// Holds one rank's side of a group: its shared memory, its collectives and its messages.
 class Group {
  public:
-  Group(int fd, int rank, std::vector<int> names, double timeout, size_t chunk_bytes, bool portable)
+  Group(int fd, int rank, std::vector<int> ranks, double timeout, size_t chunk_bytes, bool portable)
       : kernels(portable ? kPortable : best_kernels()),
-        segment(fd, rank, std::move(names), chunk_bytes),
-        watch(segment, raise_if_interrupted, timeout),
-        mailbox(std::make_unique<Mailbox>(segment, watch, kernels)),
-        collectives_(segment, watch, kernels) {}
+        segment(fd, rank, std::move(ranks), chunk_bytes),
+        waiter(segment, raise_if_interrupted, timeout),
+        p2p(std::make_unique<PointToPoint>(segment, waiter, kernels)),
+        collectives_(segment, waiter, kernels) {}
 
   ~Group() {
-    // The helper thread was not copied by fork, so there is nothing that could be joined.
-    if (segment.forked()) static_cast<void>(mailbox.release());
+    // A forked child leaks the object, whose destructor would join a thread that fork did not copy.
+    if (segment.in_forked_child()) static_cast<void>(p2p.release());
     else close();
   }
 
   void close() {
-    if (segment.forked()) return;
-    watch.close();
-    mailbox->stop();
+    if (segment.in_forked_child()) return;
+    waiter.close();
+    p2p->stop();
   }
 
-  // Runs one collective. Two at once would have no order that the ranks could agree on.
+  // Runs one collective with the GIL released. It refuses a second one at the same time, because
+  // the two would have no order that the ranks could agree on.
   template <class Body>
   auto run(Body body) {
     nb::gil_scoped_release release;
     if (busy_.exchange(true, std::memory_order_acquire))
-      throw Failure(Fault::usage, "two collectives at once on one group; give each thread its own");
+      throw Error(ErrorKind::usage,
+                  "two collectives at once on one group; give each thread its own");
     struct Done {
       std::atomic<bool>& busy;
       ~Done() { busy.store(false, std::memory_order_release); }
     } done{busy_};
-    watch.require_open();
+    waiter.require_open();
     return body(collectives_);
   }
 
   const Kernels& kernels;
   Segment segment;
-  Watch watch;
-  std::unique_ptr<Mailbox> mailbox;
+  Waiter waiter;
+  std::unique_ptr<PointToPoint> p2p;
 
  private:
   Collectives collectives_;
   std::atomic<bool> busy_{false};
 };
 
-void translate(const std::exception_ptr& thrown, void*) {
+// Raises an `Error` in Python, as the class of gradwire.errors that its kind selects.
+void translate_error(const std::exception_ptr& thrown, void*) {
   static constexpr const char* classes[] = {"UsageError", "MismatchError", "WaitTimeoutError",
                                             "RankError", "UnavailableError"};
   try {
     std::rethrow_exception(thrown);
-  } catch (const Failure& failure) {
+  } catch (const Error& error) {
     auto errors = nb::module_::import_("gradwire.errors");
-    PyErr_SetString(errors.attr(classes[static_cast<int>(failure.fault)]).ptr(), failure.what());
+    PyErr_SetString(errors.attr(classes[static_cast<int>(error.kind)]).ptr(), error.what());
   }
 }
 
 template <size_t N>
-std::vector<std::string> listed(const char* const (&names)[N]) {
+std::vector<std::string> to_strings(const char* const (&names)[N]) {
   return {names, names + N};
 }
 
+// Allocates a shared buffer, and returns this rank's part as a NumPy array that keeps it alive.
 nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate(Group& g, size_t count, int type, bool fits) {
   using Owner = std::shared_ptr<Buffer>;
-  Owner buffer = g.run([&](Collectives& c) { return c.allocate(count, Type(type), fits); });
+  Owner buffer = g.run([&](auto& c) { return c.allocate(count, Type(type), fits); });
   nb::capsule owner(new Owner(buffer), [](void* p) noexcept { delete static_cast<Owner*>(p); });
   return {buffer->part(g.segment.rank), {buffer->part_bytes}, owner};
 }
@@ -100,17 +109,17 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate(Group& g, size_t count, in
 NB_MODULE(_core, m) {
   using Addresses = const std::vector<uintptr_t>&;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  // A group that is still open at exit is no leak worth a page of warnings.
+  // A group that is still open at exit is harmless, and nanobind would print a page of warnings.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate);
-  m.attr("TYPES") = listed(kTypeNames);
-  m.attr("OPS") = listed(kOpNames);
-  m.attr("MOTIONS") = listed(kMotionNames);
+  nb::register_exception_translator(translate_error);
+  m.attr("TYPES") = to_strings(kTypeNames);
+  m.attr("OPS") = to_strings(kOpNames);
+  m.attr("MOTIONS") = to_strings(kRequestKindNames);
   m.attr("REWRITE_KERNELS") = kRewriteKernels;
   m.def("rewrite", [](int kernel, uintptr_t data, size_t bytes) {
-    best_kernels().rewrite(kernel, at(data), bytes);
+    best_kernels().rewrite(kernel, ptr(data), bytes);
   });
-  m.def("scan", [](uintptr_t data, size_t bytes) { return best_kernels().scan(at(data), bytes); });
+  m.def("scan", [](uintptr_t data, size_t bytes) { return best_kernels().scan(ptr(data), bytes); });
 
   nb::class_<Request>(m, "Request").def_prop_ro("done", [](Request& r) { return r.done.load(); });
 
@@ -119,40 +128,40 @@ NB_MODULE(_core, m) {
       .def_prop_ro("instructions", [](Group& g) { return g.kernels.name; })
       .def("close", &Group::close, Unlocked())
       .def("abort",
-           [](Group& g, bool late, const std::string& reason) {
-             g.watch.abort({late ? Fault::timeout : Fault::rank, reason});
+           [](Group& g, bool timed_out, const std::string& reason) {
+             g.waiter.abort({timed_out ? ErrorKind::timeout : ErrorKind::rank, reason});
            })
-      .def("set_timeout", [](Group& g, double seconds) { g.watch.timeout = seconds; })
-      .def("set_beside_compute", [](Group& g, bool beside) { g.watch.beside_compute = beside; })
+      .def("set_timeout", [](Group& g, double seconds) { g.waiter.timeout = seconds; })
+      .def("set_beside_compute", [](Group& g, bool on) { g.waiter.in_background = on; })
       .def("wait_for_peers",
-           [](Group& g, double patience) {
-             return g.run([&](Collectives& c) { return c.wait_for_peers(patience); });
+           [](Group& g, double seconds) {
+             return g.run([&](auto& c) { return c.wait_for_peers(seconds); });
            })
       .def("allocate", allocate)
-      .def("barrier", [](Group& g) { g.run([](Collectives& c) { c.barrier(); }); })
+      .def("barrier", [](Group& g) { g.run([](auto& c) { c.barrier(); }); })
       .def("all_reduce",
            [](Group& g, uintptr_t data, size_t count, int type, int op) {
-             g.run([&](Collectives& c) { c.all_reduce(at(data), count, Type(type), Op(op)); });
+             g.run([&](auto& c) { c.all_reduce(ptr(data), count, Type(type), Op(op)); });
            })
       .def("broadcast",
            [](Group& g, uintptr_t data, size_t count, int type, int root) {
-             g.run([&](Collectives& c) { c.broadcast(at(data), count, Type(type), root); });
+             g.run([&](auto& c) { c.broadcast(ptr(data), count, Type(type), root); });
            })
       .def("reduce_scatter",
            [](Group& g, uintptr_t out, Addresses in, size_t count, int type, int op) {
-             g.run([&](Collectives& c) {
-               c.reduce_scatter(at(out), at(in).data(), count, Type(type), Op(op));
+             g.run([&](auto& c) {
+               c.reduce_scatter(ptr(out), ptr(in).data(), count, Type(type), Op(op));
              });
            })
       .def("all_gather",
            [](Group& g, Addresses out, uintptr_t in, size_t count, int type) {
-             g.run([&](Collectives& c) { c.all_gather(at(out).data(), at(in), count, Type(type)); });
+             g.run([&](auto& c) { c.all_gather(ptr(out).data(), ptr(in), count, Type(type)); });
            })
       .def("post",
-           [](Group& g, int motion, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
-             return g.mailbox->post(Motion(motion), peer, {tag, count, Type(type)}, at(data));
+           [](Group& g, int kind, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
+             return g.p2p->post(RequestKind(kind), peer, {tag, count, Type(type)}, ptr(data));
            },
            Unlocked())
-      .def("wait", [](Group& g, Request& r, double timeout) { g.mailbox->wait(r, timeout); },
+      .def("wait", [](Group& g, Request& r, double timeout) { g.p2p->wait(r, timeout); },
            Unlocked());
 }

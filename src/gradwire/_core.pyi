@@ -1,45 +1,89 @@
+"""Declares the types of the C++ core in csrc/, which moves tensors between the ranks of one host.
+
+Tensors are passed as raw addresses, which the core cannot check. `count` is in elements, and
+`type`, `op` and `kind` are positions in the lists below.
+"""
+
 import numpy as np
 from numpy.typing import NDArray
 
 TYPES: list[str]
 OPS: list[str]
+# What `Group.post` can start: "send", "receive", and "add", which adds what it receives.
 MOTIONS: list[str]
+# The number of variants of `rewrite`.
 REWRITE_KERNELS: int
 
-def rewrite(kernel: int, data: int, nbytes: int, /) -> None: ...
-def scan(data: int, nbytes: int, /) -> int: ...
+def rewrite(kernel: int, data: int, nbytes: int, /) -> None:
+    """Inverts every bit in place. Benchmarks time this as the hardware limit of an all-reduce."""
+
+def scan(data: int, nbytes: int, /) -> int:
+    """Reads every byte, and returns their bitwise OR. Benchmarks time this as a sender's limit."""
 
 class Request:
+    """Tracks one send or receive."""
+
     @property
     def done(self) -> bool: ...
 
 class Group:
+    """Holds one rank's side of a group whose ranks share memory.
+
+    Blocking calls release the GIL. Only one collective may run at a time.
+    """
+
     def __init__(
         self,
         fd: int,
         rank: int,
-        names: list[int],
+        user_ranks: list[int],
         timeout: float,
         chunk_bytes: int,
         portable: bool,
         /,
-    ) -> None: ...
+    ) -> None:
+        """Maps the memfd `fd`, and takes ownership of it.
+
+        `user_ranks` holds each rank's number in the user's group, for error messages. `portable`
+        selects the baseline kernels even on a processor that has faster ones.
+        """
+
     @property
-    def instructions(self) -> str: ...
-    def close(self) -> None: ...
-    def allocate(self, count: int, type: int, fits: bool, /) -> NDArray[np.uint8]: ...
-    def abort(self, late: bool, reason: str, /) -> None: ...
-    def set_timeout(self, seconds: float, /) -> None: ...
-    def set_beside_compute(self, beside: bool, /) -> None: ...
-    def wait_for_peers(self, patience: float, /) -> bool: ...
+    def instructions(self) -> str:
+        """Returns the instruction set of the kernels in use: "avx2" or "portable"."""
+
+    def close(self) -> None:
+        """Leaves the group, and stops the thread that moves messages."""
+
+    def allocate(self, count: int, type: int, fits: bool, /) -> NDArray[np.uint8]:
+        """Returns shared memory that `all_reduce` reduces with no copy. All ranks must call it.
+
+        It raises on every rank if one lacks the memory, or passes `fits=False`.
+        """
+
+    def abort(self, timed_out: bool, reason: str, /) -> None:
+        """Fails the group from any thread, with a `WaitTimeoutError` or else a `RankError`."""
+
+    def set_timeout(self, seconds: float, /) -> None:
+        """Sets the longest that one step of a collective may wait."""
+
+    def set_beside_compute(self, in_background: bool, /) -> None:
+        """Says whether calls come from a background thread, which must not yield its core."""
+
+    def wait_for_peers(self, seconds: float, /) -> bool:
+        """Announces the next collective, and returns whether all ranks do so within `seconds`."""
+
     def barrier(self) -> None: ...
     def all_reduce(self, data: int, count: int, type: int, op: int, /) -> None: ...
     def broadcast(self, data: int, count: int, type: int, root: int, /) -> None: ...
-    def reduce_scatter(
-        self, out: int, parts: list[int], count: int, type: int, op: int, /
-    ) -> None: ...
-    def all_gather(self, parts: list[int], source: int, count: int, type: int, /) -> None: ...
-    def post(
-        self, motion: int, data: int, count: int, type: int, peer: int, tag: int, /
-    ) -> Request: ...
-    def wait(self, request: Request, timeout: float, /) -> None: ...
+    def reduce_scatter(self, out: int, parts: list[int], count: int, type: int, op: int, /) -> None:
+        """Reduces `parts[r]` of all ranks into `out` of rank r. Each has `count` elements."""
+
+    def all_gather(self, parts: list[int], source: int, count: int, type: int, /) -> None:
+        """Copies `source` of rank r into `parts[r]` of all ranks. Each has `count` elements."""
+
+    def post(self, kind: int, data: int, count: int, type: int, peer: int, tag: int, /) -> Request:
+        """Starts a send or receive. `data` must stay alive until it is done or `close` returns."""
+
+    def wait(self, request: Request, timeout: float, /) -> None:
+        """Blocks until `request` is done, and raises if nothing moves for `timeout` seconds."""

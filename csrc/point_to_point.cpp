@@ -1,4 +1,5 @@
-#include "mailbox.hpp"
+// Implements the sends and receives that point_to_point.hpp describes.
+#include "point_to_point.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -9,9 +10,10 @@ namespace {
 // Everything in a ring starts on a cache line, so an envelope never wraps round its end.
 static_assert(sizeof(Envelope) <= kLine);
 
-// Published in quarters, a ring is filled and drained at the same time.
-size_t next_piece(size_t left, size_t room, uint64_t position, size_t ring_bytes) {
-  return std::min({left, room, ring_bytes - position % ring_bytes, round_up(ring_bytes / 4, kLine)});
+// Returns how many bytes to move next at `position` of a ring. A piece stops at the ring's end, and
+// is at most a quarter of it, so that the sender can fill the ring while the receiver drains it.
+size_t next_piece(size_t left, size_t room, uint64_t position, size_t capacity) {
+  return std::min({left, room, capacity - position % capacity, round_up(capacity / 4, kLine)});
 }
 
 std::string describe(const Envelope& envelope) {
@@ -20,66 +22,69 @@ std::string describe(const Envelope& envelope) {
 
 }  // namespace
 
-std::shared_ptr<Request> Mailbox::post(Motion motion, int peer, Envelope envelope, char* data) {
-  auto request = std::make_shared<Request>(motion, peer, envelope, data);
+std::shared_ptr<Request> PointToPoint::post(RequestKind kind, int peer, Envelope envelope,
+                                            char* data) {
+  auto request = std::make_shared<Request>(kind, peer, envelope, data);
   std::lock_guard lock(mutex_);
-  watch_.require_open();
+  waiter_.require_open();
   ++pending_;
-  if (motion == Motion::send) {
+  if (kind == RequestKind::send) {
     peers_[peer].sends.push_back(request);
     push(peer);
   } else {
     peers_[peer].receives.push_back(request);
-    deliver_early(peers_[peer]);
+    deliver_unexpected(peers_[peer]);
     pull(peer);
   }
   if (!request->done.load()) {
-    if (!helper_.joinable()) helper_ = std::thread([this] { work_in_background(); });
+    if (!thread_.joinable()) thread_ = std::thread([this] { work_in_background(); });
     else if (parked_) unpark_.notify_one();
-    else if (waiters_.load() == 0) ring_bell(segment_.rank);
+    else if (waiters_.load() == 0) notify(segment_.rank);
   }
   return request;
 }
 
-void Mailbox::wait(Request& request, double timeout) {
+void PointToPoint::wait(Request& request, double timeout) {
+  // Counts this thread as a waiter, so that the background thread leaves the work to it.
   struct Waiting {
     std::atomic<int>& count;
     explicit Waiting(std::atomic<int>& count) : count(count) { ++count; }
     ~Waiting() { --count; }
   } waiting(waiters_);
-  const char* what = request.motion == Motion::send ? "send" : "recv";
+  const char* what = request.kind == RequestKind::send ? "send" : "recv";
   auto moved = [&] {
     std::lock_guard lock(mutex_);
     return progress() || request.done.load();
   };
   auto check = [&] {
-    auto loss = watch_.loss(request.peer, what);
-    // What the peer put in the ring before it left still counts.
-    if (loss && !moved()) watch_.fail(*loss);
+    auto error = waiter_.peer_error(request.peer, what);
+    // A lost peer is an error only once everything that it left in the ring has been read.
+    if (error && !moved()) waiter_.fail(*error);
   };
   while (!request.done.load()) {
-    watch_.require_open();
-    watch_.until(bell(segment_.rank), timeout, what, moved, check,
+    waiter_.require_open();
+    waiter_.wait_until(doorbell(segment_.rank), timeout, what, moved, check,
                  [&] { return segment_.name(request.peer); });
   }
-  if (!request.mismatch.empty()) watch_.fail({Fault::mismatch, request.mismatch});
+  if (!request.mismatch.empty()) waiter_.fail({ErrorKind::mismatch, request.mismatch});
 }
 
-void Mailbox::stop() {
-  std::thread helper;
+void PointToPoint::stop() {
+  std::thread thread;
   {
     std::lock_guard lock(mutex_);
     stopped_ = true;
-    helper = std::move(helper_);
+    thread = std::move(thread_);
   }
   unpark_.notify_one();
-  ring_bell(segment_.rank);
-  if (helper.joinable()) helper.join();
+  notify(segment_.rank);
+  if (thread.joinable()) thread.join();
 }
 
-// Moves messages while the user computes, or waits on another group. It leaves a message alone
-// for a moment first, since the user usually waits at once and does the work with no switch.
-void Mailbox::work_in_background() {
+// Moves messages while the user computes, or waits on another group. It first leaves a new request
+// alone for 2 ms, since the user usually waits at once and then does the work with no thread
+// switch.
+void PointToPoint::work_in_background() {
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     parked_ = true;
@@ -87,22 +92,23 @@ void Mailbox::work_in_background() {
     parked_ = false;
     unpark_.wait_for(lock, std::chrono::milliseconds(2), [&] { return stopped_; });
     while (!stopped_ && pending_ > 0 && waiters_.load() == 0) {
-      uint32_t seen = bell(segment_.rank).word.load();
+      uint32_t seen = doorbell(segment_.rank).word.load();
       bool moved = progress();
       lock.unlock();
       if (moved) sched_yield();
-      else bell(segment_.rank).nap(seen);
+      else doorbell(segment_.rank).sleep(seen);
       lock.lock();
     }
   }
 }
 
-void Mailbox::ring_bell(int r) const {
-  bell(r).word.fetch_add(1);
-  bell(r).wake();
+void PointToPoint::notify(int r) const {
+  doorbell(r).word.fetch_add(1);
+  doorbell(r).wake();
 }
 
-bool Mailbox::progress() {
+// Moves what can be moved to and from every peer, and returns whether anything moved.
+bool PointToPoint::progress() {
   // After a failure the users have their tensors back, so nothing may touch them.
   if (stopped_ || segment_.header(segment_.rank).state.load() != State::open) return false;
   bool moved = false;
@@ -111,21 +117,23 @@ bool Mailbox::progress() {
   return moved;
 }
 
-void Mailbox::absorb(Request& receive, char* from, size_t bytes) const {
+// Copies or adds the next `bytes` of a message into the tensor of `receive`.
+void PointToPoint::receive_bytes(Request& receive, char* from, size_t bytes) const {
   char* to = receive.data + receive.moved;
   receive.moved += bytes;
-  if (receive.motion != Motion::add) return kernels_.copy(to, from, bytes);
+  if (receive.kind != RequestKind::add) return kernels_.copy(to, from, bytes);
   const Type type = receive.envelope.type;
   char* const parts[] = {to, from};
   kernels_.reduce(type, Op::sum, {parts, 2, bytes / kTypeBytes[static_cast<int>(type)], to, 0});
 }
 
-void Mailbox::finish(Request& request) {
+void PointToPoint::finish(Request& request) {
   --pending_;
   request.done.store(true);
 }
 
-bool Mailbox::push(int to) {
+// Writes queued sends into the ring to rank `to` until it is full. Returns whether anything moved.
+bool PointToPoint::push(int to) {
   auto& sends = peers_[to].sends;
   if (sends.empty()) return false;
   Ring& ring = segment_.ring(segment_.rank, to);
@@ -135,17 +143,17 @@ bool Mailbox::push(int to) {
   uint64_t at = start;
   while (!sends.empty() && at < end) {
     Request& send = *sends.front();
-    if (!send.announced) {
+    if (!send.envelope_sent) {
       std::memcpy(ring.data() + at % capacity, &send.envelope, sizeof(Envelope));
       at += kLine;
-      send.announced = true;
+      send.envelope_sent = true;
     }
     size_t bytes = next_piece(send.envelope.bytes() - send.moved, end - at, at, capacity);
     kernels_.copy(ring.data() + at % capacity, send.data + send.moved, bytes);
     send.moved += bytes;
     at += round_up(bytes, kLine);
     ring.written.store(at, std::memory_order_release);
-    ring_bell(to);
+    notify(to);
     if (send.moved == send.envelope.bytes()) {
       finish(send);
       sends.pop_front();
@@ -154,7 +162,9 @@ bool Mailbox::push(int to) {
   return at != start;
 }
 
-bool Mailbox::pull(int from) {
+// Reads the ring from rank `from` for as long as a receive is waiting or a message is partly read.
+// Returns whether anything moved.
+bool PointToPoint::pull(int from) {
   Peer& peer = peers_[from];
   if (!peer.arriving && peer.receives.empty()) return false;
   Ring& ring = segment_.ring(from, segment_.rank);
@@ -164,19 +174,19 @@ bool Mailbox::pull(int from) {
   uint64_t at = start;
   while (at < end && (peer.arriving || !peer.receives.empty())) {
     if (!peer.arriving) {
-      if (!open_message(from)) return true;
+      if (!match_message(from)) return true;
       at += kLine;
     }
     Request& receive = *peer.arriving;
     size_t bytes = next_piece(receive.envelope.bytes() - receive.moved, end - at, at, capacity);
-    absorb(receive, ring.data() + at % capacity, bytes);
+    receive_bytes(receive, ring.data() + at % capacity, bytes);
     at += round_up(bytes, kLine);
     ring.read.store(at, std::memory_order_release);
-    ring_bell(from);
+    notify(from);
     if (receive.moved < receive.envelope.bytes()) continue;
-    if (peer.arriving_early) {
-      peer.early.back().whole = true;
-      deliver_early(peer);
+    if (peer.arriving_unexpected) {
+      peer.unexpected.back().complete = true;
+      deliver_unexpected(peer);
     } else {
       finish(receive);
     }
@@ -185,29 +195,32 @@ bool Mailbox::pull(int from) {
   return at != start;
 }
 
-// Finds a home for the message at the head of the ring. False if its receive does not fit it.
-bool Mailbox::open_message(int from) {
+// Chooses where the message at the head of the ring goes: to the oldest receive with its tag, or
+// else to the heap. Returns false if that receive does not fit the message.
+bool PointToPoint::match_message(int from) {
   Peer& peer = peers_[from];
   Ring& ring = segment_.ring(from, segment_.rank);
   Envelope sent;
   std::memcpy(&sent, ring.data() + ring.read.load() % segment_.ring_bytes, sizeof sent);
   auto match = std::find_if(peer.receives.begin(), peer.receives.end(),
                             [&](auto& receive) { return receive->envelope.tag == sent.tag; });
-  peer.arriving_early = match == peer.receives.end();
-  if (peer.arriving_early) {
-    peer.early.push_back({sent, std::unique_ptr<char[]>(new char[sent.bytes()])});
-    peer.arriving =
-        std::make_shared<Request>(Motion::receive, from, sent, peer.early.back().data.get());
+  peer.arriving_unexpected = match == peer.receives.end();
+  if (peer.arriving_unexpected) {
+    peer.unexpected.push_back({sent, std::unique_ptr<char[]>(new char[sent.bytes()])});
+    char* data = peer.unexpected.back().data.get();
+    peer.arriving = std::make_shared<Request>(RequestKind::receive, from, sent, data);
     return true;
   }
   auto receive = *match;
   peer.receives.erase(match);
-  if (accepts(*receive, sent)) peer.arriving = receive;
+  if (check_envelope(*receive, sent)) peer.arriving = receive;
   return peer.arriving != nullptr;
 }
 
-void Mailbox::deliver_early(Peer& peer) {
-  for (auto message = peer.early.begin(); message != peer.early.end() && message->whole;) {
+// Hands each complete unexpected message to the oldest receive with its tag, if there is one.
+void PointToPoint::deliver_unexpected(Peer& peer) {
+  auto message = peer.unexpected.begin();
+  while (message != peer.unexpected.end() && message->complete) {
     auto match = std::find_if(peer.receives.begin(), peer.receives.end(), [&](auto& receive) {
       return receive->envelope.tag == message->envelope.tag;
     });
@@ -215,17 +228,18 @@ void Mailbox::deliver_early(Peer& peer) {
       ++message;
       continue;
     }
-    if (accepts(**match, message->envelope)) {
-      absorb(**match, message->data.get(), message->envelope.bytes());
+    if (check_envelope(**match, message->envelope)) {
+      receive_bytes(**match, message->data.get(), message->envelope.bytes());
       finish(**match);
     }
     peer.receives.erase(match);
-    message = peer.early.erase(message);
+    message = peer.unexpected.erase(message);
   }
 }
 
-// A receive that does not fit its message is finished, and throws when it is waited for.
-bool Mailbox::accepts(Request& receive, const Envelope& sent) {
+// Returns whether `receive` has the count and type that were sent. If not, it finishes the receive,
+// which then throws when it is waited for.
+bool PointToPoint::check_envelope(Request& receive, const Envelope& sent) {
   if (receive.envelope.count == sent.count && receive.envelope.type == sent.type) return true;
   receive.mismatch = "the ranks disagree: " + segment_.name(receive.peer) + " sent " +
                      describe(sent) + " with tag " + std::to_string(sent.tag) + " but " +

@@ -1,0 +1,109 @@
+// Sends tagged messages between two ranks, through one ring buffer for each direction.
+//
+// Terms: in a ring, a message is an envelope followed by its data. As in MPI, a message is
+// unexpected if no receive has been posted for its tag.
+//
+// Invariant: messages from one peer with one tag are received in the order in which they were sent.
+// An unexpected message stays in the ring, where it can hold up its sender. It is moved to the heap
+// only when a posted receive needs a message that is behind it.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <thread>
+
+#include "waiter.hpp"
+
+namespace gradwire {
+
+// Describes a message. A receive is matched by the tag, and must agree on the count and the type.
+struct Envelope {
+  int64_t tag;
+  uint64_t count;
+  Type type;
+  size_t bytes() const { return count * kTypeBytes[static_cast<int>(type)]; }
+};
+
+// Says what a request does. `add` receives a message and adds it to the tensor. Python takes a
+// name's position in the list as its code, so both must keep the same order.
+enum class RequestKind : uint8_t { send, receive, add };
+inline constexpr const char* kRequestKindNames[] = {"send", "receive", "add"};
+
+// Tracks one send or receive, from when it is posted until it is done.
+struct Request {
+  Request(RequestKind kind, int peer, Envelope envelope, char* data)
+      : kind(kind), peer(peer), envelope(envelope), data(data) {}
+  const RequestKind kind;
+  const int peer;
+  const Envelope envelope;
+  char* const data;
+  size_t moved = 0;  // bytes of data so far
+  bool envelope_sent = false;
+  std::string mismatch;  // the error text, if the message did not fit this receive
+  std::atomic<bool> done{false};
+};
+
+// Runs one rank's sends and receives. Any thread may call it. Data is moved by the threads that
+// post or wait, and by a background thread while none is waiting.
+class PointToPoint {
+ public:
+  PointToPoint(const Segment& segment, Waiter& waiter, const Kernels& kernels)
+      : segment_(segment), waiter_(waiter), kernels_(kernels), peers_(segment.size) {}
+  ~PointToPoint() { stop(); }
+
+  // Starts a send or receive, and moves as much as it can without blocking. The caller keeps `data`
+  // alive until the request is done or `stop` has returned.
+  std::shared_ptr<Request> post(RequestKind kind, int peer, Envelope envelope, char* data);
+  // Blocks until `request` is done. It fails the group if the message does not fit, if the peer is
+  // lost, or if nothing moves for `timeout` seconds.
+  void wait(Request& request, double timeout);
+  // Stops moving data, and joins the background thread.
+  void stop();
+
+ private:
+  // Holds an unexpected message that had to leave the ring.
+  struct Unexpected {
+    Envelope envelope;
+    std::unique_ptr<char[]> data;
+    bool complete = false;
+  };
+  // Holds the unfinished requests and the unexpected messages of one peer, oldest first.
+  struct Peer {
+    std::deque<std::shared_ptr<Request>> sends;
+    std::list<std::shared_ptr<Request>> receives;
+    std::list<Unexpected> unexpected;
+    std::shared_ptr<Request> arriving;  // where the ring's current message goes
+    bool arriving_unexpected = false;
+  };
+
+  // The caller of these must hold the mutex. Each is described above its definition.
+  bool progress();
+  bool push(int to);
+  bool pull(int from);
+  bool match_message(int from);
+  void deliver_unexpected(Peer& peer);
+  bool check_envelope(Request& receive, const Envelope& sent);
+  void receive_bytes(Request& receive, char* from, size_t bytes) const;
+  void finish(Request& request);
+
+  // Returns the futex on which rank `r` sleeps until one of its rings changes.
+  Futex doorbell(int r) const {
+    return {segment_.header(r).doorbell, segment_.header(r).doorbell_sleepers};
+  }
+  void notify(int r) const;
+  void work_in_background();
+
+  const Segment& segment_;
+  Waiter& waiter_;
+  const Kernels& kernels_;
+  std::mutex mutex_;
+  std::vector<Peer> peers_;
+  int pending_ = 0;  // requests that are not done
+  bool stopped_ = false, parked_ = false;
+  std::atomic<int> waiters_{0};  // threads inside `wait`
+  std::condition_variable unpark_;
+  std::thread thread_;
+};
+
+}  // namespace gradwire

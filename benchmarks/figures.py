@@ -21,9 +21,9 @@ from runs import load_rows, measure_to, parse_arguments, print_table, run_or_exi
 from gradwire.benchmarks.matmul.overhead import by_shape, estimated_break_even, overheads
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import LaunchConfig
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
-from gradwire.results.statistics import clearly_faster
 from gradwire.units import format_rate, format_seconds, format_size, times
 
 HERE = Path(__file__).parent
@@ -63,9 +63,8 @@ def ratio_cell(rows: Rows, slow: str, fast: str) -> str:
     """Formats the ratio of two rows' times, marked with ~ if it is within the noise."""
     if slow not in rows or fast not in rows:
         return ""
-    a, b = rows[slow].seconds, rows[fast].seconds
-    clear = clearly_faster(a, b) or clearly_faster(b, a)
-    return times(a.median / b.median) + ("" if clear else " ~")
+    comparison = compare(rows[slow], rows[fast])
+    return times(comparison.ratio) + ("" if comparison.verdict in ("faster", "slower") else " ~")
 
 
 def print_columns(runs: dict[str, Rows], names: list[str], pairs: list[tuple[str, str]]) -> None:

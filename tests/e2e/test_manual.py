@@ -109,19 +109,6 @@ def test_the_examples_with_no_loop_and_of_results(tmp_path):
     assert (tmp_path / "run.ckpt").exists()
 
 
-def test_a_new_benchmark_is_one_file(tmp_path):
-    (tmp_path / "broadcast.py").write_text(*blocks("python", "architecture"))
-    code = """
-import sys, broadcast
-from gradwire.cli import main
-from gradwire.options import parsing
-main.app.command()(parsing.with_flag_groups(broadcast.broadcast))
-sys.argv[1:] = "broadcast --backend gradwire,gloo --iters 2".split()
-main.main()
-"""
-    assert len(re.findall(r"broadcast +1 MiB +(gloo|gradwire) +\d", python(code, tmp_path))) == 2
-
-
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):

@@ -1,4 +1,4 @@
-"""Kills and pauses at random moments: no hang, no wrong sum, and nothing left."""
+"""Kills and pauses ranks at random moments, and checks for hangs, wrong sums and leftovers."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from support import GRADWIRE, eventually, run_ranks, running
+from test_checkpoint import encode
 from test_cli import stop_a_run
 from test_launchers import kill_a_command
 from torch.distributed import TCPStore
@@ -61,7 +62,7 @@ def _train(group, file, saves=False):
         if saves:
             trainer.optimizer.consolidate_state_dict()
         if saves and group.rank == 0:
-            write_whole(file, format.encode({**trainer.common_state(), "ranks": []}))
+            write_whole(file, encode({**trainer.shared_state(), "ranks": []}))
         yield trainer.optimizer._context.comm
 
 
@@ -76,7 +77,7 @@ PHASES = {
 def _rank(group, port, phase, victim, delay, kills, file):
     # As under torchrun. torch's FileStore spins for ever on what a killed rank has half written.
     group = dataclasses.replace(group, store=TCPStore("127.0.0.1", port)).with_prefix(file.name)
-    # All have started, so that the accident falls into the phase itself.
+    # All have started, so that the kill or pause falls into the phase itself.
     join_host(dataclasses.replace(group.with_prefix("start"), timeout=60))[0].barrier()
     own, helper = os.getpid(), None
     if group.rank == victim:
@@ -93,7 +94,7 @@ def _rank(group, port, phase, victim, delay, kills, file):
         return str(error)
 
 
-def _holdings():
+def _open_resources():
     own = psutil.Process()
     return own.num_fds(), len(own.children(recursive=True)), sorted(Path("/dev/shm").iterdir())
 
@@ -103,15 +104,15 @@ def _shared_memory():
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_50_accidents(phase, tmp_path):
+def test_50_kills_and_pauses(phase, tmp_path):
     run_ranks(1, id)  # which starts the process that forks the ranks
     store = serve_store(socket.create_server(("127.0.0.1", 0)), 60)
-    before, memory = _holdings(), _shared_memory()
+    before, memory = _open_resources(), _shared_memory()
     for trial in range(50):
-        luck, file = random.Random(f"{phase} {trial}"), tmp_path / f"{trial}.ckpt"
-        victim, kills = 0 if phase == "saving" and trial % 4 else luck.randrange(RANKS), trial % 3
-        start, accident = time.monotonic(), (victim, luck.random() * WORK, kills)
-        outcomes = run_ranks(RANKS, _rank, store.port, phase, *accident, file, timeout=TIMEOUT)
+        rng, file = random.Random(f"{phase} {trial}"), tmp_path / f"{trial}.ckpt"
+        victim, kills = 0 if phase == "saving" and trial % 4 else rng.randrange(RANKS), trial % 3
+        start, fault = time.monotonic(), (victim, rng.random() * WORK, kills)
+        outcomes = run_ranks(RANKS, _rank, store.port, phase, *fault, file, timeout=TIMEOUT)
         assert time.monotonic() - start < 10 * TIMEOUT
         if kills:
             assert outcomes.pop(victim) == -signal.SIGKILL
@@ -122,13 +123,13 @@ def test_50_accidents(phase, tmp_path):
             state = format.decode(file.read_bytes(), file.name)
             assert all(w.min() == w.max() == -state["steps"] for w in state["module"].values())
     assert [path.name for path in tmp_path.iterdir() if path.suffix != ".ckpt"] == []
-    assert _holdings() == before
+    assert _open_resources() == before
     assert _shared_memory() < memory + 8 * 2**20
 
 
 @pytest.mark.parametrize("trial", range(10))
 def test_any_process_of_a_command_is_killed(trial, tmp_path):
-    luck = random.Random(trial)
+    rng = random.Random(trial)
     line = ["allreduce --sizes 4MiB --backend gradwire,gloo,mpi", "train --model mlp-small"][
         trial % 2
     ]
@@ -138,10 +139,10 @@ def test_any_process_of_a_command_is_killed(trial, tmp_path):
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as run:
         try:
-            time.sleep(1 + 6 * luck.random())
+            time.sleep(1 + 6 * rng.random())
             processes = [own := psutil.Process(run.pid), *own.children(recursive=True)]
             with contextlib.suppress(psutil.NoSuchProcess):
-                luck.choice(processes).kill()
+                rng.choice(processes).kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 run.wait(6)
             # The run may have had no more need of that process.

@@ -24,15 +24,19 @@ def mixed(rank, calls):
     data = {dtype: [random_tensor(r, length, dtype) for r in range(ranks)] for dtype in DTYPES}
     sums = {(dtype, op): reference(data[dtype], op) for dtype in DTYPES for op in OPS}
     arenas = {dtype: comm.allocate(LONGEST, dtype) for dtype in DTYPES}
-    plan, luck = random.Random(0), random.Random(own + 1)
+    shared_rng, own_rng = random.Random(0), random.Random(own + 1)
     for call in range(calls):
-        dtype, op, root = plan.choice(DTYPES), plan.choice(OPS), plan.randrange(ranks)
-        count = plan.randrange(LONGEST if plan.random() < 0.1 else 70)
-        start, kind = plan.randrange(4 * LONGEST), plan.randrange(6)
+        dtype, op, root = (
+            shared_rng.choice(DTYPES),
+            shared_rng.choice(OPS),
+            shared_rng.randrange(ranks),
+        )
+        count = shared_rng.randrange(LONGEST if shared_rng.random() < 0.1 else 70)
+        start, kind = shared_rng.randrange(4 * LONGEST), shared_rng.randrange(6)
         window, inputs = slice(start, start + count), data[dtype]
         mine = inputs[own][window].clone()
-        if luck.random() < 0.001:
-            time.sleep(luck.random() * 0.002)
+        if own_rng.random() < 0.001:
+            time.sleep(own_rng.random() * 0.002)
         if kind <= 1:
             mine = arenas[dtype][:count].copy_(mine) if kind else mine
             comm.all_reduce(mine, op)

@@ -1,4 +1,4 @@
-"""Measure, explain and cut the cost of communication in data-parallel training.
+"""Measures, explains and cuts the cost of communication in data-parallel training.
 
 The names in `__all__` are the public interface. Everything else is internal.
 """
@@ -36,8 +36,8 @@ __all__ = [
     "load_result",
 ]
 
-# Loaded on first use, so that `gradwire --help` starts at once.
-_HOMES = {
+# These are imported on first use, so that `gradwire --help` does not have to load torch.
+_LAZY_MODULES = {
     "DistributedOptimizer": "training.optimizer",
     "DistributedSGD": "training.sgd.driver",
     "Plan": "training.plan",
@@ -47,6 +47,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"gradwire.{_HOMES[name]}"), name)
+    if name in _LAZY_MODULES:
+        return getattr(import_module(f"gradwire.{_LAZY_MODULES[name]}"), name)
     raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""DistributedOptimizer against one process on the joined batch, in float64."""
+"""Compares DistributedOptimizer with one process that trains on all ranks' batches, in float64."""
 
 import copy
 import gc
@@ -11,10 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from test_backend import _join
+from test_checkpoint import encode
 from torch import nn
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
-from gradwire.training.checkpoint.format import PARTS, decode, encode
+from gradwire.training.checkpoint.format import PARTS, decode
+from gradwire.training.comm_context import Workers
 from gradwire.training.sharding.optimizer import _ELEMENTWISE
 
 STRATEGIES = ["simple", "allreduce", "ps"]
@@ -31,7 +33,7 @@ OPTIMIZERS = {
 
 
 class Net(nn.Module):
-    """With tied, frozen, unused, scalar, channels-last and large weights, and a rare branch."""
+    """Has tied, frozen, unused, scalar, channels-last and large weights, and a rare branch."""
 
     def __init__(self):
         super().__init__()
@@ -64,47 +66,51 @@ def _groups(net):
     ]
 
 
-def _pair(rank, optimizer, plan, group=None):
-    """This rank's model and optimizer, and those of the one process."""
+def _models_and_optimizers(rank, optimizer, plan, group=None):
+    """Returns this rank's model and wrapped optimizer, and then those of the reference."""
     torch.manual_seed(0)
-    alone = Net()
+    reference = Net()
     torch.manual_seed(rank)
     net = Net()
     make = OPTIMIZERS[optimizer]
     wrapped = DistributedOptimizer(make(_groups(net)), net, plan=plan, process_group=group)
-    return net, wrapped, alone, make(_groups(alone))
+    return net, wrapped, reference, make(_groups(reference))
 
 
-def _joined_backward(alone, step, size):
-    (sum(_loss(alone, step, rank) for rank in range(size)) / size).backward()
+def _reference_backward(reference, step, size):
+    (sum(_loss(reference, step, rank) for rank in range(size)) / size).backward()
 
 
-def _assert_in_step(net, alone, tolerance=1e-9):
-    torch.testing.assert_close(net.state_dict(), alone.state_dict(), rtol=0, atol=tolerance)
+def _assert_matches_reference(net, reference, tolerance=1e-9):
+    """Asserts that the weights are close to the reference's, and identical on all ranks."""
+    torch.testing.assert_close(net.state_dict(), reference.state_dict(), rtol=0, atol=tolerance)
     flat = torch.cat([each.flatten() for each in net.state_dict().values()])
     dist.broadcast(first := flat.clone(), 0)
     assert torch.equal(flat, first)
 
 
-def train(place, optimizer, fields, steps=20, tolerance=1e-9):
-    rank, size = _join(place)
-    net, wrapped, alone, plain = _pair(rank, optimizer, Plan(**fields))
-    schedulers = [torch.optim.lr_scheduler.StepLR(each, 7, 0.5) for each in (wrapped, plain)]
+def train(process, optimizer, fields, steps=20, tolerance=1e-9):
+    """Trains beside the reference, and compares the gradients, weights and optimizer state."""
+    rank, size = _join(process)
+    net, wrapped, reference, ref_optimizer = _models_and_optimizers(rank, optimizer, Plan(**fields))
+    schedulers = [
+        torch.optim.lr_scheduler.StepLR(each, 7, 0.5) for each in (wrapped, ref_optimizer)
+    ]
     for step in range(steps):
         wrapped.zero_grad()
-        plain.zero_grad()
+        ref_optimizer.zero_grad()
         _loss(net, step, rank).backward()
-        _joined_backward(alone, step, size)
+        _reference_backward(reference, step, size)
         assert [p.grad is None for p in net.parameters()] == [
-            p.grad is None for p in alone.parameters()
+            p.grad is None for p in reference.parameters()
         ]
         if fields["strategy"] != "ps" and "wire_dtype" not in fields:
-            torch.testing.assert_close(net.up.weight.grad, alone.up.weight.grad)
-        for each in (wrapped, plain, *schedulers):
+            torch.testing.assert_close(net.up.weight.grad, reference.up.weight.grad)
+        for each in (wrapped, ref_optimizer, *schedulers):
             each.step()
-    _assert_in_step(net, alone, tolerance)
+    _assert_matches_reference(net, reference, tolerance)
     wrapped.consolidate_state_dict()
-    ours, theirs = wrapped.state_dict(), plain.state_dict()
+    ours, theirs = wrapped.state_dict(), ref_optimizer.state_dict()
     assert ours["param_groups"] == theirs["param_groups"]
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-6, atol=20 * tolerance)
     return rank
@@ -119,7 +125,7 @@ def test_the_weights_match_one_process(pools, ranks, hosts, strategy, optimizer)
 
 
 @pytest.mark.parametrize("optimizer", [*OPTIMIZERS][2:])
-def test_every_optimizer_that_ps_takes(pools, optimizer):
+def test_ps_matches_one_process_with_every_supported_optimizer(pools, optimizer):
     assert pools(3).call(train, optimizer, {"strategy": "ps"}, 5) == [0, 1, 2]
 
 
@@ -139,48 +145,55 @@ def test_every_optimizer_that_ps_takes(pools, optimizer):
     ],
     ids=str,
 )
-def test_other_plans(pools, fields):
+def test_other_backends_algorithms_and_wire_types_match_one_process(pools, fields):
     tolerance = 1e-3 if "wire_dtype" in fields else 1e-9
     assert pools(3, emulated=(2, 1)).call(train, "SGD", fields, 4, tolerance) == [0, 1, 2]
 
 
-def as_people_write_loops(place, strategy):
-    rank, size = _join(place)
+def accumulate_clip_and_edit(process, strategy):
+    rank, size = _join(process)
     gloo = dist.new_group(backend="gloo")
-    net, wrapped, alone, plain = _pair(rank, "SGD", Plan(strategy=strategy), gloo)
+    net, wrapped, reference, ref_optimizer = _models_and_optimizers(
+        rank, "SGD", Plan(strategy=strategy), gloo
+    )
     comm = wrapped._context.comm
-    for step, quiet in enumerate([True, False, True, False, None, True]):
+    for step, unsynced in enumerate([True, False, True, False, None, True]):
         if step % 2:  # and the last step keeps the gradients of the one before
-            for each in (net, alone) if step == 1 else (wrapped, plain) if step == 3 else ():
+            for each in (
+                (net, reference) if step == 1 else (wrapped, ref_optimizer) if step == 3 else ()
+            ):
                 each.zero_grad(set_to_none=step == 1)
         else:
             wrapped.zero_grad()
-            plain.zero_grad()
+            ref_optimizer.zero_grad()
         with mock.patch.object(comm, "all_reduce", wraps=comm.all_reduce) as calls:
-            with wrapped.no_sync() if quiet else nullcontext():
+            with wrapped.no_sync() if unsynced else nullcontext():
                 _loss(net, 10 + step, rank).backward()
-            assert calls.called == (not quiet)
+            assert calls.called == (not unsynced)
         _loss(net, step, rank).backward()
-        _joined_backward(alone, 10 + step, size)
-        _joined_backward(alone, step, size)
-        norms = wrapped.clip_grad_norm_(0.05), nn.utils.clip_grad_norm_(alone.parameters(), 0.05)
+        _reference_backward(reference, 10 + step, size)
+        _reference_backward(reference, step, size)
+        norms = (
+            wrapped.clip_grad_norm_(0.05),
+            nn.utils.clip_grad_norm_(reference.parameters(), 0.05),
+        )
         torch.testing.assert_close(*norms)
-        for each in (net, alone):
+        for each in (net, reference):
             each.scale.data = each.scale.data + 0.1
             with torch.no_grad():
                 each.up.weight.mul_(0.9)
         wrapped.step()
-        plain.step()
-        _assert_in_step(net, alone)
+        ref_optimizer.step()
+        _assert_matches_reference(net, reference)
 
     wrapped.zero_grad()  # a rank may have nothing to do in a step
-    plain.zero_grad()
+    ref_optimizer.zero_grad()
     if rank == 0:
         _loss(net, 0, 0).backward()
-    (_loss(alone, 0, 0) / size).backward()
+    (_loss(reference, 0, 0) / size).backward()
     wrapped.step()
-    plain.step()
-    _assert_in_step(net, alone)
+    ref_optimizer.step()
+    _assert_matches_reference(net, reference)
 
     del wrapped, each  # then its hooks go too, and a backward pass is local again
     gc.collect()
@@ -191,22 +204,22 @@ def as_people_write_loops(place, strategy):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_accumulating_clipping_and_editing_weights(pools, strategy):
-    assert len({*pools(3).call(as_people_write_loops, strategy)}) == 3
+    assert len({*pools(3).call(accumulate_clip_and_edit, strategy)}) == 3
 
 
-def with_two_wrappers(place):
-    rank, size = _join(place)
+def with_two_wrappers(process):
+    rank, size = _join(process)
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)).double()
-    alone = copy.deepcopy(net)
+    reference = copy.deepcopy(net)
     wrappers = [DistributedOptimizer(torch.optim.SGD(each.parameters()), net) for each in net]
     for inputs in torch.randn(10, size, 2, 512, dtype=torch.float64):
-        for model, batch in ((net, inputs[rank]), (alone, inputs)):
+        for model, batch in ((net, inputs[rank]), (reference, inputs)):
             model.zero_grad()
             model(batch).square().mean().backward()
-        for ours, theirs in zip(net.parameters(), alone.parameters(), strict=True):
+        for ours, theirs in zip(net.parameters(), reference.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=1e-12)
-    for wrapped, layer in zip(wrappers, alone, strict=True):
+    for wrapped, layer in zip(wrappers, reference, strict=True):
         norms = wrapped.clip_grad_norm_(1e-3), nn.utils.clip_grad_norm_(layer.parameters(), 1e-3)
         torch.testing.assert_close(*norms)
     return rank
@@ -216,8 +229,8 @@ def test_two_wrappers_on_one_module_get_the_mean_and_clip_their_own(pools):
     assert pools(2, emulated=(1, 1)).call(with_two_wrappers) == [0, 1]
 
 
-def with_batch_norm(place, strategy):
-    rank, _ = _join(place)
+def with_batch_norm(process, strategy):
+    rank, _ = _join(process)
     torch.manual_seed(rank)
     net = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 1)).double()
     ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(net))
@@ -225,7 +238,7 @@ def with_batch_norm(place, strategy):
     for inputs in torch.randn(20, 6, 4, dtype=torch.float64):
         for model, optimizer in (
             (net, wrapped),
-            (ddp, place.cached(strategy, partial(OPTIMIZERS["SGD"], ddp.parameters()))),
+            (ddp, process.cached(strategy, partial(OPTIMIZERS["SGD"], ddp.parameters()))),
         ):
             optimizer.zero_grad()
             model.train()(inputs).square().mean().backward()
@@ -233,7 +246,7 @@ def with_batch_norm(place, strategy):
         if rank == 0:
             net.eval()(inputs)
     ddp.eval()(inputs)  # which is when DDP hands out rank 0's buffers
-    _assert_in_step(net, ddp.module)
+    _assert_matches_reference(net, ddp.module)
     return int(net[1].num_batches_tracked)
 
 
@@ -242,19 +255,19 @@ def test_batch_norm_matches_ddp_and_one_rank_may_evaluate(pools, strategy):
     assert pools(2).call(with_batch_norm, strategy) == [20, 20]
 
 
-def whole_tensors_and_closures(place):
-    rank, size = _join(place)
+def whole_tensors_and_closures(process):
+    rank, size = _join(process)
     for make, strategy in (
         (partial(torch.optim.LBFGS, max_iter=4), "allreduce"),
         (torch.optim.Muon, "ps"),
     ):
         torch.manual_seed(0)
         net = nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(4))).double()
-        alone, inputs = copy.deepcopy(net), torch.randn(size, 5, 6, dtype=torch.float64)
+        reference, inputs = copy.deepcopy(net), torch.randn(size, 5, 6, dtype=torch.float64)
         wrapped = DistributedOptimizer(make(net.parameters()), net, strategy=strategy)
         for model, optimizer, batch in (
             (net, wrapped, inputs[rank]),
-            (alone, make(alone.parameters()), inputs),
+            (reference, make(reference.parameters()), inputs),
         ):
 
             def closure(model=model, optimizer=optimizer, batch=batch):
@@ -264,7 +277,7 @@ def whole_tensors_and_closures(place):
 
             for _ in range(3):
                 optimizer.step(closure)
-        _assert_in_step(net, alone)
+        _assert_matches_reference(net, reference)
     return rank
 
 
@@ -272,20 +285,22 @@ def test_muon_keeps_its_tensors_whole_and_lbfgs_sees_one_loss(pools):
     assert pools(3).call(whole_tensors_and_closures) == [0, 1, 2]
 
 
-def replacing_state_and_gradients(place, strategy):
-    rank, size = _join(place)
-    net, wrapped, alone, plain = _pair(rank, "fused", Plan(strategy=strategy))
+def replacing_state_and_gradients(process, strategy):
+    rank, size = _join(process)
+    net, wrapped, reference, ref_optimizer = _models_and_optimizers(
+        rank, "fused", Plan(strategy=strategy)
+    )
     for step in range(4):
         for part in range(2):
             _loss(net, step + part, rank).backward()
-            _joined_backward(alone, step + part, size)
+            _reference_backward(reference, step + part, size)
         wrapped.step()
-        plain.step()
-        _assert_in_step(net, alone)
-        for parameter in (*net.parameters(), *alone.parameters()):
+        ref_optimizer.step()
+        _assert_matches_reference(net, reference)
+        for parameter in (*net.parameters(), *reference.parameters()):
             parameter.grad = None if parameter.grad is None else torch.zeros_like(parameter)
         if step == 0:
-            wrapped.state, plain.state = defaultdict(dict), defaultdict(dict)
+            wrapped.state, ref_optimizer.state = defaultdict(dict), defaultdict(dict)
         if step == 1:  # through a file, which forgets that a weight was channels last
             wrapped.consolidate_state_dict()
             data = encode(dict.fromkeys(PARTS) | {"optimizer": wrapped.state_dict()})
@@ -294,15 +309,18 @@ def replacing_state_and_gradients(place, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["allreduce", "ps"])
-def test_state_and_gradients_that_the_user_replaces_count(pools, strategy):
+def test_replaced_state_and_gradients_are_used(pools, strategy):
     assert pools(2).call(replacing_state_and_gradients, strategy) == [0, 1]
 
 
-def state_held(place):
-    rank, size = _join(place)
-    net, wrapped, alone, plain = _pair(rank, "AdamW", Plan(strategy="ps"))
+def share_of_the_state(process):
+    """Returns the fraction of the optimizer's state that this rank holds under ps."""
+    rank, size = _join(process)
+    net, wrapped, reference, ref_optimizer = _models_and_optimizers(
+        rank, "AdamW", Plan(strategy="ps")
+    )
     _loss(net, 1, rank).backward()
-    _joined_backward(alone, 1, size)
+    _reference_backward(reference, 1, size)
     for use in (
         lambda: net.scale.grad.item(),
         partial(nn.utils.clip_grad_norm_, net.parameters(), 1),
@@ -310,7 +328,7 @@ def state_held(place):
         with pytest.raises(UsageError, match=r"optimizer\.clip_grad_norm_"):
             use()
     wrapped.step()
-    plain.step()
+    ref_optimizer.step()
     with pytest.raises(UsageError, match="consolidate_state_dict"):
         wrapped.state_dict()
     for use in (wrapped._optimizer.state_dict, wrapped.state.clear):
@@ -320,17 +338,17 @@ def state_held(place):
         net.scale.grad.data = torch.zeros(())
     ours, whole = (
         sum(value.nbytes for each in state.values() for value in each.values())
-        for state in (wrapped._strategy.held_state(), plain.state)
+        for state in (wrapped._strategy.local_state(), ref_optimizer.state)
     )
     return ours / whole
 
 
-def test_ps_divides_the_state_and_never_shows_a_part_as_the_whole(pools):
-    assert pools(3).call(state_held) == pytest.approx([1 / 3] * 3, rel=0.02)
+def test_ps_shards_the_state_and_raises_when_a_shard_is_read(pools):
+    assert pools(3).call(share_of_the_state) == pytest.approx([1 / 3] * 3, rel=0.02)
 
 
-def refusals(place):
-    rank, _ = _join(place)
+def check_usage_errors(process):
+    rank, _ = _join(process)
     net = nn.Linear(2, 2)
 
     groups = [{"params": [each]} for each in net.parameters()]
@@ -382,11 +400,11 @@ def refusals(place):
     return rank
 
 
-def test_what_cannot_be_kept_in_step_is_refused(pools):
-    assert pools(2).call(refusals) == [0, 1]
+def test_unsupported_uses_raise_on_every_rank(pools):
+    assert pools(2).call(check_usage_errors) == [0, 1]
 
 
-def test_a_plan_is_checked_and_survives_its_file(tmp_path):
+def test_a_plan_is_saved_loaded_and_validated(tmp_path):
     plan = Plan(algorithm="ring", bucket_bytes=0, wire_dtype=torch.bfloat16)
     plan.save(path := tmp_path / "plan.json")
     assert Plan.load(path) == Plan(algorithm="ring", bucket_bytes=0, wire_dtype="bf16")
@@ -403,23 +421,23 @@ def test_a_plan_is_checked_and_survives_its_file(tmp_path):
             Plan.load(path)
 
 
-def on_workers(place, strategy, optimizer, devices):
-    rank, size = _join(place)
+def train_on_workers(process, strategy, optimizer, devices):
+    rank, size = _join(process)
     torch.manual_seed(0)
-    alone = Net()
+    reference = Net()
     torch.manual_seed(rank)
     net, make = Net(), OPTIMIZERS[optimizer]
-    group = place.group.with_prefix(f"{strategy} {optimizer} {devices}")
+    group = process.group.with_prefix(f"{strategy} {optimizer} {devices}")
     plan = Plan(strategy=strategy, bucket_bytes=50_000)
-    wrapped = DistributedOptimizer._among(group, make(_groups(net)), net, plan, devices, "simple")
-    plain = make(_groups(alone))
+    wrapped = DistributedOptimizer._on_group(group, make(_groups(net)), net, plan, Workers(devices))
+    ref_optimizer = make(_groups(reference))
     for step in range(20):
         _loss(net, step, rank).backward()
-        _joined_backward(alone, step, size)
-        for each in (wrapped, plain):
+        _reference_backward(reference, step, size)
+        for each in (wrapped, ref_optimizer):
             each.step()
             each.zero_grad()
-    _assert_in_step(net, alone)
+    _assert_matches_reference(net, reference)
     return rank
 
 
@@ -428,5 +446,5 @@ def test_workers_of_two_devices_on_one_host_and_two(pools, hosts):
     pool = pools(sum(hosts), emulated=hosts * (len(hosts) > 1))
     for strategy in STRATEGIES:
         for optimizer in ("SGD", "AdamW"):
-            ranks = pool.call(on_workers, strategy, optimizer, min(2, *hosts))
+            ranks = pool.call(train_on_workers, strategy, optimizer, min(2, *hosts))
             assert ranks == [*range(sum(hosts))]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from support import raised, run_ranks
 from test_backend import _join
-from test_optimizer_faults import SGD, Pair, _out_of_memory
+from test_optimizer_faults import SGD, ModelPair, _out_of_memory
 from torch import nn
 
 from gradwire import DistributedOptimizer, Plan
@@ -58,8 +58,8 @@ def test_uneven_batches_raise_on_every_rank_with_the_step_counts(ranks, backend,
         assert "timeout" not in text or backend == "gloo"
 
 
-def uneven_between_hosts(place):
-    pair = Pair(place, "ps")
+def uneven_between_hosts(process):
+    pair = ModelPair(process, "ps")
     theirs = dist.new_group()
     wrapped = DistributedOptimizer(SGD((net := nn.Linear(2, 2)).parameters()), net)
     wrapped.step()
@@ -74,8 +74,8 @@ def test_uneven_batches_between_hosts(pools):
         assert "rank 0 has finished step 1 and waits in torch.distributed.barrier()" in text
 
 
-def uneven_with_two_wrappers(place, backend):
-    rank, _ = _join(place)
+def uneven_with_two_wrappers(process, backend):
+    rank, _ = _join(process)
     nets = [nn.Linear(2, 2), nn.Linear(2, 2)]
     plan = Plan(backend=backend)
     wrappers = [DistributedOptimizer(SGD(net.parameters()), net, plan=plan) for net in nets]
@@ -91,8 +91,8 @@ def test_ranks_that_wait_in_two_wrappers(pools, backend):
         assert "waits in backward() of another optimizer" in text
 
 
-def failing_before_a_collective_in_backward(place):
-    pair = Pair(place, "allreduce", bucket_bytes=0)
+def failing_before_a_collective_in_backward(process):
+    pair = ModelPair(process, "allreduce", bucket_bytes=0)
     theirs = dist.new_group()
     hidden = pair.net[0](torch.ones(4, dtype=torch.float64))
     # As SyncBatchNorm does.
@@ -102,7 +102,7 @@ def failing_before_a_collective_in_backward(place):
     return kind, "different steps" in text
 
 
-def test_an_exception_in_backward_is_not_held_back_by_a_rank_that_waits_for_it(pools):
+def test_an_exception_in_backward_is_raised_while_another_rank_is_in_a_collective(pools):
     outcomes = pools(2).call(failing_before_a_collective_in_backward)
     assert outcomes == [["OutOfMemoryError", False], ["RankError", True]]
 

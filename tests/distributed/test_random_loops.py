@@ -20,8 +20,8 @@ OPTIMIZERS = [
     partial(torch.optim.AdamW, lr=0.01, eps=1e-4),
     partial(torch.optim.AdamW, lr=0.01, eps=1e-4, fused=True),
 ]
-# What the strategy ps may say, and only to a loop that has used the values of a gradient.
-REFUSALS_OF_PS = r"no rank holds a whole gradient|\.grad of \S+ was (replaced|edited)|a placeholder"
+# The errors that the strategy ps may raise, and only in a loop that has used a gradient's values.
+PS_ERRORS = r"no rank holds a whole gradient|\.grad of \S+ was (replaced|edited)|a placeholder"
 STEPS = 4
 
 
@@ -37,37 +37,37 @@ def _draw_step(draw, uses_values):
     return actions
 
 
-def _assert_same_weights(ours, alone):
-    torch.testing.assert_close(ours.net.state_dict(), alone.net.state_dict(), rtol=0, atol=1e-7)
+def _assert_same_weights(ours, reference):
+    torch.testing.assert_close(ours.net.state_dict(), reference.net.state_dict(), rtol=0, atol=1e-7)
     flat = torch.cat([each.flatten() for each in ours.net.state_dict().values()]).cpu()
     dist.broadcast(first := flat.clone(), 0)
     assert torch.equal(flat, first)
 
 
-def _run_loop(place, strategy, backend, seed, done):
+def _run_loop(process, strategy, backend, seed, done):
     """Returns how the loop ended. `done` collects the actions, for the report of a failure."""
-    rank, size = _join(place)
+    rank, size = _join(process)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     # Of the wider model's weights, a step compares only a sample between the ranks.
-    net, make = Net(draw.choice([5, 901])).to(place.group.device), draw.choice(OPTIMIZERS)
+    net, make = Net(draw.choice([5, 901])).to(process.group.device), draw.choice(OPTIMIZERS)
     other = copy.deepcopy(net)
     plan = Plan(strategy=strategy, backend=backend, bucket_bytes=draw.choice([None, 0, 2000]))
     wrapped = DistributedOptimizer(make(net.parameters()), net, plan=plan)
-    ours, alone = Loop(net, wrapped, [rank]), Loop(other, make(other.parameters()), range(size))
+    ours, reference = Loop(net, wrapped, [rank]), Loop(other, make(other.parameters()), range(size))
     uses_values = strategy != "ps" or seed % 3 == 0
     try:
         for _ in range(STEPS):
             for action in _draw_step(draw, uses_values):
                 done.append((action.__name__, number := draw.randrange(1000)))
                 action(ours, number)
-                action(alone, number)
+                action(reference, number)
             done.append("step")
             wrapped.step()
-            alone.optimizer.step()
-            _assert_same_weights(ours, alone)
+            reference.optimizer.step()
+            _assert_same_weights(ours, reference)
     except UsageError as error:
-        if strategy == "ps" and uses_values and re.search(REFUSALS_OF_PS, str(error)):
+        if strategy == "ps" and uses_values and re.search(PS_ERRORS, str(error)):
             return f"refused after {len(done)} actions"
         raise
 
@@ -83,13 +83,13 @@ def _run_loop(place, strategy, backend, seed, done):
     return "trained"
 
 
-def run_loops(place, strategy, seeds, backend="auto"):
+def run_loops(process, strategy, seeds, backend="auto"):
     endings = []
     for seed in seeds:
         done = []
-        place.beat()
+        process.heartbeat()
         try:
-            endings.append(_run_loop(place, strategy, backend, seed, done))
+            endings.append(_run_loop(process, strategy, backend, seed, done))
         except BaseException as error:
             raise AssertionError(f"seed {seed}, after {done}") from error
     return endings

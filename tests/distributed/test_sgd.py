@@ -1,4 +1,4 @@
-"""DistributedSGD and its checkpoints, used as a script uses them."""
+"""Tests DistributedSGD and its checkpoints, used as a script uses them."""
 
 import os
 import subprocess
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from gradwire import DistributedSGD, RankError, Replica, UsageError
 from gradwire.training.checkpoint import format
 from gradwire.training.checkpoint.state import check_fits
+from gradwire.training.replica import BatchIterator
 
 DATA = torch.randn(20, 6, 3, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -38,7 +39,7 @@ def _weights(replica):
     return replica.module.state_dict()
 
 
-def _alone(batches):
+def _train_in_one_process(batches):
     replica, losses = _replica(None), []
     for batch in batches:
         replica.optimizer.zero_grad()
@@ -58,12 +59,13 @@ def _alone(batches):
         (2, 2, {"grad_shard_bytes": 64}),
     ],
 )
+@pytest.mark.usefixtures("cold")
 def test_it_matches_one_process_on_the_joined_batch(workers, devices, options):
     def creator(worker, device):
         rank = worker * devices + device
         return _replica(DATA[:7, rank], seed=rank)  # which has to start again twice
 
-    weights, losses = _alone(DATA[:7, : workers * devices].repeat(3, 1, 1, 1)[:20])
+    weights, losses = _train_in_one_process(DATA[:7, : workers * devices].repeat(3, 1, 1, 1)[:20])
     with DistributedSGD(creator, workers, devices, **options) as sgd:
         sgd.warmup()
         assert sgd.step() is None
@@ -80,7 +82,7 @@ def test_it_matches_one_process_on_the_joined_batch(workers, devices, options):
         sgd.step()
 
 
-def _shuffling(worker, _):
+def _shuffling_replica(worker, _):
     loader = DataLoader(TensorDataset(DATA[:, worker].flatten(0, 1)), 12, shuffle=True)
     replica = _replica(loader, seed=worker, noisy=True)
     replica.loss = lambda module, batch: _loss(module, batch[0])
@@ -95,16 +97,16 @@ def _steps(sgd, count):
 
 def test_resuming_is_the_same_as_never_stopping(tmp_path):
     path = tmp_path / "run.ckpt"
-    with DistributedSGD(_shuffling) as sgd:
+    with DistributedSGD(_shuffling_replica) as sgd:
         saved = _steps(sgd, 7)  # in the second pass over the data
         sgd.save_checkpoint(path)
-        unbroken = _steps(sgd, 9)
+        uninterrupted = _steps(sgd, 9)
         assert sgd.restore_checkpoint(path) == 7
-        assert_same(_steps(sgd, 9), unbroken)
-    with DistributedSGD(_shuffling, strategy="allreduce") as sgd:
+        assert_same(_steps(sgd, 9), uninterrupted)
+    with DistributedSGD(_shuffling_replica, strategy="allreduce") as sgd:
         sgd.restore_checkpoint(path)
-        torch.testing.assert_close(_steps(sgd, 9), unbroken, rtol=0, atol=1e-7)
-    with DistributedSGD(_shuffling, 3) as sgd:
+        torch.testing.assert_close(_steps(sgd, 9), uninterrupted, rtol=0, atol=1e-7)
+    with DistributedSGD(_shuffling_replica, 3) as sgd:
         sgd.restore_checkpoint(path)
         assert_same(sgd.foreach_model(_weights), saved[:1] * 3)
         sgd.save_checkpoint(again := tmp_path / "again.ckpt")
@@ -112,8 +114,8 @@ def test_resuming_is_the_same_as_never_stopping(tmp_path):
         assert sgd.step(True)["loss"] > 0
 
 
-class _Odd(nn.Linear):
-    """It has an old version, a buffer that grows, and extra state that differs by rank."""
+class _StatefulLinear(nn.Linear):
+    """Has a versioned state dict, a buffer that grows, and extra state that differs by rank."""
 
     _version = 2
 
@@ -140,10 +142,10 @@ class _Odd(nn.Linear):
         super()._load_from_state_dict(state, prefix, metadata, *others)
 
 
-def _unusual(worker, _, order=1, apart=False):
-    """With a loss's own weight, a loader's own generator, and parameters in any order."""
+def _unusual_replica(worker, _, order=1, apart=False):
+    """Returns a replica with a loss's own weight, a loader's own generator, and any order."""
     torch.manual_seed(0)
-    module = nn.Sequential(_Odd(), nn.Tanh(), nn.Linear(5, 5)).double()
+    module = nn.Sequential(_StatefulLinear(), nn.Tanh(), nn.Linear(5, 5)).double()
     scale = nn.Parameter(torch.ones((), dtype=torch.float64))
     parameters = [*module.parameters(), scale][::order]
     groups = [{"params": parameters[:2]}, {"params": parameters[2:]}] if apart else parameters
@@ -158,21 +160,21 @@ def _schedule(replica, phases=2):
     replica.scheduler = lr_scheduler.ChainedScheduler(parts)
 
 
-def _start_anew(replica):
+def _replace_optimizer(replica):
     replica.optimizer = torch.optim.SGD(replica.module.parameters())
     _schedule(replica)
 
 
 def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
-    with DistributedSGD(_unusual) as sgd:
+    with DistributedSGD(_unusual_replica) as sgd:
         sgd.save_checkpoint(tmp_path / "0")
         middle = _steps(sgd, 7)
         sgd.save_checkpoint(tmp_path / "7")
-        unbroken = _steps(sgd, 7)
+        uninterrupted = _steps(sgd, 7)
         sgd.restore_checkpoint(tmp_path / "0")
         assert_same(_steps(sgd, 7), middle)
         with pytest.raises(UsageError, match="optimizer cannot be replaced"):
-            sgd.foreach_model(_start_anew)
+            sgd.foreach_model(_replace_optimizer)
         assert sgd.foreach_model(lambda replica: replica.scheduler) == [None, None]
         sgd.foreach_model(_schedule)
         sgd.save_checkpoint(tmp_path / "phases")
@@ -183,11 +185,11 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
         with pytest.raises(UsageError, match="cannot hold the function"):
             sgd.save_checkpoint(tmp_path / "function")
         assert sgd.foreach_model(lambda replica: len(replica.batches)) == [5, 5]
-    with DistributedSGD(lambda worker, _: _unusual(worker, _, order=2 * worker - 1)) as sgd:
+    with DistributedSGD(lambda worker, _: _unusual_replica(worker, _, order=2 * worker - 1)) as sgd:
         sgd.restore_checkpoint(tmp_path / "7")
-        assert_same(_steps(sgd, 7), unbroken)
+        assert_same(_steps(sgd, 7), uninterrupted)
     state = format.decode((tmp_path / "7").read_bytes(), "it")
-    ours = _unusual(0, None, apart=True)
+    ours = _unusual_replica(0, None, apart=True)
     state["optimizer"]["names"] = [
         ["0.weight", "2.bias"],
         ["0.bias", "2.weight", "the optimizer's parameter 0"],
@@ -197,9 +199,7 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
 
 
 @pytest.mark.parametrize("saved_at", [2, 8])
-def test_the_place_is_found_with_persistent_workers(saved_at):
-    from gradwire.training.replica import BatchIterator
-
+def test_the_data_position_is_restored_with_persistent_workers(saved_at):
     def batch_iterator():
         return BatchIterator(
             DataLoader(range(6), shuffle=True, num_workers=1, persistent_workers=True)
@@ -208,9 +208,9 @@ def test_the_place_is_found_with_persistent_workers(saved_at):
     first, second = batch_iterator(), batch_iterator()
     for _ in range(saved_at):
         first.take()
-    place = first.place()
+    position = first.state_dict()
     rest = [first.take() for _ in range(4)]
-    second.go_to(place)
+    second.load_state_dict(position)
     assert [second.take() for _ in range(4)] == rest
 
 
@@ -222,9 +222,9 @@ def _optimizer_in(path):
     return state
 
 
-def test_a_mistake_costs_no_training_and_a_failure_names_its_rank(tmp_path):
+def test_usage_errors_keep_the_weights_and_a_failure_names_its_rank(tmp_path):
     path = tmp_path / "run.ckpt"
-    with DistributedSGD(_shuffling) as sgd:
+    with DistributedSGD(_shuffling_replica) as sgd:
         sgd.step()
         sgd.save_checkpoint(path)
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
@@ -232,7 +232,7 @@ def test_a_mistake_costs_no_training_and_a_failure_names_its_rank(tmp_path):
     torch.save({}, tmp_path / "pickle")
 
     def other_scheduler(worker, device):
-        replica = _shuffling(worker, device)
+        replica = _shuffling_replica(worker, device)
         replica.scheduler = torch.optim.lr_scheduler.ExponentialLR(replica.optimizer, 0.9)
         return replica
 
@@ -262,8 +262,9 @@ def test_a_mistake_costs_no_training_and_a_failure_names_its_rank(tmp_path):
             sgd.step()
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_dead_worker_is_named():
-    with DistributedSGD(_shuffling) as sgd:
+    with DistributedSGD(_shuffling_replica) as sgd:
         os.kill(sgd.foreach_model(lambda _: os.getpid())[1], 9)
         with pytest.raises(RankError, match="rank 1 was killed"):
             sgd.step()
@@ -289,13 +290,12 @@ with gradwire.DistributedSGD(creator, plan=plan, ray_address="local") as sgd:
 """
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_script_on_ray_that_is_killed_while_saving_keeps_its_last_checkpoint(tmp_path):
     command = [*PRIVATE_NETWORK, sys.executable, "-c", SCRIPT]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert run.returncode == -9, run.stderr
-    from gradwire.training.checkpoint.format import decode
-
-    assert decode((tmp_path / "run.ckpt").read_bytes(), "it")["steps"] == 2
+    assert format.decode((tmp_path / "run.ckpt").read_bytes(), "it")["steps"] == 2
 
 
 def test_the_example_learns_and_resumes(tmp_path):

@@ -216,7 +216,7 @@ def main(ray_address):
 
 @pytest.mark.parametrize("ray_address", [None, "local"])
 def test_threads_signals_and_forks(ray_address, tmp_path):
-    """On the real Python, since how a process exits is part of it."""
+    """Runs the checks in a freshly started Python, since they also test how a process exits."""
     script = f"import {__name__}; {__name__}.main({ray_address!r})"
     run = subprocess.run(
         [*PRIVATE_NETWORK, REAL / "python", "-c", script],
@@ -229,6 +229,7 @@ def test_threads_signals_and_forks(ray_address, tmp_path):
     assert (run.returncode, run.stdout.split()) == (0, [c.__name__ for c in CHECKS]), run.stderr
 
 
+@pytest.mark.usefixtures("cold")
 def test_the_failure_of_an_interrupted_step_is_reported_by_the_next_call(tmp_path, monkeypatch):
     def fail_after_pause(module, batch):
         module.pause()
@@ -249,6 +250,7 @@ def test_the_failure_of_an_interrupted_step_is_reported_by_the_next_call(tmp_pat
         signal.signal(signal.SIGUSR1, before)
 
 
+@pytest.mark.usefixtures("cold")
 def test_dropping_the_last_reference_ends_the_workers():
     sgd = DistributedSGD(create, 1)
     worker = psutil.Process(sgd.for_model(lambda _: os.getpid()))

@@ -1,3 +1,5 @@
+"""Tests how gradients are grouped into buckets."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,13 +35,13 @@ def test_buckets_are_those_of_a_real_ddp(cap):
     assert ours == theirs
 
 
-def test_last_layer_first_and_nothing_split():
+def test_buckets_go_last_layer_first_and_split_no_tensor():
     assert assign_buckets([10, 10, 50, 5, 5], 10) == [[4, 3], [2], [1], [0]]
     assert assign_buckets([4, 4, 4], 0) == [[2], [1], [0]]
     assert assign_buckets([8, 2**20, 2**20 - 1, 1], None) == [[3, 2], [1, 0]]
 
 
-def test_only_small_neighbours_merge_and_only_so_many():
+def test_small_neighbours_merge_up_to_the_count_limit():
     sizes = [4, 4, 4, 4, 4, 9, 8, 9, 9, 1, 1]
     assert merge_small(sizes, 8, 3) == [[10, 9], [8], [7], [6], [5], [4, 3, 2], [1, 0]]
 

@@ -1,4 +1,4 @@
-"""The checkpoint file: its format, damage to it, and the memory that it takes."""
+"""Tests the checkpoint file: its format, damage to it, and the memory that it takes."""
 
 import json
 import os
@@ -16,7 +16,15 @@ from support import PRIVATE_NETWORK, assert_same
 from gradwire import DistributedSGD, Replica, UsageError
 from gradwire.system.files import write_whole_in_chunks
 from gradwire.system.linux import peak_memory, reset_peak_memory
-from gradwire.training.checkpoint.format import PARTS, Reader, decode, encode
+from gradwire.training.checkpoint.format import PARTS, Reader, Writer, decode, layout
+
+
+def encode(state):
+    """Returns the whole checkpoint file of a state that is small and all in this process."""
+    writer = Writer(state)
+    header, runs = layout([writer.manifest])
+    return header + writer.read(sum(count for _, count in runs))
+
 
 TENSORS = {
     "flags": torch.tensor([True, False, True]),
@@ -76,8 +84,8 @@ def _with_header(change):
     ],
     ids=["tensor", "tree", "checksum", "shape", "type", "entry", "longer", "zeros"],
 )
-def test_damage_is_named(damaged, said):
-    with pytest.raises(UsageError, match=f"it is damaged.*{said}"):
+def test_the_error_says_what_is_damaged(damaged, message):
+    with pytest.raises(UsageError, match=f"it is damaged.*{message}"):
         decode(damaged, "it")
 
 

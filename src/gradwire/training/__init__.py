@@ -1,1 +1,1 @@
-"""Trains replicas in step: DistributedOptimizer, DistributedSGD, plans and checkpoints."""
+"""Keeps replicas synchronised: DistributedOptimizer, DistributedSGD, plans and checkpoints."""

@@ -1,19 +1,21 @@
-"""Which gradients travel together. Buckets are listed in the order in which they are reduced:
-last layer first, as a backward pass makes them."""
+"""Groups gradients into buckets, each of which is reduced in one call.
 
-from collections.abc import Sequence
+Buckets are listed in the order in which they are reduced. That is last layer first, the order in
+which a backward pass produces the gradients.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradwire.comm.algorithms.steps import cut
-
-# DistributedDataParallel's defaults. Naming a size, even 25 MiB, does away with the small one.
+# DistributedDataParallel's defaults. With any explicit size, even 25 MiB, no bucket is smaller.
 _FIRST_BUCKET_BYTES = 2**20
 _BUCKET_BYTES = 25 * 2**20
 
 
 class Piece(NamedTuple):
-    """Some elements of one tensor."""
+    """Names the elements `start` to `stop` of the tensor with the index `tensor`."""
 
     tensor: int
     start: int
@@ -22,7 +24,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """DDP's buckets, unless `packs` or `small_bytes` is given."""
+    """Chooses how tensors are grouped: as DDP does, unless `packs` or `small_bytes` is given."""
 
     bucket_bytes: int | None = None
     packs: int | None = None
@@ -30,6 +32,7 @@ class Packing:
     small_group: int = 10
 
     def settings(self) -> dict[str, Any]:
+        """Returns the settings under which a result file records this packing."""
         if self.packs:
             return {"packs": self.packs}
         if self.small_bytes:
@@ -37,6 +40,7 @@ class Packing:
         return {} if self.bucket_bytes is None else {"bucket_bytes": self.bucket_bytes}
 
     def apply(self, counts: Sequence[int], width: int) -> list[list[Piece]]:
+        """Returns the buckets for tensors of `counts` elements, each of `width` bytes."""
         if self.packs:
             return repack(counts, self.packs)
         sizes = [count * width for count in counts]
@@ -48,8 +52,11 @@ class Packing:
 
 
 def assign_buckets(tensor_bytes: Sequence[int], bucket_bytes: int | None) -> list[list[int]]:
-    """As DDP once it has seen a backward pass: no tensor is split, and a bucket closes once it
-    holds at least its size. A size of 0 gives each tensor its own."""
+    """Returns the tensor indices in each bucket, as DDP assigns them after its first backward pass.
+
+    No tensor is split, and a bucket closes once it holds at least `bucket_bytes`. A size of 0 gives
+    each tensor its own bucket.
+    """
     buckets: list[list[int]] = []
     room = 0
     for index in reversed(range(len(tensor_bytes))):
@@ -62,32 +69,35 @@ def assign_buckets(tensor_bytes: Sequence[int], bucket_bytes: int | None) -> lis
     return buckets
 
 
-def merge_small(tensor_bytes: Sequence[int], most_bytes: int, most: int) -> list[list[int]]:
-    """Neighbours of at most `most_bytes` each share a bucket, at most `most` to one."""
+def merge_small(tensor_bytes: Sequence[int], max_bytes: int, max_count: int) -> list[list[int]]:
+    """Returns buckets that merge up to `max_count` adjacent tensors of at most `max_bytes`."""
     buckets: list[list[int]] = []
     room = 0
     for index in reversed(range(len(tensor_bytes))):
-        small = tensor_bytes[index] <= most_bytes
+        small = tensor_bytes[index] <= max_bytes
         if not (small and room):
             buckets.append([])
-            room = most if small else 1
+            room = max_count if small else 1
         buckets[-1].append(index)
         room -= 1
     return buckets
 
 
+def split_pieces(pieces: Iterable[Piece], ends: Sequence[int]) -> list[list[Piece]]:
+    """Lays the pieces end to end and cuts them into groups, which stop at the offsets `ends`."""
+    groups: list[list[Piece]] = [[] for _ in ends]
+    placed = 0
+    for tensor, start, stop in pieces:
+        while start < stop:
+            group = bisect_right(ends, placed)
+            taken = min(stop - start, ends[group] - placed)
+            groups[group].append(Piece(tensor, start, start + taken))
+            start, placed = start + taken, placed + taken
+    return groups
+
+
 def repack(counts: Sequence[int], packs: int) -> list[list[Piece]]:
-    """Everything joined and cut into equal packs, through tensors where need be."""
-    total, index, used = sum(counts), len(counts) - 1, 0
-    buckets = []
-    for pack in range(packs):
-        start, stop = cut(total, packs, pack)
-        bucket, room = [], stop - start
-        while room:
-            taken = min(room, counts[index] - used)
-            bucket.append(Piece(index, used, used + taken))
-            room, used = room - taken, used + taken
-            if used == counts[index]:
-                index, used = index - 1, 0
-        buckets.append(bucket)
-    return buckets
+    """Joins all tensors and cuts them into `packs` equal buckets, splitting tensors as needed."""
+    pieces = [Piece(index, 0, count) for index, count in enumerate(counts)]
+    total = sum(counts)
+    return split_pieces(reversed(pieces), [total * (pack + 1) // packs for pack in range(packs)])

@@ -1,4 +1,4 @@
-"""The connections that a strategy works with."""
+"""Connects the ranks of one DistributedOptimizer, and runs their collectives in order."""
 
 import contextlib
 import dataclasses
@@ -25,27 +25,34 @@ from gradwire.errors import GradwireError, RankError, UnavailableError, UsageErr
 from gradwire.system import network
 from gradwire.tracing.recorder import StepRecorder
 from gradwire.training.checks.call_order import CallChecker, OutOfSyncError
+from gradwire.training.tensors import broadcast_coalesced
 
 T = TypeVar("T")
 
+_BROADCAST_BYTES = 32 * 2**20
 
-def group_like(theirs: dist.ProcessGroup | None) -> Group:
-    """A collective call, among the ranks of a torch group of any backend."""
+
+def from_process_group(group: dist.ProcessGroup | None) -> Group:
+    """Returns a `Group` with the ranks of a torch process group. All of them must call it."""
     if not dist.is_initialized():
         raise UsageError("there is no process group; call init_process_group() first")
-    if dist.get_rank(theirs) < 0:
+    if dist.get_rank(group) < 0:
         raise UsageError("this rank is not in process_group; wrap the optimizer on its ranks only")
-    theirs = theirs or dist.distributed_c10d._get_default_group()
+    group = group or dist.distributed_c10d._get_default_group()
     timeout = dist.default_pg_timeout
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # not every backend says
-        timeout = theirs._get_backend(theirs._device_types[0]).options._timeout
-    store = dist.PrefixStore("gradwire", dist.distributed_c10d._get_process_group_store(theirs))
-    members = dist.get_process_group_ranks(theirs)
-    return group_from_torch(store, theirs.rank(), theirs.size(), timeout, members)
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # a backend may lack it
+        timeout = group._get_backend(group._device_types[0]).options._timeout
+    store = dist.PrefixStore("gradwire", dist.distributed_c10d._get_process_group_store(group))
+    members = dist.get_process_group_ranks(group)
+    return group_from_torch(store, group.rank(), group.size(), timeout, members)
 
 
 def without_autograd(job: Callable[[], T]) -> T:
-    """`no_grad` costs a small model's step a percent, and a backward pass seldom needs it."""
+    """Runs `job` with autograd off.
+
+    It enters `no_grad` only if needed. That costs a small model's step a percent, and autograd is
+    usually off already during a backward pass.
+    """
     if not torch.is_grad_enabled():
         return job()
     with torch.no_grad():
@@ -62,7 +69,7 @@ class Workers(NamedTuple):
 class CommContext:
     """Holds a strategy's communicators. All ranks must create it together.
 
-    Every series of collectives opens with `compare` or `announce`, and goes on with `run` or
+    Every series of collectives opens with `compare` or `start_compare`, and goes on with `run` or
     `start`.
     """
 
@@ -73,15 +80,15 @@ class CommContext:
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
         self._backend = "nccl" if (backend, device.type) == ("auto", "cuda") else backend
         self.comm = self._connect()
-        self._open = [self.comm]
-        self._guard = None
+        self._comms = [self.comm]
+        self._checker = None
         if isinstance(self.comm, HierarchicalComm):
-            self._guard = CollectiveChecker(self.group, self.comm)
+            self._checker = CollectiveChecker(self.group, self.comm)
             self.comm.set_beside_compute(True)
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
         self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
-        self._latest: Future[None] | None = None
+        self._last_job: Future[None] | None = None
         self.calls = CallChecker(self.comm, self.group.name_of)
         # For the deadlock watchdog: the thread of the user's loop, how many jobs it has started,
         # whether it is waiting for one, and the watchdog's verdict.
@@ -89,16 +96,18 @@ class CommContext:
         self.deadlock: str | None = None
 
     @property
-    def can_interrupt(self) -> bool:
+    def can_abort(self) -> bool:
+        """Returns whether `abort` works with this backend and device."""
         return self.comm.device.type == "cpu" and self._backend in ("gradwire", "gloo")
 
-    def interrupt(self) -> None:
+    def abort(self) -> None:
         """Ends the communicators from another thread, so that a call that waits in one raises."""
         comm: Any
-        for comm in self._open:
+        for comm in self._comms:
             comm.abort(RankError(self.deadlock))
 
     def _address(self, group: Group) -> str:
+        """Returns the address at which the other ranks can reach this one."""
         if group.address or len(self.hosts) == 1:
             return group.address or network.LOOPBACK
         if group.interfaces:
@@ -106,6 +115,7 @@ class CommContext:
         return next(iter(network.resolve(socket.gethostname())), network.LOOPBACK)
 
     def _connect(self) -> Comm:
+        """Connects the backend. "auto" tries the C++ engine, and falls back to Gloo."""
         if self._backend == "auto":
             try:
                 self._backend = "gradwire"
@@ -116,14 +126,15 @@ class CommContext:
                     warnings.warn(f"gradwire falls back to Gloo: {error}", stacklevel=1)
         return connect(self._backend, self.group.with_prefix("all"))
 
-    def among(self, ranks: list[int]) -> Comm:
-        """The same backend over some ranks, this one among them."""
-        self._open.append(connect(self._backend, self.group.with_prefix("part").subset(ranks)))
-        return self._open[-1]
+    def subgroup(self, ranks: list[int]) -> Comm:
+        """Returns a new communicator of the same backend for `ranks`, which include this one."""
+        self._comms.append(connect(self._backend, self.group.with_prefix("part").subset(ranks)))
+        return self._comms[-1]
 
     @cached_property
-    def inside_host(self) -> Comm:
-        return self.among(self.hosts[host_of(self.hosts, self.group.rank)])
+    def host_comm(self) -> Comm:
+        """Returns a communicator for the ranks of this host. The first use is a collective call."""
+        return self.subgroup(self.hosts[host_of(self.hosts, self.group.rank)])
 
     def run(self, what: str, job: Callable[[], T]) -> T:
         """Runs `job`, which makes collective calls. A failure in it reaches all ranks."""
@@ -137,53 +148,55 @@ class CommContext:
     def _execute(self, what: str, job: Callable[[], T]) -> T:
         try:
             with self.recorder.collective(what):
-                if self._guard is None:
+                if self._checker is None:
                     return without_autograd(job)
-                with self._guard.around(what, follows=True):
+                with self._checker.around(what, follows=True):
                     return without_autograd(job)
         except GradwireError:
             if self.deadlock:
                 raise OutOfSyncError(self.deadlock) from None
             raise
 
-    def compare(self, call: str, facts: Sequence[int] = ()) -> list[list[int]] | None:
-        """Raises unless all ranks are making this `call`.
+    def compare(self, call: str, values: Sequence[int] = ()) -> list[list[int]] | None:
+        """Raises unless all ranks are making this `call`, in the same step.
 
-        Returns each rank's `facts`, or None if all have the same.
+        Returns each rank's `values`, or None if all ranks have the same.
         """
         if self.comm.size == 1:
             return None
-        return self.calls.facts_in(self.run(call, partial(self.calls.exchange, call, facts)))
+        return self.calls.values_in(self.run(call, partial(self.calls.exchange, call, values)))
 
     def gather_json(self, value: object) -> list[Any]:
+        """Returns every rank's `value`. It is slow, and is meant for building error messages."""
         return self.run("explain", partial(self.calls.gather_json, value))
 
-    def raise_first(self, refusal: str | None) -> None:
-        """Raises, on every rank, the `refusal` of the first rank that has one."""
-        refusals = self.gather_json(refusal) if self.comm.size > 1 else [refusal]
-        for rank, text in enumerate(refusals):
+    def raise_if_any(self, problem: str | None) -> None:
+        """Raises a UsageError on every rank, with the first rank's `problem` that is not None."""
+        problems = self.gather_json(problem) if self.comm.size > 1 else [problem]
+        for rank, text in enumerate(problems):
             if text:
-                where = "" if all(refusals) else f"on rank {self.group.name_of(rank)}, "
+                where = "" if all(problems) else f"on rank {self.group.name_of(rank)}, "
                 raise UsageError(where + text)
 
-    def announce(self, call: str) -> None:
-        """As `compare`, but it may return early. It opens a series of `start`s."""
+    def start_compare(self, call: str) -> None:
+        """Runs `compare`, in the background if `overlaps` is set. It opens a series of `start`s."""
         if self._thread:
             exchange = partial(self.calls.exchange, call, ())
-            self._submit(lambda: self.calls.facts_in(self._execute(call, exchange)))
+            self._submit(lambda: self.calls.values_in(self._execute(call, exchange)))
         else:
             self.compare(call)
 
     def start(self, what: str, job: Callable[[], None]) -> None:
-        """As `run`, but it may return early. Call `finish` before any other call."""
+        """Runs `job`, in the background if `overlaps` is set. Call `finish` before `run`."""
         if self._thread:
             self._submit(partial(self._execute, what, job))
         else:
             self.run(what, job)
 
     def _submit(self, job: Callable[[], object]) -> None:
+        """Queues `job` on the background thread. It is skipped if an earlier job has failed."""
         assert self._thread is not None
-        earlier = self._latest
+        earlier = self._last_job
 
         def unless_earlier_failed() -> None:
             if earlier:
@@ -191,41 +204,28 @@ class CommContext:
             job()
 
         self.started += 1
-        self._latest = self._thread.submit(unless_earlier_failed)
+        self._last_job = self._thread.submit(unless_earlier_failed)
 
     def finish(self) -> None:
-        """Waits for all that was started. The last job fails if any before it did."""
-        latest, self._latest = self._latest, None
-        if latest:
+        """Waits for all background jobs, and raises the error of the first that failed."""
+        last_job, self._last_job = self._last_job, None
+        if last_job:
             try:
                 self.blocked = True
                 with self.recorder.collective("the last buckets"):
-                    latest.result()
+                    last_job.result()
             finally:
                 self.blocked = False
 
-    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
-        """Every rank's become rank 0's, in one call per type and 32 MiB."""
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Copies rank 0's `tensors` to every rank, in one call for each dtype and 32 MiB."""
         if not tensors or self.comm.size == 1:
             return
-        packs: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
-        passed = 0
-        for tensor in tensors:
-            passed += tensor.nbytes
-            packs.setdefault((tensor.dtype, tensor.device, passed >> 25), []).append(tensor)
-
-        def job() -> None:
-            for pack in packs.values():
-                flat = torch.cat([each.reshape(-1) for each in pack]).to(self.comm.device)
-                self.comm.broadcast(flat.view(torch.uint8), 0)
-                if self.comm.rank:
-                    parts = zip(flat.split([each.numel() for each in pack]), pack, strict=True)
-                    torch._foreach_copy_(pack, [part.view(each.shape) for part, each in parts])
-
-        self.run(f"broadcast({passed} bytes)", job)
+        job = partial(broadcast_coalesced, self.comm, tensors, 0, _BROADCAST_BYTES)
+        self.run(f"broadcast({sum(each.nbytes for each in tensors)} bytes)", job)
 
     def close(self) -> None:
-        while self._open:
-            self._open.pop().close()
+        while self._comms:
+            self._comms.pop().close()
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Data-parallel training in the user's own loop."""
+"""Defines `DistributedOptimizer`, for data-parallel training in the user's own loop."""
 
 import threading
 import weakref
@@ -15,21 +15,23 @@ from gradwire.comm.group import Group
 from gradwire.errors import UsageError
 from gradwire.training.checks.deadlock import DeadlockWatchdog
 from gradwire.training.checks.replicas import ReplicaChecker
-from gradwire.training.checks.wrapping import agree, all_parameters, checked_parameters
-from gradwire.training.comm_context import CommContext, Workers, group_like
+from gradwire.training.checks.wrapping import all_parameters, check_alike, checked_parameters
+from gradwire.training.comm_context import CommContext, Workers, from_process_group
 from gradwire.training.plan import Plan, check_plan
 from gradwire.training.strategies.base import Strategy
 from gradwire.training.strategies.registry import STRATEGIES
-from gradwire.training.tensors import match_state_layout
+from gradwire.training.tensors import match_layouts
 
-_FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
+_PARAMETERS_FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
 
 
-def _members(optimizer: Optimizer) -> list[list[int]]:
+def _parameter_ids(optimizer: Optimizer) -> list[list[int]]:
+    """Returns the identities of the parameters in each parameter group."""
     return [[*map(id, group["params"])] for group in optimizer.param_groups]
 
 
-def _end(context: CommContext, hooks: list[Any]) -> None:
+def _release(context: CommContext, hooks: list[Any]) -> None:
+    """Removes a wrapper's hooks and closes its connections."""
     for hook in hooks:
         hook.remove()
     context.close()
@@ -46,8 +48,9 @@ def _refuse_join(**_: Any) -> NoReturn:
 class DistributedOptimizer(Optimizer):
     """Wraps `optimizer` so that every rank's `module` follows the mean gradient, in place of DDP.
 
-    Making one copies rank 0's weights to the others. That, `step`, `clip_grad_norm_`,
-    `consolidate_state_dict` and a backward pass outside `no_sync` are calls for every rank.
+    Creating one copies rank 0's weights to the other ranks. All ranks must create it together, and
+    must all call `step`, `clip_grad_norm_`, `consolidate_state_dict` and each backward pass outside
+    `no_sync`.
     """
 
     def __init__(
@@ -62,13 +65,13 @@ class DistributedOptimizer(Optimizer):
         check_plan(plan)
         if plan and strategy not in (None, plan.strategy):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
-        plan = plan or Plan(strategy=strategy or "allreduce")
-        self._wrap(optimizer, module, plan, lambda: group_like(process_group), Workers())
-        if self._context.comm.size > 1 and self._context.can_interrupt:
+        plan = plan or Plan(strategy=strategy or Plan.strategy)
+        self._wrap(optimizer, module, plan, lambda: from_process_group(process_group), Workers())
+        if self._context.comm.size > 1 and self._context.can_abort:
             self._hooks.append(DeadlockWatchdog(self._context))
 
     @classmethod
-    def _among(
+    def _on_group(
         cls, group: Group, optimizer: Optimizer, module: nn.Module, plan: Plan, workers: Workers
     ) -> Self:
         """Wraps an optimizer on ranks that we started, which have no torch.distributed group."""
@@ -84,20 +87,20 @@ class DistributedOptimizer(Optimizer):
         join: Callable[[], Group],
         workers: Workers,
     ) -> None:
+        """Checks the arguments, connects to the ranks that `join` returns, and adds the hooks."""
         everything = all_parameters(optimizer, module)
         named = checked_parameters(optimizer, module, plan)
         self._optimizer, self._module = optimizer, module
         self._frozen = {name: p for name, p in everything.items() if not p.requires_grad}
-        self._members = _members(optimizer)
+        self._parameter_ids = _parameter_ids(optimizer)
         group, tensors = join(), everything | dict(module.named_buffers())
-        agree(group, plan, optimizer, tensors)
-        self._context = context = CommContext(
-            group, plan.backend, next(iter(named.values())).device, workers
-        )
-        # Whatever has to be removed when the wrapper goes.
+        check_alike(group, plan, optimizer, tensors)
+        device = next(iter(named.values())).device
+        self._context = context = CommContext(group, plan.backend, device, workers)
+        # The `remove()` method of each is called when the wrapper is garbage collected.
         self._hooks: list[Any] = []
-        self._close = weakref.finalize(self, _end, context, self._hooks)
-        context.copy_from_first([*tensors.values()])
+        self._close = weakref.finalize(self, _release, context, self._hooks)
+        context.broadcast([*tensors.values()])
         self._strategy: Strategy = STRATEGIES[plan.strategy].load()(context, optimizer, named, plan)
         self._hooks += self._strategy.hooks
         self._checker = ReplicaChecker(context, optimizer, module, named)
@@ -105,14 +108,14 @@ class DistributedOptimizer(Optimizer):
         self._new_state, self._state_entries = True, 0
 
     def __getattr__(self, name: str) -> Any:
-        """`param_groups`, `state`, `defaults` and the hooks are the wrapped optimizer's."""
+        """Forwards `param_groups`, `state`, `defaults` and the hooks to the wrapped optimizer."""
         if name == "_optimizer" or name.startswith(("__", "_step_supports")):
             raise AttributeError(name)
         return _refuse_join if name == "join_hook" else getattr(self._optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        theirs = name in ("param_groups", "state", "defaults")
-        object.__setattr__(self._optimizer if theirs else self, name, value)
+        forwarded = name in ("param_groups", "state", "defaults")
+        object.__setattr__(self._optimizer if forwarded else self, name, value)
         if name == "state":
             self._new_state = True
 
@@ -122,7 +125,10 @@ class DistributedOptimizer(Optimizer):
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Afterwards every rank has the same weights, and rank 0's buffers."""
+        """Updates the weights with the mean gradient.
+
+        Afterwards every rank has the same weights, and rank 0's buffers.
+        """
         edited = self._begin_step(closure is not None)
         loss = self._strategy.update(closure, self._average_and_check)
         self._end_step(edited)
@@ -131,24 +137,25 @@ class DistributedOptimizer(Optimizer):
     # torch.compile may trace the wrapped optimizer's step, but not what surrounds it.
     @_disable_dynamo
     def _begin_step(self, has_closure: bool) -> bool:
-        """Returns whether the user has edited weights that may be checked only after the step."""
+        """Prepares a step. Returns whether a closure delays the check of edited weights."""
         self._checked = self._weights_checked = False
-        self._new_state |= len(self._strategy.held_state()) != self._state_entries
+        self._new_state |= len(self._strategy.local_state()) != self._state_entries
         return has_closure and self._checker.weights_were_edited()
 
     @_disable_dynamo
     def _average_and_check(self, with_weights: bool) -> None:
+        """Finishes averaging the gradients, and raises on every rank if the replicas differ."""
         strategy = self._strategy
-        strategy.complete()
-        refusal = self._changed_members() or strategy.follow_parameters()
+        strategy.finish_averaging()
+        problem = self._changed_parameters() or strategy.adapt_to_parameters()
         gradients = strategy.gradients()
-        self._new_state = self._checker.check(refusal, gradients, self._new_state, with_weights)
+        self._new_state = self._checker.check(problem, gradients, self._new_state, with_weights)
         self._checked, self._weights_checked = True, with_weights
 
-    def _changed_members(self) -> str | None:
-        """Returns a refusal if there are other parameters to train than when it was wrapped."""
-        if _members(self._optimizer) != self._members:
-            return _FIXED
+    def _changed_parameters(self) -> str | None:
+        """Returns an error message if the parameters to train are not those that were wrapped."""
+        if _parameter_ids(self._optimizer) != self._parameter_ids:
+            return _PARAMETERS_FIXED
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
                 return f"{name} was frozen when it was wrapped; drop this wrapper and wrap again"
@@ -156,52 +163,63 @@ class DistributedOptimizer(Optimizer):
 
     @_disable_dynamo
     def _end_step(self, edited: bool) -> None:
+        """Broadcasts rank 0's buffers, and runs the checks that could not run before the update."""
         context, checker = self._context, self._checker
         if not self._checked:  # an optimizer need not call its closure
             self._average_and_check(False)
-        self._strategy.expect_round()
+        self._strategy.reset_round()
         context.calls.steps += 1
         context.training_thread = threading.get_ident()
-        context.copy_from_first(checker.buffers)
-        checker.note_weights()
+        context.broadcast(checker.buffers)
+        checker.record_weights()
         new_state, self._new_state = self._new_state, False
-        self._state_entries = len(self._strategy.held_state())
-        # States that differ show only in the weights that they give.
+        self._state_entries = len(self._strategy.local_state())
+        # Optimizer states that differ between the ranks show only in the weights after a step.
         if new_state or not self._weights_checked:
             checker.check_weights(in_full=new_state or edited)
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._strategy.expect_round()
+        """Clears the gradients of the wrapped optimizer's parameters."""
+        self._strategy.reset_round()
         self._strategy.zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes inside only accumulate. The next one outside, or `step`, reduces."""
-        before, self._strategy.enabled = self._strategy.enabled, False
+        """Makes backward passes inside the block only accumulate this rank's gradients.
+
+        The next backward pass outside it, or `step`, averages them.
+        """
+        before, self._strategy.sync_enabled = self._strategy.sync_enabled, False
         try:
             yield
         finally:
-            self._strategy.enabled = before
+            self._strategy.sync_enabled = before
 
     @_disable_dynamo
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Limits the 2-norm of its parameters' mean gradient. Returns the norm before."""
-        self._strategy.complete()
+        """Limits the 2-norm of its parameters' mean gradient. Returns the norm before clipping."""
+        self._strategy.finish_averaging()
         return self._strategy.clip(float(max_norm))
 
     def consolidate_state_dict(self) -> None:
-        """Lets `state_dict` be called on any rank, until the next step. Only `ps` needs it."""
+        """Gathers the optimizer's state, so that any rank may call `state_dict`.
+
+        That holds until the next step. Only a strategy that shards the state, such as `ps`, needs
+        this call.
+        """
         self._strategy.consolidate()
 
     def state_dict(self) -> dict[str, Any]:
-        """In the wrapped optimizer's ordinary form. It never communicates."""
+        """Returns the wrapped optimizer's ordinary state dict, without communicating."""
         return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads an ordinary state dict. Every rank must load the same one."""
         self._optimizer.load_state_dict(state_dict)
-        match_state_layout(self._optimizer)  # which a file does not keep
+        match_layouts(self._optimizer)  # a file does not keep memory formats
         self._new_state = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise UsageError(_FIXED)
+        """Raises a UsageError, because the parameters are fixed once the optimizer is wrapped."""
+        raise UsageError(_PARAMETERS_FIXED)

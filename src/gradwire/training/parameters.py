@@ -1,4 +1,4 @@
-"""The trainable parameters as they were wrapped, and what has happened to them since."""
+"""Detects changes to the trainable parameters after their optimizer was wrapped."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from gradwire.training.sharding.placeholder import Placeholder
 
 
-def _kind_of(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+def _metadata_of(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
@@ -15,12 +15,12 @@ class WrappedParameters:
 
     def __init__(self, named: dict[str, Tensor]) -> None:
         self._names, self._parameters = [*named], [*named.values()]
-        self._kinds = [*map(_kind_of, self._parameters)]
+        self._metadata = [*map(_metadata_of, self._parameters)]
         self._implementations = [each._cdata for each in self._parameters]
 
-    def changed(self, index: int) -> str | None:
-        """Returns a refusal if a parameter has another shape, type or device by now."""
-        before, now = self._kinds[index], _kind_of(self._parameters[index])
+    def change_in(self, index: int) -> str | None:
+        """Returns an error message if a parameter's shape, type or device has changed."""
+        before, now = self._metadata[index], _metadata_of(self._parameters[index])
         if now == before:
             return None
         was, new = (f"{[*shape]} x {dtype} on {device}" for shape, dtype, device in (before, now))
@@ -29,12 +29,13 @@ class WrappedParameters:
             "before wrapping, or make a new optimizer and wrap that"
         )
 
-    def any_changed(self) -> str | None:
-        return next(filter(None, map(self.changed, range(len(self._kinds)))), None)
+    def any_change(self) -> str | None:
+        """Returns the error message for the first parameter that has changed, if any has."""
+        return next(filter(None, map(self.change_in, range(len(self._metadata)))), None)
 
     def usable(self, index: int, gradient: Tensor) -> Tensor | str:
         """Returns a parameter's gradient in its bucket's type, or why it cannot be averaged."""
-        name, (shape, dtype, device) = self._names[index], self._kinds[index]
+        name, (shape, dtype, device) = self._names[index], self._metadata[index]
         if gradient.layout != torch.strided:
             return (
                 f"{name} has a sparse gradient; make its layer with sparse=False, "
@@ -47,15 +48,16 @@ class WrappedParameters:
             )
         if gradient.shape != shape or gradient.device != device:
             differs = f"the .grad of {name} differs from it in shape or device; convert it back"
-            return self.changed(index) or differs
+            return self.change_in(index) or differs
         if gradient.dtype == dtype:
             return gradient
-        return self.changed(index) or gradient.to(dtype)  # its grad_dtype allows another type
+        return self.change_in(index) or gradient.to(dtype)  # its grad_dtype allows another type
 
-    def hook_swapped(self) -> list[int]:
-        """Hooks again the parameters whose contents `swap_tensors` has replaced, and returns them.
+    def rehook_swapped(self) -> list[int]:
+        """Restores the hooks of parameters that `swap_tensors` has replaced. Returns their indices.
 
-        torch's `set_swap_module_params_on_conversion` has `load_state_dict` and `to` call that.
+        With torch's `set_swap_module_params_on_conversion`, `load_state_dict` and `to` call
+        `swap_tensors`.
         """
         before, now = self._implementations, [each._cdata for each in self._parameters]
         if before == now:

@@ -1,4 +1,4 @@
-"""How a training step communicates, as one value."""
+"""Defines `Plan`, which says how a training step communicates."""
 
 import dataclasses
 import os
@@ -18,7 +18,11 @@ _LARGEST_FILE = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`bucket_bytes` of None is the strategy's own choice. `wire_dtype` is for gradients only."""
+    """Holds the strategy, backend, algorithm, bucket size and wire type of a training run.
+
+    If `bucket_bytes` is None, the strategy chooses the size. `wire_dtype` applies only to
+    gradients.
+    """
 
     strategy: str = "allreduce"
     backend: str = "auto"
@@ -47,10 +51,12 @@ class Plan:
             object.__setattr__(self, "wire_dtype", wire)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan to a JSON file."""
         save_json({"format": FORMAT, **dataclasses.asdict(self)}, Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads a file that `save` wrote. Raises a UsageError if it is not a valid plan."""
         fix = "give a file that Plan.save wrote"
         fields = read_versioned(Path(path), FORMAT, "plan", fix, _LARGEST_FILE)
         del fields["format"]
@@ -63,5 +69,6 @@ class Plan:
 
 
 def check_plan(plan: object) -> None:
+    """Raises a UsageError unless the argument is a `Plan` or None."""
     if plan is not None and not isinstance(plan, Plan):
         raise UsageError("plan must be a gradwire.Plan; read a file with Plan.load(path)")

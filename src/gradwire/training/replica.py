@@ -1,4 +1,4 @@
-"""One device's part in training, and its place in its data."""
+"""Defines `Replica`, and the iterator over its batches that a checkpoint can save and restore."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -20,9 +20,10 @@ _END = object()
 
 @dataclass
 class Replica:
-    """`batches` is started again when it ends. `loss(module, batch)` returns a scalar.
+    """Holds what one device trains with: its module, optimizer, batches and loss function.
 
-    `scheduler` is stepped after every step, and `max_grad_norm` clips the mean gradient.
+    `batches` is started again when it ends. `loss(module, batch)` returns a scalar. `scheduler` is
+    stepped after every step, and `max_grad_norm` clips the mean gradient.
     """
 
     module: nn.Module
@@ -34,6 +35,7 @@ class Replica:
 
 
 def random_state() -> dict[str, Any]:
+    """Returns the state of torch's, Python's and NumPy's global random generators."""
     numpy: Any = np.random.get_state()
     state = {
         "torch": torch.get_rng_state(),
@@ -52,15 +54,16 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 class BatchIterator:
-    """Batches without end. A place is found again by replaying its pass with the same shuffle."""
+    """Yields batches epoch after epoch. It restores a position by replaying that epoch."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = batches
-        self._pass: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
         self._epoch = self._taken = 0
         self._at_start: dict[str, Any] | None = None
 
     def _samplers(self) -> list[Any]:
+        """Returns the loader and its samplers, each once. Missing ones appear as None."""
         batcher = getattr(self._batches, "batch_sampler", None)
         found = [self._batches, getattr(self._batches, "sampler", None), batcher]
         return [*{id(each): each for each in [*found, getattr(batcher, "sampler", None)]}.values()]
@@ -69,25 +72,27 @@ class BatchIterator:
         found = (getattr(each, "generator", None) for each in self._samplers())
         return [each for each in found if isinstance(each, torch.Generator)]
 
-    def _randomness(self) -> dict[str, Any]:
+    def _random_states(self) -> dict[str, Any]:
         own = [generator.get_state() for generator in self._generators()]
         return {"random": random_state(), "generators": own}
 
-    def _begin(self) -> Iterator[Any]:
+    def _start_epoch(self) -> Iterator[Any]:
+        """Starts iterating anew, and records the random state that decides the order."""
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self._epoch)
         self._taken = 0
-        self._at_start = self._randomness()
-        self._pass = iter(self._batches)
-        return self._pass
+        self._at_start = self._random_states()
+        self._iterator = iter(self._batches)
+        return self._iterator
 
     def take(self) -> Any:
+        """Returns the next batch, and starts a new epoch if the last one has ended."""
         batch = _END
-        if self._pass is not None:
-            batch = next(self._pass, _END)
+        if self._iterator is not None:
+            batch = next(self._iterator, _END)
             self._epoch += batch is _END
-        if batch is _END and (batch := next(self._begin(), _END)) is _END:
+        if batch is _END and (batch := next(self._start_epoch(), _END)) is _END:
             raise UsageError(
                 "the replica's batches are empty or used up; give an iterable that can be started "
                 "again, such as a DataLoader or a list"
@@ -95,27 +100,29 @@ class BatchIterator:
         self._taken += 1
         return batch
 
-    def place(self) -> dict[str, Any]:
-        start = self._at_start or self._randomness()
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the position: the epoch, the batches taken, and the random state at its start."""
+        start = self._at_start or self._random_states()
         return {"epoch": self._epoch, "taken": self._taken, "at_start": start}
 
-    def check_reachable(self, place: dict[str, Any]) -> None:
-        if isinstance(self._batches, Iterator) and self._taken > place["taken"]:
+    def check_can_load(self, position: dict[str, Any]) -> None:
+        """Raises a UsageError if the batches are an iterator that is already past `position`."""
+        if isinstance(self._batches, Iterator) and self._taken > position["taken"]:
             raise UsageError("an iterator cannot go back; restore into a new DistributedSGD")
 
-    def go_to(self, place: dict[str, Any]) -> None:
-        """It uses up random numbers, so set their state afterwards."""
+    def load_state_dict(self, position: dict[str, Any]) -> None:
+        """Moves to a saved position. This draws random numbers, so restore their state later."""
         passed = self._taken if isinstance(self._batches, Iterator) else 0
-        self._epoch, self._taken, self._pass, self._at_start = place["epoch"], 0, None, None
+        self._epoch, self._taken, self._iterator, self._at_start = position["epoch"], 0, None, None
         if isinstance(self._batches, DataLoader) and self._batches.persistent_workers:
-            # Only its first pass draws a seed for the workers, and the replay has to draw alike.
+            # Only the first epoch draws a seed for the workers, and the replay must do the same.
             self._batches._iterator = None
             if self._epoch:
                 iter(self._batches)
-        if start := place["at_start"]:
+        if start := position["at_start"]:
             set_random_state(start["random"])
             for generator, state in zip(self._generators(), start["generators"], strict=False):
                 generator.set_state(state)
-        if place["taken"]:
-            skipped = sum(1 for _ in islice(self._begin(), place["taken"] - passed))
+        if position["taken"]:
+            skipped = sum(1 for _ in islice(self._start_epoch(), position["taken"] - passed))
             self._taken = passed + skipped

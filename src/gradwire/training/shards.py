@@ -1,60 +1,60 @@
-"""Which rank serves which elements under `ps`, and which travel together.
+"""Divides parameters into the shards of the parameter server, and among the ranks that own them.
 
-A shard gives every rank some pieces. Shards are listed last layer first, as a backward pass makes
-them. A long run of one tensor is a shard of its own, which needs no packing.
+A shard is reduced in one call, and gives every rank some pieces. Shards are listed last layer
+first, the order in which a backward pass produces the gradients. A long run of one tensor is a
+shard of its own, which needs no packing.
 """
 
 from collections.abc import Sequence
 
-from gradwire.training.buckets import Piece
+from gradwire.training.buckets import Piece, split_pieces
 
 SHARD_BYTES = 10_000_000
-# Shards under way at once between hosts, so that the link stays busy during the work inside them.
+# How many shards are in flight between hosts, so that the link is busy while a host sums another.
 LANES = 4
 # Below this, copying a tensor into a pack costs less than a call of its own.
 _OWN_SHARD_BYTES = 256 * 1024
 
-# Each rank's pieces.
+# A shard lists, for each rank, the pieces that this rank owns.
 Shard = list[list[Piece]]
 
 
 def length_of(pieces: Sequence[Piece]) -> int:
+    """Returns the total number of elements in the pieces."""
     return sum(piece.stop - piece.start for piece in pieces)
 
 
 def _cut_evenly(pieces: list[Piece], ranks: int) -> Shard:
+    """Returns a shard in which the ranks own equal shares. The last ranks may get less."""
     each = -(-length_of(pieces) // ranks)
-    shard: Shard = [[] for _ in range(ranks)]
-    placed = 0
-    for tensor, start, stop in pieces:
-        while start < stop:
-            taken = min(stop - start, each - placed % each)
-            shard[placed // each].append(Piece(tensor, start, start + taken))
-            start, placed = start + taken, placed + taken
-    return shard
+    return split_pieces(pieces, range(each, each * ranks + 1, each))
 
 
 def split_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: int) -> list[Shard]:
-    """`counts` has the elements of each tensor, by its number, in forward order."""
-    most = max(shard_bytes // width // ranks, 1) * ranks
+    """Returns shards of about `shard_bytes`, in which tensors are split between the ranks.
+
+    `counts` maps each tensor's index to its number of elements, in forward order. `width` is the
+    size of an element in bytes.
+    """
+    max_elements = max(shard_bytes // width // ranks, 1) * ranks
     shards: list[Shard] = []
     pack: list[Piece] = []
     packed = 0
     for tensor, count in reversed(counts.items()):
         even = count - count % ranks if count * width >= _OWN_SHARD_BYTES else 0
-        step = max(most, _OWN_SHARD_BYTES // width // ranks * ranks)
+        step = max(max_elements, _OWN_SHARD_BYTES // width // ranks * ranks)
         for start in range(0, even, step):
             shards.append(_cut_evenly([Piece(tensor, start, min(start + step, even))], ranks))
         pack += [Piece(tensor, even, count)] * (even < count)
         packed += count - even
-        if packed >= most:
+        if packed >= max_elements:
             shards.append(_cut_evenly(pack, ranks))
             pack, packed = [], 0
     return shards + ([_cut_evenly(pack, ranks)] if pack else [])
 
 
 def whole_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: int) -> list[Shard]:
-    """The same, for an optimizer that needs its tensors whole."""
+    """Returns shards like `split_shards`, but with each tensor owned whole by one rank."""
     loads, owners = [0] * ranks, {}
     for tensor in sorted(counts, key=counts.__getitem__, reverse=True):
         owners[tensor] = loads.index(min(loads))

@@ -1,4 +1,4 @@
-"""One training step of a replica, whatever keeps it in step with the others."""
+"""Runs the training step of one replica, and records the time of each phase."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ from torch import Tensor
 
 from gradwire.tracing.recorder import StepRecorder
 from gradwire.training.replica import BatchIterator, Replica
-from gradwire.training.tensors import clip_own
+from gradwire.training.tensors import clip_grads
 
 
 class Stepper:
-    """As it stands, nothing does. A subclass puts its own module or optimizer in place."""
+    """Runs training steps without synchronising the ranks.
+
+    A subclass synchronises them, by replacing `module` or `optimizer` with a wrapper.
+    """
 
     def __init__(self, replica: Replica) -> None:
         self.replica, self.batch_iterator, self.steps = replica, BatchIterator(replica.batches), 0
@@ -23,13 +26,14 @@ class Stepper:
         torch.autograd.backward(loss)
 
     def clip(self, max_norm: float) -> None:
-        clip_own(self.replica.optimizer, max_norm)
+        clip_grads(self.replica.optimizer, max_norm)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        """Those that this rank holds."""
+        """Returns the per-parameter optimizer states that this rank holds."""
         return [*self.optimizer.state.values()]
 
     def step(self) -> Tensor:
+        """Trains on the next batch, and returns this rank's loss."""
         replica, phase = self.replica, self.recorder.phase
         with phase("data"):
             batch = self.batch_iterator.take()
@@ -46,7 +50,7 @@ class Stepper:
         return loss.detach()
 
     def exchange(self) -> None:
-        """A step's communication and nothing else. It changes no weight."""
+        """Runs a step's communication without its computation. It changes no weight."""
 
     def close(self) -> None:
-        """Lets go of any connections."""
+        """Closes any connections."""

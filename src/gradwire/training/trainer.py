@@ -1,4 +1,4 @@
-"""A replica at work on one rank: its steps, and its state."""
+"""Trains one rank's replica with a DistributedOptimizer, and saves and loads its state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,15 @@ from gradwire.training.plan import Plan
 from gradwire.training.replica import Replica, random_state, set_random_state
 from gradwire.training.stepper import Stepper
 
-_HELD = ("module", "optimizer", "batches")
+_FIXED = ("module", "optimizer", "batches")
 
 
 class Trainer(Stepper):
+    """Runs synchronised steps, for DistributedSGD and for the `train` benchmark.
+
+    A worker has `devices` ranks. The strategy `simple` sums them with the algorithm `inside`.
+    """
+
     def __init__(
         self, replica: Replica, group: Group, plan: Plan, devices: int, inside: str
     ) -> None:
@@ -23,7 +28,7 @@ class Trainer(Stepper):
             raise UsageError(f"model_creator returned {type(replica).__name__}; return a Replica")
         super().__init__(replica)
         self._group = group
-        self.optimizer = DistributedOptimizer._among(
+        self.optimizer = DistributedOptimizer._on_group(
             group, replica.optimizer, replica.module, plan, Workers(devices, inside)
         )
         self.recorder = self.optimizer._context.recorder
@@ -32,20 +37,23 @@ class Trainer(Stepper):
         self.optimizer.clip_grad_norm_(max_norm)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        return [*self.optimizer._strategy.held_state().values()]
+        return [*self.optimizer._strategy.local_state().values()]
 
     def exchange(self) -> None:
         self.optimizer.zero_grad()
         self.optimizer._strategy.warm_up()
 
     def apply(self, function: Callable[[Replica], object]) -> object:
-        """Training holds on to some of the replica's fields, and would ignore new ones."""
+        """Returns `function(replica)`. Raises if it replaces the module, optimizer or batches.
+
+        Training keeps references to those three, and would ignore the new ones.
+        """
         replica, before = self.replica, dict(vars(self.replica))
         try:
             value = function(replica)
         finally:
-            replaced = [name for name in _HELD if getattr(replica, name) is not before[name]]
-            if replaced:  # all of them, as a new scheduler may be for the new optimizer
+            replaced = [name for name in _FIXED if getattr(replica, name) is not before[name]]
+            if replaced:  # restores all fields, as a new scheduler may belong to the new optimizer
                 vars(replica).update(before)
         if replaced:
             raise UsageError(
@@ -54,42 +62,44 @@ class Trainer(Stepper):
             )
         return value
 
-    def own_state(self) -> dict[str, Any]:
-        """What differs from rank to rank."""
+    def rank_state(self) -> dict[str, Any]:
+        """Returns the part of a checkpoint that differs from rank to rank."""
         return {
             "random": random_state(),
-            "data": self.batch_iterator.place(),
+            "data": self.batch_iterator.state_dict(),
             "extra": extra_state(self.replica),
         }
 
-    def common_state(self) -> dict[str, Any]:
-        """Once the optimizer's state has been consolidated."""
-        return {"steps": self.steps, **state_of(self.replica, self.optimizer)}
+    def shared_state(self) -> dict[str, Any]:
+        """Returns the state that all ranks share. Consolidate the optimizer first."""
+        return {"steps": self.steps, **state_of(self.replica)}
 
-    def _place_in(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    def _data_position(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns this rank's position in its data, given the state of each rank that was saved."""
         if len(ranks) == self._group.size:
             return dict(ranks[self._group.rank]["data"])
-        # As many batches of the pass have been used in all, but the ranks deal them anew.
-        place = ranks[0]["data"]
-        taken = place["taken"] * len(ranks) // self._group.size
-        return {"epoch": place["epoch"], "taken": taken, "at_start": None}
+        # Skips the same total number of batches, divided among the new number of ranks.
+        position = ranks[0]["data"]
+        taken = position["taken"] * len(ranks) // self._group.size
+        return {"epoch": position["epoch"], "taken": taken, "at_start": None}
 
     def check_fits(self, state: dict[str, Any]) -> None:
-        """Before anything is loaded, so that a wrong checkpoint changes nothing."""
+        """Raises a UsageError if the checkpoint does not fit this replica. It changes nothing."""
         check_fits(self.replica, state)
-        self.batch_iterator.check_reachable(self._place_in(state["ranks"]))
+        self.batch_iterator.check_can_load(self._data_position(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
         """Loads a checkpoint's state, which cannot be used again afterwards."""
         ranks, before = state["ranks"], random_state()
         self.steps = state["steps"]
         self.optimizer.zero_grad()
-        known = self._group.rank < len(ranks)
-        if known:
+        was_saved = self._group.rank < len(ranks)
+        if was_saved:
             state["module"] |= ranks[self._group.rank]["extra"]
-        load_state(self.replica, self.optimizer, state)
-        self.batch_iterator.go_to(self._place_in(ranks))
-        set_random_state(ranks[self._group.rank]["random"] if known else before)
+        load_state(self.replica, state)
+        self.optimizer.state = self.replica.optimizer.state  # tells the wrapper that it is new
+        self.batch_iterator.load_state_dict(self._data_position(ranks))
+        set_random_state(ranks[self._group.rank]["random"] if was_saved else before)
 
     def close(self) -> None:
         self.optimizer._close()

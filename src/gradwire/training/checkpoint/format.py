@@ -1,4 +1,4 @@
-"""The checkpoint format: one safetensors file, whose metadata holds the tree around the tensors.
+"""Reads and writes checkpoints: safetensors files whose metadata holds the tree around the tensors.
 
 Reading one runs no code. What a release wrote must load in every later one, so a file without
 checksums is still read. Files are written and read in chunks, and are never whole in memory.
@@ -86,8 +86,8 @@ def _checksum(entry: Entry, tensor: Tensor) -> int:
     return zlib.crc32(memory_of(tensor), zlib.crc32(description.encode()))
 
 
-class Outline(msgspec.Struct):
-    """What the file's header has to say about the state of one `Writer`."""
+class Manifest(msgspec.Struct):
+    """Describes the state of one `Writer`, for the file's header."""
 
     tree: str
     entries: list[Entry]
@@ -98,7 +98,7 @@ class Writer:
     """Hands out the bytes of one rank's state. Its tensors must not change until all are read."""
 
     def __init__(self, state: dict[str, Any], path: str = "") -> None:
-        """`path` is where `state` stands in the checkpoint's tree."""
+        """Takes a rank's `state`, and the `path` at which it stands in the checkpoint's tree."""
         tensors: dict[str, Tensor] = {}
         tree = json.dumps(_flatten(state, path, tensors))
         entries = [
@@ -107,12 +107,12 @@ class Writer:
         ]
         entries.sort(key=lambda entry: -entry.itemsize)
         checksums = {entry.name: _checksum(entry, tensors[entry.name]) for entry in entries}
-        self.outline = Outline(tree, entries, checksums)
+        self.manifest = Manifest(tree, entries, checksums)
         self._tensors = iter([tensors[entry.name] for entry in entries])
         self._unread = memoryview(b"")
 
     def read(self, count: int) -> bytes:
-        """Returns the next `count` bytes of the tensors, in the order of the outline."""
+        """Returns the next `count` bytes of the tensors, in the order of the manifest."""
         chunk = bytearray()
         while len(chunk) < count:
             if not self._unread:
@@ -124,22 +124,22 @@ class Writer:
         return bytes(chunk)
 
 
-def layout(outlines: list[Outline]) -> tuple[bytes, list[tuple[int, int]]]:
+def layout(manifests: list[Manifest]) -> tuple[bytes, list[tuple[int, int]]]:
     """Returns a file's header, and then which rank supplies how many bytes, in the file's order.
 
-    Rank 0's outline is of the whole tree, whose last item, `ranks`, lists only its own state so
-    far. Each other outline is of that rank's item in the list.
+    Rank 0's manifest describes the whole tree, whose last item, `ranks`, so far lists only its own
+    state. Each other manifest describes that rank's item in the list.
     """
-    tree = json.loads(outlines[0].tree)
-    for outline in outlines[1:]:
+    tree = json.loads(manifests[0].tree)
+    for manifest in manifests[1:]:
         _, ranks = tree["dict"][-1]
-        ranks.append(json.loads(outline.tree))
-    checksums = {name: crc for outline in outlines for name, crc in outline.checksums.items()}
+        ranks.append(json.loads(manifest.tree))
+    checksums = {name: crc for manifest in manifests for name, crc in manifest.checksums.items()}
     text = json.dumps({"format": FORMAT, "state": tree, "checksums": checksums})
     metadata = {_KEY: text, _CHECKSUM_KEY: str(zlib.crc32(text.encode()))}
 
     # The widest types come first, so that every tensor is aligned. Each rank's order is kept.
-    owned = [(rank, entry) for rank, outline in enumerate(outlines) for entry in outline.entries]
+    owned = [(rank, entry) for rank, manifest in enumerate(manifests) for entry in manifest.entries]
     owned.sort(key=lambda pair: -pair[1].itemsize)
     runs = [
         (rank, sum(entry.nbytes for _, entry in run))
@@ -156,7 +156,8 @@ class Reader:
         self._file = TensorReader()
 
     @contextlib.contextmanager
-    def _refusing_damage(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
+        """Turns any error in the block into a UsageError that calls the file damaged."""
         try:
             yield
         except UsageError:
@@ -166,13 +167,13 @@ class Reader:
             raise UsageError(message) from None
 
     def add(self, chunk: bytes) -> None:
-        with self._refusing_damage():
+        with self._reporting_damage():
             self._file.add(chunk)
 
     def finish(self) -> dict[str, Any]:
         """Verifies the file and returns its state. Call it once, after the last chunk."""
         file = self._file
-        with self._refusing_damage():
+        with self._reporting_damage():
             file.check_complete()
             head = json.loads(file.metadata.get(_KEY, "{}"))
             check_format(head.get("format"), FORMAT, self._name, "checkpoint", _FIX)
@@ -183,19 +184,13 @@ class Reader:
             return {key: state[key] for key in PARTS}
 
     def _verify(self, head: dict[str, Any]) -> None:
+        """Raises a ValueError if the metadata or a tensor does not match its checksum."""
         file = self._file
         if file.metadata.get(_CHECKSUM_KEY) != str(zlib.crc32(file.metadata[_KEY].encode())):
             raise ValueError("its metadata does not match its checksum")
         for entry in file.entries:
             if head["checksums"].get(entry.name) != _checksum(entry, file.tensors[entry.name]):
                 raise ValueError(f"the tensor {entry.name} does not match its checksum")
-
-
-def encode(state: dict[str, Any]) -> bytes:
-    """Returns the whole file of a state that is small and all in this process."""
-    writer = Writer(state)
-    header, runs = layout([writer.outline])
-    return header + writer.read(sum(count for _, count in runs))
 
 
 def decode(data: bytes, name: str) -> dict[str, Any]:

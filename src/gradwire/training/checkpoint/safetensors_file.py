@@ -1,4 +1,4 @@
-"""The layout of a safetensors file, for writing and reading one in chunks.
+"""Writes and reads a safetensors file in chunks.
 
 The file is the length of its header, the header in JSON, and then the bytes of each tensor. The
 safetensors library takes only a path or a whole file in memory. Our ranks need not share a disk
@@ -25,7 +25,7 @@ _METADATA = "__metadata__"
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """One tensor of a file. `dtype` is the format's name for its type, such as F32."""
+    """Describes one tensor of a file. `dtype` is the format's name for its type, such as F32."""
 
     name: str
     dtype: str
@@ -38,9 +38,6 @@ class Entry(msgspec.Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
-
-    def empty_tensor(self) -> Tensor:
-        return torch.empty(self.shape, dtype=_torch_dtype(self.dtype), device="cpu")
 
 
 @functools.cache
@@ -56,6 +53,7 @@ def dtype_name(dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def _torch_dtype(name: str) -> torch.dtype:
+    """Returns the dtype for one of the format's names, by having the library load an empty tensor."""
     sample = _with_length({"sample": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}})
     return safetensors.torch.load(sample)["sample"].dtype
 
@@ -67,6 +65,7 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 
 def _with_length(header: dict[str, Any]) -> bytes:
+    """Returns the encoded header, after the eight bytes that give its length."""
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)  # so that the tensors that follow are aligned
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
@@ -78,8 +77,8 @@ def header_of(entries: list[Entry], metadata: dict[str, str]) -> bytes:
     end = 0
     for entry in entries:
         start, end = end, end + entry.nbytes
-        place = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [start, end]}
-        header[entry.name] = place
+        fields = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [start, end]}
+        header[entry.name] = fields
     return _with_length(header)
 
 
@@ -121,9 +120,10 @@ class TensorReader:
         self.metadata = header.pop(_METADATA, {})
         self.entries = _entries_in(header)
         for entry in self.entries:
-            self.tensors[entry.name] = entry.empty_tensor()
+            tensor = torch.empty(entry.shape, dtype=_torch_dtype(entry.dtype), device="cpu")
+            self.tensors[entry.name] = tensor
             if entry.nbytes:
-                yield memory_of(self.tensors[entry.name])
+                yield memory_of(tensor)
 
     def add(self, chunk: bytes) -> None:
         """Takes the next bytes of the file."""

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a replica, and whether it fits another."""
+"""Collects a replica's state for a checkpoint, checks that a saved state fits, and loads it."""
 
 from collections import OrderedDict
 from typing import Any
@@ -8,13 +8,12 @@ from torch import Tensor
 
 from gradwire.errors import UsageError
 from gradwire.training.checks.wrapping import all_parameters
-from gradwire.training.optimizer import DistributedOptimizer
 from gradwire.training.replica import Replica
-from gradwire.training.tensors import match_state_layout
+from gradwire.training.tensors import match_layouts
 
 
-def _outside(replica: Replica) -> dict[str, Tensor]:
-    """The optimizer's parameters that are not the module's, such as a loss's own."""
+def _external_parameters(replica: Replica) -> dict[str, Tensor]:
+    """Returns the optimizer's parameters that are not the module's, such as those of a loss."""
     inside = set(replica.module.parameters())
     everything = all_parameters(replica.optimizer, replica.module)
     return {name: each for name, each in everything.items() if each not in inside}
@@ -25,43 +24,48 @@ def _is_extra(name: str) -> bool:
 
 
 def extra_state(replica: Replica) -> dict[str, Any]:
-    """What layers give by `get_extra_state`. No step makes it the same on all ranks."""
+    """Returns what the layers' `get_extra_state` gives. Steps do not synchronise it between ranks."""
     return {name: each for name, each in replica.module.state_dict().items() if _is_extra(name)}
 
 
-def _kind_of(scheduler: object) -> str:
-    parts = ", ".join(map(_kind_of, getattr(scheduler, "_schedulers", ())))
+def _scheduler_type(scheduler: object) -> str:
+    """Returns the scheduler's class name, with those of any schedulers that it chains."""
+    parts = ", ".join(map(_scheduler_type, getattr(scheduler, "_schedulers", ())))
     return type(scheduler).__name__ + (parts and f"({parts})")
 
 
-def _without_progress(replica: Replica) -> dict[str, Any]:
-    """All but the optimizer's state and the scheduler's."""
+def _base_state(replica: Replica) -> dict[str, Any]:
+    """Returns the shared state, except for the optimizer's and the scheduler's state dicts."""
     weights, optimizer = replica.module.state_dict(), replica.optimizer
     names = {each: name for name, each in all_parameters(optimizer, replica.module).items()}
     return {
         "module": weights,
-        # Without them, layers take their state for an old version's, and convert it.
+        # Without these, layers assume that their state is from an old version, and convert it.
         "versions": getattr(weights, "_metadata", {}),
-        "outside": _outside(replica),
+        "outside": _external_parameters(replica),
         "optimizer": {
             "type": type(optimizer).__name__,
             "names": [[names[each] for each in g["params"]] for g in optimizer.param_groups],
         },
-        "scheduler": replica.scheduler and {"type": _kind_of(replica.scheduler)},
+        "scheduler": replica.scheduler and {"type": _scheduler_type(replica.scheduler)},
     }
 
 
-def state_of(replica: Replica, optimizer: DistributedOptimizer) -> dict[str, Any]:
-    """Once the optimizer's state has been consolidated."""
-    state = _without_progress(replica)
-    state["optimizer"] |= optimizer.state_dict()
+def state_of(replica: Replica) -> dict[str, Any]:
+    """Returns the state that all ranks share. Consolidate the optimizer's state first."""
+    state = _base_state(replica)
+    state["optimizer"] |= replica.optimizer.state_dict()
     if replica.scheduler:
         state["scheduler"]["state"] = replica.scheduler.state_dict()
     return state
 
 
-def _resizable(replica: Replica) -> set[str]:
-    """The buffers of layers that load in their own way, as a quantiser's, which grow with use."""
+def _resizable_buffers(replica: Replica) -> set[str]:
+    """Returns the names of the buffers whose shapes need not match the checkpoint's.
+
+    They belong to layers that load in their own way, such as a quantiser, whose buffers grow with
+    use.
+    """
     return {
         name
         for prefix, layer in replica.module.named_modules(remove_duplicate=False)
@@ -70,7 +74,8 @@ def _resizable(replica: Replica) -> set[str]:
     }
 
 
-def _outline(state: dict[str, Any], resizable: set[str]) -> dict[str, object]:
+def _describe(state: dict[str, Any], resizable: set[str]) -> dict[str, object]:
+    """Returns what must match between a checkpoint and a replica, keyed by words for the error."""
     weights, groups = state["module"] | state["outside"], state["optimizer"]["names"]
     return {
         **{
@@ -87,8 +92,9 @@ def _outline(state: dict[str, Any], resizable: set[str]) -> dict[str, object]:
 
 
 def check_fits(replica: Replica, state: dict[str, Any]) -> None:
-    resizable = _resizable(replica)
-    ours, theirs = _outline(_without_progress(replica), resizable), _outline(state, resizable)
+    """Raises a UsageError if the state is of another model, optimizer or scheduler."""
+    resizable = _resizable_buffers(replica)
+    ours, theirs = _describe(_base_state(replica), resizable), _describe(state, resizable)
     for what in ours | theirs:
         if ours.get(what) != theirs.get(what):
             raise UsageError(
@@ -97,9 +103,13 @@ def check_fits(replica: Replica, state: dict[str, Any]) -> None:
             )
 
 
-def _in_order_of(replica: Replica, saved: dict[str, Any]) -> dict[str, Any]:
-    """torch pairs state with parameters by their order, which a set does not keep."""
-    groups, wanted = [], _without_progress(replica)["optimizer"]["names"]
+def _reorder_optimizer_state(replica: Replica, saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns the saved optimizer's state dict, with its parameters in the replica's order.
+
+    torch pairs state with parameters by position, which changes between runs if they came from a
+    set.
+    """
+    groups, wanted = [], _base_state(replica)["optimizer"]["names"]
     for group, theirs, ours in zip(saved["param_groups"], saved["names"], wanted, strict=True):
         numbers = dict(zip(theirs, group["params"], strict=True))
         settings = {key: value for key, value in group.items() if key != "param_names"}
@@ -108,19 +118,18 @@ def _in_order_of(replica: Replica, saved: dict[str, Any]) -> dict[str, Any]:
     return rest | {"param_groups": groups}
 
 
-def load_state(replica: Replica, optimizer: DistributedOptimizer, state: dict[str, Any]) -> None:
+def load_state(replica: Replica, state: dict[str, Any]) -> None:
     """Loads a checkpoint's state, and takes each part out of `state` to free its memory early."""
     weights: Any = OrderedDict(state.pop("module"))
     weights._metadata = state["versions"]
     replica.module.load_state_dict(weights)
     del weights
     with torch.no_grad():
-        for name, parameter in _outside(replica).items():
+        for name, parameter in _external_parameters(replica).items():
             parameter.copy_(state["outside"].pop(name))
     # The wrapper's load_state_dict does the same, but its argument would keep every tensor alive
     # beside the copy that is made in the parameter's layout.
-    replica.optimizer.load_state_dict(_in_order_of(replica, state.pop("optimizer")))
-    match_state_layout(replica.optimizer)
-    optimizer.state = replica.optimizer.state  # tells the wrapper that the state is new
+    replica.optimizer.load_state_dict(_reorder_optimizer_state(replica, state.pop("optimizer")))
+    match_layouts(replica.optimizer)
     if replica.scheduler:
         replica.scheduler.load_state_dict(state["scheduler"]["state"])

@@ -10,17 +10,17 @@ import torch
 from gradwire.comm.base import Comm
 from gradwire.errors import MismatchError, UsageError
 
-_MOST_FACTS = 8
+_MAX_VALUES = 8
 # The call's name, the steps taken so far, and numbers that the caller wants compared.
-_HEADER = struct.Struct(f"56sq{_MOST_FACTS}q")
+_HEADER = struct.Struct(f"56sq{_MAX_VALUES}q")
 
 
 class OutOfSyncError(UsageError, MismatchError):
-    """The ranks are in different calls or steps, because their training loops differ."""
+    """Reports that the ranks are in different calls or steps, because their loops differ."""
 
 
-def different_steps(one: str, other: str) -> str:
-    """Returns the error's text, given where two ranks are."""
+def out_of_sync_message(one: str, other: str) -> str:
+    """Returns the text of an `OutOfSyncError`, given what two ranks are doing."""
     return (
         f"the ranks are in different steps: {one}, but {other}; give every rank the same number "
         "of batches, and on every rank call step() as often, and backward() as often outside "
@@ -37,25 +37,25 @@ class CallChecker:
 
     def __init__(self, comm: Comm, name_of: Callable[[int], int]) -> None:
         self._comm, self._name_of = comm, name_of
-        # The steps that this rank has finished, and the call that it has announced last.
+        # The steps that this rank has finished, and the name of its latest call.
         self.steps, self.last = 0, "DistributedOptimizer()"
         self._own, self._all = bytearray(_HEADER.size), bytearray(_HEADER.size * comm.size)
         with torch.inference_mode(False):
             self._own_tensor = torch.frombuffer(self._own, dtype=torch.uint8)
             self._all_tensor = torch.frombuffer(self._all, dtype=torch.uint8)
 
-    def exchange(self, call: str, facts: Sequence[int]) -> bytes | None:
+    def exchange(self, call: str, values: Sequence[int]) -> bytes | None:
         """Sends this rank's header. Returns all ranks' headers, or None if they are the same."""
-        self.last, padding = call, (0,) * (_MOST_FACTS - len(facts))
-        _HEADER.pack_into(self._own, 0, call.encode(), self.steps, *facts, *padding)
+        self.last, padding = call, (0,) * (_MAX_VALUES - len(values))
+        _HEADER.pack_into(self._own, 0, call.encode(), self.steps, *values, *padding)
         if self._comm.device.type == "cpu":
             self._comm.all_gather(self._all_tensor, self._own_tensor)
         else:
             self._all[:] = self._gather(self._own)
         return None if self._all == self._own * self._comm.size else bytes(self._all)
 
-    def facts_in(self, headers: bytes | None) -> list[list[int]] | None:
-        """Returns each rank's facts, or raises if the ranks are in different calls or steps."""
+    def values_in(self, headers: bytes | None) -> list[list[int]] | None:
+        """Returns each rank's values, or raises if the ranks are in different calls or steps."""
         if headers is None:
             return None
         rows = [*_HEADER.iter_unpack(headers)]
@@ -63,8 +63,8 @@ class CallChecker:
         for rank, place in enumerate(places):
             if place != places[0]:
                 first, other = self.describe(0, *places[0]), self.describe(rank, *place)
-                raise OutOfSyncError(different_steps(first, other))
-        return [facts for _, _, *facts in rows]
+                raise OutOfSyncError(out_of_sync_message(first, other))
+        return [values for _, _, *values in rows]
 
     def describe(self, rank: int, call: str, steps: int) -> str:
         return f"rank {self._name_of(rank)} has called {call} in step {steps + 1}"
@@ -79,6 +79,7 @@ class CallChecker:
         return [json.loads(rows[start : start + width]) for start in range(0, len(rows), width)]
 
     def _gather(self, own: bytearray) -> bytes:
+        """Returns the bytes of all ranks, joined. Each rank must give the same number."""
         share = torch.frombuffer(own, dtype=torch.uint8).to(self._comm.device)
         whole = share.new_empty(len(own) * self._comm.size)
         self._comm.all_gather(whole, share)

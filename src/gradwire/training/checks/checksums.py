@@ -1,4 +1,4 @@
-"""Cheap summaries of tensors, which show whether they were edited or differ between ranks."""
+"""Computes cheap summaries of tensors, which show whether they were edited or differ by rank."""
 
 import ctypes
 import zlib
@@ -16,7 +16,7 @@ _FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 Tensors = Sequence[Tensor | None]
 
 
-def stamps(tensors: Tensors) -> list[tuple[int, int] | None]:
+def versions(tensors: Tensors) -> list[tuple[int, int] | None]:
     """Returns values that change when a tensor is replaced or edited in place.
 
     An edit through `.data` does not change them, as torch counts no version for it.
@@ -76,6 +76,7 @@ def full_checksum(tensors: Tensors) -> int:
 
 
 def _crc(parts: list[Tensor], start: int) -> int:
+    """Returns the CRC-32 of the tensors' bytes, continuing from the CRC `start`."""
     if not parts:
         return start
     if len({each.device for each in parts}) > 1:

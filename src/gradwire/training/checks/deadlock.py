@@ -1,6 +1,6 @@
 """Ends the deadlock in which ranks wait for each other in two different groups.
 
-It is what uneven batches lead to. One rank takes a step more, and waits in the optimizer's own
+Uneven batch counts cause it. One rank takes a step more, and waits in the optimizer's own
 group. Another has left the loop, and waits in a collective of the user's process group, such as
 the all-reduce of the epoch's loss. Neither group can tell that the other is stuck.
 
@@ -17,6 +17,8 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,12 +28,12 @@ from torch.distributed import distributed_c10d
 
 from gradwire.comm.backends.gloo import disconnect
 from gradwire.errors import RankError
-from gradwire.training.checks.call_order import different_steps
+from gradwire.training.checks.call_order import out_of_sync_message
 from gradwire.training.comm_context import CommContext
 
 _POLL_SECONDS = 0.2
 _COLLECTIVES = ("all_", "reduce", "barrier", "monitored_barrier", "broadcast", "gather", "scatter")
-# The store's counter of stuck ranks gains this much once the verdict is there to be read.
+# The store's counter of stuck ranks grows by this much once the verdict (the error text) is set.
 _VERDICT = 2**32
 
 # This process's optimizers, by a name that is the same on all their ranks.
@@ -39,7 +41,7 @@ _optimizers: weakref.WeakValueDictionary[str, CommContext] = weakref.WeakValueDi
 
 
 class _Wait(NamedTuple):
-    """A call that the training thread is blocked in."""
+    """Describes a call that the training thread is blocked in."""
 
     description: str
     # The name of one of torch's groups or of an optimizer, and the call's number there.
@@ -61,6 +63,7 @@ def _calls_started() -> dict[str, int]:
 
 
 def _frame_of(thread: int) -> FrameType | None:
+    """Returns the stack frame that another thread is running."""
     # Before Python 3.11.9, a garbage collection inside _current_frames can freeze the process.
     pause = sys.version_info < (3, 11, 9) and gc.isenabled()
     try:
@@ -89,18 +92,8 @@ def _wait_of(thread: int) -> _Wait | None:
     return None if number is None else _Wait(description, name, number)
 
 
-def _end_wait(wait: _Wait, verdict: str) -> None:
-    """Makes the call that this rank is blocked in raise."""
-    if context := _optimizers.get(wait.group):
-        context.interrupt()
-    elif hasattr(group := _torch_groups()[wait.group], "_fail"):
-        group._fail(RankError(verdict))
-    else:
-        disconnect(group._get_backend(torch.device("cpu")))
-
-
 class DeadlockWatchdog:
-    """A thread that looks five times a second at what the training thread is waiting for.
+    """Checks five times a second, from a thread, what the training thread is waiting for.
 
     All ranks must create it together.
     """
@@ -120,47 +113,47 @@ class DeadlockWatchdog:
             self._thread.join(1)
 
     def _watch(self) -> None:
+        """Looks into each wait that is seen twice in a row, and aborts it if it is a deadlock."""
         started, before = self._context.started, None
         # If the store or the group has gone, the training thread gets its own error.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AttributeError):
             while not self._stopped.wait(_POLL_SECONDS):
                 progressed, started = started != self._context.started, self._context.started
-                wait = None if progressed and not self._context.blocked else self._wait()
-                if wait and wait == before and (verdict := self._follow(wait)):
-                    self._end(wait, verdict)
+                wait = None if progressed and not self._context.blocked else self._current_wait()
+                if wait and wait == before and (verdict := self._await_verdict(wait)):
+                    self._abort_wait(wait, verdict)
                     return
                 before = wait
 
-    def _wait(self) -> _Wait | None:
+    def _current_wait(self) -> _Wait | None:
         return _wait_of(self._context.training_thread)
 
-    def _follow(self, wait: _Wait) -> str | None:
+    def _await_verdict(self, wait: _Wait) -> str | None:
         """Counts this rank as stuck while `wait` lasts. Returns the verdict if all ranks are."""
-        context, store, suspicion = self._context, self._store, None
+        context, store, diagnosis = self._context, self._store, None
         if wait.group == self._name:
-            place = context.calls.describe(
-                context.comm.rank, context.calls.last, context.calls.steps
-            )
+            calls = context.calls
+            place = calls.describe(context.comm.rank, calls.last, calls.steps)
             store.set("waiting rank", json.dumps([place, _calls_started()]))
-        elif not (suspicion := self._suspicion(wait)):
+        elif not (diagnosis := self._diagnose(wait)):
             return None
         stuck = store.add("stuck ranks", 1)
         # Others may still be counted for a wait that is over, so the count has to be seen twice.
         while not self._stopped.wait(_POLL_SECONDS):
-            if suspicion and stuck == context.comm.size == store.add("stuck ranks", 0):
-                if self._wait() != wait:
+            if diagnosis and stuck == context.comm.size == store.add("stuck ranks", 0):
+                if self._current_wait() != wait:
                     break
-                store.compare_set("verdict", "", suspicion)
+                store.compare_set("verdict", "", diagnosis)
                 store.add("stuck ranks", _VERDICT)
             if (stuck := store.add("stuck ranks", 0)) >= _VERDICT:
                 return store.get("verdict").decode()
-            if self._wait() != wait:
+            if self._current_wait() != wait:
                 break
         if not self._stopped.is_set():
             store.add("stuck ranks", -1)
         return None
 
-    def _suspicion(self, wait: _Wait) -> str | None:
+    def _diagnose(self, wait: _Wait) -> str | None:
         """Returns the error's text if a rank waits for this one, and has not started `wait`."""
         if not self._store.check(["waiting rank"]):
             return None
@@ -170,14 +163,19 @@ class DeadlockWatchdog:
             return None
         group, steps = self._context.group, self._context.calls.steps
         ours = f"has finished step {steps} and waits in {wait.description}"
-        return different_steps(f"rank {group.name_of(group.rank)} {ours}", theirs)
+        return out_of_sync_message(f"rank {group.name_of(group.rank)} {ours}", theirs)
 
-    def _end(self, wait: _Wait, verdict: str) -> None:
+    def _abort_wait(self, wait: _Wait, verdict: str) -> None:
+        """Makes the call that this rank is blocked in raise an error."""
+        abort: Callable[[], None]
         if context := _optimizers.get(wait.group):
-            context.deadlock = verdict
-        elif not hasattr(_torch_groups()[wait.group], "_fail"):
+            context.deadlock, abort = verdict, context.abort
+        elif hasattr(group := _torch_groups()[wait.group], "_fail"):
+            abort = partial(group._fail, RankError(verdict))
+        else:
             # Gloo will raise an error of its own, which does not give the reason.
             warnings.warn(verdict, RuntimeWarning, stacklevel=1)
+            abort = partial(disconnect, group._get_backend(torch.device("cpu")))
         # The first rank to end its wait ends the others' too, so all need time to read the verdict.
         if not self._stopped.wait(1.5 * _POLL_SECONDS):
-            _end_wait(wait, verdict)
+            abort()

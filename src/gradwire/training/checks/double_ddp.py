@@ -17,7 +17,7 @@ class DDPDetector:
         self._ids = {*map(id, parameters)}
         self._found: list[weakref.ref[nn.Module]] = []
         # DDP leaves no mark on its module, but it does hold on to the parameters from C++.
-        # Asking that first saves the search in the usual case.
+        # Checking their use counts first avoids searching the heap in the usual case.
         if any(each._use_count() > 1 for each in parameters):  # type: ignore[attr-defined]
             for each in gc.get_objects():
                 if issubclass(type(each), DistributedDataParallel):
@@ -25,6 +25,7 @@ class DDPDetector:
         self.hook = register_module_module_registration_hook(self._on_submodule)
 
     def __bool__(self) -> bool:
+        """Returns whether a DistributedDataParallel around these parameters is still alive."""
         return any(each() is not None for each in self._found)
 
     def _on_submodule(self, parent: nn.Module, _: str, child: nn.Module | None) -> None:

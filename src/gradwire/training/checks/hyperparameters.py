@@ -15,12 +15,13 @@ from gradwire.training.comm_context import CommContext
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 # Other optimizers may keep a rank's own values in their groups. A setting of theirs that is not
 # listed here shows in the weights one step later.
-_USUAL = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "maximize")
-# As when a learning rate was sent to the other ranks in float32.
+_COMMON_KEYS = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "maximize")
+# The relative difference that counts as rounding, as when a learning rate was sent in float32.
 _ROUNDING = 1e-6
 
 
 def _numbers(value: Any) -> list[float]:
+    """Returns the numbers in a setting, such as the two of `betas`, as a flat list."""
     if type(value) in (float, int, bool):
         return [float(value)]
     if isinstance(value, tuple | list):
@@ -31,9 +32,10 @@ def _numbers(value: Any) -> list[float]:
 
 
 def _keys_of(optimizer: Optimizer) -> Sequence[str]:
+    """Returns the names of the settings that are compared for this optimizer."""
     if type(optimizer).__module__.startswith("torch.optim."):
         return [key for key in optimizer.defaults if key not in _KERNEL_CHOICES]
-    return _USUAL
+    return _COMMON_KEYS
 
 
 def settings_checksum(optimizer: Optimizer) -> int:
@@ -59,9 +61,9 @@ def _is_close(ours: list[float], theirs: list[float]) -> bool:
 
 def reconcile_settings(context: CommContext, optimizer: Optimizer) -> None:
     """Takes rank 0's settings where they differ only by rounding, and otherwise raises."""
-    everyones = context.gather_json(own := _settings_of(optimizer))
-    for rank, theirs in enumerate(everyones):
-        for (group, key, a), (_, _, b) in zip(everyones[0], theirs, strict=True):
+    by_rank = context.gather_json(own := _settings_of(optimizer))
+    for rank, theirs in enumerate(by_rank):
+        for (group, key, a), (_, _, b) in zip(by_rank[0], theirs, strict=True):
             if not _is_close(a, b):
                 first, other = (", ".join(f"{x:.9g}" for x in each) for each in (a, b))
                 raise UsageError(
@@ -70,10 +72,10 @@ def reconcile_settings(context: CommContext, optimizer: Optimizer) -> None:
                     f"{context.group.name_of(rank)} has {key}={other}; set it alike on every rank, "
                     "and give a scheduler such as ReduceLROnPlateau a loss that is averaged"
                 )
-    for (group, key, ours), (_, _, firsts) in zip(own, everyones[0], strict=True):
-        if ours != firsts:
+    for (group, key, ours), (_, _, reference) in zip(own, by_rank[0], strict=True):
+        if ours != reference:
             settings = optimizer.param_groups[group]
             if isinstance(settings[key], Tensor):
-                settings[key].data.fill_(firsts[0])
+                settings[key].data.fill_(reference[0])
             else:
-                settings[key] = tuple(firsts) if len(firsts) > 1 else firsts[0]
+                settings[key] = tuple(reference) if len(reference) > 1 else reference[0]

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwire.comm.group import Group
 from gradwire.errors import UsageError
-from gradwire.training.checks.checksums import Tensors, full_checksum, sample_checksum, stamps
+from gradwire.training.checks.checksums import Tensors, full_checksum, sample_checksum, versions
 from gradwire.training.checks.hyperparameters import reconcile_settings, settings_checksum
 from gradwire.training.comm_context import CommContext
 
-# Every element is checked this often, whenever torch has counted an edit, and always in a model
-# so small that it costs nothing. Otherwise a sample is.
+# All elements are checked at this interval, after an in-place edit, and always in a model so
+# small that it costs nothing. In other steps only a sample of the elements is checked.
 _FULL_CHECK_STEPS = 100
 _SMALL_MODEL_ELEMENTS = 2**14
 _NOT_COMPUTED = -1
@@ -33,27 +34,27 @@ _FIXES = {
 
 
 class Gradients(NamedTuple):
-    """What a strategy knows of the gradients that it is about to apply."""
+    """Describes the gradients that a strategy is about to apply."""
 
-    # Those that every rank holds whole, by their parameter's name.
+    # The gradients that every rank holds whole, by their parameter's name.
     whole: Mapping[str, Tensor | None]
     # Whether torch has counted an edit to them since they were averaged.
     edited: bool
-    # For those that no rank holds whole, words that must be the same on every rank.
+    # For sharded gradients, descriptions that must be the same on every rank.
     descriptions: Mapping[str, str]
 
 
-class _Facts(NamedTuple):
-    """What a rank puts in the header of `step()`. All but the first two are checksums."""
+class _Header(NamedTuple):
+    """Holds the values that the ranks compare in `step()`. All but the first two are checksums."""
 
-    refuses: int = 0
+    has_problem: int = 0
     new_state: int = 0
     settings: int = 0
-    # Of the buffers' sizes, new parameters, and gradients that no rank holds whole.
-    outline: int = 0
-    some_weights: int = 0
+    # Covers the sizes of buffers and of added parameters, and `Gradients.descriptions`.
+    structure: int = 0
+    sampled_weights: int = 0
     all_weights: int = 0
-    some_gradients: int = 0
+    sampled_gradients: int = 0
     all_gradients: int = 0
 
 
@@ -66,18 +67,18 @@ def _describe(kind: str, named: Iterable[tuple[str, Tensor | None]]) -> list[str
     ]
 
 
-def first_difference(lines_by_rank: list[list[str]]) -> tuple[int, str, str] | None:
-    """Returns the first rank whose lines differ from rank 0's, rank 0's line, and its own."""
+def first_difference(group: Group, lines_by_rank: list[list[str]]) -> str | None:
+    """Describes the first line in which a rank differs from rank 0. Returns None if none does."""
     first, *others = lines_by_rank
     for rank, theirs in enumerate(others, start=1):
         for a, b in zip_longest(first, theirs, fillvalue="nothing more"):
             if a != b:
-                return rank, a, b
+                return f"rank {group.name_of(0)} has {a} but rank {group.name_of(rank)} has {b}"
     return None
 
 
 def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether they differ by no more than adding something and taking it away again explains."""
+    """Returns whether they differ by no more than adding and then subtracting a value explains."""
     ulps = 64 if ours.itemsize > 2 else 2
     largest = theirs.nan_to_num(0, 0, 0).abs().max().item()
     tolerance = ulps * torch.finfo(ours.dtype).eps * largest
@@ -85,6 +86,8 @@ def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
 
 
 class ReplicaChecker:
+    """Compares the ranks' weights, gradients, optimizer settings and module structure in each step."""
+
     def __init__(
         self,
         context: CommContext,
@@ -92,64 +95,64 @@ class ReplicaChecker:
         module: nn.Module,
         named: dict[str, Tensor],
     ) -> None:
-        """`named` has the parameters that were trainable when the module was wrapped."""
+        """Takes, in `named`, the parameters that were trainable when the module was wrapped."""
         self._context, self._optimizer, self._module = context, optimizer, module
         self._named, self._weights = named, [*named.values()]
         self._known = {*map(id, self._weights), *(id(p) for _, p in module.named_parameters())}
         self._small = sum(each.numel() for each in self._weights) <= _SMALL_MODEL_ELEMENTS
         self.buffers: list[Tensor] = []
-        self.note_weights()
+        self.record_weights()
 
-    def note_weights(self) -> None:
-        """Records the weights as they are now, so that a later edit can be told."""
-        self._stamps = stamps(self._weights)
+    def record_weights(self) -> None:
+        """Records the weights' current versions, so that a later edit can be detected."""
+        self._versions = versions(self._weights)
 
     def _walk_module(self) -> list[Tensor]:
-        """Finds the module's buffers, and returns the new parameters that have a gradient."""
+        """Updates `buffers`, and returns the parameters added since wrapping that have a gradient."""
         buffers: dict[Tensor, None] = {}
-        gained = []
+        added = []
         for _, layer in self._module.named_modules():
             for buffer in layer._buffers.values():
                 if buffer is not None:
                     buffers[buffer] = None
             for each in layer._parameters.values():
                 if id(each) not in self._known and each is not None and each.grad is not None:
-                    gained.append(each)
+                    added.append(each)
         self.buffers = [*buffers]
-        return gained
+        return added
 
     def check(
-        self, refusal: str | None, gradients: Gradients, new_state: bool, with_weights: bool
+        self, problem: str | None, gradients: Gradients, new_state: bool, with_weights: bool
     ) -> bool:
-        """Raises on every rank if one has a `refusal`, or if the replicas differ.
+        """Raises on every rank if one has a `problem`, or if the replicas differ.
 
-        `new_state` says that the optimizer's state may have been replaced on this rank. The
-        result says whether that holds for any rank.
+        `new_state` says that the optimizer's state may have been replaced on this rank. The result
+        says whether that holds for any rank.
         """
-        context, gained = self._context, self._walk_module()
+        context, added = self._context, self._walk_module()
         if context.comm.size == 1:
-            context.raise_first(refusal)
+            context.raise_if_any(problem)
             return False
-        own = _Facts(refuses=True) if refusal else self._facts(gained, gradients, with_weights)
-        everyones = context.compare("step()", own._replace(new_state=new_state))
-        if refusal or (everyones and any(_Facts(*each).refuses for each in everyones)):
-            context.raise_first(refusal)
-        if everyones is None:
+        own = _Header(has_problem=True) if problem else self._header(added, gradients, with_weights)
+        by_rank = context.compare("step()", own._replace(new_state=new_state))
+        if problem or (by_rank and any(_Header(*each).has_problem for each in by_rank)):
+            context.raise_if_any(problem)
+        if by_rank is None:
             return new_state
-        differs = _Facts(*(len({*each}) > 1 for each in zip(*everyones, strict=True)))
+        differs = _Header(*(len({*each}) > 1 for each in zip(*by_rank, strict=True)))
         if differs.settings:
             reconcile_settings(context, self._optimizer)
-        if differs.outline:
-            self._explain_outline(gained, gradients)
-        if differs.some_weights or differs.all_weights:
+        if differs.structure:
+            self._compare_structure(added, gradients)
+        if differs.sampled_weights or differs.all_weights:
             named = self._named if with_weights else {}
-            self._compare_tensors("weights", named | self._names_of(gained))
-        if differs.some_gradients or differs.all_gradients:
+            self._compare_tensors("weights", named | self._names_of(added))
+        if differs.sampled_gradients or differs.all_gradients:
             self._compare_tensors("gradient", gradients.whole)
         return new_state or bool(differs.new_state)
 
     def weights_were_edited(self) -> bool:
-        return not self._stamps or stamps(self._weights) != self._stamps
+        return not self._versions or versions(self._weights) != self._versions
 
     def check_weights(self, in_full: bool) -> None:
         """Raises on every rank if the weights differ."""
@@ -159,19 +162,20 @@ class ReplicaChecker:
             self._compare_tensors("weights", self._named)
 
     def _checksums(self, tensors: Tensors, in_full: bool) -> tuple[int, int]:
+        """Returns the checksum of a sample, and that of all elements if a full check is due."""
         in_full = in_full or self._small or self._context.calls.steps % _FULL_CHECK_STEPS == 0
         return sample_checksum(tensors), full_checksum(tensors) if in_full else _NOT_COMPUTED
 
-    def _facts(self, gained: list[Tensor], gradients: Gradients, with_weights: bool) -> _Facts:
-        sizes = [(each.numel(), each.itemsize) for each in (*gained, *self.buffers)]
+    def _header(self, added: list[Tensor], gradients: Gradients, with_weights: bool) -> _Header:
+        sizes = [(each.numel(), each.itemsize) for each in (*added, *self.buffers)]
         words = "\n".join(gradients.descriptions.values())
-        weights = [*self._weights, *gained] if with_weights else gained
-        return _Facts(
+        weights = [*self._weights, *added] if with_weights else added
+        return _Header(
             False,
             False,
             settings_checksum(self._optimizer),
-            hash((zlib.crc32(words.encode()), len(gained), *sizes)),
-            *self._checksums(weights, bool(gained) or self.weights_were_edited()),
+            hash((zlib.crc32(words.encode()), len(added), *sizes)),
+            *self._checksums(weights, bool(added) or self.weights_were_edited()),
             *self._checksums([*gradients.whole.values()], gradients.edited),
         )
 
@@ -179,28 +183,25 @@ class ReplicaChecker:
         wanted = {*parameters}
         return {name: each for name, each in self._module.named_parameters() if each in wanted}
 
-    def _explain_outline(self, gained: list[Tensor], gradients: Gradients) -> None:
+    def _compare_structure(self, added: list[Tensor], gradients: Gradients) -> None:
+        """Raises if the ranks differ in their sharded gradients, added parameters or buffers."""
         self._compare_lines(
             [f"{words} for {name}" for name, words in gradients.descriptions.items()],
             "clear the gradients, and load the optimizer's state, in the same way on every rank",
         )
         self._compare_lines(
-            _describe("new parameter", self._names_of(gained).items())
+            _describe("new parameter", self._names_of(added).items())
             + _describe("buffer", self._module.named_buffers()),
             "change the module in the same way on every rank",
         )
 
     def _compare_lines(self, lines: list[str], fix: str) -> None:
-        if found := first_difference(self._context.gather_json(lines)):
-            rank, a, b = found
-            name_of = self._context.group.name_of
-            raise UsageError(
-                f"the replicas would drift apart: rank {name_of(0)} has {a} but rank "
-                f"{name_of(rank)} has {b}; {fix}"
-            )
+        """Raises on every rank, with the advice `fix`, if the ranks' `lines` differ."""
+        if difference := first_difference(self._context.group, self._context.gather_json(lines)):
+            raise UsageError(f"the replicas would drift apart: {difference}; {fix}")
 
     def _compare_tensors(self, kind: str, named: Mapping[str, Tensor | None]) -> None:
-        """Compares with rank 0's. A difference in rounding is mended, and any other refused."""
+        """Compares tensors with rank 0's. Takes rank 0's if they differ by rounding, else raises."""
         context, fix = self._context, _FIXES[kind]
         self._compare_lines(_describe(kind, named.items()), fix)
         different = None
@@ -208,11 +209,11 @@ class ReplicaChecker:
             if tensor is None or not tensor.numel():
                 continue
             ours = tensor.detach().to_dense()
-            context.copy_from_first([firsts := ours.clone(memory_format=torch.contiguous_format)])
-            if torch.equal(ours, firsts):
+            context.broadcast([reference := ours.clone(memory_format=torch.contiguous_format)])
+            if torch.equal(ours, reference):
                 continue
-            if _is_rounding(ours, firsts) and tensor.layout == torch.strided:
-                tensor.data.copy_(firsts)
+            if _is_rounding(ours, reference) and tensor.layout == torch.strided:
+                tensor.data.copy_(reference)
             else:
                 different = different or name
         for rank, name in enumerate(context.gather_json(different)):

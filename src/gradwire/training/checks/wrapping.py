@@ -1,4 +1,4 @@
-"""What a model and its optimizer must be before they are wrapped."""
+"""Checks a module and its optimizer before they are wrapped."""
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -9,23 +9,26 @@ from gradwire.errors import MismatchError, UsageError
 from gradwire.training.checks.replicas import first_difference
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import STRATEGIES
-from gradwire.training.tensors import groups_of
+from gradwire.training.tensors import group_indices
 
 
 def all_parameters(optimizer: Optimizer, module: nn.Module) -> dict[str, Tensor]:
-    """Tied weights appear once. The optimizer may have more, such as a loss's own."""
+    """Returns the module's parameters by name, and any others of the optimizer, such as a loss's.
+
+    Tied weights appear once. Raises a UsageError if either argument is of the wrong kind.
+    """
     if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "no_sync"):
         raise UsageError("the first argument must be a plain torch optimizer, and the module next")
     if not isinstance(module, nn.Module) or isinstance(module, nn.parallel.DistributedDataParallel):
         raise UsageError("the second argument must be the module itself, without DDP around it")
     named: dict[str, Tensor] = dict(module.named_parameters())
     known = set(named.values())
-    others = [p for p in groups_of(optimizer) if p not in known]
+    others = [p for p in group_indices(optimizer) if p not in known]
     return named | {f"the optimizer's parameter {i}": each for i, each in enumerate(others)}
 
 
 def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> dict[str, Tensor]:
-    """The trainable ones, by name."""
+    """Returns the trainable parameters by name. Raises if the plan's strategy cannot train them."""
     everything = all_parameters(optimizer, module)
     named = {name: p for name, p in everything.items() if p.requires_grad and p.numel()}
     if len({each.device for each in named.values()}) != 1:
@@ -47,19 +50,15 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
     return named
 
 
-def agree(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
-    groups = groups_of(optimizer)
+def check_alike(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
+    """Raises a MismatchError unless all ranks have the same plan, optimizer and kinds of tensors."""
+    groups = group_indices(optimizer)
     lines = [repr(plan), type(optimizer).__name__] + [
         f"{name} of {[*each.shape]} x {each.dtype}{', trainable' * each.requires_grad}"
         f"{'' if each.is_contiguous() else f', with strides {each.stride()}'}"
         f"{f', in parameter group {groups[each]}' if each in groups else ''}"
         for name, each in tensors.items()
     ]
-    if found := first_difference(
-        StoreAllGather(group.with_prefix("agreement")).exchange(lines, list[str])
-    ):
-        rank, a, b = found
-        raise MismatchError(
-            f"the ranks disagree: rank {group.name_of(0)} has {a} but rank "
-            f"{group.name_of(rank)} has {b}; build the same on every rank"
-        )
+    all_lines = StoreAllGather(group.with_prefix("agreement")).exchange(lines, list[str])
+    if difference := first_difference(group, all_lines):
+        raise MismatchError(f"the ranks disagree: {difference}; build the same on every rank")

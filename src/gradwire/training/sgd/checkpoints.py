@@ -14,13 +14,13 @@ import msgspec
 from gradwire.errors import RankError, UsageError
 from gradwire.launch.pool import Pool
 from gradwire.system.files import check_writable, write_whole_in_chunks
-from gradwire.training.checkpoint.format import Outline, layout
+from gradwire.training.checkpoint.format import Manifest, layout
 from gradwire.training.sgd import worker
 from gradwire.units import printable
 
 
 def _chunk_bytes(file_bytes: int) -> int:
-    """Returns a size that is small beside the file.
+    """Returns a chunk size that is small compared with the file.
 
     A message is copied a few times, and Ray may hold on to the last hundred in its object store.
     """
@@ -29,7 +29,7 @@ def _chunk_bytes(file_bytes: int) -> int:
 
 @contextlib.contextmanager
 def _transfer(pool: Pool) -> Iterator[None]:
-    """Has the ranks let go of the checkpoint at the end of the block."""
+    """Makes the ranks free their copy of the checkpoint at the end of the block."""
     try:
         yield
     except Exception:
@@ -40,17 +40,19 @@ def _transfer(pool: Pool) -> Iterator[None]:
 
 
 def _chunks_from(pool: Pool) -> Iterator[bytes]:
-    answers = worker.values_of(pool.call(worker.begin_save))
-    header, runs = layout([msgspec.msgpack.decode(each, type=Outline) for each in answers])
+    """Yields the file's bytes, fetching each chunk from the rank that holds it."""
+    replies = worker.values_of(pool.call(worker.begin_save))
+    header, runs = layout([msgspec.msgpack.decode(each, type=Manifest) for each in replies])
     yield header
-    most = _chunk_bytes(sum(count for _, count in runs))
+    chunk_bytes = _chunk_bytes(sum(count for _, count in runs))
     for owner, count in runs:
-        for start in range(0, count, most):
-            size = min(most, count - start)
+        for start in range(0, count, chunk_bytes):
+            size = min(chunk_bytes, count - start)
             yield from worker.values_of(pool.call(worker.next_chunk, owner, size))
 
 
 def save(pool: Pool, path: Path) -> None:
+    """Writes the ranks' state to `path`, and replaces an old file only once the new one is whole."""
     check_writable(path, "the checkpoint")
     with _transfer(pool):
         write_whole_in_chunks(path, lambda: _chunks_from(pool))
@@ -58,6 +60,7 @@ def save(pool: Pool, path: Path) -> None:
 
 @contextlib.contextmanager
 def _reading(path: object) -> Iterator[None]:
+    """Turns an error from reading `path` into a UsageError."""
     try:
         yield
     except OSError as error:
@@ -73,8 +76,8 @@ def open_to_restore(path: Path) -> BinaryIO:
 
 def _chunks_in(file: BinaryIO) -> Iterator[bytes]:
     with _reading(file.name):
-        most = _chunk_bytes(os.fstat(file.fileno()).st_size)
-        while chunk := file.read(most):
+        chunk_bytes = _chunk_bytes(os.fstat(file.fileno()).st_size)
+        while chunk := file.read(chunk_bytes):
             yield chunk
 
 

@@ -1,4 +1,4 @@
-"""A thread that does all the talking to the ranks of one DistributedSGD.
+"""Runs all calls to the ranks of one DistributedSGD on a thread of their own.
 
 Python raises KeyboardInterrupt, and whatever else a signal handler raises, only in the main
 thread. Here it can therefore end a caller's wait, but never cut a message or a checkpoint short.
@@ -34,6 +34,8 @@ _ENDED = "the ranks have ended; start new ones"
 
 @dataclass
 class _Task:
+    """Holds a function that waits to be run, and whether its caller has stopped waiting for it."""
+
     function: Callable[[Pool], Any]
     # Receives the function's value and its exception, one of which is None.
     outcome: SimpleQueue[tuple[Any, BaseException | None]] = field(default_factory=SimpleQueue)
@@ -84,6 +86,7 @@ class PoolThread:
             del error  # a cycle through its traceback would keep the caller's workers alive
 
     def _check_owner(self) -> None:
+        """Raises a UsageError in a forked child."""
         if os.getpid() != self._owner:
             raise UsageError(
                 "a DistributedSGD cannot be used in a forked child; call it from the process "
@@ -94,6 +97,7 @@ class PoolThread:
         return RankError(f"{_ENDED}. The cause was: {self._failure}" if self._failure else _ENDED)
 
     def _wait_for(self, task: _Task) -> tuple[Any, BaseException | None]:
+        """Returns the task's value and exception, waking regularly so that signal handlers run."""
         while True:
             serving = self._thread.is_alive()
             with contextlib.suppress(Empty):
@@ -103,6 +107,7 @@ class PoolThread:
                 raise self._ended()
 
     def _serve(self) -> None:
+        """Runs the tasks until `close` is called, and then leaves the pool."""
         with self._exits:
             while task := self._tasks.get():
                 if not task.abandoned:
@@ -111,6 +116,7 @@ class PoolThread:
             self._idle.put(None)
 
     def _perform(self, function: Callable[[Pool], Any]) -> tuple[Any, BaseException | None]:
+        """Returns the function's value and its exception, one of which is None."""
         if self._closing or self._pool.ended:
             return None, self._ended()
         try:

@@ -1,4 +1,4 @@
-"""What DistributedSGD runs on its ranks. The user's functions and values travel as pickles."""
+"""Holds the calls that DistributedSGD runs on its ranks. The user's objects travel as pickles."""
 
 import pickle
 import sys
@@ -19,35 +19,37 @@ from gradwire.training.trainer import Trainer
 _PART_BYTES = 2**30
 
 
-class Answer(msgspec.Struct):
-    """The value or the error of a call whose failure does no harm and need not end the ranks."""
+class Reply(msgspec.Struct):
+    """Holds the value or the error of a call whose failure need not end the ranks."""
 
     parts: list[bytes] = []
-    refusal: str | None = None
+    usage_error: str | None = None
     trace: str | None = None
 
 
-def values_of(answers: list[Answer]) -> list[bytes]:
+def values_of(replies: list[Reply]) -> list[bytes]:
     """Returns the values of the ranks that gave one, or raises the first rank's error."""
-    for rank, answer in enumerate(answers):
-        if answer.refusal:
-            raise UsageError(answer.refusal)
-        if answer.trace:
-            raise RankError(f"rank {rank}: {answer.trace}")
-    return [b"".join(answer.parts) for answer in answers if answer.parts]
+    for rank, reply in enumerate(replies):
+        if reply.usage_error:
+            raise UsageError(reply.usage_error)
+        if reply.trace:
+            raise RankError(f"rank {rank}: {reply.trace}")
+    return [b"".join(reply.parts) for reply in replies if reply.parts]
 
 
 def in_parts(data: bytes) -> list[bytes]:
+    """Splits `data` into parts that each fit in one value of a message."""
     return [data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES)]
 
 
-def _attempt(produce: Callable[[], bytes | None]) -> Answer:
+def _reply_from(produce: Callable[[], bytes | None]) -> Reply:
+    """Runs `produce`, and returns its bytes or its exception as a reply."""
     try:
-        return Answer(in_parts(produce() or b""))
+        return Reply(in_parts(produce() or b""))
     except UsageError as error:
-        return Answer(refusal=str(error))
+        return Reply(usage_error=str(error))
     except Exception as error:
-        return Answer(trace=with_traceback(error))
+        return Reply(trace=with_traceback(error))
     finally:
         sys.stdout.flush()
 
@@ -60,11 +62,14 @@ def _trainer(rank: Rank) -> Trainer:
 def create(
     rank: Rank, creator: bytes, path: list[str], plan: Plan, devices: int, inside: str
 ) -> None:
+    """Calls the user's `model_creator`, and keeps a `Trainer` for its replica.
+
+    `path` has the entries of the caller's `sys.path`, which unpickling may need.
+    """
     sys.path[:0] = [each for each in path if each not in sys.path]
     replica = pickle.loads(creator)(*divmod(rank.group.rank, devices))
-    rank.cached(
-        "trainer", lambda: Trainer(replica, rank.group.with_prefix("sgd"), plan, devices, inside)
-    )
+    group = rank.group.with_prefix("sgd")
+    rank.cached("trainer", lambda: Trainer(replica, group, plan, devices, inside))
 
 
 def step(rank: Rank, fetch_loss: bool) -> float:
@@ -76,68 +81,68 @@ def warm_up(rank: Rank) -> None:
     _trainer(rank).exchange()
 
 
-def apply(rank: Rank, function: list[bytes], every: int) -> Answer:
-    """On every `every`-th rank."""
+def apply(rank: Rank, function: list[bytes], every: int) -> Reply:
+    """Runs the user's pickled function on the replica, if this rank is a multiple of `every`."""
     if rank.group.rank % every:
-        return Answer()
+        return Reply()
     trainer = _trainer(rank)
-    return _attempt(lambda: cloudpickle.dumps(trainer.apply(pickle.loads(b"".join(function)))))
+    return _reply_from(lambda: cloudpickle.dumps(trainer.apply(pickle.loads(b"".join(function)))))
 
 
-def _transfer(rank: Rank) -> dict[str, Any]:
+def _transfer_state(rank: Rank) -> dict[str, Any]:
     """Returns what this rank holds between the calls that save or restore one checkpoint."""
-    held: dict[str, Any] = rank.cached("checkpoint", dict)
-    return held
+    return rank.cached("checkpoint", dict)
 
 
-def begin_save(rank: Rank) -> Answer:
-    """Answers with the `Outline` of this rank's part. Rank 0's has the state that all share."""
+def begin_save(rank: Rank) -> Reply:
+    """Replies with the `Manifest` of this rank's part. Rank 0's part includes the shared state."""
     trainer, index = _trainer(rank), rank.group.rank
     trainer.optimizer.consolidate_state_dict()
 
-    def outline() -> bytes:
-        own = trainer.own_state()
+    def manifest() -> bytes:
+        own = trainer.rank_state()
         if index == 0:
-            writer = format.Writer({**trainer.common_state(), "ranks": [own]})
+            writer = format.Writer({**trainer.shared_state(), "ranks": [own]})
         else:
             writer = format.Writer(own, f"ranks.{index}")
-        _transfer(rank)["writer"] = writer
-        return msgspec.msgpack.encode(writer.outline)
+        _transfer_state(rank)["writer"] = writer
+        return msgspec.msgpack.encode(writer.manifest)
 
-    return _attempt(outline)
+    return _reply_from(manifest)
 
 
-def next_chunk(rank: Rank, owner: int, count: int) -> Answer:
-    """Answers with the next `count` bytes of its tensors if this rank is `owner`."""
+def next_chunk(rank: Rank, owner: int, count: int) -> Reply:
+    """Replies with the next `count` bytes of its tensors if this rank is `owner`."""
     if rank.group.rank != owner:
-        return Answer()
-    return _attempt(lambda: _transfer(rank)["writer"].read(count))
+        return Reply()
+    return _reply_from(lambda: _transfer_state(rank)["writer"].read(count))
 
 
 def begin_restore(rank: Rank, name: str) -> None:
-    _transfer(rank)["reader"] = format.Reader(name)
+    _transfer_state(rank)["reader"] = format.Reader(name)
 
 
-def add_chunk(rank: Rank, chunk: bytes) -> Answer:
-    return _attempt(lambda: _transfer(rank)["reader"].add(chunk))
+def add_chunk(rank: Rank, chunk: bytes) -> Reply:
+    return _reply_from(lambda: _transfer_state(rank)["reader"].add(chunk))
 
 
-def check_checkpoint(rank: Rank) -> Answer:
+def check_checkpoint(rank: Rank) -> Reply:
     """Verifies what has arrived. `restore` follows only if it is intact and fits every rank."""
-    held = _transfer(rank)
+    held = _transfer_state(rank)
 
     def check() -> None:
         held["state"] = held.pop("reader").finish()
         _trainer(rank).check_fits(held["state"])
 
-    return _attempt(check)
+    return _reply_from(check)
 
 
 def restore(rank: Rank) -> int:
-    _trainer(rank).load(_transfer(rank).pop("state"))
+    """Loads the checkpoint that was verified, and returns its number of steps."""
+    _trainer(rank).load(_transfer_state(rank).pop("state"))
     return _trainer(rank).steps
 
 
 def end_transfer(rank: Rank) -> None:
     """Frees the memory of a checkpoint that has been saved, or that failed half way."""
-    _transfer(rank).clear()
+    _transfer_state(rank).clear()

@@ -4,108 +4,65 @@ Each piece is received straight into its place in the whole state, so gathering 
 memory than its result.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm
 from gradwire.comm.tensors import flat_view
+from gradwire.training.comm_context import CommContext
+from gradwire.training.tensors import broadcast_coalesced
 
 # The keys of the state that is one number for a whole parameter.
-SCALARS = ("step", "mu_product", "eta", "mu")
+SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 # Small pieces share one broadcast and large ones take several, each of about this size.
 _MESSAGE_BYTES = 2**20
 
 
 class StatePiece(NamedTuple):
-    """The part of `optimizer.state[parameters[parameter]][key]` that one rank holds."""
+    """Describes the part of `optimizer.state[parameters[parameter]][key]` that one rank holds."""
 
     parameter: int
     # The position of its first element in the parameter's memory, or None if it is not split.
     start: int | None
     key: str
-    value: Tensor
-
-
-class _Description(msgspec.Struct, array_like=True):
-    """What the other ranks must know of a piece in order to make room for it."""
-
-    parameter: int
-    start: int | None
-    key: str
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     # Most optimizers keep their counts on the CPU, but fused ones keep them on the GPU.
     on_cpu: bool
 
 
 def gather_state(
-    comm: Comm, parameters: list[Tensor], own: list[StatePiece]
-) -> dict[Tensor, dict[str, Tensor]]:
-    """Returns every parameter's whole state, given this rank's pieces. It is a collective call."""
-    state: dict[Tensor, dict[str, Tensor]] = {}
-    for root in range(comm.size):
-        places = []
-        for piece in _broadcast_descriptions(comm, own, root):
-            parameter = parameters[piece.parameter]
-            places.append(_make_room(piece, parameter, state.setdefault(parameter, {})))
-        if root == comm.rank:
-            for place, each in zip(places, own, strict=True):
-                place.copy_(each.value.detach())
-        for message in _messages(places):
-            _broadcast_into(comm, message, root)
+    context: CommContext, parameters: list[Tensor], own: dict[StatePiece, Tensor]
+) -> dict[int, dict[str, Tensor]]:
+    """Returns each parameter's whole state, by its index, given this rank's pieces.
+
+    All ranks must call it, inside `context.run`.
+    """
+    state: dict[int, dict[str, Tensor]] = {}
+    for root, pieces in enumerate(context.calls.gather_json([*own])):
+        destinations = [
+            _destination_of(
+                piece, parameters[piece.parameter], state.setdefault(piece.parameter, {})
+            )
+            for piece in map(StatePiece._make, pieces)
+        ]
+        if root == context.comm.rank:
+            for destination, value in zip(destinations, own.values(), strict=True):
+                destination.copy_(value.detach())
+        as_bytes = [flat_view(destination).view(torch.uint8) for destination in destinations]
+        parts = [part for each in as_bytes for part in each.split(_MESSAGE_BYTES)]
+        broadcast_coalesced(context.comm, parts, root, _MESSAGE_BYTES)
     return state
 
 
-def _broadcast_descriptions(comm: Comm, own: list[StatePiece], root: int) -> list[_Description]:
-    data = b""
-    if root == comm.rank:
-        data = msgspec.msgpack.encode(
-            [
-                _Description(parameter, start, key, str(value.dtype), [*value.shape], value.is_cpu)
-                for parameter, start, key, value in own
-            ]
-        )
-    length = torch.tensor([len(data)], device=comm.device)
-    comm.broadcast(length, root)
-    memory = torch.frombuffer(bytearray(data or int(length)), dtype=torch.uint8).to(comm.device)
-    comm.broadcast(memory, root)
-    return msgspec.msgpack.decode(memory.cpu().numpy().tobytes(), type=list[_Description])
-
-
-def _make_room(piece: _Description, parameter: Tensor, state: dict[str, Tensor]) -> Tensor:
+def _destination_of(piece: StatePiece, parameter: Tensor, state: dict[str, Tensor]) -> Tensor:
     """Returns the contiguous part of the parameter's whole `state` in which the piece belongs."""
     dtype = getattr(torch, piece.dtype.removeprefix("torch."))
-    if piece.start is None or piece.key in SCALARS:
+    if piece.start is None or piece.key in SCALAR_KEYS:
         device = "cpu" if piece.on_cpu else parameter.device
         state[piece.key] = torch.empty(piece.shape, dtype=dtype, device=device)
         return state[piece.key]
     if piece.key not in state:
         state[piece.key] = torch.empty_like(parameter, dtype=dtype)
     return flat_view(state[piece.key])[piece.start : piece.start + piece.shape[0]]
-
-
-def _messages(places: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Groups the bytes of the tensors, as views, into one list for each broadcast."""
-    message: list[Tensor] = []
-    size = 0
-    for place in places:
-        for part in flat_view(place).view(torch.uint8).split(_MESSAGE_BYTES):
-            message.append(part)
-            size += len(part)
-            if size >= _MESSAGE_BYTES:
-                yield message
-                message, size = [], 0
-    if size:
-        yield message
-
-
-def _broadcast_into(comm: Comm, parts: list[Tensor], root: int) -> None:
-    joined = torch.cat([part.to(comm.device) for part in parts])
-    comm.broadcast(joined, root)
-    if root != comm.rank:
-        for part, received in zip(parts, joined.split([*map(len, parts)]), strict=True):
-            part.copy_(received)

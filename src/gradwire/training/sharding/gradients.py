@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from gradwire.training.sharding.placeholder import Placeholder
-from gradwire.training.strategies.base import weakly
+from gradwire.training.strategies.base import weak_hook
 
 
 class ShardedGradients:
-    """A parameter's gradient is the mean of the earlier rounds plus what this rank has made since.
+    """Tracks each gradient as the mean of earlier rounds plus what this rank has added since.
 
-    While that mean counts, `.grad` is a placeholder. Clearing or replacing it drops the mean, as it
-    would drop an ordinary gradient.
+    While that mean is part of the gradient, `.grad` is a placeholder. Clearing or replacing it
+    drops the mean, as it would drop an ordinary gradient.
     """
 
     def __init__(self, parameters: list[Tensor], means: list[list[Tensor]]) -> None:
-        """`means` has, for each parameter, the pieces of its mean gradient that this rank holds."""
+        """Takes, in `means`, the pieces of each parameter's mean gradient that this rank holds."""
         self._parameters, self._means = parameters, means
         self._placeholders: dict[int, Placeholder] = {}
         # How many rounds each mean adds up. It is 0 for one that was zeroed.
@@ -28,7 +28,7 @@ class ShardedGradients:
         self._carried = [False] * len(parameters)
         # What backward passes inside no_sync have added to a mean.
         self._unsent: dict[int, Tensor] = {}
-        # Tensors of the user's own that gradients were taken from, and their versions then.
+        # The user's own tensors that gradients were sent from, with their versions at that time.
         self._sources: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         # The nodes are kept, since autograd would otherwise drop them and their hooks.
         self._nodes: dict[int, tuple[Any, Any]] = {}
@@ -45,11 +45,11 @@ class ShardedGradients:
         with torch.inference_mode(False):
             node = torch.autograd.graph.get_gradient_edge(parameter).node
         if index not in self._nodes or self._nodes[index][0] is not node:
-            self._nodes[index] = node, node.register_prehook(weakly(self._make_room, index))
+            self._nodes[index] = node, node.register_prehook(weak_hook(self._before_add, index))
 
-    def _make_room(self, index: int, _: object = None) -> None:
+    def _before_add(self, index: int, _: object = None) -> None:
         """Takes the placeholder away before autograd adds to `.grad`."""
-        if self.is_live(index):
+        if self.holds_mean(index):
             self._carried[index] = True
             self._parameters[index].grad = self._unsent.pop(index, None)
         else:
@@ -57,25 +57,27 @@ class ShardedGradients:
             if self._parameters[index].grad is None:
                 self._carried[index] = False
 
-    def is_live(self, index: int) -> bool:
-        """Whether `.grad` stands for the mean."""
+    def holds_mean(self, index: int) -> bool:
+        """Returns whether `.grad` is the placeholder that stands for the mean."""
         gradient = self._parameters[index].grad
         return gradient is not None and gradient is self._placeholders.get(index)
 
     def carries(self, index: int) -> bool:
-        """Whether this round's mean has to be added to an earlier one."""
+        """Returns whether this round's mean has to be added to an earlier one."""
         return self._carried[index] and self.rounds[index] > 0
 
     def local(self, index: int) -> Tensor | None:
-        """Returns what this rank has made since the last round."""
-        if self.is_live(index) and index not in self._unsent:
+        """Returns the gradient that this rank has accumulated since the last round."""
+        if self.holds_mean(index) and index not in self._unsent:
             self._carried[index] = True
             return None
-        self._make_room(index)
+        self._before_add(index)
         return self._parameters[index].grad
 
     def hide_local(self, index: int) -> None:
-        """Keeps a local gradient out of sight if it is only a part of the true one."""
+        """Puts the placeholder back in `.grad` if the local gradient is only a part of the true
+        one.
+        """
         gradient = self._parameters[index].grad
         if self.carries(index) and gradient is not None:
             self._unsent[index] = gradient
@@ -83,7 +85,7 @@ class ShardedGradients:
             self._carried[index] = False
 
     def release(self, index: int, gradient: Tensor) -> None:
-        """Lets go of a gradient that has been sent, so that the next layer's reuses its pages."""
+        """Drops a gradient that has been sent, so that the next layer's can reuse its memory."""
         if not gradient.is_inference() and gradient._version:  # autograd's own are at version 0
             source = gradient if gradient._base is None else gradient._base
             self._sources[index] = weakref.ref(source), -1
@@ -91,16 +93,16 @@ class ShardedGradients:
             self._sources.pop(index, None)
         self._show_placeholder(index)
 
-    def conclude(self, made: list[bool]) -> None:
-        """Ends a round, given whether any rank made each gradient."""
+    def end_round(self, has_grad: list[bool]) -> None:
+        """Sets each `.grad` to a placeholder or None, given whether any rank had that gradient."""
         for index, parameter in enumerate(self._parameters):
             carried = self._carried[index]
-            self.rounds[index] = self.rounds[index] * carried + made[index]
-            if made[index] or carried:
+            self.rounds[index] = self.rounds[index] * carried + has_grad[index]
+            if has_grad[index] or carried:
                 self._show_placeholder(index)
             else:
                 parameter.grad = None
-        self._carried = [False] * len(self._parameters)  # from here on, the placeholder says it
+        self._carried = [False] * len(self._parameters)  # the placeholders now record this
         self._sources = {
             index: (reference, source._version if version < 0 else version)
             for index, (reference, version) in self._sources.items()
@@ -111,12 +113,12 @@ class ShardedGradients:
         """Returns a parameter whose gradient the user has edited in a tensor that was sent."""
         for index, (reference, version) in self._sources.items():
             source = reference()
-            if source is not None and source._version != version and self.is_live(index):
+            if source is not None and source._version != version and self.holds_mean(index):
                 return index
         return None
 
     def _show_placeholder(self, index: int) -> None:
-        if self.is_live(index):
+        if self.holds_mean(index):
             return
         parameter, placeholders = self._parameters[index], self._placeholders
         # One that the user has kept stands for an older gradient, and must not pass for this one.
@@ -127,15 +129,16 @@ class ShardedGradients:
             or (placeholders[index].dtype, placeholders[index].device)
             != (parameter.dtype, parameter.device)
         ):
-            placeholders[index] = Placeholder.like(parameter, weakly(self._on_change, index))
+            placeholders[index] = Placeholder.like(parameter, weak_hook(self._on_change, index))
         if parameter.data_ptr() != self._watched_at[index]:
             self.watch(index)
         parameter.grad = placeholders[index]
 
     def _on_change(self, index: int, change: str) -> None:
+        """Handles a placeholder that the user has zeroed or converted."""
         if change == "converted":
             self.watch(index)
-        elif self.is_live(index):
+        elif self.holds_mean(index):
             self.rounds[index] = 0
             self._unsent.pop(index, None)
             self._sources.pop(index, None)
@@ -150,9 +153,9 @@ class ShardedGradients:
         self._unsent, self._sources = {}, {}
 
     def remove(self) -> None:
-        """Leaves the parameters ordinary: without hooks, and without placeholders."""
+        """Removes the hooks and the placeholders from the parameters."""
         for _, hook in self._nodes.values():
             hook.remove()
         for index, parameter in enumerate(self._parameters):
-            if self.is_live(index):
+            if self.holds_mean(index):
                 parameter.grad = None

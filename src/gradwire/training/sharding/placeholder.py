@@ -1,4 +1,4 @@
-"""What `.grad` holds under `ps`, where no rank has the whole gradient."""
+"""Defines what `.grad` holds under the parameter server, where no rank has a whole gradient."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -18,14 +18,15 @@ def _refuse() -> NoReturn:
 
 
 class Placeholder(Tensor):
-    """A gradient's shape with no values. This rank's own would silently give a wrong norm.
+    """Has a gradient's shape but no values, and raises a UsageError when it is read.
 
-    It allows what `nn.Module` does to every `.grad`: zeroing it, and converting it with `to`.
+    Leaving this rank's own gradient in `.grad` would silently give a wrong norm. A placeholder
+    allows only what `nn.Module` does to every `.grad`: zeroing it, and converting it with `to`.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    # Told "zeroed" or "converted". It also identifies the gradient that this stands for.
+    # Is called with "zeroed" or "converted". It also identifies the gradient that this stands for.
     notify: Callable[[str], None]
 
     @classmethod
@@ -52,7 +53,7 @@ class Placeholder(Tensor):
         return converted
 
     def _set_data(self, value: Tensor) -> None:
-        """An assignment goes past the dispatcher, so it would seem to work and change nothing."""
+        """Checks an assignment to `.data`, which bypasses the dispatcher and would have no effect."""
         if not isinstance(value, Placeholder) or value.notify is not self.notify:
             _refuse()
         if value is not self:

@@ -1,1 +1,1 @@
-"""Holds one file for each way to keep the replicas in step."""
+"""Holds one file for each strategy, which is a way to keep the replicas synchronised."""

@@ -1,4 +1,4 @@
-"""The strategy `allreduce`: every rank gets the mean gradient, and steps itself."""
+"""Implements the strategy `allreduce`: each rank gets the mean gradient and runs the optimizer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,23 +12,27 @@ from torch.optim import Optimizer
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.comm.reducer import Reducer
 from gradwire.training.buckets import assign_buckets
-from gradwire.training.checks.checksums import stamps
+from gradwire.training.checks.checksums import versions
 from gradwire.training.checks.replicas import Gradients
 from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.base import Round, Strategy
 from gradwire.training.strategies.gradient_slot import GradientSlot
-from gradwire.training.tensors import by_type, clip_own, groups_of, match_state_layout, wire_for
+from gradwire.training.tensors import by_dtype, clip_grads, group_indices, match_layouts, wire_dtype
 
 
 class AllReduce(Strategy):
-    """Gradients live in their buckets, and those in the memory that the backend reduces fastest."""
+    """All-reduces each bucket as soon as the backward pass has filled it.
+
+    The gradients are views of the buckets, which lie in the memory that the backend reduces
+    fastest.
+    """
 
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
         parameters, buckets = [*named.values()], []
-        for dtype, counts in by_type(parameters).items():
+        for dtype, counts in by_dtype(parameters).items():
             numbers, sizes = [*counts], [count * dtype.itemsize for count in counts.values()]
             buckets += [[numbers[i] for i in b] for b in assign_buckets(sizes, plan.bucket_bytes)]
         buckets.sort(key=min, reverse=True)
@@ -44,21 +48,18 @@ class AllReduce(Strategy):
         names = {parameter: name for name, parameter in named.items()}
         self._stepped = {
             names.get(parameter, f"the optimizer's parameter {number}"): parameter
-            for number, parameter in enumerate(groups_of(optimizer))
+            for number, parameter in enumerate(group_indices(optimizer))
         }
         self._strides = [each.stride() for each in parameters]
-        self._averaged = stamps([])
+        self._averaged_versions = versions([])
         super().__init__(context, optimizer, named, [*map(set, buckets)])
-
-    def _local_gradient(self, index: int) -> Tensor | None:
-        return self.parameters[index].grad
 
     def _on_local_gradient(self, index: int) -> None:
         self._slots[index].accumulated = self.parameters[index].grad
 
     def _open_round(self) -> Round:
         for index, parameter in enumerate(self.parameters):
-            # One that the user has moved from another parameter would be overwritten in its slot.
+            # A gradient that the user took from another parameter would be overwritten in its slot.
             gradient = parameter.grad
             if gradient is None or gradient.layout != torch.strided:
                 continue
@@ -66,48 +67,49 @@ class AllReduce(Strategy):
                 parameter.grad = gradient.clone()
         return super()._open_round()
 
-    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
         slots, in_backward = self._slots, bool(self._round and self._round.arrived)
-        outside = [slots[i] for i, each in gradients.items() if slots[i].fill(each, in_backward)]
+        external = [slots[i] for i, each in gradients.items() if slots[i].fill(each, in_backward)]
 
         def job() -> None:
             self._average(bucket)
-            for slot in outside:
+            for slot in external:
                 slot.copy_back()
 
         return job
 
     def _average(self, bucket: int) -> None:
+        """Replaces the contents of one bucket with their mean over the ranks."""
         context, flat = self.context, self._flats[bucket]
-        algorithm, wire = self._spec.pick(len(flat)), wire_for(self._plan.wire_dtype, flat.dtype)
+        algorithm, wire = self._spec.pick(len(flat)), wire_dtype(self._plan.wire_dtype, flat.dtype)
         if algorithm.name == "native" and not algorithm.shards and not wire:
             context.comm.all_reduce(flat, "avg")
             return
         reducer = Reducer(
-            context.comm, algorithm, context.hosts, lambda: context.inside_host, wire, bucket
+            context.comm, algorithm, context.hosts, lambda: context.host_comm, wire, bucket
         )
         reducer.all_reduce(flat, "avg")
 
-    def _conclude(self, made: list[bool]) -> None:
+    def _set_gradients(self, has_grad: list[bool]) -> None:
         for index, slot in self._slots.items():
-            slot.publish(made[index])
-        self._averaged = self._gradient_stamps()
+            slot.publish(has_grad[index])
+        self._averaged_versions = self._gradient_versions()
 
-    def _gradient_stamps(self) -> list[tuple[int, int] | None]:
-        return stamps([each.grad for each in self._stepped.values()])
+    def _gradient_versions(self) -> list[tuple[int, int] | None]:
+        return versions([each.grad for each in self._stepped.values()])
 
     def _gradients_were_edited(self) -> bool:
-        return not self._averaged or self._gradient_stamps() != self._averaged
+        return not self._averaged_versions or self._gradient_versions() != self._averaged_versions
 
     def gradients(self) -> Gradients:
         whole = {name: each.grad for name, each in self._stepped.items()}
         return Gradients(whole, self._gradients_were_edited(), {})
 
-    def follow_parameters(self) -> str | None:
+    def adapt_to_parameters(self) -> str | None:
         strides = [each.stride() for each in self.parameters]
         if strides != self._strides:
             self._strides = strides
-            match_state_layout(self.optimizer)
+            match_layouts(self.optimizer)
             for each in self.parameters:
                 if each.grad is not None and each.grad.layout == torch.strided:
                     each.grad = torch.empty_like(each).copy_(each.grad)
@@ -118,17 +120,20 @@ class AllReduce(Strategy):
             check(True)
             return self.optimizer.step()
 
-        def same_everywhere() -> Any:
-            self.expect_round()
+        def synchronised_closure() -> Any:
+            self.reset_round()
             loss = closure()
             check(False)  # an optimizer such as SAM moves each rank's weights for its closure
             return self._mean_loss(loss)
 
-        return self.optimizer.step(same_everywhere)
+        return self.optimizer.step(synchronised_closure)
 
     @_disable_dynamo
     def _mean_loss(self, loss: Any) -> Tensor | None:
-        """An optimizer such as L-BFGS decides by the loss, and all ranks must decide alike."""
+        """Returns the mean of a closure's loss over the ranks.
+
+        An optimizer such as L-BFGS makes decisions from the loss, and all ranks must decide alike.
+        """
         if loss is None:
             return None
         context = self.context
@@ -139,7 +144,7 @@ class AllReduce(Strategy):
 
     def clip(self, max_norm: float) -> Tensor:
         edited = self._gradients_were_edited()
-        norm = clip_own(self.optimizer, max_norm)
+        norm = clip_grads(self.optimizer, max_norm)
         if not edited:  # scaling changes every element, so a sample of them would show it
-            self._averaged = self._gradient_stamps()
+            self._averaged_versions = self._gradient_versions()
         return norm

@@ -1,8 +1,9 @@
-"""What all strategies share: following the backward pass, and sending each bucket once it is full.
+"""Defines `Strategy`, which follows the backward pass and sends each bucket once it is full.
 
-A round sends every bucket, in one order on all ranks. Those that a rank's backward pass did not
-fill go at its end, with zeros for the gradients that are missing. A pass that raises ends its
-round in the same way, so the ranks stay in step and `.grad` is the mean of what they had.
+A round is one averaging of all gradients. It sends every bucket, in the same order on all ranks.
+Buckets that a rank's backward pass did not fill are sent at its end, with zeros for the missing
+gradients. A pass that raises ends its round in the same way, so the ranks stay synchronised and
+`.grad` is the mean of what they had.
 """
 
 import threading
@@ -36,25 +37,27 @@ def _call_if_alive(method: weakref.WeakMethod[Any], index: int, event: object) -
         alive(index, event)
 
 
-def weakly(method: Callable[[int, Any], None], index: int) -> Callable[[Any], None]:
+def weak_hook(method: Callable[[int, Any], None], index: int) -> Callable[[Any], None]:
     """Returns a hook that does not keep its strategy alive, and so ends with it."""
     return partial(_call_if_alive, weakref.WeakMethod(method), index)
 
 
 class Round:
-    """The progress of one averaging of all gradients."""
+    """Tracks which gradients have arrived, and which buckets have been sent, in one round."""
 
     def __init__(self, buckets: list[set[int]]) -> None:
         self.arrived: set[int] = set()
         self.missing = [*map(len, buckets)]
         self.sent = 0
-        self.announced = False
+        self.compared = False
         # Why this rank's gradients cannot be averaged. All ranks raise it at the round's end.
-        self.refusal: str | None = None
+        self.problem: str | None = None
         self.end_of_backward: object = None
 
 
 class Strategy(ABC):
+    """Hooks the parameters and runs the rounds. A subclass reduces buckets and updates weights."""
+
     def __init__(
         self,
         context: CommContext,
@@ -62,10 +65,10 @@ class Strategy(ABC):
         named: dict[str, Tensor],
         buckets: list[set[int]],
     ) -> None:
-        """`named` has the trainable parameters, and `buckets` the numbers of those in each."""
+        """Hooks the trainable parameters in `named`. `buckets` lists each bucket's indices."""
         self.context, self.optimizer = context, optimizer
         self.names, self.parameters = [*named], [*named.values()]
-        self.enabled = True
+        self.sync_enabled = True
         self._wrapped = WrappedParameters(named)
         self._buckets = buckets
         self._buckets_of: list[list[int]] = [[] for _ in named]
@@ -74,13 +77,13 @@ class Strategy(ABC):
                 self._buckets_of[index].append(bucket)
         self._round: Round | None = None
         self._reduced = False
-        self._late_error: BaseException | None = None
-        # Whether each gradient was made, and then whether there is a refusal.
+        self._deferred_error: BaseException | None = None
+        # One flag for each parameter that has a gradient, and a last one for a problem.
         self._flags = bytearray(len(named) + 1)
         self._flag_tensor = torch.frombuffer(self._flags, dtype=torch.uint8)
         self._ddp = DDPDetector(self.parameters)
         self.hooks = [self._ddp.hook] + [
-            parameter.register_post_accumulate_grad_hook(weakly(self._on_gradient, index))
+            parameter.register_post_accumulate_grad_hook(weak_hook(self._on_gradient, index))
             for index, parameter in enumerate(self.parameters)
         ]
 
@@ -89,16 +92,12 @@ class Strategy(ABC):
         """Raises UsageError if this strategy cannot train these parameters with this optimizer."""
 
     @abstractmethod
-    def _local_gradient(self, index: int) -> Tensor | None:
-        """Returns what this rank has to contribute."""
+    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+        """Collects a bucket's gradients, and returns the job that reduces them."""
 
     @abstractmethod
-    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
-        """Returns the job that reduces the bucket."""
-
-    @abstractmethod
-    def _conclude(self, made: list[bool]) -> None:
-        """Sets each `.grad`, given whether any rank made it."""
+    def _set_gradients(self, has_grad: list[bool]) -> None:
+        """Sets each `.grad` at the end of a round, given whether any rank had that gradient."""
 
     @abstractmethod
     def gradients(self) -> Gradients:
@@ -112,30 +111,37 @@ class Strategy(ABC):
         """
 
     @abstractmethod
-    def follow_parameters(self) -> str | None:
+    def adapt_to_parameters(self) -> str | None:
         """Adapts to parameters that have moved. Returns why no step can be taken, if none can."""
 
     @abstractmethod
-    def clip(self, max_norm: float) -> Tensor: ...
+    def clip(self, max_norm: float) -> Tensor:
+        """Clips the mean gradient, and returns its norm before clipping."""
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)
 
-    def held_state(self) -> dict[Tensor, Any]:
+    def local_state(self) -> dict[Tensor, Any]:
         """Returns what this rank keeps of the optimizer's state."""
         return self.optimizer.state
 
     def warm_up(self) -> None:
-        self.complete()
+        """Runs a step's communication once, without changing the weights."""
+        self.finish_averaging()
 
     def consolidate(self) -> None:  # noqa: B027
-        """Makes the optimizer's own state whole."""
+        """Gathers a sharded state into the wrapped optimizer. By default there is none."""
+
+    def _local_gradient(self, index: int) -> Tensor | None:
+        """Returns the gradient that this rank contributes to the mean."""
+        return self.parameters[index].grad
 
     def _on_local_gradient(self, index: int) -> None:  # noqa: B027
-        """Called when a gradient has grown inside `no_sync`."""
+        """Handles a gradient that was accumulated inside `no_sync`. By default it does nothing."""
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        if not self.enabled:
+        """Counts a gradient that autograd has accumulated, and sends any buckets that are ready."""
+        if not self.sync_enabled:
             self._reduced = False
             self._on_local_gradient(index)
             return
@@ -144,49 +150,49 @@ class Strategy(ABC):
             # DDP reads and writes the gradients until its own callback is over.
             self._after_backward(round_, self._after_ddp if self._ddp else self.close_round)
         elif round_.end_of_backward is None:
-            self._refuse("backward() failed part-way; call optimizer.zero_grad() after that")
+            self._reject("backward() failed part-way; call optimizer.zero_grad() after that")
             self._after_backward(round_, self.close_round)
         if index not in round_.arrived:
             round_.arrived.add(index)
             for bucket in self._buckets_of[index]:
                 round_.missing[bucket] -= 1
         elif self._buckets_of[index][0] < round_.sent:
-            self._refuse(
+            self._reject(
                 f"the gradient of {self.names[index]} grew after it had been sent; "
                 "checkpoint with use_reentrant=False"
             )
-        if not self._is_due(round_) or self._ddp:
+        if not self._is_bucket_ready(round_) or self._ddp:
             return
         if not self._has_other_hooks(index):
-            self._send_due()
+            self._send_ready_buckets()
             return
 
         # As with DDP, the user's own hooks get this rank's gradient, and they may run after ours.
         def after_all_hooks(*_: object) -> None:
             handle.remove()
-            self._send_due()
+            self._send_ready_buckets()
 
         handle = torch._C._current_autograd_node().register_hook(after_all_hooks)
 
     @_disable_dynamo
-    def _send_due(self) -> None:
+    def _send_ready_buckets(self) -> None:
         try:
-            while self._round and self._is_due(self._round):
+            while self._round and self._is_bucket_ready(self._round):
                 self._send_next(self._round)
         except BaseException:
             self._abandon_round()
             raise
 
     def _open_round(self) -> Round:
-        self._raise_late_error()
+        self._raise_deferred_error()
         self._round = round_ = Round(self._buckets)
-        if self.context.overlaps:  # the hosts can then agree while the first bucket is filling
-            self._announce(round_)
+        if self.context.overlaps:  # the ranks then compare calls while the first bucket is filling
+            self._start_compare(round_)
         return round_
 
-    def _announce(self, round_: Round) -> None:
-        round_.announced = True
-        self.context.announce("backward()")
+    def _start_compare(self, round_: Round) -> None:
+        round_.compared = True
+        self.context.start_compare("backward()")
 
     def _after_backward(self, round_: Round, then: Callable[[], None]) -> None:
         """Has autograd call `then`. If the pass raises, it drops the callback without a call."""
@@ -195,6 +201,7 @@ class Strategy(ABC):
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _after_ddp(self) -> None:
+        """Queues the end of the round behind DDP's own callback."""
         if self._round:
             self._after_backward(self._round, self.close_round)
 
@@ -212,52 +219,60 @@ class Strategy(ABC):
             reminder.start()
             self.close_round()
         except BaseException as error:  # Python would only print it here
-            self._late_error = error
+            self._deferred_error = error
         finally:
             reminder.cancel()
 
-    def _raise_late_error(self) -> None:
-        error, self._late_error = self._late_error, None
+    def _raise_deferred_error(self) -> None:
+        """Raises the error, if any, that ending the round of a failed backward pass ran into."""
+        error, self._deferred_error = self._deferred_error, None
         if error:
             raise error
 
-    def _refuse(self, reason: str) -> None:
+    def _reject(self, reason: str) -> None:
+        """Records why this round cannot be averaged. All ranks raise it at the round's end."""
         assert self._round is not None
-        self._round.refusal = self._round.refusal or reason
+        self._round.problem = self._round.problem or reason
 
-    def _is_due(self, round_: Round) -> bool:
+    def _is_bucket_ready(self, round_: Round) -> bool:
+        """Returns whether all gradients of the next bucket to send have arrived."""
         return round_.sent < len(self._buckets) and not round_.missing[round_.sent]
 
     def _usable_gradient(self, index: int) -> Tensor | None:
+        """Returns this rank's gradient in its bucket's dtype, or None if it is absent or rejected."""
         if (gradient := self._local_gradient(index)) is None:
             return None
         if not isinstance(usable := self._wrapped.usable(index, gradient), str):
             return usable
-        self._refuse(usable)
+        self._reject(usable)
         self.parameters[index].grad = None
         return None
 
     def _send_next(self, round_: Round) -> None:
-        if not round_.announced:
-            self._announce(round_)
+        if not round_.compared:
+            self._start_compare(round_)
         bucket, gradients = round_.sent, {}
         for index in self._buckets[bucket]:
             gradients[index] = gradient = self._usable_gradient(index)
             self._flags[index] = gradient is not None
         round_.sent += 1
-        job = without_autograd(partial(self._prepare, bucket, gradients))
+        job = without_autograd(partial(self._make_job, bucket, gradients))
         self.context.start(f"bucket({bucket})", job)
         if self.context.overlaps and any(map(self._has_other_hooks, gradients)):
             self.context.finish()
 
     def _has_other_hooks(self, index: int) -> bool:
-        """Such as a second wrapper's, which would read the gradient while it is being summed."""
+        """Returns whether a parameter has a post-accumulate hook besides this strategy's.
+
+        Such a hook, for example a second wrapper's, would read the gradient while it is being
+        summed.
+        """
         return len(self.parameters[index]._post_accumulate_grad_hooks or ()) > 1
 
     @_disable_dynamo
     def close_round(self) -> None:
-        """Ends the round that is open, if one is."""
-        self._raise_late_error()
+        """Sends the remaining buckets of the open round, if there is one, and sets each `.grad`."""
+        self._raise_deferred_error()
         if (round_ := self._round) is None:
             return
         round_.end_of_backward = None
@@ -265,18 +280,18 @@ class Strategy(ABC):
         try:
             while round_.sent < len(self._buckets):
                 self._send_next(round_)
-            self._flags[-1] = round_.refusal is not None
-            made = self._flag_tensor.to(context.comm.device)
-            context.start("backward", partial(context.comm.all_reduce, made, "max"))
+            self._flags[-1] = round_.problem is not None
+            flags = self._flag_tensor.to(context.comm.device)
+            context.start("backward", partial(context.comm.all_reduce, flags, "max"))
             context.finish()
-            *found, refused = self._flags if made is self._flag_tensor else made.tolist()
-            if refused:
-                context.raise_first(round_.refusal)
+            *has_grad, has_problem = self._flags if flags is self._flag_tensor else flags.tolist()
+            if has_problem:
+                context.raise_if_any(round_.problem)
         except BaseException:
             self._abandon_round()
             raise
         self._round = None
-        self._conclude([*map(bool, found)])
+        self._set_gradients([*map(bool, has_grad)])
         self._reduced = True
 
     def _abandon_round(self) -> None:
@@ -287,23 +302,27 @@ class Strategy(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _hook_swapped_parameters(self) -> list[int]:
-        return self._wrapped.hook_swapped()
+    def _rehook_swapped(self) -> list[int]:
+        return self._wrapped.rehook_swapped()
 
-    def complete(self) -> None:
-        """The others have had their round even if this rank's backward pass met no parameter."""
-        swapped = self._hook_swapped_parameters()
+    def finish_averaging(self) -> None:
+        """Makes sure that the gradients are averaged, and runs a round if none has run.
+
+        The other ranks have run theirs even if this rank's backward pass reached no parameter.
+        """
+        swapped = self._rehook_swapped()
         if not self._reduced and self._round is None:
             self._open_round()
             for index in swapped:
                 if (gradient := self.parameters[index].grad) is not None and gradient._version:
-                    self._refuse(
+                    self._reject(
                         f"{self.names[index]} was swapped, so its .grad was edited before it was "
                         "averaged; call optimizer.zero_grad() after loading or converting"
                     )
         self.close_round()
 
-    def expect_round(self) -> None:
+    def reset_round(self) -> None:
+        """Ends any open round, and marks the gradients as not yet averaged."""
         self.close_round()
-        self._hook_swapped_parameters()
+        self._rehook_swapped()
         self._reduced = False

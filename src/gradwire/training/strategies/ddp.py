@@ -1,4 +1,4 @@
-"""The strategy `ddp`: PyTorch's own DistributedDataParallel, to compare with."""
+"""Runs the baseline `ddp`: PyTorch's own DistributedDataParallel."""
 
 from typing import Any
 
@@ -14,8 +14,11 @@ from gradwire.training.replica import BatchIterator, Replica
 from gradwire.training.stepper import Stepper
 
 
-def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
-    """Whether a trial backward pass misses a parameter on any rank, as BERT's pooler often is."""
+def _has_unused_parameters(stepper: Stepper, group: Any) -> bool:
+    """Returns whether a trial backward pass misses a parameter on any rank.
+
+    BERT's pooler is a common example.
+    """
     module = stepper.module
     torch.autograd.backward(stepper.replica.loss(module, stepper.batch_iterator.take()))
     trainable = [each for each in module.parameters() if each.requires_grad]
@@ -26,6 +29,12 @@ def _leaves_some_unused(stepper: Stepper, group: Any) -> bool:
 
 
 class DDPBaseline(Stepper):
+    """Runs steps under DistributedDataParallel, and records how long they wait for its buckets.
+
+    `as_views` is DDP's `gradient_as_bucket_view`. Creating one takes a trial backward pass and two
+    steps.
+    """
+
     def __init__(
         self,
         replica: Replica,
@@ -37,8 +46,8 @@ class DDPBaseline(Stepper):
         super().__init__(replica)
         self.batch_iterator = batch_iterator
         self._group, self._bucket_bytes = group, bucket_bytes
-        # DDP fails without the option, and is slower with it.
-        self.finds_unused = _leaves_some_unused(self, group)
+        # With unused parameters DDP fails unless it looks for them, and looking makes it slower.
+        self.finds_unused = _has_unused_parameters(self, group)
         self.module = DistributedDataParallel(
             replica.module,
             process_group=group,
@@ -48,7 +57,7 @@ class DDPBaseline(Stepper):
         )
         self.optimizer = self._make_optimizer()
         self._is_recording = False
-        for _ in range(2):  # it rebuilds its buckets in the second
+        for _ in range(2):  # DDP rebuilds its buckets in the second step
             self.step()
 
     def _make_optimizer(self) -> Any:
@@ -58,8 +67,8 @@ class DDPBaseline(Stepper):
         """Adds the hooks that a trace needs. The timed steps come earlier, and so have none."""
         self._is_recording = True
         for parameter in filter(lambda each: each.requires_grad, self.module.parameters()):
-            parameter.register_post_accumulate_grad_hook(self._note_gradient)
-        if type(self._group) is not dist.ProcessGroup:  # ours, which reduces inside the call
+            parameter.register_post_accumulate_grad_hook(self._record_gradient_time)
+        if type(self._group) is not dist.ProcessGroup:  # our backend reduces inside the call
             self._group.allreduce = self.recorder.wrap("bucket", self._group.allreduce)
 
     def _communicate(self, buckets: list[Tensor]) -> None:
@@ -79,7 +88,7 @@ class DDPBaseline(Stepper):
         if trace := self.recorder.trace:  # the wrapped calls inside would count twice
             del trace.collectives[:-1]
 
-    def _note_gradient(self, _: Tensor) -> None:
+    def _record_gradient_time(self, _: Tensor) -> None:
         self._last_gradient = self.recorder.now()
 
     def backward(self, loss: Tensor) -> None:

@@ -1,7 +1,7 @@
-"""The strategy `ps`: each rank sums some of the gradients, and runs the optimizer on them alone.
+"""Implements the strategy `ps`, a parameter server that is sharded over the training ranks.
 
-Gradients are reduced straight from where autograd left them, and weights are gathered straight
-into the parameters. Only short tensors are packed.
+Gradients are reduced straight from where autograd left them, and weights are gathered straight into
+the parameters. Only short tensors are packed.
 """
 
 import zlib
@@ -23,16 +23,16 @@ from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
 from gradwire.training.sharding.buffers import shard_buffers_for
 from gradwire.training.sharding.gradients import ShardedGradients
-from gradwire.training.sharding.optimizer import ShardedOptimizer, may_split
+from gradwire.training.sharding.optimizer import ShardedOptimizer, is_elementwise
 from gradwire.training.shards import LANES, SHARD_BYTES, split_shards, whole_shards
 from gradwire.training.strategies.base import Strategy
-from gradwire.training.tensors import by_type, groups_of, wire_for
+from gradwire.training.tensors import by_dtype, group_indices, wire_dtype
 
 _USE_ALLREDUCE = "which the strategy ps cannot honour; use strategy='allreduce'"
 
 
-def _shared_memory(named: dict[str, Tensor]) -> str | None:
-    """Returns a refusal if two parameters overlap, as different ranks could then update them."""
+def _overlap_problem(named: dict[str, Tensor]) -> str | None:
+    """Returns an error message if two parameters overlap, as different ranks could update them."""
     spans = sorted((each.data_ptr(), each.nbytes, name) for name, each in named.items())
     for (start, length, name), (following, _, other) in pairwise(spans):
         if start + length > following:
@@ -44,38 +44,40 @@ def _shared_memory(named: dict[str, Tensor]) -> str | None:
 
 
 class ParameterServer(Strategy):
+    """Averages and updates each piece of the weights on one rank, and then all-gathers the weights."""
+
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
         comm, parameters = context.comm, [*named.values()]
-        cut = split_shards if may_split(optimizer) else whole_shards
+        cut = split_shards if is_elementwise(optimizer) else whole_shards
         size = SHARD_BYTES if plan.bucket_bytes is None else plan.bucket_bytes
         shards = [
             shard
-            for dtype, counts in by_type(parameters).items()
+            for dtype, counts in by_dtype(parameters).items()
             for shard in cut(counts, dtype.itemsize, comm.size, size)
         ]
-        self._homes = [parameter.detach() for parameter in parameters]
-        self._routes = [shard_buffers_for(shard, comm.rank, self._homes) for shard in shards]
-        self._routes.sort(key=lambda route: min(route.tensors), reverse=True)
-        self._last_route = {t: i for i, route in enumerate(self._routes) for t in route.tensors}
+        self._detached = [parameter.detach() for parameter in parameters]
+        self._shards = [shard_buffers_for(shard, comm.rank, self._detached) for shard in shards]
+        self._shards.sort(key=lambda shard: min(shard.tensors), reverse=True)
+        self._last_shard = {t: i for i, shard in enumerate(self._shards) for t in shard.tensors}
         self._wire = plan.wire_dtype
         self._last_gradients: dict[int, Tensor | None] = {}
-        self._under_way: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
-        self._served = [pair for r in self._routes for pair in zip(r.own, r.means, strict=True)]
-        self._sharded = ShardedOptimizer(optimizer, parameters, self._served)
+        self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
+        self._owned = [pair for shard in self._shards for pair in shard.owned]
+        self._sharded = ShardedOptimizer(optimizer, parameters, self._owned)
         means: list[list[Tensor]] = [[] for _ in parameters]
-        for piece, mean in self._served:
+        for piece, mean in self._owned:
             means[piece.tensor].append(mean)
         self._gradients = ShardedGradients(parameters, means)
-        served = {*parameters}
-        self._frozen = [each for each in groups_of(optimizer) if each not in served]
-        super().__init__(context, optimizer, named, [route.tensors for route in self._routes])
+        trained = {*parameters}
+        self._frozen = [each for each in group_indices(optimizer) if each not in trained]
+        super().__init__(context, optimizer, named, [shard.tensors for shard in self._shards])
         self.hooks.append(self._gradients)
 
     @staticmethod
     def check_supported(optimizer: Optimizer, named: dict[str, Tensor]) -> None:
-        held = groups_of(optimizer)
+        held = group_indices(optimizer)
         for name, parameter in named.items():
             if parameter not in held:
                 raise UsageError(
@@ -87,9 +89,9 @@ class ParameterServer(Strategy):
                 raise UsageError(
                     f"{name} has gaps in memory; clone it, or use strategy='allreduce'"
                 )
-        may_split(optimizer)
-        if refusal := _shared_memory(named):
-            raise UsageError(refusal)
+        is_elementwise(optimizer)
+        if problem := _overlap_problem(named):
+            raise UsageError(problem)
 
     def _local_gradient(self, index: int) -> Tensor | None:
         return self._gradients.local(index)
@@ -97,17 +99,17 @@ class ParameterServer(Strategy):
     def _on_local_gradient(self, index: int) -> None:
         self._gradients.hide_local(index)
 
-    def _prepare(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
-        route = self._routes[bucket]
-        rows = route.gradient_rows(gradients)
-        # No layer follows the last. Freed now, its pages would only go back to the system.
-        self._last_gradients = gradients if route is self._routes[-1] else {}
+    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+        shard = self._shards[bucket]
+        rows = shard.gradient_rows(gradients)
+        # The last shard's gradients are kept. No later layer would reuse their memory if freed.
+        self._last_gradients = gradients if shard is self._shards[-1] else {}
         for index, gradient in gradients.items():
-            if gradient is not None and self._last_route[index] == bucket:
+            if gradient is not None and self._last_shard[index] == bucket:
                 self._gradients.release(index, gradient)
         earlier = [
             (mean, mean.clone())
-            for piece, mean in zip(route.own, route.means, strict=True)
+            for piece, mean in shard.owned
             if self._gradients.carries(piece.tensor)
         ]
         return partial(self._reduce, bucket, rows, earlier)
@@ -115,27 +117,32 @@ class ParameterServer(Strategy):
     def _reduce(
         self, bucket: int, rows: list[Tensor], earlier: list[tuple[Tensor, Tensor]]
     ) -> None:
-        comm, route = self.context.comm, self._routes[bucket]
+        """Starts averaging a shard, and waits for the oldest if too many are in flight.
+
+        After the last shard it waits for all. `earlier` pairs each mean with its value from earlier
+        rounds, which is added to it afterwards.
+        """
+        comm, shard = self.context.comm, self._shards[bucket]
         finish: Finish = finished
-        if wire := wire_for(self._wire, route.mean.dtype):
+        if wire := wire_dtype(self._wire, shard.mean.dtype):
             # Divided first, as the sum might not fit the wire's type.
             narrow = [(row / comm.size).to(wire) for row in rows]
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
-            route.mean.copy_(narrow[comm.rank])
+            shard.mean.copy_(narrow[comm.rank])
         else:
-            finish = comm.start_averaging(route.mean, rows, bucket % LANES)
-        self._under_way.append((finish, earlier))
-        while len(self._under_way) > (LANES - 1) * (route is not self._routes[-1]):
-            finish, earlier = self._under_way.popleft()
+            finish = comm.start_averaging(shard.mean, rows, bucket % LANES)
+        self._in_flight.append((finish, earlier))
+        while len(self._in_flight) > (LANES - 1) * (shard is not self._shards[-1]):
+            finish, earlier = self._in_flight.popleft()
             finish()
             for mean, before in earlier:
                 mean.add_(before)
 
-    def _conclude(self, made: list[bool]) -> None:
-        self._gradients.conclude(made)
+    def _set_gradients(self, has_grad: list[bool]) -> None:
+        self._gradients.end_round(has_grad)
 
-    def _hook_swapped_parameters(self) -> list[int]:
-        swapped = super()._hook_swapped_parameters()
+    def _rehook_swapped(self) -> list[int]:
+        swapped = super()._rehook_swapped()
         for index in swapped:
             self._gradients.watch(index)
         return swapped
@@ -143,26 +150,26 @@ class ParameterServer(Strategy):
     def _abandon_round(self) -> None:
         super()._abandon_round()
         self._gradients.clear()
-        self._under_way.clear()
+        self._in_flight.clear()
 
-    def _live(self) -> list[bool]:
-        """Returns which parameters have a gradient. The user may have cleared some."""
-        return [*map(self._gradients.is_live, range(len(self.parameters)))]
+    def _has_mean(self) -> list[bool]:
+        """Returns which parameters have a mean gradient. The user may have cleared some."""
+        return [*map(self._gradients.holds_mean, range(len(self.parameters)))]
 
     def gradients(self) -> Gradients:
-        rows = zip(self.names, self._live(), self._gradients.rounds, strict=True)
+        rows = zip(self.names, self._has_mean(), self._gradients.rounds, strict=True)
         descriptions = {
-            name: f"the gradients of {rounds} backward passes" if live else "no gradient"
-            for name, live, rounds in rows
+            name: f"the gradients of {rounds} backward passes" if has_mean else "no gradient"
+            for name, has_mean, rounds in rows
         }
         return Gradients(
             {}, False, descriptions | {"the optimizer": self._sharded.describe_state()}
         )
 
-    def _unusable_gradient(self) -> str | None:
-        """Returns a refusal if the user has put values in a gradient that was already sent."""
-        for name, parameter, live in zip(self.names, self.parameters, self._live(), strict=True):
-            if not live and parameter.grad is not None:
+    def _gradient_problem(self) -> str | None:
+        """Returns an error message if the user has put values in a gradient that was already sent."""
+        for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):
+            if not self._gradients.holds_mean(index) and parameter.grad is not None:
                 return f"the .grad of {name} was replaced after backward(), {_USE_ALLREDUCE}"
         if (index := self._gradients.edited_source()) is not None:
             return (
@@ -173,36 +180,36 @@ class ParameterServer(Strategy):
             return f"a parameter that was frozen when it was wrapped has a .grad, {_USE_ALLREDUCE}"
         return None
 
-    def follow_parameters(self) -> str | None:
+    def adapt_to_parameters(self) -> str | None:
         optimizer: Any = self.optimizer
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return (
                 "with the strategy ps a step hook would see only pieces of the weights; run it "
                 "around step() yourself, or use strategy='allreduce'"
             )
-        return self._wrapped.any_changed() or self._unusable_gradient() or self._find_weights()
+        return self._wrapped.any_change() or self._gradient_problem() or self._track_weights()
 
-    def _find_weights(self) -> str | None:
-        """Follows `parameter.data = ...` to the new memory. Returns a refusal if it cannot."""
+    def _track_weights(self) -> str | None:
+        """Follows `parameter.data = ...` to the new memory. Returns an error message if it cannot."""
         moved = [
             index
-            for index, (now, home) in enumerate(zip(self.parameters, self._homes, strict=True))
-            if now.data_ptr() != home.data_ptr() or now.stride() != home.stride()
+            for index, (now, before) in enumerate(zip(self.parameters, self._detached, strict=True))
+            if now.data_ptr() != before.data_ptr() or now.stride() != before.stride()
         ]
         if not moved:
             return None
-        if refusal := _shared_memory(dict(zip(self.names, self.parameters, strict=True))):
-            return refusal
+        if problem := _overlap_problem(dict(zip(self.names, self.parameters, strict=True))):
+            return problem
         for index in moved:
-            parameter, home = self.parameters[index], self._homes[index]
-            if parameter.stride() != home.stride():  # the shards follow the order in memory
-                same_layout = home.new_empty_strided(home.shape, home.stride())
+            parameter, before = self.parameters[index], self._detached[index]
+            if parameter.stride() != before.stride():  # the shards follow the order in memory
+                same_layout = before.new_empty_strided(before.shape, before.stride())
                 parameter.data = same_layout.copy_(parameter.detach())
-            self._homes[index] = parameter.detach()
+            self._detached[index] = parameter.detach()
             self._gradients.watch(index)
-        for route in self._routes:
-            route.find_weights()
-        self._sharded.find_weights()
+        for shard in self._shards:
+            shard.refresh_views()
+        self._sharded.refresh_views()
         return None
 
     @_disable_dynamo
@@ -210,44 +217,46 @@ class ParameterServer(Strategy):
         loss = torch.enable_grad()(closure)() if closure else None
         check(True)
         initializing = self._is_initializing_step()
-        self._sharded.step(self._live())
+        self._sharded.step(self._has_mean())
         self.context.run("step", self._hand_back)
         if initializing:
             self.consolidate()
         return loss
 
     def _is_initializing_step(self) -> bool:
-        """Whether this is how torch's `get_state_dict` makes a new optimizer create its state.
+        """Returns whether this looks like the step with which `get_state_dict` creates a new state.
 
-        It steps with a learning rate of 0 and gradients of zeros, and then reads the state.
+        That function of torch's steps with a learning rate of 0 and gradients of zeros, and then
+        reads the state.
         """
         return not self.optimizer.state and all(g["lr"] == 0 for g in self.optimizer.param_groups)
 
     def _hand_back(self) -> None:
-        started = [self.context.comm.start_gathering(route.weight_rows()) for route in self._routes]
-        for route, finish in zip(self._routes, started, strict=True):
+        """All-gathers the weights that each rank has updated."""
+        started = [self.context.comm.start_gathering(shard.weight_rows()) for shard in self._shards]
+        for shard, finish in zip(self._shards, started, strict=True):
             finish()
-            route.take_weights()
-        # The engine writes past autograd, which must still refuse a graph made with old weights.
+            shard.unpack_weights()
+        # The engine bypasses autograd, which must still reject a graph built with the old weights.
         torch.autograd.graph.increment_version(self.parameters)
 
     def clip(self, max_norm: float) -> Tensor:
-        context, comm, refusal = self.context, self.context.comm, self._unusable_gradient()
-        everyones = context.compare(
-            "clip_grad_norm_()", [bool(refusal), zlib.crc32(repr(max_norm).encode())]
+        context, comm, problem = self.context, self.context.comm, self._gradient_problem()
+        by_rank = context.compare(
+            "clip_grad_norm_()", [bool(problem), zlib.crc32(repr(max_norm).encode())]
         )
-        if refusal or everyones:
-            context.raise_first(refusal)
+        if problem or by_rank:
+            context.raise_if_any(problem)
             raise UsageError("max_norm differs between the ranks; clip alike on every rank")
-        live = self._live()
-        means = [mean for piece, mean in self._served if live[piece.tensor]]
+        has_mean = self._has_mean()
+        means = [mean for piece, mean in self._owned if has_mean[piece.tensor]]
         square = torch.zeros((), dtype=torch.float64, device=comm.device)
         for mean in means:
             wide = torch.promote_types(mean.dtype, torch.float32)
             square += torch.linalg.vector_norm(mean, dtype=wide).double().square()
         self.context.run("clip_grad_norm_", partial(comm.all_reduce, square))
         norm = square.sqrt()
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # the same formula as torch's
         for mean in means:
             mean.mul_(factor)
         return norm.to(self.parameters[0].dtype)
@@ -263,17 +272,17 @@ class ParameterServer(Strategy):
                 gradient = parameter.grad
                 (gradient.detach_() if gradient.grad_fn else gradient).zero_()
 
-    def held_state(self) -> dict[Tensor, Any]:
+    def local_state(self) -> dict[Tensor, Any]:
         return self._sharded.state
 
     def warm_up(self) -> None:
-        self.complete()
+        self.finish_averaging()
         self.context.compare("warmup()")
-        self._find_weights()
+        self._track_weights()
         self.context.run("step", self._hand_back)
 
     def consolidate(self) -> None:
-        if not self._sharded.whole:
+        if not self._sharded.is_consolidated:
             self.context.compare("consolidate_state_dict()")
-            job = partial(self._sharded.consolidate, self.context.comm, self._homes)
+            job = partial(self._sharded.consolidate, self.context, self._detached)
             self.context.run("consolidate", job)

@@ -1,4 +1,4 @@
-"""The strategy `zero`: PyTorch's DDP with its ZeroRedundancyOptimizer, to compare with."""
+"""Runs the baseline `zero`: PyTorch's DDP with its ZeroRedundancyOptimizer."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The checksums by which ranks compare their weights and gradients."""
+"""Tests the checksums by which ranks compare their weights and gradients."""
 
 import pytest
 import torch

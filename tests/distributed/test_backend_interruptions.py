@@ -257,7 +257,8 @@ def test_monitored_barrier_honours_a_zero_timeout():
 
 def _late_peer(group, backend):
     with connect(backend, group) as comm:
-        text = None if group.rank else raised(comm.irecv(torch.ones(1), 1).wait, 0.1)[1]
+        comm.timeout = 0.1
+        text = None if group.rank else raised(comm.irecv(torch.ones(1), 1).wait)[1]
         if group.rank == 0:
             group.store.set("over", "")
         group.store.wait(["over"])

@@ -177,7 +177,8 @@ def _timeout_then_close(group):
     for tag in range(50):
         comm.isend(torch.ones(200_000), 1 - group.rank, tag)
     handle = comm.irecv(torch.ones(3), 1 - group.rank, 99)
-    kind = raised(handle.wait, 0.3)[0]
+    comm.set_timeout(0.3)
+    kind = raised(handle.wait)[0]
     comm.close()
     comm.close()
     return kind, raised(handle.wait)[:2]

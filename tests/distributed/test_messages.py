@@ -46,7 +46,9 @@ def wait_for_missing_message(group, backend, dies):
         if comm.rank == 1:
             time.sleep(0.2 if dies else 1.5)
             return os._exit(3) if dies else None
-        return raised(comm.irecv(torch.ones(3), 1).wait, None if dies else 0.3)[:2]
+        if not dies:
+            comm.timeout = 0.3
+        return raised(comm.irecv(torch.ones(3), 1).wait)[:2]
 
 
 @pytest.mark.parametrize("backend", MESSAGE_BACKENDS)

@@ -1,4 +1,4 @@
-"""Odd, deep and huge results, plans and lists of shapes."""
+"""Tests malformed, deeply nested and huge results, plans and lists of shapes."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def every_section():
-    """A result as JSON text, with two rows of each kind."""
+    """Gives a result as JSON text, with two rows of each kind."""
     rows = everything().measurements
     for name in ("imported", "predicted"):
         rows += load_result(ROOT / f"tests/released/result-1-{name}.json").measurements

@@ -1,4 +1,4 @@
-"""Logs in the shapes that the tools have printed over the years, with figures made up here."""
+"""Tests importing logs in each layout that the tools have printed. The figures are synthetic."""
 
 import json
 import subprocess
@@ -28,11 +28,13 @@ LAYOUTS = {
 }
 
 
-def micros(size, rate=25e9):
+def microseconds(size, rate=25e9):
+    """Returns the microseconds that `size` bytes take at `rate`, with 20 us of latency."""
     return round(20 + size / rate * 1e6, 2)
 
 
 def nccl(sizes=SIZES, hosts=("a", "a", "b", "b"), layout="2022", rate=25e9, name="all_reduce"):
+    """Returns a log of nccl-tests. `hosts` has each rank's host, and `rate` is the algbw."""
     lead, tail, cells, errors, end = LAYOUTS[layout]
     lines = [f"# Collective test starting: {name}_perf"] * bool(name)
     lines += ["# nThread 1 nGpus 1 minBytes 8 maxBytes 64 step: 2(factor)", "# Using devices"]
@@ -48,7 +50,7 @@ def nccl(sizes=SIZES, hosts=("a", "a", "b", "b"), layout="2022", rate=25e9, name
     ]
     lines.append("#   (B)  (elements)   (us)  (GB/s)  (GB/s)   (us)  (GB/s)  (GB/s)")
     for size in sizes:
-        time, factor = micros(size, rate), 2 * (len(hosts) - 1) / len(hosts)
+        time, factor = microseconds(size, rate), 2 * (len(hosts) - 1) / len(hosts)
         groups = [
             f"{t:9.2f} {size / t / 1e3:7.2f} {size / t / 1e3 * factor:7.2f}  {errors}"
             for t in (time, time + 1)
@@ -64,17 +66,19 @@ def parsed(text, ranks=None, hosts=None):
 
 
 def figures(result):
+    """Returns each measurement's collective, ranks, hosts, size and time."""
     return [(r.benchmark, r.ranks, r.hosts, r.bytes, r.seconds.median) for r in result.measurements]
 
 
 EXPECTED = [
-    ("allreduce", 4, 2, size, pytest.approx((micros(size) + extra) * 1e-6))
+    ("allreduce", 4, 2, size, pytest.approx((microseconds(size) + extra) * 1e-6))
     for size in SIZES
     for extra in (0, 1)
 ]
 
 
 def imported(text, tmp_path, *flags):
+    """Runs `gradwire import` on `text`, and returns its status, output and errors."""
     (tmp_path / "log").write_text(text)
     return command("import", tmp_path / "log", *flags)
 
@@ -89,6 +93,7 @@ def test_the_columns_come_from_the_header(layout):
 
 
 def prefixed(prefix):
+    """Returns a function that puts `prefix(n)` before line n of a text."""
     return lambda text: "".join(prefix(n) + line + "\n" for n, line in enumerate(text.splitlines()))
 
 
@@ -111,7 +116,7 @@ MANGLED = {
 
 
 @pytest.mark.parametrize("mangle", MANGLED)
-def test_as_people_paste_and_save(mangle):
+def test_pasted_prefixed_and_reencoded_logs_give_the_same_figures(mangle):
     assert figures(parsed(MANGLED[mangle](nccl()))) == EXPECTED
     assert figures(parsed(MANGLED[mangle](OSU), 4)) == figures(parsed(OSU, 4))
 
@@ -143,7 +148,7 @@ def test_a_run_that_crashed_or_failed_its_own_check_is_not_healthy(tmp_path):
 
 
 def test_ranks_that_contradict_the_log_are_refused(tmp_path):
-    assert "is of 4 ranks, not 8" in imported(nccl(), tmp_path, "--ranks", 8, "--hosts", 4)[2]
+    assert "has 4 ranks, not 8" in imported(nccl(), tmp_path, "--ranks", 8, "--hosts", 4)[2]
     cut = nccl().replace("Rank  2", "").replace("Rank  3", "")
     assert "never tested" not in imported(cut, tmp_path, "--link", "1gbit")[1]
     assert figures(parsed(cut, 4, 2)) == EXPECTED
@@ -154,7 +159,7 @@ def test_json_lists_one_device_for_a_process_with_several():
     assert figures(parsed(json.dumps(JSON | {"config": config})))[0][1:3] == (16, 2)
 
 
-def test_an_unnamed_collective_is_guessed_and_said_to_be():
+def test_an_unnamed_collective_is_guessed_and_marked_as_a_guess():
     result = parsed(nccl(name=None))
     assert figures(result) == EXPECTED
     assert result.measurements[0].settings["guessed"]
@@ -170,7 +175,7 @@ def test_wrong_values_fail_the_command(tmp_path):
     assert {row.status for row in parsed(old).measurements} == {"failed"}
 
 
-def zipped(a, b):
+def interleave_lines(a, b):
     return "\n".join(
         line for pair in zip(a.splitlines(), b.splitlines(), strict=True) for line in pair
     )
@@ -181,7 +186,7 @@ def test_two_separate_jobs_never_tested_the_network(join, tmp_path):
     jobs = [nccl(hosts=(host, host)) for host in "ab"]
     if "tags" in join:
         jobs = [prefixed(lambda _, n=n: f"[1,{n}]<stdout>:")(job) for n, job in enumerate(jobs)]
-    text = zipped(*jobs) if "interleaved" in join else "".join(jobs)
+    text = interleave_lines(*jobs) if "interleaved" in join else "".join(jobs)
     status, out, _ = imported(text, tmp_path, "--link", "200gbit")
     assert status == 0
     assert "The network was never tested: this log holds 2 separate jobs, on a and b" in out
@@ -189,12 +194,10 @@ def test_two_separate_jobs_never_tested_the_network(join, tmp_path):
     assert {(row.ranks, row.hosts) for row in parsed(text).measurements} == {(2, 1)}
 
 
-@pytest.mark.parametrize(
-    ("rate", "word"), [(15e9, "That is normal: 90%"), (5e9, "low, as it is under 75%: 30%")]
-)
+@pytest.mark.parametrize(("rate", "word"), [(15e9, "That is normal: 90%"), (5e9, "low: 30%")])
 def test_sweeps_that_start_at_different_sizes_get_one_verdict(rate, word, tmp_path):
     outs = [imported(nccl(SIZES[n:], rate=rate), tmp_path, "--link", "200gbit")[1] for n in (0, 18)]
-    verdicts = [out[out.index("The plateau is") :] for out in outs]
+    verdicts = [out[out.index("The busbw levels off") :] for out in outs]
     assert verdicts[0] == verdicts[1]
     assert word in verdicts[0]
     assert ("Findings" in verdicts[0]) == ("low" in word)
@@ -202,7 +205,7 @@ def test_sweeps_that_start_at_different_sizes_get_one_verdict(rate, word, tmp_pa
 
 def test_no_verdict_before_the_plateau_and_only_ports_in_use_count(tmp_path):
     out = imported(nccl(SIZES[:8]), tmp_path, "--link", "200gbit")[1]
-    assert ("ends before its plateau" in out, "low" in out.split()) == (True, False)
+    assert ("has not levelled off" in out, "low" in out.split()) == (True, False)
     assert (
         "normal: 75% of the 50.0 GB/s"
         in imported(nccl(rate=25.05e9), tmp_path, "--link", "8x200gbit")[1]
@@ -275,7 +278,7 @@ def test_osu_has_a_table_for_each_datatype():
     ]
 
 
-def test_osu():
+def test_each_osu_benchmark_is_read_or_left_out():
     result = parsed(OSU, 4, 2)
     assert figures(result) == [
         ("allreduce", 4, 2, 4, pytest.approx(2.5e-6)),

@@ -1,4 +1,4 @@
-"""Logs of runs that crashed, hung or were cut short, and healthy logs that look a little so."""
+"""Tests logs of runs that crashed, hung or were cut short, and healthy logs that resemble them."""
 
 import json
 
@@ -68,7 +68,7 @@ def test_a_crashed_run_is_incomplete_and_gets_no_verdict(name, flags, said, tmp_
     status, out, _ = command("import", LOGS / f"{name}.log", *flags)
     assert (status, load_result(file).complete) == (1, False)
     assert said in out.partition("- Incomplete: ")[2]
-    assert ("no verdict: the run is incomplete" in out, "normal" in out) == (True, False)
+    assert ("cannot be judged: the run is incomplete" in out, "normal" in out) == (True, False)
 
 
 def test_the_rows_of_a_crashed_run_are_compared_with_those_of_a_whole_one(tmp_path):

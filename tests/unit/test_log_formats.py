@@ -1,4 +1,4 @@
-"""Logs that are tagged, pasted, unnamed or of a related tool, and files that are not logs."""
+"""Tests logs that are tagged, pasted, unnamed or from a related tool, and oversized files."""
 
 import json
 import re
@@ -99,14 +99,14 @@ def test_rows_of_different_rank_counts_are_refused_and_the_counts_named():
     flags = ["--ranks", 16, "--hosts", 2]
     status, out, errors = command("import", LOGS / "mixed_rank_counts.log", *flags)
     assert (status, out) == (2, "")
-    assert "busbw / algbw shows 8, 16, 24 and 32 ranks" in errors
+    assert "busbw to algbw imply 8, 16, 24 and 32 ranks" in errors
 
 
 def test_of_tables_of_different_rank_counts_only_that_of_the_given_ranks_is_imported():
     *header, eight, sixteen, more, _ = (LOGS / "mixed_rank_counts.log").read_text().splitlines()
     result = parsed("\n".join(f"{header[-2]}\n{row}" for row in (eight, sixteen, more)), 16, 2)
     assert rates(result) == [30.4, 30.4]
-    assert re.findall(r"shows (\d+) ranks", " ".join(result.workload["notes"])) == ["8", "24"]
+    assert re.findall(r"implies (\d+) ranks", " ".join(result.workload["notes"])) == ["8", "24"]
 
 
 @pytest.mark.parametrize("name", ["alltoallv", "some_later"])
@@ -162,10 +162,10 @@ def test_rccl_json_that_is_wrong_cut_short_or_of_other_ranks(tmp_path):
     assert (status, "3 values were wrong" in out) == (1, True)
     assert "truncated" in imported(text[:-9], tmp_path)[2]
     assert "is not rccl-tests' JSON" in imported('[{"a": 1}]', tmp_path)[2]
-    assert "is of 16 ranks, not 8" in imported(text, tmp_path, "--ranks", 8)[2]
+    assert "has 16 ranks, not 8" in imported(text, tmp_path, "--ranks", 8)[2]
 
 
-def calls_to_import(text, tmp_path):
+def count_calls_in_import(text, tmp_path):
     """Counts Python's function calls, which unlike the time do not depend on the machine."""
     calls = 0
 
@@ -184,7 +184,9 @@ def calls_to_import(text, tmp_path):
 def test_blank_lines_cost_no_work_each(tmp_path):
     for log in ("", nccl([8])):
         imported(log, tmp_path)  # so that the modules are loaded
-        few, many = (calls_to_import("#" + " \n" * n + log + "#", tmp_path) for n in (1, 10**6))
+        few, many = (
+            count_calls_in_import("#" + " \n" * n + log + "#", tmp_path) for n in (1, 10**6)
+        )
         assert many < few + 1000
 
 
@@ -196,9 +198,9 @@ GROWING = {
 
 
 @pytest.mark.parametrize("kind", GROWING)
-def test_the_work_grows_in_line_with_the_log(kind, tmp_path):
+def test_the_work_grows_linearly_with_the_log(kind, tmp_path):
     imported(GROWING[kind](4), tmp_path, "--ranks", 4)
-    few, many = (calls_to_import(GROWING[kind](n), tmp_path) for n in (6, 18))
+    few, many = (count_calls_in_import(GROWING[kind](n), tmp_path) for n in (6, 18))
     assert many < 3.6 * few
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from gradwire.system.cgroup import cpu_quota, free_memory
 from gradwire.system.cores import divide_cores, numa_nodes
+from gradwire.system.files import read_or_empty
 
 
 def _write_tree(root, files):
@@ -11,6 +12,11 @@ def _write_tree(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text + "\n")
     return root
+
+
+def test_a_settings_file_that_is_not_utf_8_is_still_read(tmp_path):
+    (tmp_path / "nccl.conf").write_bytes("# réseau\nNCCL_SOCKET_IFNAME=eth0\n".encode("latin-1"))
+    assert read_or_empty(tmp_path / "nccl.conf").endswith("NCCL_SOCKET_IFNAME=eth0")
 
 
 def test_cgroup_v2_takes_the_tightest_ancestor(tmp_path):

@@ -23,8 +23,8 @@ MAX_TAG = 32767
 class Handle(Protocol):
     """Tracks a send or a receive that has been started."""
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Blocks until the caller may use the tensor again. Raises if the timeout passes first."""
+    def wait(self) -> None:
+        """Blocks until the caller may use the tensor again. Raises at the group's timeout."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class ChainedHandle:
     handle: Handle
     finish: Callable[[], object]
 
-    def wait(self, timeout: float | None = None) -> None:
-        self.handle.wait(timeout)
+    def wait(self) -> None:
+        self.handle.wait()
         self.finish()
 
 

@@ -14,7 +14,7 @@ from gradwire.comm.base import Comm
 from gradwire.comm.group import Group
 from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError
-from gradwire.system.cgroup import read
+from gradwire.system.files import read_or_empty
 from gradwire.system.imports import missing
 
 if TYPE_CHECKING:  # the engine needs the C++ core, which may be missing
@@ -26,7 +26,7 @@ def core_missing() -> str | None:
     try:
         importlib.import_module("gradwire._core")
     except ImportError as error:
-        left_by_build = read(Path(__file__).parents[1] / "_core_missing.txt")
+        left_by_build = read_or_empty(Path(__file__).parents[1] / "_core_missing.txt")
         return left_by_build or f"the engine does not load ({error}); reinstall gradwire"
     return None
 
@@ -60,38 +60,19 @@ def engine_problem(group: Group) -> str | None:
     return None
 
 
-def _gloo_missing() -> str | None:
-    return None if dist.is_gloo_available() else "this torch has no Gloo; install one that has"
-
-
-def _nccl_missing() -> str | None:
-    if dist.is_nccl_available() and torch.cuda.is_available():
-        return None
-    return "it needs an NVIDIA GPU and a CUDA build of torch"
-
-
-def _mpi_missing() -> str | None:
-    if importlib.util.find_spec("mpi4py"):
-        return None
-    return "mpi4py is missing; install gradwire's extra 'mpi' for your own MPI, or 'mpich'"
-
-
-# The backends that need a check of their own, beyond whether a module is installed.
-_AVAILABILITY_CHECKS = {
-    "gradwire": core_missing,
-    "gloo": _gloo_missing,
-    "nccl": _nccl_missing,
-    "mpi": _mpi_missing,
-}
-
-
 def why_unavailable(name: str, device: str) -> str | None:
     """Returns why the backend `name` cannot run on `device` in this process, or None if it can."""
     backend = BACKENDS[name]
     if device not in backend.devices:
         return f"it runs only with --device {backend.devices[0]}"
-    if name in _AVAILABILITY_CHECKS:
-        return _AVAILABILITY_CHECKS[name]()
+    if name == "gradwire":
+        return core_missing()
+    if name == "gloo" and not dist.is_gloo_available():
+        return "this torch has no Gloo; install one that has"
+    if name == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+        return "it needs an NVIDIA GPU and a CUDA build of torch"
+    if name == "mpi" and not importlib.util.find_spec("mpi4py"):
+        return "mpi4py is missing; install gradwire's extra 'mpi' for your own MPI, or 'mpich'"
     return missing(*backend.needs) if backend.needs else None
 
 

@@ -20,9 +20,10 @@ import msgspec
 
 from gradwire.comm.group import Group
 from gradwire.comm.store import StoreAllGather
-from gradwire.system.cgroup import read
+from gradwire.system.files import read_or_empty
 
 _CREDENTIALS = struct.Struct("iII")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _Endpoint(msgspec.Struct):
@@ -41,7 +42,7 @@ def _host_id() -> str:
         network = Path("/proc/self/ns/net").readlink()
     except OSError:
         return secrets.token_hex()
-    return f"{socket.gethostname()} {read(Path('/proc/sys/kernel/random/boot_id'))} {network}"
+    return f"{socket.gethostname()} {read_or_empty(_BOOT_ID)} {network}"
 
 
 def _group_ranks_by(keys: Sequence[object]) -> list[list[int]]:

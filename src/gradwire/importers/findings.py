@@ -1,8 +1,8 @@
-"""Findings about imported logs."""
+"""Finds the problems in an imported run: drops in bandwidth, slow sizes and a slow link."""
 
 from collections.abc import Iterator
 
-from gradwire.importers.line_rate import NORMAL, Verdict, judge
+from gradwire.importers.line_rate import NORMAL_SHARE, Verdict, compare_with_link
 from gradwire.importers.plateau import plateau
 from gradwire.results.environment import link_of
 from gradwire.results.schema import Finding
@@ -51,21 +51,20 @@ def log_findings(section: Section) -> Iterator[Finding]:
             f"{format_gigabytes(odd.usual)} GB/s. The network is not the cause of that gap.",
             fix="Pad such tensors to a multiple of 4 KiB.",
         )
-    verdict = judge(section, found) if link_of(section.result)[0] else None
-    if isinstance(verdict, Verdict) and verdict.word == "impossible":
+    verdict = compare_with_link(section, found) if link_of(section.result)[0] else None
+    if isinstance(verdict, Verdict) and verdict.rating == "impossible":
         yield Finding(
             id="network-not-tested",
             message=f"The network may not have been tested: {run} gets {rate}, which no algorithm "
             "can get from this --link.",
             fix="Check --link, and that the ranks' traffic really crosses it.",
         )
-    if isinstance(verdict, Verdict) and verdict.word == "low":
-        subject = "bandwidth" if found.peak else "plateau"
+    if isinstance(verdict, Verdict) and verdict.rating == "low":
         yield Finding(
             id="slow-link",
-            message=f"The {subject} of {run} is low: {rate} is {found.rate / verdict.allowed:.0%} "
-            f"of the {format_gigabytes(verdict.allowed)} GB/s that the link allows, where "
-            f"{NORMAL:.0%} is the least to expect.",
+            message=f"The bandwidth of {run} is low: {rate} is {found.rate / verdict.allowed:.0%} "
+            f"of the {format_gigabytes(verdict.allowed)} GB/s that the link allows, and a healthy "
+            f"link reaches at least {NORMAL_SHARE:.0%}.",
             fix="Check which transport and ports it uses (NCCL_DEBUG=INFO), and find a slow host "
             "with `gradwire doctor`.",
         )

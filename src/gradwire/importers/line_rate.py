@@ -3,11 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradwire.comm.algorithms.traffic import (
-    GPUS_PER_HOST,
-    least_wire_share,
-    wire_share,
-)
+from gradwire.comm.algorithms.traffic import GPUS_PER_HOST, least_wire_share, wire_share
 from gradwire.importers.plateau import VECTOR_BYTES, Plateau
 from gradwire.results.environment import link_of
 from gradwire.results.link_allowance import POINT_TO_POINT, allowance
@@ -15,19 +11,22 @@ from gradwire.results.schema import Measurement
 from gradwire.results.sections import Section
 from gradwire.results.settings import settings_of
 
-NORMAL = 0.75
-# Clocks and nominal rates are not exact, so a rate is impossible only beyond this much more.
+# A healthy run reaches at least this share of what its link allows.
+NORMAL_SHARE = 0.75
+# Clocks and nominal rates are not exact, so a rate is impossible only above this multiple.
 IMPOSSIBLE = 1.05
 
 
 @dataclass(frozen=True)
 class Verdict:
-    word: Literal["normal", "low", "impossible"]
+    """Says how a run's busbw compares with what its link allows. Rates are in bytes a second."""
+
+    rating: Literal["normal", "low", "impossible"]
     # The busbw that the plateau was compared with.
     allowed: float
-    # What the whole link allows, if the verdict rests on the ranks using only a part of it.
+    # What the whole link allows, if `allowed` assumes that the ranks use only some of its ports.
     whole: float | None = None
-    # If busbw is above the link's rate: the rate on the wire, had each host summed its own first.
+    # Set if busbw exceeds the link's rate: what the link carried if each host reduced first.
     wire_rate: float | None = None
 
 
@@ -44,43 +43,43 @@ def doubt_about(section: Section) -> str | None:
     return None
 
 
-def _why_no_link(row: Measurement) -> str:
+def _why_link_does_not_apply(row: Measurement) -> str:
     if row.hosts == 1:
         return "this run was on one host, so --link does not apply"
     if not row.hosts:
-        return "the log does not say how many hosts ran; give --hosts to judge it by --link"
-    hint = "; paste the command line that names it" if settings_of(row).guessed else ""
-    return f"--link sets no bound for this collective{hint}"
+        return "the log does not say how many hosts ran; give --hosts to compare_with_link it by --link"
+    hint = "; add the command line to the log" if settings_of(row).guessed else ""
+    return f"--link gives no expected rate for this collective{hint}"
 
 
-def judge(section: Section, found: Plateau) -> Verdict | str:
+def compare_with_link(section: Section, found: Plateau) -> Verdict | str:
     """Returns the verdict on a plateau, or the reason why there is none. It needs `--link`."""
     row, allows = section.timed[0], allowance(section)
     if doubt := doubt_about(section):
         return doubt
     if allows is None:
-        return _why_no_link(row)
+        return _why_link_does_not_apply(row)
     allowed, whole = allows
     least = found.rate * least_wire_share(row.benchmark, row.ranks, row.hosts)
     if least > IMPOSSIBLE * whole:
         return Verdict("impossible", whole)
     # A sweep that falls can still be called low, if even its best size is.
-    if found.peak and found.peak.rate >= NORMAL * allowed:
-        return "the bandwidth has no plateau"
-    if found.rate < NORMAL * allowed:
+    if found.peak and found.peak.rate >= NORMAL_SHARE * allowed:
+        return "it falls at the largest size"
+    if found.rate < NORMAL_SHARE * allowed:
         if not (found.reached or found.peak):
             return "larger sizes may be faster"
         if found.largest % VECTOR_BYTES:
             return f"sizes that are not multiples of {VECTOR_BYTES} bytes can be slow on any link"
-        return Verdict("low", allowed)
+        return Verdict("low", allowed, whole if allowed < whole else None)
     if row.benchmark in POINT_TO_POINT:
         return Verdict("normal", allowed)
     if least > IMPOSSIBLE * allowed or link_of(section.result)[1] > GPUS_PER_HOST:
         # These ranks have more than a port each, so they may well have all of them.
         allowed = whole
-    if found.rate < NORMAL * allowed:
+    if found.rate < NORMAL_SHARE * allowed:
         return (
-            f"that is {found.rate / whole:.0%} of the whole link, and the log does not show how "
+            f"it is {found.rate / whole:.0%} of the whole link, and the log does not show how "
             "many of its ports these ranks can use; give only those in --link"
         )
     is_above = found.rate > allowed and least < found.rate

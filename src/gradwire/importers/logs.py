@@ -19,17 +19,15 @@ _MOST_BYTES = 64 * 2**20
 _FIX = "give the output of nccl-tests, rccl-tests or an OSU benchmark, with its header"
 # Text with none of these words is refused without being split into lines.
 _RUN_KEYWORDS = ("algbw", "algBw", "AlgBw", "Algbw", "nThread", "Collective test", "OSU", "Test ")
-# A file that was truncated while a job was writing to it starts with zero bytes.
-_LEADING_ZEROS = re.compile(rb"\A\0{4,}")
 
 
-def _read_text(text: str, name: str, log: Log, ranks: int | None, hosts: int | None) -> None:
+def _read_text(text: str, log: Log) -> None:
     """Adds the runs and the crashes in a plain-text log to `log`."""
-    lines = clean_lines(text, name)
+    lines = clean_lines(text, log.name)
     if crashes := crash_lines(lines):
         log.failures.append(describe_crash([line for line in lines if line in crashes]))
-    read_nccl_text(lines, crashes, log, ranks, hosts)
-    read_osu(lines, crashes, log, ranks, hosts)
+    read_nccl_text(lines, crashes, log)
+    read_osu(lines, crashes, log)
 
 
 def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> Result:
@@ -37,22 +35,24 @@ def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> R
 
     The result has no measurements only if the log shows that its runs crashed or hung.
     """
-    data, log = _LEADING_ZEROS.sub(b"", data), Log()
+    log = Log(name, ranks, hosts)
+    # A file that was truncated while a job was writing to it starts with zero bytes.
+    data = data.lstrip(b"\0")
     # The standard library tells UTF-8 from UTF-16, with or without a byte order mark. A stray byte
     # becomes U+FFFD, so it cannot change how the rest of the log is read.
     text = data.decode(json.detect_encoding(data), errors="replace")
     # JSON that was copied from an issue or a chat still has its code fence.
     text = text.strip().strip("`").removeprefix("json").strip()
     if re.match(r'\[\s*+\{\s*+"', text):
-        read_rccl_json(parse_json(text, name, _FIX), name, log, ranks, hosts)
+        read_rccl_json(parse_json(text, name, _FIX), log)
     elif re.match(r'\{"(?:numCycle|name)":', text):
         # Earlier rccl-tests wrote a record on each line, with no array around them.
         records = re.sub(r"\}\s*+\{", "},{", text)
-        read_rccl_json(parse_json(f"[{records}]", name, _FIX), name, log, ranks, hosts)
+        read_rccl_json(parse_json(f"[{records}]", name, _FIX), log)
     elif re.match(r'\{\s*+["}]', text):
-        read_nccl_json(parse_json(text, name, _FIX), name, log, ranks, hosts)
+        read_nccl_json(parse_json(text, name, _FIX), log)
     elif any(word in text for word in _RUN_KEYWORDS):
-        _read_text(text, name, log, ranks, hosts)
+        _read_text(text, log)
     result = as_result(log)
     if result.complete and not result.measurements:
         notes = " ".join(result.workload["notes"])

@@ -1,6 +1,7 @@
 """Turns a table of nccl-tests, from text or JSON, into a run with its ranks and collective."""
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradwire.errors import UsageError
@@ -70,21 +71,21 @@ def _split_jobs(devices: list[Device]) -> list[list[Device]]:
     return [devices[max((i for i, device in enumerate(devices) if device.rank == 0), default=0) :]]
 
 
+@dataclass
 class Table:
     """Collects the ranks and rows of one run while it is being read."""
 
-    def __init__(self) -> None:
-        self.tool = "nccl-tests"
-        self.program: str | None = None
-        self.devices: list[Device] = []
-        self.rows: list[Row] = []
-        self.cpu_time = False
-        self.transport = ""
-        self.crashed = False
-        self.failed_its_check = False
-        # The rows that the `error` column of older logs does not show to be exact.
-        self.inexact: list[int] = []
-        self._clues: list[Clues] = []
+    tool: str = "nccl-tests"
+    program: str | None = None
+    devices: list[Device] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    cpu_time: bool = False
+    transport: str = ""
+    crashed: bool = False
+    failed_its_check: bool = False
+    # The rows that the `error` column of older logs does not show to be exact.
+    inexact: list[int] = field(default_factory=list)
+    _clues: list[Clues] = field(default_factory=list)
 
     def add(self, rows: list[Row], clues: Clues, log: Log) -> None:
         """Adds the out-of-place and in-place timings of one printed row."""
@@ -137,10 +138,10 @@ class Table:
                 raise UsageError("the log lacks some ranks' lines; give --ranks and --hosts")
             return True
         if ranks < in_log or (self._fits(in_log) and not self._fits(ranks)):
-            raise UsageError(f"the log is of {in_log} ranks, not {ranks}; leave out --ranks")
+            raise UsageError(f"the log has {in_log} ranks, not {ranks}; omit --ranks")
         return False
 
-    def close(self, log: Log, ranks: int | None, hosts: int | None) -> Run | None:
+    def close(self, log: Log) -> Run | None:
         """Adds the run to `log` and returns it, unless it has no rows that can be imported."""
         if not self.rows:
             return None
@@ -149,10 +150,11 @@ class Table:
             return None
         if rows_disagree(self._clues):
             log.notes.append(
-                "Left out a table that mixes rows of different runs: its busbw / algbw shows "
-                f"{self._implied_ranks()}. Import each run apart, with its own --ranks and --hosts."
+                "Left out a table that mixes rows of different runs: the ratios of busbw to algbw "
+                f"imply {self._implied_ranks()}. Import each run with its own --ranks and --hosts."
             )
             return None
+        ranks, hosts = log.ranks, log.hosts
         jobs, settings = _split_jobs(self.devices), dict[str, object]()
         if jobs:
             group = [device for device in jobs[-1] if device.group == jobs[-1][0].group]
@@ -163,10 +165,10 @@ class Table:
             else:
                 jobs = []
         if not ranks:
-            raise UsageError("the log has no `# Rank` lines; give --ranks, and --hosts too")
+            raise UsageError("the log does not list its ranks; give --ranks and --hosts")
         if not self._fits(ranks):
             implied = self._implied_ranks()
-            problem = f"busbw does not fit {ranks} ranks: busbw / algbw shows {implied}"
+            problem = f"busbw does not fit {ranks} ranks: its ratio to algbw implies {implied}"
             if not self.devices:
                 log.notes.append(f"Left out a run whose {problem}. Give its --ranks and --hosts.")
                 return None

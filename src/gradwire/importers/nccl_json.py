@@ -95,10 +95,9 @@ def _clues(row: _Row) -> Clues:
     )
 
 
-def read_nccl_json(
-    content: object, name: str, log: Log, ranks: int | None, hosts: int | None
-) -> None:
+def read_nccl_json(content: object, log: Log) -> None:
     """Adds the run in the parsed JSON to `log`."""
+    name = log.name
     if isinstance(content, dict) and "measurements" in content:
         raise UsageError(f"{name} is a result of gradwire already; give it to `gradwire report`")
     try:
@@ -110,8 +109,7 @@ def read_nccl_json(
             f"{name} has version {file.version}, newer than {_NEWEST_VERSION}; upgrade gradwire, "
             "or import the text that the run printed"
         )
-    table = Table()
-    table.program = find_program(" ".join(file.args[:1]))
+    table = Table(program=find_program(" ".join(file.args[:1])))
     # A process that drives several GPUs lists only the first.
     listed, gpus = file.config.devices, file.config.nthreads * file.config.ngpus
     offsets = range(1 if any(device.rank % gpus for device in listed) else gpus)
@@ -137,4 +135,4 @@ def read_nccl_json(
     if errors := [error.strip() for error in file.errors if error.strip()]:
         table.crashed = True
         log.failures.append(describe_crash(errors))
-    table.close(log, ranks, hosts)
+    table.close(log)

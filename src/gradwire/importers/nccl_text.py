@@ -62,8 +62,8 @@ def _split_streams(lines: list[str]) -> list[list[str]]:
 class _Reader:
     """Reads the lines of one stream, and adds its runs to the log."""
 
-    def __init__(self, log: Log, ranks: int | None, hosts: int | None) -> None:
-        self._log, self._ranks, self._hosts = log, ranks, hosts
+    def __init__(self, log: Log) -> None:
+        self._log = log
         self._table, self._progress = Table(), Progress()
         self._columns: list[str] = []
         self._placements = ["out-of-place", "in-place"]
@@ -79,7 +79,7 @@ class _Reader:
     def _close_table(self) -> None:
         """Adds the current table to the log, notes whether it looks cut, and starts a new one."""
         table, progress = self._table, self._progress
-        run = table.close(self._log, self._ranks, self._hosts)
+        run = table.close(self._log)
         self._unfinished += [(sentence, None) for sentence in progress.never_printed()]
         if not table.crashed and (sentence := progress.stopped_early(table.program)):
             self._unfinished.append((sentence, run))
@@ -203,12 +203,10 @@ class _Reader:
         self._table.add(rows, clues, self._log)
 
 
-def read_nccl_text(
-    lines: list[str], crashes: set[str], log: Log, ranks: int | None, hosts: int | None
-) -> None:
+def read_nccl_text(lines: list[str], crashes: set[str], log: Log) -> None:
     """Adds the runs in `lines` to `log`. `crashes` are the lines that report a crash."""
     for stream in _split_streams(lines):
-        reader = _Reader(log, ranks, hosts)
+        reader = _Reader(log)
         for line in stream:
             reader.read(line, line in crashes)
         reader.finish()

@@ -81,14 +81,13 @@ def _read_rows(lines: list[str], scale: int, log: Log) -> list[Row]:
     return rows
 
 
-def _read_run(
-    title: str, body: list[str], log: Log, ranks: int | None, hosts: int | None
-) -> Run | None:
+def _read_run(title: str, body: list[str], log: Log) -> Run | None:
     """Reads one table. Returns None for a benchmark that is not imported."""
     if not (match := _TITLE.match(title)):
         log.leave_out(title)
         return None
     library, device, test = match.groups()
+    ranks, hosts = log.ranks, log.hosts
     if benchmark := _PAIRWISE.get(test):
         ranks, hosts = 2, min(hosts or 0, 2)
     elif not (benchmark := _COLLECTIVES.get(test.removesuffix(" Latency"))):
@@ -104,12 +103,10 @@ def _read_run(
     return Run("osu", library.lower(), benchmark, ranks, hosts or 0, rows, settings)
 
 
-def read_osu(
-    lines: list[str], crashes: set[str], log: Log, ranks: int | None, hosts: int | None
-) -> None:
+def read_osu(lines: list[str], crashes: set[str], log: Log) -> None:
     """Adds the tables in `lines` to `log`. `crashes` are the lines that report a crash."""
     for title, body in _split_tables(lines):
-        if run := _read_run(title, body, log, ranks, hosts):
+        if run := _read_run(title, body, log):
             if not crashes.isdisjoint(body):
                 run.settings["unfinished"] = True
             log.runs.append(run)

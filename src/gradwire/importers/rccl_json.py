@@ -50,7 +50,7 @@ class _Record(msgspec.Struct, rename="camel"):
         )
 
 
-def _build_run(collective: str, records: list[_Record], hosts: int | None, log: Log) -> Run:
+def _build_run(collective: str, records: list[_Record], log: Log) -> Run:
     """Builds one run from records that have the same collective and layout.
 
     rccl-tests may fill `ranksPerNode` with the processes of one communicator, wherever they ran.
@@ -61,6 +61,7 @@ def _build_run(collective: str, records: list[_Record], hosts: int | None, log: 
     fastest = max(records, key=lambda record: record.alg_bw)
     clues = Clues(fastest.alg_bw, fastest.bus_bw)
     settings: dict[str, object] = {}
+    hosts = log.hosts
     if clues.fits(collective, ranks):
         hosts = hosts or (nodes if nodes > 1 else 0)
     elif clues.fits(collective, per_node * gpus):
@@ -72,24 +73,22 @@ def _build_run(collective: str, records: list[_Record], hosts: int | None, log: 
     return Run("rccl-tests", "rccl", collective, ranks, min(hosts or 0, ranks), rows, settings)
 
 
-def read_rccl_json(
-    content: object, name: str, log: Log, ranks: int | None, hosts: int | None
-) -> None:
+def read_rccl_json(content: object, log: Log) -> None:
     """Adds the runs in the parsed JSON to `log`."""
     try:
         records = msgspec.convert(content, list[_Record], strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(
-            f"{name} is not rccl-tests' JSON: {printable(str(error))}; write it with -Z json"
+            f"{log.name} is not rccl-tests' JSON: {printable(str(error))}; write it with -Z json"
         ) from None
     runs: dict[tuple[str, tuple[int, int, int]], list[_Record]] = {}
     for record in records:
         runs.setdefault((record.name, record.layout), []).append(record)
     for (test, _), run_records in runs.items():
         if collective := _COLLECTIVES.get(test.lower()):
-            run = _build_run(collective, run_records, hosts, log)
-            if ranks not in (None, run.ranks):
-                raise UsageError(f"the log is of {run.ranks} ranks, not {ranks}; leave out --ranks")
+            run = _build_run(collective, run_records, log)
+            if log.ranks not in (None, run.ranks):
+                raise UsageError(f"the log has {run.ranks} ranks, not {log.ranks}; omit --ranks")
             log.runs.append(run)
         else:
             log.leave_out(f"rccl-tests' {test} test")

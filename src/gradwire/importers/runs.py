@@ -50,8 +50,12 @@ class Run:
 
 @dataclass
 class Log:
-    """Collects what the readers find in one log."""
+    """Collects what the readers find in the log called `name`."""
 
+    name: str
+    # The user's --ranks and --hosts, which apply to the runs that do not give their own.
+    ranks: int | None
+    hosts: int | None
     runs: list[Run] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     # These count the dropped rows: those of size 0, and those that cannot be read.
@@ -70,7 +74,7 @@ class Log:
 
     def leave_out(self, test: str) -> None:
         """Notes that a benchmark is not imported."""
-        self.notes.append(f"Left out {printable(test[:100])}, which has no counterpart here.")
+        self.notes.append(f"Left out {printable(test[:100])}, which cannot be imported.")
 
 
 def _measurements(run: Run, number: int) -> list[Measurement]:

@@ -52,6 +52,7 @@ class Heartbeat(msgspec.Struct, tag=True):
 
 
 Reply = Value | Raised | Heartbeat
+decode_reply: Callable[[bytes], Reply] = msgspec.msgpack.Decoder(Reply).decode
 
 
 def earliest_error(raised: dict[int, Raised], same_clock: bool) -> errors.GradwireError:
@@ -63,11 +64,6 @@ def earliest_error(raised: dict[int, Raised], same_clock: bool) -> errors.Gradwi
     rank = min(raised, key=lambda rank: raised[rank].when) if same_clock else next(iter(raised))
     kind: type[errors.GradwireError] = getattr(errors, raised[rank].kind)
     return kind(f"rank {rank}: {raised[rank].text}")
-
-
-def decode_reply(data: bytes) -> Reply:
-    reply: Reply = msgspec.msgpack.decode(data, type=Reply)
-    return reply
 
 
 def encode_call(

@@ -1,25 +1,22 @@
 """Sends and receives whole messages over a stream socket."""
 
-import selectors
 import socket
 import struct
 import time
 from collections.abc import Iterable
-from typing import TypeVar
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
 
 import msgspec
 
 _LENGTH = struct.Struct("!Q")
 
-_Source = TypeVar("_Source", bound="Channel | socket.socket")
+T = TypeVar("T")
 
 
-def wait_readable(sources: Iterable[_Source], deadline: float) -> list[_Source]:
-    """Returns the readable `sources`, waiting for one until `deadline` on the monotonic clock."""
-    with selectors.PollSelector() as selector:
-        for source in sources:
-            selector.register(source, selectors.EVENT_READ, source)
-        return [key.data for key, _ in selector.select(deadline - time.monotonic())]
+def wait_readable(sources: Iterable[Any], deadline: float) -> list[Any]:
+    """Returns the readable sockets or channels, waiting until `deadline` on the monotonic clock."""
+    return wait(sources, deadline - time.monotonic())
 
 
 class Channel:
@@ -42,6 +39,10 @@ class Channel:
         """Returns the next message. Raises EOFError once the other end has closed."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return self._read(length)
+
+    def receive_object(self, kind: type[T]) -> T:
+        """Returns the next message, decoded from MessagePack as `kind`."""
+        return msgspec.msgpack.decode(self.receive(), type=kind)
 
     def _read(self, length: int) -> bytes:
         data = bytearray()

@@ -27,7 +27,7 @@ def _suppress_warnings() -> Iterator[None]:
         logging.disable(before)
 
 
-def _untie_head(model: Any, name: str) -> torch.nn.Module:
+def _untie_head(model: Any, name: str) -> Any:
     """Gives the output layer a weight of its own if the config file says that it is untied.
 
     The T5 family ties its head whatever the file says, and unties it only when it loads weights.
@@ -36,14 +36,16 @@ def _untie_head(model: Any, name: str) -> torch.nn.Module:
     head = model.get_output_embeddings() if untied else None
     if isinstance(head, torch.nn.Linear):
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
-    module: torch.nn.Module = model
-    return module
+    return model
 
 
+@_suppress_warnings()
 def _build(name: str, device: str = "meta") -> tuple[torch.nn.Module, list[str]]:
     """Returns the model that a config describes, and notes for the user on how it is timed."""
     import transformers
 
+    if user_path(name).exists():
+        name = str(user_path(name))
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # A config can name an attention kernel on the hub, which would be fetched and run.
     config._attn_implementation = "eager"
@@ -61,9 +63,7 @@ def _build(name: str, device: str = "meta") -> tuple[torch.nn.Module, list[str]]
 
 def hub_module(name: str) -> torch.nn.Module:
     """Returns the model on the CPU with random weights. `hub_shapes` must have accepted `name`."""
-    local = user_path(name)
-    with _suppress_warnings():
-        return _build(str(local) if local.exists() else name, "cpu")[0].float()
+    return _build(name, "cpu")[0].float()
 
 
 def hub_shapes(name: str) -> Shapes:
@@ -76,8 +76,7 @@ def hub_shapes(name: str) -> Shapes:
     if not local.exists() and (not name or name.startswith((".", "/", "~"))):
         raise UsageError(f"there is no folder {name!r}; give hf:FOLDER or hf:OWNER/NAME")
     try:
-        with _suppress_warnings():
-            module, notes = _build(str(local) if local.exists() else name)
+        module, notes = _build(name)
     except Exception as error:  # the hub, the parser and each model raise kinds of their own
         if "trust_remote_code" in str(error):
             raise UsageError(

@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -78,15 +77,23 @@ def _as_if_run_in(folder: Path) -> Iterator[None]:
         sys.path[:], sys.argv = path, argv
 
 
-def _import(source: str) -> ModuleType:
+def _folder_of(name: str) -> Path:
+    """Returns the folder of the user's file, or the working folder if `name` names a module."""
+    source = name.rpartition(":")[0]
+    return user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
+
+
+def _load(name: str) -> Any:
+    """Imports the module or file in `name`, and returns the attribute that follows the colon."""
+    source, _, attribute = name.rpartition(":")
     if not source.endswith(".py"):
-        return importlib.import_module(source)
+        return attrgetter(attribute)(importlib.import_module(source))
     spec = importlib.util.spec_from_file_location(_FILE_MODULE, user_path(source))
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module
+    return attrgetter(attribute)(module)
 
 
 def _creator_arguments(creator: Callable[..., object], name: str) -> tuple[int, ...]:
@@ -130,11 +137,10 @@ def user_replica(name: str, worker: int, device: int) -> object:
 
     The user's folder stays on the import path. `user_shapes` must have accepted `name`.
     """
-    source, _, attribute = name.rpartition(":")
-    folder = user_path(source).absolute().parent if source.endswith(".py") else Path.cwd()
+    folder = _folder_of(name)
     sys.path.insert(0, str(folder))
     with _as_if_run_in(folder), _reimport_if_stale(dist.group.WORLD, folder):
-        creator: Any = attrgetter(attribute)(_import(source))
+        creator = _load(name)
         if isinstance(creator, nn.Module) or not _creator_arguments(creator, name):
             raise UsageError(f"{name} must take (worker, device) and return a gradwire.Replica")
         return creator(worker, device)
@@ -142,11 +148,10 @@ def user_replica(name: str, worker: int, device: int) -> object:
 
 def _create_in_one_process(name: str, folder: Path, ranks: int) -> object:
     """Calls the creator in a job of one rank, or if it fails there, as the first of `ranks`."""
-    source, _, attribute = name.rpartition(":")
 
     def create(size: int) -> object:
         with _as_if_run_in(folder), single_process_group(size), _reimport_if_stale(size, folder):
-            return _create(attrgetter(attribute)(_import(source)), name)
+            return _create(_load(name), name)
 
     try:
         return create(1)
@@ -158,13 +163,9 @@ def _create_in_one_process(name: str, folder: Path, ranks: int) -> object:
 
 def user_shapes(name: str, ranks: int = 1) -> Shapes:
     """Returns the shapes of the user's model, which is meant for a job of `ranks`."""
-    source = name.rpartition(":")[0]
-    folder = Path.cwd()
-    if source.endswith(".py"):
-        file = user_path(source)
-        if not file.is_file():
-            raise UsageError(f"there is no file {source}; check the path")
-        folder = file.absolute().parent
+    source, folder = name.rpartition(":")[0], _folder_of(name)
+    if source.endswith(".py") and not user_path(source).is_file():
+        raise UsageError(f"there is no file {source}; check the path")
     try:
         created = _create_in_one_process(name, folder, ranks)
     except UsageError:

@@ -35,7 +35,7 @@ def real_path(path: Path) -> Path:
 def read_or_empty(path: Path) -> str:
     """Returns the stripped text of a small system file, or "" if it cannot be read."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 

@@ -27,6 +27,11 @@ _OPS = {
 }
 
 
+def _with_op(options: Any, op: str) -> Any:
+    options.reduceOp = _OPS[op]
+    return options
+
+
 def _translate_error(what: str, error: RuntimeError) -> GradwireError:
     """Returns torch's error in the call `what` as a WaitTimeoutError or a RankError."""
     if "timed out" in str(error).lower() or "timeout" in str(error).lower():
@@ -41,17 +46,14 @@ class Transfer:
     comm: "TorchComm"
     work: dist.Work | None
     what: str
-    timeout: float | None
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self) -> None:
         # Gloo would take a second wait as one for another message.
         if self.work is None:
             return
         self.comm.require_usable()
-        seconds = self.timeout if timeout is None else timeout
         try:
-            # To torch, a timeout of 0 ms means the backend's own.
-            self.work.wait(timedelta(seconds=0 if seconds is None else max(seconds, 1e-3)))
+            self.work.wait(self.comm.message_timeout())
         except RuntimeError as error:
             raise self.comm.failure or _translate_error(self.what, error) from None
         self.work = None
@@ -69,8 +71,7 @@ class TorchComm(LibraryComm):
         except RuntimeError as error:
             raise _translate_error("connecting", error) from None
         self._global_rank = group.name_of
-        self._message_timeout: float | None = group.timeout
-        self._options = {op: self._with_op(dist.AllreduceOptions(), op) for op in _OPS}
+        self._options = {op: _with_op(dist.AllreduceOptions(), op) for op in _OPS}
         # Why this rank aborted, if it has. Calls raise this in place of the library's own errors.
         self.failure: RankError | None = None
         self._forked = False
@@ -89,12 +90,11 @@ class TorchComm(LibraryComm):
 
     def set_timeout(self, seconds: float) -> None:
         """Sets the timeout of sends and receives. Collectives keep the backend's initial one."""
-        self._message_timeout = seconds
+        self.timeout = seconds
 
-    @staticmethod
-    def _with_op(options: Any, op: str) -> Any:
-        options.reduceOp = _OPS[op]
-        return options
+    def message_timeout(self) -> timedelta:
+        """Returns the timeout for a message's `Work.wait`, where 0 ms means the backend's own."""
+        return timedelta(seconds=max(self.timeout, 1e-3))
 
     @property
     def _backend(self) -> Any:
@@ -119,13 +119,13 @@ class TorchComm(LibraryComm):
             work = getattr(self._backend, method)([as_bytes(tensor)], peer, tag)
         except RuntimeError as error:
             raise self.failure or _translate_error(what, error) from None
-        return Transfer(self, work, what, self._message_timeout)
+        return Transfer(self, work, what)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._run("allreduce", [tensor], self._options[op])
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
-        options = self._with_op(dist.ReduceScatterOptions(), op)
+        options = _with_op(dist.ReduceScatterOptions(), op)
         self._run("_reduce_scatter_base", share.detach().view(-1), whole.detach().view(-1), options)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:

@@ -51,8 +51,10 @@ class _Transfer:
     engine: "Engine"
     request: Request
 
-    def wait(self, timeout: float | None = None) -> None:
-        self.engine._wait(self.request, timeout)
+    def wait(self) -> None:
+        engine = self.engine
+        engine._core.wait(self.request, engine.timeout)
+        engine._in_flight.pop(self.request, None)
 
 
 def _close(core: CoreGroup, in_flight: dict[Request, Tensor]) -> None:
@@ -70,7 +72,7 @@ class Engine(Comm):
         super().__init__(group)
         self.rank, self.size = members.index(group.rank), len(members)
         # Swapping in an object that raises saves every call a check of the group's state.
-        self._core: CoreGroup | _Closed | _Forked = core
+        self._core: CoreGroup | _Unusable = core
         # The core's helper thread reads and writes these, even if their handles are dropped.
         self._in_flight: dict[Request, Tensor] = {}
         self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
@@ -78,7 +80,7 @@ class Engine(Comm):
 
     def after_fork(self) -> None:
         """Makes a forked child's copy refuse every call."""
-        self._core = _Forked()
+        self._core = _Unusable(forked=True)
 
     def path(self, dtype: torch.dtype) -> str:
         return f"shared memory, {self._core.instructions}"
@@ -165,30 +167,22 @@ class Engine(Comm):
             self._in_flight[request] = tensor
         return _Transfer(self, request)
 
-    def _wait(self, request: Request, timeout: float | None) -> None:
-        self._core.wait(request, self.timeout if timeout is None else timeout)
-        self._in_flight.pop(request, None)
-
     def close(self) -> None:
-        if isinstance(self._core, _Forked):
+        if isinstance(self._core, _Unusable):
             return
         self._finalizer()
         # Dropping the core unmaps its memory, once any call on another thread has returned.
-        self._core = _Closed()
+        self._core = _Unusable(forked=False)
 
 
-class _Closed:
-    """Stands in for the core once the group is closed, and raises on any use."""
+@dataclass(frozen=True)
+class _Unusable:
+    """Stands in for the core after `close` or in a forked child, and raises on any use."""
 
-    def __getattr__(self, name: str) -> Any:
-        raise UsageError("the group is closed")
-
-
-class _Forked:
-    """Stands in for the core in a forked child, and raises on any use."""
+    forked: bool
 
     def __getattr__(self, name: str) -> Any:
-        raise forked_child_error()
+        raise forked_child_error() if self.forked else UsageError("the group is closed")
 
 
 def _run_on_all_ranks(discovery: HostDiscovery, step: Callable[[], None]) -> None:

@@ -46,12 +46,11 @@ class _Transfer:
     peer: int
     timeout: float
 
-    def wait(self, timeout: float | None = None) -> None:
-        seconds = self.timeout if timeout is None else timeout
+    def wait(self) -> None:
         try:
-            self.future.exception(seconds)
+            self.future.exception(self.timeout)
         except TimeoutError:
-            raise recv_timed_out(self.peer, seconds) from None
+            raise recv_timed_out(self.peer, self.timeout) from None
         self.future.result()
 
 

@@ -96,13 +96,12 @@ class _Transfer:
     what: str
     timeout: float
 
-    def wait(self, timeout: float | None = None) -> None:
-        seconds = self.timeout if timeout is None else timeout
-        deadline = time.monotonic() + seconds
+    def wait(self) -> None:
+        deadline = time.monotonic() + self.timeout
         while not MPI.Request.Testall(self.requests):
             if time.monotonic() > deadline:
                 raise WaitTimeoutError(
-                    f"{self.what} did not finish within the timeout of {seconds:g} s; {ADVICE}"
+                    f"{self.what} did not finish within the timeout of {self.timeout:g} s; {ADVICE}"
                 )
             os.sched_yield()
 

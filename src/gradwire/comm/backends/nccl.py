@@ -32,9 +32,11 @@ class Nccl(TorchComm):
 
         torch.cuda.set_device(group.device)
         super().__init__(group, connect)
-        # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.
-        self._message_timeout = None
         self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
+
+    def message_timeout(self) -> timedelta:
+        # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.
+        return timedelta(0)
 
     def path(self, dtype: torch.dtype) -> str:
         return f"NCCL {nccl_version()}{self._widening_note(dtype)}"
@@ -47,7 +49,7 @@ class Nccl(TorchComm):
             return []
         self._backend._start_coalescing()
         super().exchange(sends, receives, tag)
-        return [Transfer(self, self._backend._end_coalescing(), "exchange", None)]
+        return [Transfer(self, self._backend._end_coalescing(), "exchange")]
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, device=self.device))

@@ -42,10 +42,9 @@ class _PendingSend:
     taken: threading.Event = field(default_factory=threading.Event)
     failure: GradwireError | None = None
 
-    def wait(self, timeout: float | None = None) -> None:
-        seconds = self.timeout if timeout is None else timeout
-        if not self.taken.wait(seconds):
-            raise timed_out("send", seconds, f"rank {self.peer}")
+    def wait(self) -> None:
+        if not self.taken.wait(self.timeout):
+            raise timed_out("send", self.timeout, f"rank {self.peer}")
         if self.failure:
             raise self.failure
 

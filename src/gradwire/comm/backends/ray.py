@@ -60,9 +60,9 @@ class _Transfer:
     peer: int
     target: memoryview | None
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self) -> None:
         if self.target is not None:
-            self.target[:] = memoryview(self.comm._wait_for_reply(self.reply, self.peer, timeout))
+            self.target[:] = memoryview(self.comm._wait_for_reply(self.reply, self.peer))
             self.reply = self.target = None
 
 
@@ -88,14 +88,13 @@ class Ray(OutboxComm):
         take, outbox = self._peers[peer]
         return take.remote(outbox, tuple(self._next_request(like, peer, tag)))
 
-    def _wait_for_reply(self, reply: Any, peer: int, timeout: float | None = None) -> Any:
+    def _wait_for_reply(self, reply: Any, peer: int) -> Any:
         """Waits for `reply`, and returns the message's bytes."""
-        seconds = self.timeout if timeout is None else timeout
         try:
-            value = self._ray.get(reply, timeout=seconds)
-            return value if isinstance(value, bytes) else self._ray.get(value, timeout=seconds)
+            value = self._ray.get(reply, timeout=self.timeout)
+            return value if isinstance(value, bytes) else self._ray.get(value, timeout=self.timeout)
         except self._ray.exceptions.GetTimeoutError:
-            raise recv_timed_out(peer, seconds) from None
+            raise recv_timed_out(peer, self.timeout) from None
         except self._ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), GradwireError):
                 raise cause from None

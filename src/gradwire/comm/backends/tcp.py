@@ -44,9 +44,9 @@ class _Message:
     # The bytes of a message that arrived before its receive was posted.
     buffer: bytearray | None = None
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self) -> None:
         if not self.done:
-            self.comm._wait(self, self.comm.timeout if timeout is None else timeout)
+            self.comm._wait(self)
 
 
 @dataclass
@@ -101,9 +101,9 @@ class Tcp(MessageComm):
         self._links[peer].receives.append(message)
         return message
 
-    def _wait(self, message: _Message, seconds: float) -> None:
-        """Makes progress on all links until `message` is done or `seconds` have passed."""
-        deadline = time.monotonic() + seconds
+    def _wait(self, message: _Message) -> None:
+        """Makes progress on all links until `message` is done or the timeout has passed."""
+        deadline = time.monotonic() + self.timeout
         ready = [message.peer, *(peer for peer, link in self._links.items() if link.early)]
         while True:
             for peer in ready:
@@ -111,7 +111,7 @@ class Tcp(MessageComm):
             if message.done:
                 return
             if not (ready := self._poll(deadline)):
-                raise self._fail(timed_out("a message", seconds, f"rank {message.peer}"))
+                raise self._fail(timed_out("a message", self.timeout, f"rank {message.peer}"))
 
     def _poll(self, deadline: float) -> list[int]:
         """Waits until a socket is ready, and returns the peers of those that are.

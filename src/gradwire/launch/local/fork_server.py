@@ -19,7 +19,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from gradwire.launch.channel import Channel, wait_readable
@@ -67,7 +66,7 @@ def _become_supervisor(channel: Channel, parent_pid: int, preloaded: bool) -> No
     """Adopts the launcher's environment and folder in a forked child, and runs a supervisor."""
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    state = msgspec.msgpack.decode(channel.receive(), type=LauncherState)
+    state = channel.receive_object(LauncherState)
     os.environ.clear()
     os.environb.update(state.environment)
     os.chdir(state.working_folder)

@@ -7,7 +7,6 @@ import time
 import warnings
 from typing import Any
 
-import msgspec
 import psutil
 
 from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
@@ -93,7 +92,7 @@ class LocalPool(ChannelPool):
             channel = Channel(listener.accept()[0])
             channel.socket.settimeout(self._launch.heartbeat_timeout)
             try:
-                index, pid = msgspec.msgpack.decode(channel.receive(), type=tuple[int, int])
+                index, pid = channel.receive_object(tuple[int, int])
                 self._channels[index], self._pids[index] = channel, pid
                 channel.send_object(WorkerConfig(self._launch, shares[index]))
             except (EOFError, OSError):

@@ -189,7 +189,7 @@ def _isolate_shared_memory(folder: Path) -> None:
 
 def _run_job(channel: Channel, folder: Path, parent_pid: int, forks: bool) -> None:
     """Receives a job, sets up its network, starts its processes and reports their exits."""
-    job = msgspec.msgpack.decode(channel.receive(), type=Job)
+    job = channel.receive_object(Job)
     network_error = None
     try:
         if job.links:

@@ -90,7 +90,7 @@ class SupervisorClient:
             with _explain_failure(fork_server):
                 if fork_server:
                     self._request_supervisor(fork_server, environment)
-                ready = msgspec.msgpack.decode(self.channel.receive(), type=Ready)
+                ready = self.channel.receive_object(Ready)
                 self._process = self._process or psutil.Process(ready.pid)
         except BaseException:
             self._end_supervisor()
@@ -106,12 +106,12 @@ class SupervisorClient:
     def start(self, job: Job) -> Started:
         with _explain_failure():
             self.channel.send_object(job)
-            return msgspec.msgpack.decode(self.channel.receive(), type=Started)
+            return self.channel.receive_object(Started)
 
     def read_exit(self) -> None:
         """Records the next exit in `statuses`. Call it only when `channel` is readable."""
         try:
-            exited = msgspec.msgpack.decode(self.channel.receive(), type=Exited)
+            exited = self.channel.receive_object(Exited)
             self.statuses[exited.index] = exited.status
         except EOFError:
             self.closed = True

@@ -61,7 +61,7 @@ def run_worker(folder: Path, index: int) -> None:
         connection.connect(str(folder / "control"))
         channel = Channel(connection)
         channel.send_object((index, os.getpid()))
-        config = msgspec.msgpack.decode(channel.receive(), type=WorkerConfig)
+        config = channel.receive_object(WorkerConfig)
         _serve(channel, folder, index, config)
 
 

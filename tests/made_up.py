@@ -1,4 +1,4 @@
-"""Results whose true answers are known, and the commands that only read files, run in-process."""
+"""Makes results whose true answers are known, and runs commands inside the test's process."""
 
 import contextlib
 import io
@@ -11,8 +11,8 @@ import numpy as np
 
 from gradwire.cli.main import main
 from gradwire.cli.reports import REPORTS
-from gradwire.render import findings as finder
 from gradwire.render import terminal
+from gradwire.render.findings import findings as findings_of
 from gradwire.results.schema import PARTS, Measurement, Result
 from gradwire.results.statistics import summarise
 from gradwire.system.files import save_json
@@ -21,7 +21,7 @@ GIGABIT = 125e6
 
 
 def command(*arguments):
-    """The exit status, the output with single spaces, and the errors."""
+    """Runs `gradwire`, and returns its exit status, its output (single-spaced) and its errors."""
     out, errors = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["gradwire", *map(str, arguments)]),
@@ -38,11 +38,12 @@ def command(*arguments):
 
 
 def findings(result):
-    """The text of each finding."""
-    return [str(finding) for finding in finder.findings(result, REPORTS)]
+    """Returns the text of each of the result's findings."""
+    return [str(finding) for finding in findings_of(result, REPORTS)]
 
 
 def render(result):
+    """Returns the tables and sentences that a terminal would show for the result."""
     return terminal.render(result, REPORTS)
 
 
@@ -59,10 +60,13 @@ def timed(
     seed=0,
     **settings,
 ):
-    """`noise` is between launches if there are several, and otherwise between rounds."""
+    """Returns a row whose samples scatter around `seconds`.
+
+    `noise` is between launches if there are several, and otherwise between rounds.
+    """
     rng = np.random.default_rng(seed)
-    luck = rng.normal(0, noise, (launches, 1 if launches > 1 else 8, 1))
-    samples = (seconds * np.exp(luck + rng.normal(0, 0.001, (launches, 8, 2)))).tolist()
+    drift = rng.normal(0, noise, (launches, 1 if launches > 1 else 8, 1))
+    samples = (seconds * np.exp(drift + rng.normal(0, 0.001, (launches, 8, 2)))).tolist()
     return Measurement(
         benchmark=benchmark,
         backend=backend,
@@ -79,7 +83,11 @@ def timed(
 def trained(
     strategy, *, ranks=4, hosts=1, data=0.001, compute=0.1, transfer=0.002, late=None, whole=None
 ):
-    """`late` is a rank, the part in which it is slow, and by how much."""
+    """Returns a row of `train` whose step has these parts, in seconds.
+
+    `late` is a rank, the part in which it is slow, and by how much. `whole` is the time of the
+    step's communication alone.
+    """
     rank, part, delay = late or (0, "data", 0)
     alone = strategy == "none"
     parts = []
@@ -106,6 +114,7 @@ def trained(
 
 
 def linked(names, rate=lambda a, b: GIGABIT):
+    """Returns the rows of `doctor` for these hosts. `rate(a, b)` is a link's bytes a second."""
     rows = []
     for a, b in permutations(names, 2):
         ends = {"hosts": 2, "from": a, "to": b}
@@ -115,6 +124,7 @@ def linked(names, rate=lambda a, b: GIGABIT):
 
 
 def made(*rows, each_rank=None, **environment):
+    """Returns a complete result of these rows. `each_rank` has facts that every rank reports."""
     ranks, hosts = max(row.ranks for row in rows), max(row.hosts for row in rows)
     facts = [
         {"rank": rank, "host": rank * hosts // ranks, "affinity": [rank], **(each_rank or {})}
@@ -130,12 +140,13 @@ def made(*rows, each_rank=None, **environment):
 
 
 def saved(result, path):
+    """Writes the result to `path`, and returns the path."""
     save_json(result, path)
     return path
 
 
 def everything():
-    """A result with a section of every kind that is measured."""
+    """Returns a result with a section of every kind that is measured."""
     costs = {"gradwire": (4e-6, 4e9), "gloo": (2e-4, 7e8), "mpi": (2e-5, 2e9), "limit": (1e-6, 8e9)}
     rows = [
         timed(benchmark, backend, fixed + size / rate, size=size, noise=0.1, dtype="float32")

@@ -1,4 +1,7 @@
-"""Seeded simulations of timed runs, whose true times are known."""
+"""Simulates timed runs whose true times are known, from fixed seeds.
+
+Run as a script, it prints the table in docs/method.md of how often `tune` advises a change.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +13,7 @@ from gradwire.results.statistics import summarise
 
 
 class Noise(NamedTuple):
-    """Standard deviations of the logarithm of a time. Shared noise hits all cases alike."""
+    """Holds standard deviations of a time's logarithm. Shared noise affects all cases alike."""
 
     launch: float = 0
     round: float = 0.02
@@ -28,6 +31,7 @@ MIXES = {
 
 
 def row_of(samples, backend="gloo", **settings):
+    """Returns a row of `train` with these samples."""
     return Measurement(
         benchmark="train",
         backend=backend,
@@ -42,7 +46,7 @@ def row_of(samples, backend="gloo", **settings):
 
 
 def runs(count, times, launches, noise, rounds=8, seed=0):
-    """Yield `count` runs, each with one row for every true time in `times`."""
+    """Yields `count` runs, each with one row for every true time in `times`."""
     rng, cases = np.random.default_rng(seed), len(times)
     for _ in range(count):
         logs = (
@@ -58,12 +62,12 @@ def runs(count, times, launches, noise, rounds=8, seed=0):
 
 
 def margin(rate, count):
-    """Return three standard errors of a rate that is estimated from `count` runs."""
+    """Returns three standard errors of a rate that is estimated from `count` runs."""
     return 3 * (rate * (1 - rate) / count) ** 0.5
 
 
 def advice_rate(gain, launches, noise, count=1000):
-    """Return how often `tune` advises a change, if one of three candidates has that gain."""
+    """Returns how often `tune` advises a change, if one of three candidates has that gain."""
     choices = [Choice.among(rows) for rows in runs(count, [gain, gain, gain, 1], launches, noise)]
     right = [
         each.best is each.rows[-1] if gain > 1 else each.best is not each.default

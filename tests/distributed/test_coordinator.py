@@ -1,6 +1,7 @@
-"""The method, on real ranks, with cases whose behaviour is known."""
+"""Tests the coordinator and the timing loop on real ranks, with cases of known behaviour."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,53 +14,51 @@ from gradwire.results.schema import Measurement, Result
 
 
 class Sleeper(Operation):
-    def __init__(self, rank, seconds, how):
-        self.seconds, self.how, self.path = seconds[rank.group.rank], how, str(seconds)
+    """Sleeps for each rank's `seconds`. Its `behaviour` can make it slow, wrong or crash."""
+
+    def __init__(self, rank, seconds, behaviour):
+        self.seconds, self.behaviour, self.path = seconds[rank.group.rank], behaviour, str(seconds)
 
     def prepare(self, sample):
-        time.sleep(0.2 if self.how == "slow to prepare" else 0)
-        if self.how == "crash" and sample > 12:
+        time.sleep(0.2 if self.behaviour == "slow to prepare" else 0)
+        if self.behaviour == "crash" and sample > 12:
             raise ZeroDivisionError
 
     def calls(self):
         return [(lambda _: time.sleep(self.seconds), torch.empty(0))] * 2
 
     def validate(self, sample):
-        return "2 + 2 is 5" if self.how == "wrong" and self.seconds else None
+        return "2 + 2 is 5" if self.behaviour == "wrong" and self.seconds else None
 
 
-def sleep(rank, seconds, how, first, count) -> RankSamples:
-    return time_operation(rank, Sleeper(rank, seconds, how), first, count)
+def sample_sleeper(rank, seconds, behaviour, first, count) -> RankSamples:
+    return time_operation(rank, Sleeper(rank, seconds, behaviour), first, count)
 
 
-def case(source, *variants, how="", turns=None):
+def case(source, *variants, behaviour="", turns=None):
+    """Returns a case of sleepers. Each variant is each rank's seconds; `turns` logs each turn."""
+
     def sampler(seconds):
         def sample(pool, first, count):
             if turns is not None:
-                turns.append(how)
-            return pool.call(sleep, seconds, how, first, count)
+                turns.append(behaviour)
+            return pool.call(sample_sleeper, seconds, behaviour, first, count)
 
         return sample
 
     row = Measurement(
-        benchmark="b", backend=how, ranks=2, hosts=1, bytes=1, status="ok", calls_per_sample=2
+        benchmark="b", backend=behaviour, ranks=2, hosts=1, bytes=1, status="ok", calls_per_sample=2
     )
     return Case(row, source, [sampler(seconds) for seconds in variants])
 
 
 @pytest.fixture
 def source(pools):
-    class Lent:
-        def __enter__(self):
-            return pools(2)
-
-        def __exit__(self, *_):
-            pass
-
-    return PoolFactory(Lent)
+    return PoolFactory(lambda: nullcontext(pools(2)))
 
 
 def run(cases, saves=None, budget=0.0, **schedule):
+    """Runs the cases, and returns their rows. `saves` gets `complete` as it was at each save."""
     result = Result(complete=False, measurements=[])
     sources = list(dict.fromkeys(each.source for each in cases))
     schedule = Schedule(budget, time.monotonic(), 3, **schedule)
@@ -76,7 +75,7 @@ def run(cases, saves=None, budget=0.0, **schedule):
 
 
 def test_a_sample_is_the_slowest_ranks_time_for_one_operation(source):
-    (row,) = run([case(source, [0, 0.01], how="slow to prepare")])
+    (row,) = run([case(source, [0, 0.01], behaviour="slow to prepare")])
     assert 0.01 <= row.seconds.median < 0.1
     for samples, by_rank in zip(row.samples[0], row.rank_samples[0], strict=True):
         assert samples == [max(ranks) for ranks in by_rank]
@@ -85,7 +84,7 @@ def test_a_sample_is_the_slowest_ranks_time_for_one_operation(source):
 
 def test_an_explicit_count_runs_exactly_in_shuffled_rounds(source):
     turns, saves = [], []
-    cases = [case(source, [0, 0], how=name, turns=turns) for name in "abcd"]
+    cases = [case(source, [0, 0], behaviour=name, turns=turns) for name in "abcd"]
     for row in run(cases, saves, samples=23, launches=2):
         assert [sum(map(len, rounds)) for rounds in row.samples] == [23, 23]
     rounds = ["".join(turns[at : at + 4]) for at in range(len(turns) - 40, len(turns), 4)]
@@ -105,14 +104,14 @@ def test_the_fastest_variant_is_the_one_measured(source):
 
 
 def test_a_wrong_result_fails_its_case_and_gives_no_figure(source):
-    wrong, right = run([case(source, [0, 0.001], how="wrong"), case(source, [0, 0])])
+    wrong, right = run([case(source, [0, 0.001], behaviour="wrong"), case(source, [0, 0])])
     assert (wrong.status, wrong.seconds) == ("failed", None)
     assert wrong.reason == "wrong result on rank 1: 2 + 2 is 5"
     assert right.status == "ok"
 
 
 def test_a_crash_keeps_the_rounds_so_far(source):
-    cases = [case(source, [0.03, 0]), case(source, [0.03, 0], how="crash")]
+    cases = [case(source, [0.03, 0]), case(source, [0.03, 0], behaviour="crash")]
     with pytest.raises(RankError, match="ZeroDivisionError"):
         run(cases, samples=10)
     assert [each.measurement.status for each in cases] == ["ok", "failed"]
@@ -132,9 +131,9 @@ def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
         run([case(PoolFactory(refuse), [0, 0])])
 
 
-def test_a_case_that_goes_round_the_emulated_link_fails(source):
-    cheat = case(source, [0, 0])
-    cheat.measurement.settings, cheat.must_cross = {"emulated": {}}, 1000
-    (row,) = run([cheat])
+def test_a_case_that_bypasses_the_emulated_link_fails(source):
+    bypassing = case(source, [0, 0])
+    bypassing.measurement.settings, bypassing.must_cross = {"emulated": {}}, 1000
+    (row,) = run([bypassing])
     assert (row.status, row.seconds) == ("failed", None)
     assert "carried 0 bytes of the 1,000 that must cross" in row.reason

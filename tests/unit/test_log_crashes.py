@@ -77,8 +77,8 @@ def test_the_rows_of_a_crashed_run_are_compared_with_those_of_a_whole_one(tmp_pa
     command("import", LOGS / "nccl_segfault.log", "--out", new)
     status, out, _ = command("compare", old, new, "--fail-slower", "10%")
     assert status == 1
-    assert "Missing now: allreduce of 1 GiB" in out
-    assert "Missing now: allreduce of 256 MiB" not in out
+    assert "Missing from the new file: allreduce of 1 GiB" in out
+    assert "Missing from the new file: allreduce of 256 MiB" not in out
 
 
 def test_a_second_run_that_hung_is_named_and_the_first_keeps_its_verdict():

@@ -1,4 +1,4 @@
-"""The check on the timed calls: it must pass a right sum and fail each kind of wrong one."""
+"""Tests the check of the timed calls, which must pass a right sum and fail every wrong one."""
 
 import pytest
 import torch

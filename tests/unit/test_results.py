@@ -1,7 +1,12 @@
+"""Tests the loading and saving of result files, and that the manual lists every finding."""
+
+import ast
 import json
 import os
+import re
 
 import pytest
+from support import ROOT
 
 import gradwire
 from gradwire.results.schema import Interval, Measurement, Result
@@ -88,3 +93,19 @@ def test_a_result_opens_whatever_its_size(tmp_path, monkeypatch):
     (tmp_path / "b.json").write_text("[]" + " " * 20)
     with pytest.raises(gradwire.UsageError, match="larger than"):
         gradwire.load_result(tmp_path / "b.json")
+
+
+def finding_ids_in_the_source():
+    """Yields the `id` of each call of `Finding(...)`, or of `partial(Finding, ...)`."""
+    for path in (ROOT / "src/gradwire").rglob("*.py"):
+        calls = [node for node in ast.walk(ast.parse(path.read_text())) if type(node) is ast.Call]
+        for call in calls:
+            if any(getattr(name, "id", "") == "Finding" for name in [call.func, *call.args[:1]]):
+                yield from (ast.literal_eval(k.value) for k in call.keywords if k.arg == "id")
+
+
+def test_the_manual_lists_every_finding_id_and_no_other():
+    table = (ROOT / "docs/results.md").read_text().partition("### Kinds of finding")[2]
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", table)
+    assert sorted(listed) == sorted(set(finding_ids_in_the_source()))
+    assert {"straggler", "unreachable-host"} <= set(listed)

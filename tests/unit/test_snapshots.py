@@ -1,4 +1,4 @@
-"""What `report`, `compare`, `predict` and `import` print for stored inputs, word for word.
+"""Checks, word for word, what `report`, `compare`, `predict` and `import` print for stored inputs.
 
 After changing the output on purpose, run this file with UPDATE_SNAPSHOTS=1 and read the diff.
 """

@@ -1,4 +1,4 @@
-"""Breaking a traced step into its parts."""
+"""Tests how a traced step is broken into its parts."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Which backends take part in a run, on which pool, and why the others do not."""
+"""Selects the backends of a run and the pool of ranks for each, and says why any is skipped."""
 
 import dataclasses
 import os
@@ -30,27 +30,35 @@ from gradwire.units import format_size
 
 @dataclass(frozen=True)
 class BackendChoice:
+    """Holds a backend that takes part in a run, and the pool that it runs on."""
+
     backend: str
     source: PoolFactory
-    # What tells it from other choices with the same backend.
+    # The library's name and version, which tells apart two choices with the same backend.
     library: str = ""
 
 
-# Makes a backend's choice, given the shared pool and whether the user named that backend.
+# Returns a backend's choice, given the default pool and whether the user named that backend.
 Chooser = Callable[[LaunchConfig, PoolFactory, bool], BackendChoice]
 
 
 @dataclass(frozen=True)
 class BackendSelection:
-    # The pool for all that needs no launcher of its own.
+    """Holds the backends that take part in a run, and those that cannot."""
+
+    # The default pool, which runs every backend that needs no launcher of its own.
     home: PoolFactory
     choices: list[BackendChoice]
+    # The reason, by backend.
     skipped: dict[str, str]
     # Whether the user chose the backends.
     named: bool
 
     def without(self, backend: str, reason: str) -> "BackendSelection":
-        """For a backend that only the ranks, once started, could find unable to run."""
+        """Returns the selection with `backend` skipped. Raises if the user named the backends.
+
+        This is for a backend whose problem shows only later, such as once the ranks have started.
+        """
         rest = [choice for choice in self.choices if choice.backend != backend]
         if rest == self.choices:
             return self
@@ -59,7 +67,7 @@ class BackendSelection:
         return BackendSelection(self.home, rest, {**self.skipped, backend: reason}, named=False)
 
     def at(self, home: PoolFactory) -> "BackendSelection":
-        """With other ranks in the place of the home pool's."""
+        """Returns the selection with `home` in the place of its default pool."""
         moved = [
             dataclasses.replace(each, source=home) if each.source is self.home else each
             for each in self.choices
@@ -67,11 +75,12 @@ class BackendSelection:
         return dataclasses.replace(self, home=home, choices=moved)
 
     def on(self, topology: Topology) -> "BackendSelection":
+        """Returns the selection without the gradwire backend, if these ranks cannot run it."""
         problem = topology.ranks[0].engine_problem
         return self.without("gradwire", problem) if problem else self
 
     def carrying(self, launch: LaunchConfig, nbytes: int) -> "BackendSelection":
-        """For a run that has up to `nbytes` under way at once."""
+        """Returns the selection without Ray, if its object store cannot hold `nbytes` at once."""
         room = room_for_objects() // (len(launch.emulated) or 1)
         if launch.ray_address or nbytes <= room:
             return self
@@ -82,6 +91,7 @@ class BackendSelection:
         )
 
     def skipped_cases(self, row: Callable[[str], Measurement]) -> list[Case]:
+        """Returns a skipped case for each skipped backend. `row` makes a backend's measurement."""
         cases = [Case(row(backend), self.home, []) for backend in self.skipped]
         for case, reason in zip(cases, self.skipped.values(), strict=True):
             case.drop(reason, skipped=True)
@@ -89,10 +99,12 @@ class BackendSelection:
 
     @property
     def sources(self) -> list[PoolFactory]:
+        """Returns the factory of each pool that the run needs, with the default pool first."""
         return list(dict.fromkeys([self.home, *(choice.source for choice in self.choices)]))
 
 
 def start_mpi(rank: Rank) -> None:
+    """Starts MPI on this rank, or raises an UnavailableError that says what to install."""
     try:
         get_comm(rank, "mpi")
     except (ImportError, RuntimeError) as error:
@@ -100,27 +112,23 @@ def start_mpi(rank: Rank) -> None:
         raise UnavailableError(f"{reason}; install an MPI, or gradwire's extra 'mpich'") from None
 
 
-def _own_mpi_pools(launch: LaunchConfig, programs: list[str], named: bool) -> list[BackendChoice]:
+def _local_mpi(launch: LaunchConfig, programs: list[str], named: bool) -> list[BackendChoice]:
+    """Returns a choice for each mpiexec in `programs`, each of which starts ranks of its own."""
     found = [find_mpiexec(program) for program in programs or ["mpiexec"]]
     if len({mpi.library for mpi in found}) < len(found):
         raise UsageError("--mpiexec names the same MPI twice; compare those in two runs")
     if launch.emulated and any(mpi.is_open_mpi for mpi in found):
         raise UnavailableError("Open MPI cannot be forced onto an emulated link; use MPICH")
-    return [
-        BackendChoice(
-            "mpi",
-            PoolFactory(
-                partial(LocalPool, launch, mpi, open_network=named),
-                check=lambda pool: pool.call(start_mpi),
-                optional=not named,
-            ),
-            mpi.library,
-        )
-        for mpi in found
-    ]
+    choices = []
+    for mpi in found:
+        start = partial(LocalPool, launch, mpi, open_network=named)
+        source = PoolFactory(start, check=lambda pool: pool.call(start_mpi), optional=not named)
+        choices.append(BackendChoice("mpi", source, mpi.library))
+    return choices
 
 
-def _inherited_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
+def _external_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
+    """Starts MPI on the ranks of an external launcher, such as mpirun, and returns its choice."""
     world = detect(os.environ)
     if world is None or world.launcher == "torchrun":
         raise UnavailableError(f"ranks started by {launch.launcher} cannot run it; use mpirun")
@@ -132,7 +140,8 @@ def _inherited_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
     return BackendChoice("mpi", home, library())
 
 
-def _ray(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
+def _ray_choice(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
+    """Returns Ray's choice, which has its own pool of actors unless Ray started the ranks."""
     if launch.launcher == "ray":
         return BackendChoice("ray", home)
     if launch.launcher != "local":
@@ -148,15 +157,16 @@ def _ray(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
 def _choices(
     backend: str, launch: LaunchConfig, home: PoolFactory, mpiexecs: list[str], named: bool
 ) -> list[BackendChoice]:
-    # A Ray cluster's GPUs need not be on the machine that drives it.
-    elsewhere = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
-    if not elsewhere and (reason := why_unavailable(backend, launch.device)):
+    """Returns the ways to run `backend`, or raises an UnavailableError with the reason."""
+    # The machine that drives a Ray cluster need not have GPUs itself.
+    remote_gpus = (backend, launch.launcher, launch.device) == ("nccl", "ray", "cuda")
+    if not remote_gpus and (reason := why_unavailable(backend, launch.device)):
         raise UnavailableError(reason)
     if backend == "mpi" and launch.launcher == "local":
-        return _own_mpi_pools(launch, mpiexecs, named)
+        return _local_mpi(launch, mpiexecs, named)
     if backend == "mpi":
-        return [_inherited_mpi(launch, home)]
-    return [_ray(launch, home, named) if backend == "ray" else BackendChoice(backend, home)]
+        return [_external_mpi(launch, home)]
+    return [_ray_choice(launch, home, named) if backend == "ray" else BackendChoice(backend, home)]
 
 
 def select_backends(
@@ -167,8 +177,9 @@ def select_backends(
     offered: Sequence[str] = (*BACKENDS,),
     own: Mapping[str, Chooser] | None = None,
 ) -> BackendSelection:
-    """With no `backends`, all that are `offered` and can run do. One that is named must be able.
+    """Returns the selection for the `backends` that the user named, each of which must be usable.
 
+    If the user named none, it takes every backend in `offered` that can run, and skips the others.
     `own` has the backends that only the calling benchmark knows.
     """
     if mpiexecs and backends and "mpi" not in backends:

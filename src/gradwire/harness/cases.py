@@ -1,4 +1,4 @@
-"""What a benchmark hands to the coordinator."""
+"""Defines what a benchmark hands to the coordinator: its cases, their pools and a schedule."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import Settings
 
-# Takes `count` samples numbered from `first`, on a pool.
+# Takes samples on a pool, given the first one's number and the count. Returns each rank's times.
 Sampler = Callable[[Pool, int, int], list[RankSamples]]
 
 
@@ -39,12 +39,15 @@ def new_measurement(
 
 
 def on_pool(function: Callable[..., RankSamples], *arguments: object) -> Sampler:
+    """Returns a sampler that calls `function(rank, *arguments, first, count)` on every rank."""
     return lambda pool, first, count: pool.call(function, *arguments, first, count)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    # Seconds for the whole run, from `started`. The fewest rounds are taken even if it is spent.
+    """Holds how long a run may take, and how many launches, rounds and samples it has."""
+
+    # Seconds for the whole run, from `started`. `fewest_rounds` run even if the budget is spent.
     budget: float
     started: float
     fewest_rounds: int
@@ -55,45 +58,49 @@ class Schedule:
     warm_ups: int = 0
 
     def share_spent(self) -> float:
-        """Of the budget, and 1 once that is overrun."""
+        """Returns the share of the budget that has passed, at most 1."""
         return min((time.monotonic() - self.started) / self.budget, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class PoolFactory:
-    """How to start one pool, and check that it works."""
+    """Starts one pool of ranks, and checks that it works."""
 
     start: Callable[[], AbstractContextManager[Pool]]
     check: Callable[[Pool], object] = lambda _: None
-    # If it cannot start, its cases are skipped, as the user did not ask for them by name.
+    # If true and the pool cannot start, its cases are skipped. The user did not name them.
     optional: bool = False
 
     @classmethod
     def holding(cls, pool: Pool) -> "PoolFactory":
-        """For ranks that outlive a benchmark. Whoever started them ends them."""
+        """Returns a factory that lends a running pool. Whoever started the pool must end it."""
         return cls(lambda: nullcontext(pool))
 
 
 @dataclass(eq=False)
 class Case:
+    """Holds one row of a result, and the means to take its samples."""
+
     measurement: Measurement
     source: PoolFactory
-    # The warm-up picks the fastest. A figure that is computed and not measured has none.
+    # Ways to run it, of which the warm-up picks the fastest. A computed figure has none.
     variants: list[Sampler]
-    # The bytes that one operation must put on emulated hosts' links, all together.
+    # The bytes that one operation must send over the links of all emulated hosts together.
     must_cross: int = 0
-    # Whatever else is wanted of the ranks, once the timing is over.
+    # Collects anything else from the ranks, once the timing is over.
     finish: Callable[[Pool], None] = lambda _: None
     # Whether its samples are steps through the user's data. Such cases all take the same steps,
     # and the number of a sample is that of its batch.
     shares_batches: bool = False
-    chosen: int = 0
-    per_turn: int = 1
+    chosen: int = 0  # the index of the variant that is measured
+    samples_per_turn: int = 1
 
     @property
-    def live(self) -> bool:
+    def is_active(self) -> bool:
+        """Returns whether the case is still to be timed."""
         return self.measurement.status == "ok" and bool(self.variants)
 
     def drop(self, reason: str, skipped: bool = False) -> None:
+        """Marks the case as failed or skipped, and discards its time."""
         self.measurement.status = "skipped" if skipped else "failed"
         self.measurement.reason, self.measurement.seconds = reason, None

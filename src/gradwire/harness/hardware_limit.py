@@ -1,4 +1,4 @@
-"""The limit: the time that the hardware needs for the same bytes."""
+"""Measures the hardware limit: the time that memory or the network needs for a case's bytes."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,14 +23,15 @@ STREAMS = (1, 4)
 
 
 def _invert_in_torch(tensor: Tensor) -> None:
-    """Unlike the core's kernels, this uses all of a rank's threads."""
+    """Inverts the tensor's bits. Unlike the C++ kernels, this uses all of the rank's threads."""
     tensor.view(torch.uint8).bitwise_not_()
 
 
 def limit_kernels() -> list[Callable[[Tensor], None]]:
-    """Inside a host: ways to read and rewrite a tensor once, by inverting its bits.
+    """Returns functions that read and rewrite a tensor once, by inverting its bits.
 
-    Which is fastest depends on the machine and the size.
+    The fastest of them gives the limit inside a host. Which that is depends on the machine and the
+    size.
     """
     if core_missing():
         return [_invert_in_torch]
@@ -43,7 +44,7 @@ def limit_kernels() -> list[Callable[[Tensor], None]]:
 
 
 def reading_kernel() -> Callable[[Tensor], object]:
-    """A way to read a tensor once, and no more."""
+    """Returns a function that reads a tensor once, and writes nothing."""
     if core_missing():
         return lambda tensor: tensor.view(torch.uint8).amax()
     from gradwire._core import scan
@@ -52,17 +53,21 @@ def reading_kernel() -> Callable[[Tensor], object]:
 
 
 def limit_ending(rank: Rank, crowded: bool) -> list[Call]:
-    """Ranks that take turns on a core would each time only their own turn, without this."""
+    """Returns the calls that end a sample of the limit: a barrier if ranks share cores, or none.
+
+    Without it, ranks that take turns on a core would each time only their own turn.
+    """
     barrier = common_barrier(rank)
     return [(lambda _: barrier(), None)] if crowded else []
 
 
 def sockets_of(rank: Rank) -> Sockets:
+    """Returns the rank's plain TCP sockets to its peers, which it makes on first use."""
     return rank.cached("sockets", lambda: Sockets(rank.group.with_prefix("sockets")))
 
 
 class Streaming(Operation):
-    """Plain bytes to one rank and from another, at the same time. Either may be None."""
+    """Sends plain bytes to rank `to` while it receives from rank `source`. Either may be None."""
 
     def __init__(
         self, rank: Rank, to: int | None, source: int | None, nbytes: int, streams: int, calls: int
@@ -91,13 +96,14 @@ class Streaming(Operation):
 
 
 def sample_link_limit(
-    rank: Rank, envoys: list[int], nbytes: int, streams: int, calls: int, first: int, count: int
+    rank: Rank, senders: list[int], nbytes: int, streams: int, calls: int, first: int, count: int
 ) -> RankSamples:
-    """Between hosts: each one's envoy passes `nbytes` to the next, all at the same time.
+    """Times the limit between hosts: each of `senders` passes `nbytes` to the next, all at once.
 
-    The chain is left open, so that two hosts show a link's best: one way, with nothing against it.
+    There is one sender on each host. The last does not send to the first, so that two hosts show
+    the best that a link can do: traffic in one direction only.
     """
-    chain: list[int | None] = [None, *envoys, None]
+    chain: list[int | None] = [None, *senders, None]
     source = to = None
     if rank.group.rank in chain:
         place = chain.index(rank.group.rank)
@@ -108,16 +114,21 @@ def sample_link_limit(
 def link_limit(
     row: Measurement, home: PoolFactory, launch: LaunchConfig, topology: Topology, nbytes: int
 ) -> list[Case]:
-    """The case, if there can be one, in which each of the row's hosts sends `nbytes`."""
+    """Returns the limit's case, in which each of the row's hosts sends `nbytes`.
+
+    With `--link` its time is computed, and otherwise it is measured with sockets. The list is empty
+    where GPUs or RDMA could be faster than sockets.
+    """
     if launch.link:
         link = launch.link * ports_in_use(launch.link_ports, row.ranks / row.hosts)
         row.seconds = Interval(*[nbytes / link] * 3)
         row.path = f"computed from a link of {format_rate(link)}"
         return [Case(row, home, [])]
-    outruns_sockets = launch.device != "cpu" or any(facts.rdma_ports for facts in topology.ranks)
-    if outruns_sockets and not launch.emulated:
+    faster_than_sockets = launch.device != "cpu" or any(
+        facts.rdma_ports for facts in topology.ranks
+    )
+    if faster_than_sockets and not launch.emulated:
         return []
-    envoys, calls = [host[0].rank for host in topology.hosts[: row.hosts]], row.calls_per_sample
-    return [
-        Case(row, home, [on_pool(sample_link_limit, envoys, nbytes, n, calls) for n in STREAMS])
-    ]
+    senders, calls = [host[0].rank for host in topology.hosts[: row.hosts]], row.calls_per_sample
+    variants = [on_pool(sample_link_limit, senders, nbytes, n, calls) for n in STREAMS]
+    return [Case(row, home, variants)]

@@ -1,4 +1,4 @@
-"""From the flags about ranks, and the launcher that started us, to a source of ranks."""
+"""Turns the flags about ranks, and any launcher that started this process, into a pool factory."""
 
 import importlib.util
 import os
@@ -9,51 +9,51 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
 
 from gradwire.errors import UnavailableError, UsageError
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.external.detect import World, detect
 from gradwire.options import parsing
 from gradwire.options.flags import RankFlags
+from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import freeze_gc
 from gradwire.units import counted, format_size, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
     from gradwire.harness.cases import PoolFactory
-    from gradwire.launch.pool import LaunchConfig
 
-_MOST_EMULATED_HOSTS = 200
-# Less than even a forked rank needs for itself. Benchmarks later count their tensors too.
-_LEAST_RANK_BYTES = 20 * 10**6
+_MAX_EMULATED_HOSTS = 200
+# Even a forked rank needs more than this for itself. Benchmarks later count their tensors too.
+_MIN_RANK_BYTES = 20 * 10**6
 
-# Where on a Ray cluster: on as few nodes as possible, on as many, or one rank on every node.
+# How to place ranks on a Ray cluster: on as few nodes as possible, on as many, or one on each.
 Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
 
 
 @dataclass(frozen=True)
 class LaunchContext:
-    launch: "LaunchConfig"
+    """Holds how ranks are launched, and the factory of the default pool."""
+
+    launch: LaunchConfig
     home: "PoolFactory"
 
-    def for_result(self) -> dict[str, Any]:
-        facts = {
-            "launcher": self.launch.launcher,
-            "link_bytes_per_second": self.launch.link,
-            "link_ports": self.launch.link_ports,
-        }
-        return facts | self.launch.emulation()
 
+def _parse_hosts(text: str, ranks: int | None) -> tuple[int, ...]:
+    """Returns the number of ranks on each emulated host, from the text of `--emulate-hosts`.
 
-def _emulated(text: str, ranks: int | None) -> tuple[int, ...]:
-    """The ranks of each host, from a number of hosts or from a list of their ranks."""
+    The text is a number of hosts, or a list of each host's number of ranks.
+    """
     if not re.fullmatch("[1-9][0-9]{0,4}(,[1-9][0-9]{0,4})*", text):
         raise UsageError(
             f"--emulate-hosts {text}: give a number of hosts, or each one's ranks: 3,1"
         )
     numbers = tuple(map(int, text.split(",")))
     hosts = len(numbers) if len(numbers) > 1 else numbers[0]
-    if not 2 <= hosts <= _MOST_EMULATED_HOSTS:
-        raise UsageError(f"--emulate-hosts {text}: use 2 to {_MOST_EMULATED_HOSTS} hosts")
+    if not 2 <= hosts <= _MAX_EMULATED_HOSTS:
+        raise UsageError(f"--emulate-hosts {text}: use 2 to {_MAX_EMULATED_HOSTS} hosts")
     if len(numbers) == 1:
         each, extra = divmod(ranks or hosts, hosts)
         numbers = tuple(max(1, each + (host < extra)) for host in range(hosts))
@@ -64,113 +64,112 @@ def _emulated(text: str, ranks: int | None) -> tuple[int, ...]:
     return numbers
 
 
-def _launcher(given: RankFlags, world: World | None, launches: int) -> str:
-    own = "ray" if given.ray_address else given.launcher and given.launcher.value
-    if given.ray_address and given.launcher == "local":
+def _choose_launcher(flags: RankFlags, world: World | None, launches: int) -> str:
+    """Returns the launcher's name, and refuses flags that contradict it.
+
+    `world` is the job of the external launcher that started this process, if one did.
+    """
+    asked = "ray" if flags.ray_address else flags.launcher and flags.launcher.value
+    if flags.ray_address and flags.launcher == "local":
         raise UsageError("--ray-address needs --launcher ray; leave out --launcher local")
-    if world and (own or given.emulate_hosts or launches > 1):
-        flag = "--launches" if launches > 1 else "--launcher" if own else "--emulate-hosts"
+    if world and (asked or flags.emulate_hosts or launches > 1):
+        flag = "--launches" if launches > 1 else "--launcher" if asked else "--emulate-hosts"
         raise UsageError(
             f"{world.launcher} has started the ranks, so {flag} cannot; leave out one of the two"
         )
-    if world and (given.ranks or 0) > world.size:
+    if world and (flags.ranks or 0) > world.size:
         raise UsageError(
-            f"--ranks {given.ranks} is more than the {world.size} that {world.launcher} started; "
+            f"--ranks {flags.ranks} is more than the {world.size} that {world.launcher} started; "
             "start more, or leave out --ranks"
         )
-    if own == "ray" and given.emulate_hosts:
+    if asked == "ray" and flags.emulate_hosts:
         raise UsageError("--emulate-hosts starts its own ranks; leave out --launcher ray")
-    return world.launcher if world else own or "local"
+    return world.launcher if world else asked or "local"
 
 
-def _settle(
-    given: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
-) -> "LaunchConfig":
-    from gradwire.launch.pool import LaunchConfig
-
-    launcher = _launcher(given, world, launches)
-    texts = [] if given.link is None else given.link.split(",")
+def _launch_config(
+    flags: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
+) -> LaunchConfig:
+    """Checks the flags about ranks, and returns them as a `LaunchConfig`."""
+    launcher = _choose_launcher(flags, world, launches)
+    texts = [] if flags.link is None else flags.link.split(",")
     rates = tuple(parsing.parsed("--link", text, parse_rate) for text in texts)
-    emulated = () if given.emulate_hosts is None else _emulated(given.emulate_hosts, given.ranks)
+    emulated = () if flags.emulate_hosts is None else _parse_hosts(flags.emulate_hosts, flags.ranks)
     if len(rates) not in (0, 1, len(emulated)):
         raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
-    if (
-        rates
-        and not emulated
-        and (launcher == "local" or (launcher == "ray" and not given.ray_address))
-    ):
+    on_this_host = launcher == "local" or (launcher == "ray" and not flags.ray_address)
+    if rates and not emulated and on_this_host:
         raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
     # An MPI that was not set up for the launcher can end the process, so it has to be asked for.
     with_mpi = launcher not in ("local", "ray", "torchrun") and (
         "mpi" in backends or (launcher == "mpirun" and not backends)
     )
     return LaunchConfig(
-        ray_address=given.ray_address,
-        placement=placement if given.ray_address else "PACK",
-        ranks=sum(emulated) or given.ranks or (world.size if world else 2),
-        timeout=parsing.parsed("--timeout", given.timeout, parse_duration),
-        device=given.device.value,
-        threads=given.threads,
-        verbose=given.verbose,
+        ray_address=flags.ray_address,
+        placement=placement if flags.ray_address else "PACK",
+        ranks=sum(emulated) or flags.ranks or (world.size if world else 2),
+        timeout=parsing.parsed("--timeout", flags.timeout, parse_duration),
+        device=flags.device.value,
+        threads=flags.threads,
+        verbose=flags.verbose,
         launcher=launcher,
         emulated=emulated,
         links=(rates * len(emulated))[: len(emulated)],
         link=rates[0] if rates and not emulated else None,
-        link_ports=link_ports(given.link or ""),
+        link_ports=link_ports(flags.link or ""),
         with_mpi=with_mpi and importlib.util.find_spec("mpi4py") is not None,
     )
 
 
-def _check_room(ranks: int) -> None:
-    """Refuses more ranks than this machine can start, before they exhaust its memory."""
-    from gradwire.system.cgroup import free_memory
-
-    if ranks * _LEAST_RANK_BYTES > (free := free_memory()):
-        raise UsageError(
-            f"this machine's {format_size(free)} of free memory cannot hold "
-            f"{counted(ranks, 'rank')}; use fewer --ranks"
-        )
-
-
-def _check_gpus(ranks: int) -> None:
+def _check_machine(launch: LaunchConfig) -> None:
+    """Refuses more ranks than this machine has GPUs or memory for, before any of them starts."""
     import torch
 
-    if (gpus := torch.cuda.device_count()) < ranks:
+    ranks = counted(launch.ranks, "rank")
+    if launch.device == "cuda" and (gpus := torch.cuda.device_count()) < launch.ranks:
         fix = f"use --ranks {gpus}" if gpus else "install a CUDA build of torch on a GPU machine"
         raise UnavailableError(
-            f"--device cuda needs a GPU for each of {counted(ranks, 'rank')}, and torch sees "
-            f"{gpus}; {fix}, or use --device cpu"
+            f"--device cuda needs a GPU for each of {ranks}, and torch sees {gpus}; {fix}, or use "
+            "--device cpu"
+        )
+    if launch.ranks * _MIN_RANK_BYTES > (free := free_memory()):
+        raise UsageError(
+            f"this machine's {format_size(free)} of free memory cannot hold {ranks}; use fewer "
+            "--ranks"
         )
 
 
 @contextmanager
 def open_launcher(
-    given: RankFlags,
+    flags: RankFlags,
     backends: list[str],
     launches: int = 1,
     placement: Placement = "PACK",
     trains: bool = False,
 ) -> Iterator[LaunchContext]:
-    """Yields the means to start ranks. Under torchrun and the like, only rank 0 gets them."""
-    from msgspec.structs import replace
+    """Yields the means to start ranks.
 
+    Under an external launcher such as torchrun, only rank 0 gets them. The other ranks run its
+    calls, and then exit. `trains` has the fork server also import what training needs.
+    """
     from gradwire.launch.local.fork_server import FOR_TRAINING, fork_server
 
     world = detect(os.environ)
-    launch = _settle(given, world, backends, launches, placement)
+    launch = _launch_config(flags, world, backends, launches, placement)
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # It starts first, and so loads torch while this process does.
+    # The fork server starts first, so that it loads torch while this process does.
     forks = launch.launcher == "local" and launch.device == "cpu"
     with fork_server(FOR_TRAINING * trains) if forks else nullcontext() as address:
         launch = replace(launch, fork_server=address)
-        with _home(launch, world) as home:
+        with _default_pool(launch, world) as home:
             yield LaunchContext(launch, home)
 
 
 @contextmanager
-def _home(launch: "LaunchConfig", world: World | None) -> Iterator["PoolFactory"]:
-    with freeze_gc():  # only now, since these load torch
+def _default_pool(launch: LaunchConfig, world: World | None) -> Iterator["PoolFactory"]:
+    """Yields the factory of the default pool: external ranks, Ray actors or local processes."""
+    with freeze_gc():  # these are imported late, because they load torch
         from gradwire.harness.cases import PoolFactory
         from gradwire.launch.external.pool import join
         from gradwire.launch.local.emulation import find_tool
@@ -187,10 +186,8 @@ def _home(launch: "LaunchConfig", world: World | None) -> Iterator["PoolFactory"
         with pool:
             yield PoolFactory.holding(pool)
         return
-    if launch.device == "cuda" and not launch.ray_address:
-        _check_gpus(launch.ranks)
     if not launch.ray_address:
-        _check_room(launch.ranks)
+        _check_machine(launch)
     for tool in ("ip", "tc") if launch.emulated else ():
         find_tool(tool)
     yield PoolFactory(partial(ray_pool if launch.launcher == "ray" else LocalPool, launch))

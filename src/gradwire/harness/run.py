@@ -1,4 +1,4 @@
-"""Running a benchmark from the command line: the progress bar, the file and the table."""
+"""Runs a benchmark for the command line, with its progress bar, result file and tables."""
 
 import secrets
 import sys
@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from gradwire.errors import GradwireError, UnavailableError
 from gradwire.harness.cases import Case, PoolFactory, Schedule
-from gradwire.harness.coordinator import Coordinator
+from gradwire.harness.coordinator import Coordinator, ProgressCallback, SampleCallback
 from gradwire.harness.launching import LaunchContext
 from gradwire.harness.profiling import find_py_spy
 from gradwire.harness.request import Request
@@ -33,12 +33,9 @@ from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
 from gradwire.units import format_seconds
 
-Told = Callable[[str, float], None]
-Sampled = Callable[[Measurement, int], None]
-
 
 class _Saver:
-    """A disk that fills up costs the file, but not the run or its table."""
+    """Saves a result, and holds back any error, so that a full disk costs only the file."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -54,8 +51,8 @@ class _Saver:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Told]:
-    """Gives a function that takes what is going on, and how much of the run is done."""
+def _progress_bar() -> Iterator[ProgressCallback]:
+    """Yields a callback that moves a bar on a terminal, and elsewhere prints each new stage."""
     console = Console(stderr=True)
     last = ""
 
@@ -69,15 +66,23 @@ def _progress_bar() -> Iterator[Told]:
         yield log
         return
     columns = TextColumn("{task.description:<22}", markup=False), BarColumn(), TimeElapsedColumn()
-    # Redrawn between turns only: a thread of its own would take a core from the ranks.
+    # The bar is redrawn only between turns, since its own thread would take a core from the ranks.
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
         task = bar.add_task("", total=1)
         yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
 def new_result(context: LaunchContext, workload: dict[str, Any] | None = None) -> Result:
-    started = datetime.now(UTC).isoformat(timespec="seconds")
-    environment = {"started": started, **describe_machine(), **context.for_result()}
+    """Returns a result with no measurements yet, which describes this machine and the launch."""
+    launch = context.launch
+    environment = {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        **describe_machine(),
+        "launcher": launch.launcher,
+        "link_bytes_per_second": launch.link,
+        "link_ports": launch.link_ports,
+        **launch.emulation(),
+    }
     return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
 
 
@@ -91,8 +96,12 @@ def recording(
     out: Path | None,
     reports: Sequence[ReportSpec],
     shown: Callable[[Result], list[Part]] | None = None,
-) -> Iterator[tuple[Callable[[Result], None], Told]]:
-    """Gives what saves a round and what moves the bar. However the run ends, it is shown."""
+) -> Iterator[tuple[Callable[[Result], None], ProgressCallback]]:
+    """Yields a function that saves the result, and the callback of a progress bar.
+
+    However the run ends, what it measured is then saved and printed. `shown` replaces the usual
+    tables. An error in saving is raised only after that.
+    """
     save, ended = _Saver(out), False
     try:
         with _progress_bar() as progress:
@@ -108,31 +117,37 @@ def recording(
         raise save.error
 
 
-def print_steps(every: int | None, measurement: Measurement, fresh: int) -> None:
+def print_steps(every: int | None, measurement: Measurement, new_samples: int) -> None:
+    """Prints the time of each of the row's newest steps whose number is a multiple of `every`."""
     if every is None:
         return
     times = [time for turn in measurement.samples[-1] for time in turn]
-    for number, time in list(enumerate(times, start=1))[-fresh:]:
+    for number, time in list(enumerate(times, start=1))[-new_samples:]:
         if number % every == 0:
             step = format_seconds(time * (settings_of(measurement).iters_per_step or 1))
             print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
 
 
 def schedule_of(request: Request, seconds: float, warm_ups: int = 0) -> Schedule:
-    """A user's budget is kept if it can be. Ours, `seconds` a launch, gives way to an interval."""
+    """Returns the schedule for the user's `--budget`, or else for `seconds` a launch.
+
+    A user's budget is kept if at all possible, so it guarantees only 3 rounds. The default budget
+    is overrun if it has to be, for the 8 rounds that a useful interval needs.
+    """
     budget, rounds = (request.budget, 3) if request.budget else (seconds * request.launches, 8)
     return Schedule(budget, request.started, rounds, request.launches, request.iters, warm_ups)
 
 
 @dataclass(frozen=True)
 class Run:
+    """Holds the result of one benchmark's run, and the places that its outputs go to."""
+
     result: Result
     reports: Sequence[ReportSpec]
     out: Path | None
     logdir: Path | None
     profiles: Path | None
-    # Told of each case's new samples, and how many they are.
-    sampled: Sampled
+    sampled: SampleCallback | None
 
     @classmethod
     def checked(
@@ -142,8 +157,9 @@ class Run:
         reports: Sequence[ReportSpec],
         out: Path | None,
         workload: dict[str, Any] | None = None,
-        sampled: Sampled | None = None,
+        sampled: SampleCallback | None = None,
     ) -> "Run":
+        """Returns a new run, after checking that `--logdir` and `--profile` can work."""
         logdir = profiles = None
         if request.logdir:
             if reason := missing("tensorboard", "TensorBoard", "tensorboard"):
@@ -153,19 +169,12 @@ class Run:
             find_py_spy()
             name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
-        return cls(
-            new_result(context, workload),
-            reports,
-            out,
-            logdir,
-            profiles,
-            sampled or (lambda *_: None),
-        )
+        return cls(new_result(context, workload), reports, out, logdir, profiles, sampled)
 
     def show(
         self, sources: list[PoolFactory], plan: Callable[[Topology], list[Case]], schedule: Schedule
     ) -> int:
-        """Runs the benchmark, and returns the exit status."""
+        """Runs the benchmark, writes and prints its outputs, and returns the exit status."""
         result = self.result
         try:
             with recording(result, self.out, self.reports) as (save, progress):

@@ -1,4 +1,4 @@
-"""The one timing loop. It runs on every rank, for every benchmark."""
+"""Holds the one timing loop, which runs on every rank for every benchmark."""
 
 import dataclasses
 import gc
@@ -16,31 +16,33 @@ from gradwire.launch.local.emulation import INTERFACE
 from gradwire.launch.rank import Rank
 from gradwire.system.network import bytes_sent
 
-# A function and its argument: a closure around them would add to a short call's time.
+# A function and its argument. A closure around the two would add to a short call's time.
 Call = tuple[Callable[[Any], object], Any]
 
 
 class Operation(ABC):
-    """One case, on one rank. A benchmark supplies its inputs, its calls and its check."""
+    """Runs one case on one rank. A benchmark's subclass supplies its inputs, calls and check."""
 
-    # The way that the bytes take.
+    # Says in words how the bytes travel, for `Measurement.path`.
     path: str
     # Whether the garbage collector's pauses belong to what is timed. If not, it is turned off.
     collects_garbage = False
 
     @abstractmethod
     def calls(self) -> list[Call]:
-        """What one sample times, in order."""
+        """Returns the calls that one sample times, in order."""
 
     def prepare(self, sample: int) -> None:  # noqa: B027
         """Rewrites the inputs, if there are any."""
 
     def validate(self, sample: int) -> str | None:
-        """What is wrong with the outputs, if anything."""
+        """Describes what is wrong with the outputs, or returns None."""
         return None
 
 
 class Idle(Operation):
+    """Does nothing, on a rank that has no part in a case but must join its barriers."""
+
     path = ""
 
     def calls(self) -> list[Call]:
@@ -48,23 +50,26 @@ class Idle(Operation):
 
 
 class RankSamples(msgspec.Struct):
-    """One rank's samples, each the time of all of a trial's calls."""
+    """Holds one rank's samples. Each is the time of all of an operation's calls together."""
 
     seconds: list[float]
     fault: str | None
     path: str
-    # What an emulated host's link sent meanwhile, from the first rank of each.
+    # The bytes that an emulated host's link sent meanwhile. Only the host's first rank counts them.
     link_bytes: int = 0
-    # Of training steps.
+    # These are for training steps only.
     losses: list[float] = []
     ddp_options: list[str] = []
     batch_sizes: list[int] = []
-    # How many batches the case has taken so far, the untimed ones too.
+    # How many batches the case has taken so far, including the untimed ones.
     batches_taken: int = 0
 
 
 def get_comm(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = ()) -> Comm:
-    """Of all ranks, or of those `among` which this one is."""
+    """Returns a cached communicator of all ranks, or of the ranks in `among`.
+
+    The calling rank must be one of them.
+    """
     members = [*among] if 0 < len(among) < rank.group.size else []
     name = f"{backend}.{variant}.{members}"
 
@@ -76,39 +81,47 @@ def get_comm(rank: Rank, backend: str, variant: int = 0, among: Sequence[int] = 
 
 
 def synchronize(rank: Rank) -> None:
+    """Waits until the rank's GPU is idle, if it has one."""
     if rank.group.device.type == "cuda":
         torch.cuda.synchronize(rank.group.device)
 
 
-def _link_counter(rank: Rank) -> int:
-    counts = rank.emulated_host is not None and any(h[0] == rank.group.rank for h in rank.hosts)
-    return bytes_sent(INTERFACE) if counts else 0
+def _emulated_link_bytes(rank: Rank) -> int:
+    """Returns the bytes that an emulated host's link has sent, on its first rank, or else 0."""
+    is_first = rank.emulated_host is not None and any(h[0] == rank.group.rank for h in rank.hosts)
+    return bytes_sent(INTERFACE) if is_first else 0
 
 
 def common_barrier(rank: Rank) -> Callable[[], None]:
-    """The same cheap barrier for every backend: ours, where there is one."""
+    """Returns the cheap barrier that aligns the ranks, which is the same for every backend.
+
+    It is the gradwire backend's if that can run, and otherwise Gloo's.
+    """
     group = rank.group.with_prefix("align")
     group = dataclasses.replace(group, device=torch.device("cpu"))
     backend = "gloo" if rank.engine_problem else "gradwire"
     return rank.cached("align", lambda: connect(backend, group)).barrier
 
 
-def time_operation(rank: Rank, trial: Operation, first: int, count: int) -> RankSamples:
-    """Takes the samples numbered from `first`. All ranks go on after a fault, to stay in step."""
-    align = common_barrier(rank)
+def time_operation(rank: Rank, operation: Operation, first: int, count: int) -> RankSamples:
+    """Takes `count` samples, numbered from `first`. All ranks must call it together.
+
+    After a wrong result the rank goes on, so that the ranks stay in step.
+    """
+    barrier = common_barrier(rank)
     on_gpu = rank.group.device.type == "cuda"
-    calls, clock = trial.calls(), time.perf_counter_ns
-    timed = RankSamples([], None, trial.path)
-    sent = _link_counter(rank)
+    calls, clock = operation.calls(), time.perf_counter_ns
+    timed = RankSamples([], None, operation.path)
+    sent = _emulated_link_bytes(rank)
     for sample in range(first, first + count):
-        trial.prepare(sample)
+        operation.prepare(sample)
         synchronize(rank)
-        pauses_collector = gc.isenabled() and not trial.collects_garbage
+        pauses_collector = gc.isenabled() and not operation.collects_garbage
         if pauses_collector:
             gc.disable()
         try:
-            align()
-            align()  # a rank that slept through the first would otherwise start late
+            barrier()
+            barrier()  # a rank that slept through the first would otherwise start late
             start = clock()
             for function, argument in calls:
                 function(argument)
@@ -118,9 +131,9 @@ def time_operation(rank: Rank, trial: Operation, first: int, count: int) -> Rank
         finally:
             if pauses_collector:
                 gc.enable()
-        align()  # a rank that is done must not take memory or a core from one that is not
+        barrier()  # a rank that is done must not take memory or a core from one that is not
         timed.seconds.append(max(end - start, 1) / 1e9)
-        timed.fault = timed.fault or trial.validate(sample)
+        timed.fault = timed.fault or operation.validate(sample)
         rank.heartbeat()
-    timed.link_bytes = _link_counter(rank) - sent
+    timed.link_bytes = _emulated_link_bytes(rank) - sent
     return timed

@@ -1,4 +1,4 @@
-"""The tensors that an all-reduce benchmark sums: a model's buckets, or plain sizes."""
+"""Describes the tensors that a benchmark moves: a model's gradient buckets, or plain sizes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,23 +14,27 @@ from gradwire.units import DTYPE_BYTES, parse_dtype
 
 @dataclass(frozen=True)
 class Workload:
+    """Holds the dtype and the sizes of the tensors that a benchmark moves."""
+
     dtype: str
     # For each size measured, the elements of each call that makes up one operation.
     operations: list[tuple[int, ...]]
-    # Part of each measurement's identity.
+    # These go into the settings of each measurement.
     settings: Settings = field(default_factory=Settings)
-    # For the result's `workload`.
+    # These go into the result's `workload`.
     facts: dict[str, Any] = field(default_factory=dict)
-    # For a model: its tensors, and what each call of its one operation holds.
+    # For a model: the name and shape of each tensor, and the pieces that each bucket holds.
     tensors: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
     buckets: list[list[Piece]] = field(default_factory=list)
     trainable: bool = False
 
     def bytes_of(self, operation: tuple[int, ...]) -> int:
+        """Returns the bytes of all calls of one of the `operations`."""
         return sum(operation) * DTYPE_BYTES[self.dtype]
 
 
 def sizes_workload(sizes: list[int], dtype: str | None) -> Workload:
+    """Returns a workload with one tensor for each of the `sizes`, which are in bytes."""
     dtype = dtype or "float32"
     width = DTYPE_BYTES[dtype]
     for size in sizes:
@@ -43,6 +47,7 @@ def sizes_workload(sizes: list[int], dtype: str | None) -> Workload:
 
 
 def model_workload(model: str, dtype: str | None, packing: Packing, ranks: int = 1) -> Workload:
+    """Returns a workload whose one operation is all of the model's gradient buckets."""
     shapes = load_shapes(model, ranks)
     dtype = dtype or parse_dtype(shapes.dtype or "float32")
     width = DTYPE_BYTES[dtype]
@@ -63,11 +68,13 @@ def model_workload(model: str, dtype: str | None, packing: Packing, ranks: int =
 
 
 def check_batch(model: str, batch: int | None) -> None:
+    """Refuses `--batch-size` for a model that brings its own data."""
     if batch and not is_synthetic(model):
         raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
 
 
 def training_workload(model: str, batch: int | None, ranks: int = 1) -> Workload:
+    """Returns the model's workload, after checking that it can be trained with this batch size."""
     workload = model_workload(model, None, Packing(), ranks)
     check_trainable(model, workload.trainable)
     check_batch(model, batch)

@@ -1,4 +1,4 @@
-"""Every measurement as a line of CSV."""
+"""Formats results as CSV, with one line for each measurement."""
 
 import csv
 import io
@@ -13,22 +13,24 @@ from gradwire.results.schema import Measurement, Result
 from gradwire.results.settings import measures_bandwidth
 from gradwire.results.throughput import is_compared_by_mean, mean_step
 
-# A spreadsheet takes text that starts so for a formula, and runs it.
-_FORMULA = ("=", "+", "-", "@")
-_SOMETIMES = (
+# A spreadsheet takes text that starts with one of these for a formula, and runs it.
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_OPTIONAL = (
     "first_call_seconds", "relative_error", "link_bytes", "exchange_seconds", "optimizer_bytes",
     "peak_bytes", "ddp_options",
 )  # fmt: skip
 
 
 def _cell(value: object) -> object:
+    """Returns a value as a cell: a list or a dictionary as JSON, and a formula as quoted text."""
     if isinstance(value, dict | list):
         return json.dumps(value)
-    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value
 
 
 def _line(file: str, complete: bool, row: Measurement) -> dict[str, Any]:
+    """Returns one measurement's values by column."""
     line: dict[str, Any] = {"file": file, "complete": complete}
     fields = ("benchmark", "backend", "ranks", "hosts", "bytes", "status", "reason", "statistic")
     line |= {name: getattr(row, name) for name in (*fields, "predicted")}
@@ -43,11 +45,12 @@ def _line(file: str, complete: bool, row: Measurement) -> dict[str, Any]:
         line |= {f"{part}_seconds": seconds for part, seconds in mean_parts(row).items()}
     if row.prediction:
         line |= asdict(row.prediction)
-    line |= {name: value for name in _SOMETIMES if (value := getattr(row, name)) not in (None, [])}
+    line |= {name: value for name in _OPTIONAL if (value := getattr(row, name)) not in (None, [])}
     return line | {f"settings.{name}": value for name, value in row.settings.items()}
 
 
 def as_csv(results: dict[str, Result]) -> str:
+    """Returns the CSV of `results`, which are keyed by file name, with the settings last."""
     lines = [
         _line(file, result.complete, row)
         for file, result in results.items()

@@ -1,4 +1,4 @@
-"""A report as one HTML file, which loads nothing and runs no script."""
+"""Formats a report as one HTML file, which loads nothing and runs no script."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,7 +31,8 @@ def _charts(results: dict[str, Result], reports: Sequence[ReportSpec]) -> Iterat
 
 
 def as_html(results: dict[str, Result], reports: Sequence[ReportSpec]) -> str:
-    # Loading it may talk of its font cache.
+    """Returns the page for `results`, which are keyed by file name."""
+    # On import, matplotlib may log a message about its font cache.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     from gradwire.render.svg import MOST_SERIES, draw
 

@@ -1,4 +1,4 @@
-"""The notes under any benchmark's table."""
+"""Writes the notes that go under any benchmark's table."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ from gradwire.units import format_seconds, format_size
 
 
 def _first_calls(found: list[Ranking]) -> Iterator[str]:
+    """Yields the time of each backend's first call, if there is one size and the list is short."""
     firsts = [
         f"{entry.name} {format_seconds(entry.measurement.first_call_seconds)}"
         for ranking in found
@@ -22,27 +23,27 @@ def _first_calls(found: list[Ranking]) -> Iterator[str]:
         yield f"First call, not counted above: {', '.join(firsts)}."
 
 
-def _placement(result: Result, found: list[Ranking]) -> Iterator[str]:
+def _link_notes(result: Result, found: list[Ranking]) -> Iterator[str]:
+    """Yields a note if `--link` is needed and was not given, or was given and not needed."""
     machine = environment_of(result)
-    ranks, hosts = machine.ranks, machine.hosts
-    if (
-        found
-        and len(hosts) > 1
-        and not found[0].limit
-        and measures_bandwidth(result.measurements[0])
-    ):
-        yield "A socket is no limit for GPUs or RDMA; give the link's rate with --link."
-    if ranks and len(hosts) == 1 and machine.link_bytes_per_second:
+    lacks_limit = found and not found[0].limit and measures_bandwidth(result.measurements[0])
+    if len(machine.hosts) > 1 and lacks_limit:
+        yield (
+            "No hardware limit is shown: it is measured with sockets, and GPUs or RDMA can be "
+            "faster. Give the link's rate with --link."
+        )
+    if machine.ranks and len(machine.hosts) == 1 and machine.link_bytes_per_second:
         yield "All ranks were on one host, so --link was not used."
 
 
-def _doubts(result: Result, found: list[Ranking]) -> Iterator[str]:
+def _warnings(result: Result, found: list[Ranking]) -> Iterator[str]:
+    """Yields what was skipped or failed, and the reasons to distrust the figures."""
     if any(ranking.beats_limit(entry) for ranking in found for entry in ranking.entries):
-        yield "! Faster than the measured limit, so one of the two figures is off."
+        yield "! Faster than the measured limit, so this time or the limit was measured wrongly."
     for each in result.measurements:
-        if each.status == "skipped":
-            # TensorFlow's local row goes with tf-grpc, which says why.
-            yield from [f"Skipped {each.backend}: {each.reason}."] * (each.backend != LOCAL)
+        # TensorFlow's local row is skipped together with tf-grpc, whose note gives the reason.
+        if each.status == "skipped" and each.backend != LOCAL:
+            yield f"Skipped {each.backend}: {each.reason}."
         elif each.status == "failed":
             yield f"FAILED {name_of(each)} at {format_size(each.bytes)}: {each.reason}."
     if result.environment.get("profiled"):
@@ -52,10 +53,6 @@ def _doubts(result: Result, found: list[Ranking]) -> Iterator[str]:
 
 
 def notes(result: Result, found: list[Ranking]) -> list[Text]:
-    said = [
-        *result.workload.get("notes", []),
-        *_first_calls(found),
-        *_placement(result, found),
-        *_doubts(result, found),
-    ]
-    return [*map(Text, dict.fromkeys(said))]
+    """Returns the notes for the table of the rankings `found`, each of them once."""
+    own = [*_first_calls(found), *_link_notes(result, found), *_warnings(result, found)]
+    return [*map(Text, dict.fromkeys(result.workload.get("notes", []) + own))]

@@ -10,7 +10,7 @@ from gradwire.results.schema import Result
 from gradwire.units import spans_text
 
 
-def _about(facts: RankFacts, machine: Environment) -> list[str]:
+def _cells(facts: RankFacts, machine: Environment) -> list[str]:
     return [
         machine.name_of_host(facts.host),
         f"{facts.interface} {facts.address}",
@@ -24,12 +24,13 @@ def _about(facts: RankFacts, machine: Environment) -> list[str]:
 
 
 def render_ranks(result: Result) -> list[Part]:
+    """Returns the table of ranks, in which neighbours that are alike share a row."""
     machine = environment_of(result)
     if not machine.ranks:
         return []
-    titles = ["rank", "host", "interface", "cores", "threads", "quota", "python", "torch"]
+    titles = ["rank", "host", "interface", "cores", "threads", "CPU quota", "python", "torch"]
     titles += ["GPU", "NCCL transport"] if machine.ranks[0].gpu else []
     table = new_table(titles, left=len(titles))
-    for cells, alike in groupby(machine.ranks, lambda facts: _about(facts, machine)):
+    for cells, alike in groupby(machine.ranks, lambda facts: _cells(facts, machine)):
         add_row(table, [spans_text([facts.rank for facts in alike]), *cells])
     return [table, Text()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gradwire.render.charts import Chart, ChartInput
-from gradwire.render.tables import Part, add_row, case_of, interval, new_table
+from gradwire.render.tables import Part, add_row, case_name, interval, new_table
 from gradwire.results.ranking import Entry, name_of
 from gradwire.results.schema import Finding, Result
 from gradwire.results.sections import Section, sections
@@ -20,11 +20,11 @@ class ReportSpec:
 
     # The `Section.kind` that it is for.
     kind: str
-    # The first part is a heading, whose first line is the section's title.
+    # Returns what a terminal shows. The first line of the first part is the section's title.
     tables: Callable[[Result], list[Part]]
-    # It is given a title, and all sections that should share their charts, from any file.
+    # Takes a title, and all the sections that share their charts, from any file.
     charts: Callable[[str, ChartInput], Iterable[Chart]] = lambda title, group: ()
-    # That title's start, if it is not the benchmark's name.
+    # The start of that title, if it is not the benchmark's name.
     chart_title: str = ""
     findings: Callable[[Section], Iterable[Finding]] = lambda section: ()
     # Whether a row has the settings that these functions need. A file may hold anything.
@@ -32,13 +32,14 @@ class ReportSpec:
 
 
 def _plain_table(result: Result) -> list[Part]:
+    """Returns a table of times that suits the rows of any benchmark."""
     table = new_table(["benchmark", "case", "backend", "time", "95%\ninterval"], left=3)
     for row in result.measurements:
         cells = [f"{row.status}: {row.reason}", ""]
         if row.seconds:
             cells = [format_seconds(row.seconds.median), interval(Entry("", row.seconds, row))]
         name = f"{row.benchmark} (predicted)" if row.predicted else row.benchmark
-        add_row(table, [name, case_of(row), name_of(row), *cells])
+        add_row(table, [name, case_name(row), name_of(row), *cells])
     return [Text("Other measurements\n"), table]
 
 

@@ -1,4 +1,4 @@
-"""What all terminal reports share."""
+"""Builds the tables, cells and headings that the reports of all benchmarks share."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from gradwire.results.environment import environment_of
 from gradwire.results.ranking import Entry, Ranking, name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.settings import settings_of
-from gradwire.results.statistics import usable
+from gradwire.results.statistics import is_informative
 from gradwire.results.throughput import mean_differs, mean_step
 from gradwire.units import counted, figures, format_rate, format_seconds, format_size, time_unit
 
@@ -19,7 +19,7 @@ Part = Text | Table
 
 
 def new_table(titles: list[str], left: int) -> Table:
-    """The first `left` columns are text, and the rest numbers."""
+    """Returns an empty table. The first `left` columns are for text, and the rest for numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, title in enumerate(titles):
         table.add_column(title, justify="left" if index < left else "right", no_wrap=True)
@@ -27,12 +27,12 @@ def new_table(titles: list[str], left: int) -> Table:
 
 
 def add_row(table: Table, cells: list[str]) -> None:
-    """As text, since Rich would read a name such as [red] as markup."""
+    """Adds the cells as plain text, since Rich would read a name such as [red] as markup."""
     table.add_row(*map(Text, cells))
 
 
-def case_of(row: Measurement) -> str:
-    """What tells a row from the others of its benchmark, its backend aside."""
+def case_name(row: Measurement) -> str:
+    """Returns what tells a row from the others of its benchmark and backend, such as its size."""
     settings, size = settings_of(row), format_size(row.bytes)
     if settings.from_host:
         return f"{settings.from_host} to {settings.to_host}"
@@ -49,19 +49,22 @@ def case_of(row: Measurement) -> str:
 
 
 def full_name(row: Measurement) -> str:
-    return f"{row.benchmark} of {case_of(row)} with {name_of(row)}"
+    """Returns a phrase that names the row's benchmark, case and backend."""
+    name = f"strategy {name_of(row)}" if settings_of(row).strategy else name_of(row)
+    return f"{row.benchmark} of {case_name(row)} with {name}"
 
 
 def interval(entry: Entry) -> str:
+    """Formats the entry's 95% interval in the unit of its median, or returns "unknown"."""
     seconds = entry.seconds
-    if seconds.low is None or seconds.high is None or not usable(seconds):
+    if seconds.low is None or seconds.high is None or not is_informative(seconds):
         return "unknown"
     _, scale = time_unit(seconds.median)
     return f"{figures(seconds.low / scale)}-{figures(seconds.high / scale)}"
 
 
 def step_columns(rows: list[Measurement]) -> dict[str, Callable[[Entry], str]]:
-    """Return the columns of a step's time, with the mean if any differs from its median."""
+    """Returns the columns of a step's time, with the mean if any differs from its median."""
     with_mean = any(mean_differs(row) for row in rows)
     columns: dict[str, Callable[[Entry], str]] = {
         "median\nstep" if with_mean else "step": lambda entry: format_seconds(entry.seconds.median),
@@ -73,20 +76,23 @@ def step_columns(rows: list[Measurement]) -> dict[str, Callable[[Entry], str]]:
 
 
 def percent(share: float | None) -> str:
+    """Formats a share as a percentage, and None as an empty cell."""
     return "" if share is None else "<1%" if share < 0.01 else f"{share:.0%}"
 
 
 def of_limit(entry: Entry, ranking: Ranking) -> str:
+    """Formats the entry's speed as a share of the hardware limit, with "!" if clearly above it."""
     return percent(ranking.share_of_limit(entry)) + ("!" if ranking.beats_limit(entry) else "")
 
 
 def style_of(entry: Entry, ranking: Ranking) -> str:
+    """Returns Rich's style for the entry's row: bold for a clear winner, and dim for the limit."""
     won = len(ranking.leaders) == 1 and entry is ranking.leaders[0]
     return "bold" if won else "dim" if entry is ranking.limit else ""
 
 
 def where(result: Result) -> str:
-    """One line on the ranks and what they ran on."""
+    """Returns one line that says how many ranks ran, and on what hardware."""
     machine = environment_of(result)
     ranks, hosts = machine.ranks, counted(len(machine.hosts), "host")
     if not ranks:
@@ -95,11 +101,12 @@ def where(result: Result) -> str:
     used = {core for facts in ranks for core in facts.affinity}
     cores = f"{counted(len(used), 'core')} of {machine.processor}"
     if machine.cpu_quota:
-        cores += f", limited to {machine.cpu_quota:g}"
+        cores += f", with a CPU quota of {machine.cpu_quota:g}"
     if machine.emulated:
         rates = [*dict.fromkeys(map(format_rate, sorted(machine.emulated.link_bytes_per_second)))]
         links = f"links of {rates[0]} to {rates[-1]}" if len(rates) > 1 else "".join(rates)
-        place = f"{hosts.replace('host', 'emulated host')} ({links or 'unshaped'}), all on {cores}"
+        hosts = counted(len(machine.hosts), "emulated host")
+        place = f"{hosts} ({links or 'no rate limit'}), all on {cores}"
     elif len(machine.hosts) > 1:
         place = f"{hosts}, over {', '.join(dict.fromkeys(facts.interface for facts in ranks))}"
     else:

@@ -1,4 +1,4 @@
-"""A result's samples as TensorBoard events: one run per row, and one step per sample."""
+"""Writes a result's samples as TensorBoard events, with a run per row and a step per sample."""
 
 import io
 import re
@@ -10,10 +10,12 @@ from pathlib import Path
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.settings import measures_bandwidth, settings_of
+from gradwire.results.throughput import step_times
 from gradwire.system.files import write_in_folder
 
 
-def run_folder(row: Measurement) -> Path:
+def _run_folder(row: Measurement) -> Path:
+    """Returns the folder of the row's run, relative to the log directory."""
     settings = settings_of(row)
     size = f"{row.bytes}B"
     if settings.num_features:
@@ -25,13 +27,13 @@ def run_folder(row: Measurement) -> Path:
 
 
 def _events(row: Measurement) -> bytes:
+    """Returns the content of the row's event file."""
     # TensorBoard's own writers would load TensorFlow wherever it is installed.
     event = import_module("tensorboard.compat.proto.event_pb2").Event
     file, now = io.BytesIO(), time.time()
     records = import_module("tensorboard.summary.writer.record_writer").RecordWriter(file)
     records.write(event(wall_time=now, file_version="brain.Event:2").SerializeToString())
-    samples = [seconds for rounds in row.samples for turn in rounds for seconds in turn]
-    for step, seconds in enumerate(samples):
+    for step, seconds in enumerate(step_times(row)):
         scalars = {"seconds": seconds}
         if measures_bandwidth(row):
             scalars["rate"] = row.bytes / seconds / 1e6
@@ -41,8 +43,8 @@ def _events(row: Measurement) -> bytes:
 
 
 def write_events(result: Result, logdir: Path) -> None:
-    """Beside whatever events are there already."""
+    """Writes a new event file for each row that has samples, and keeps the files already there."""
     name = f"events.out.tfevents.{int(time.time())}.gradwire.{secrets.token_hex(4)}"
     for row in result.measurements:
         if row.status == "ok" and any(row.samples):
-            write_in_folder(logdir / run_folder(row) / name, _events(row))
+            write_in_folder(logdir / _run_folder(row) / name, _events(row))

@@ -1,8 +1,8 @@
 """Compares two measurements: the ratio of their times, and whether it is more than noise.
 
-A launch can be lucky for one case and not for another, and all its rounds share that luck. So the
-evidence is the launches. A single launch cannot show how much launches differ, so there a lead
-must also exceed what `LAUNCH_NOISE` could explain.
+A launch of the ranks can favour one case by chance, and it then does so in all its rounds. So the
+independent observations are the launches. A single launch cannot show how much launches differ, so
+there a lead must also exceed what `LAUNCH_NOISE` could explain.
 """
 
 import math
@@ -40,7 +40,7 @@ class Comparison(NamedTuple):
 
 
 class _Times(NamedTuple):
-    """One case's time, and its logarithm as each launch and each round saw it."""
+    """Holds one case's time, and the logarithm of its time in each launch and in each round."""
 
     value: float
     launches: Logs
@@ -48,7 +48,7 @@ class _Times(NamedTuple):
 
 
 class _Noise(NamedTuple):
-    """One source of error in the logarithm of a ratio."""
+    """Holds the variance and degrees of freedom of one source of error in a ratio's logarithm."""
 
     variance: float
     freedom: float
@@ -61,7 +61,7 @@ def _medians(row: Measurement) -> _Times:
 
 
 def _means(row: Measurement, per_sample: bool) -> _Times:
-    """Return the total time over the total work, which is counted in steps or in samples."""
+    """Returns the total time over the total work, which is counted in steps or in samples."""
     batches = iter(step_batches(row))
 
     def work_of(turn: list[float]) -> float:
@@ -86,12 +86,13 @@ def _has_samples(row: Measurement) -> bool:
 
 
 def is_compared_per_sample(row: Measurement, base: Measurement) -> bool:
-    """Return whether the batches vary, so that the two rows' steps may have done unequal work."""
+    """Returns whether the batches vary, so that the two rows' steps may have done unequal work."""
     recorded = bool(step_batches(row) and step_batches(base))
     return recorded and (batches_vary(row) or batches_vary(base))
 
 
 def _times(row: Measurement, base: Measurement) -> tuple[_Times, _Times]:
+    """Returns the times of both rows: means for the user's own training step, or else medians."""
     if all(is_compared_by_mean(each) and _has_samples(each) for each in (row, base)):
         per_sample = is_compared_per_sample(row, base)
         return _means(row, per_sample), _means(base, per_sample)
@@ -99,6 +100,7 @@ def _times(row: Measurement, base: Measurement) -> tuple[_Times, _Times]:
 
 
 def _noise_of_mean(logs: Logs) -> _Noise:
+    """Returns the error of the mean of `logs`. The variance is kept above 0, for dividing by."""
     return _Noise(float(logs.var(ddof=1)) / len(logs) + 1e-24, len(logs) - 1)
 
 
@@ -109,8 +111,8 @@ def _welch_interval(centre: float, noises: list[_Noise], alpha: float) -> tuple[
     fewest = min(noise.freedom for noise in noises)
     if fewest + 1 < _FEWEST_FOR_WELCH and all(noise.freedom < math.inf for noise in noises):
         freedom = fewest
-    reach = min(t_quantile(alpha / 2, freedom) * math.sqrt(variance), 20)
-    return math.exp(centre - reach), math.exp(centre + reach)
+    half_width = min(t_quantile(alpha / 2, freedom) * math.sqrt(variance), 20)
+    return math.exp(centre - half_width), math.exp(centre + half_width)
 
 
 def _interval_from_samples(

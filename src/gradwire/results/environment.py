@@ -1,4 +1,7 @@
-"""Typed views of a result's open-ended parts. A file may lack any of these fields, or have more."""
+"""Gives types to a result's `environment` and `workload`, which the file stores untyped.
+
+A file may lack any of these fields, or have more.
+"""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -9,6 +12,8 @@ from gradwire.results.schema import Amount, Count, Positive, Rate, Result
 
 
 class RankFacts(msgspec.Struct, kw_only=True):
+    """Holds what one rank found out about its host, its cores, its network and its software."""
+
     rank: Count = 0
     # Ranks with the same number have proved that they can share memory.
     host: Count = 0
@@ -20,7 +25,7 @@ class RankFacts(msgspec.Struct, kw_only=True):
     name_resolves_to: str | None = None
     pid: Count = 0
     affinity: list[Count] = []
-    # All that its machine has, which is more than its affinity if a launcher bound it.
+    # All cores of its machine, which are more than its affinity if a launcher bound it.
     machine_cores: Count = 0
     threads: Count = 1
     cpu_quota: Amount | None = None
@@ -35,26 +40,28 @@ class RankFacts(msgspec.Struct, kw_only=True):
 
 
 def cores_of(ranks: Sequence[RankFacts]) -> float:
-    """What the ranks of one host may use among them."""
+    """Returns how many cores the ranks of one host may use together, given any CPU quota."""
     usable = len({core for facts in ranks for core in facts.affinity})
     return min(usable, ranks[0].cpu_quota or usable)
 
 
 class Emulation(msgspec.Struct):
-    """By host. There are no rates if the links were not shaped."""
+    """Holds each emulated host's number of ranks, and its link's rate if the links were shaped."""
 
     ranks: list[Count] = []
     link_bytes_per_second: list[Rate] = []
 
 
 class Job(msgspec.Struct):
-    """One run in an imported log."""
+    """Holds the hosts and the transport of one run in an imported log."""
 
     hosts: list[str] = []
     nccl_transport: str = ""
 
 
 class Environment(msgspec.Struct, kw_only=True):
+    """Holds the machine, launcher, ranks and links that a result was measured on."""
+
     started: str = ""
     launcher: str = "local"
     system: str = ""
@@ -77,12 +84,14 @@ class Environment(msgspec.Struct, kw_only=True):
 
     @property
     def link(self) -> float | None:
-        """The nominal rate of the slowest link, if it is known."""
+        """Returns the nominal rate of the slowest link, if it is known."""
         shaped = self.emulated.link_bytes_per_second if self.emulated else []
         return min(shaped, default=self.link_bytes_per_second)
 
 
 class WorkloadFacts(TypedDict, total=False):
+    """Lists the keys of `Result.workload` that reports read."""
+
     parameters: Count
     tensors: Count
     bucket_bytes: list[Count]
@@ -92,6 +101,7 @@ class WorkloadFacts(TypedDict, total=False):
 
 
 def environment_of(result: Result) -> Environment:
+    """Returns a typed view of the result's environment."""
     return msgspec.convert(result.environment, Environment)
 
 

@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-from gradwire.comm.algorithms.traffic import (
-    GPUS_PER_HOST,
-    ports_in_use,
-)
+from gradwire.comm.algorithms.traffic import GPUS_PER_HOST, ports_in_use
 from gradwire.results.environment import link_of
 from gradwire.results.sections import Section
 from gradwire.results.settings import may_be_all_to_all, settings_of
@@ -16,7 +13,7 @@ _ALL_RANKS = ("allreduce", "allgather", "reduce_scatter", "broadcast", "reduce",
 
 
 class Allowance(NamedTuple):
-    """The busbw that a link allows, in bytes a second."""
+    """Holds the busbw that a link allows, in bytes a second."""
 
     # From the ports that the run's ranks are taken to use, and from all of a host's ports.
     expected: float
@@ -35,9 +32,9 @@ def allowance(section: Section) -> Allowance | None:
         return Allowance(link / (ports if row.backend == "mpi" else min(ports, gpus)), link)
     if row.benchmark not in _ALL_RANKS or not row.hosts:
         return None
-    each = row.ranks / row.hosts
-    groups = settings_of(row).groups  # that ran side by side, and shared the ports
+    per_host = row.ranks / row.hosts
+    groups = settings_of(row).groups  # these ran side by side, and shared the ports
     whole = link / groups
     if row.benchmark == "alltoall":  # every rank's data crosses, where a ring enters a host once
-        whole *= (row.ranks - 1) / (each * (row.ranks - each))
-    return Allowance(whole * ports_in_use(ports, each * groups), whole)
+        whole *= (row.ranks - 1) / (per_host * (row.ranks - per_host))
+    return Allowance(whole * ports_in_use(ports, per_host * groups), whole)

@@ -1,4 +1,4 @@
-"""Who was fastest at each size, and how close each came to the limit."""
+"""Ranks the backends at each size, and says how close each comes to the hardware limit."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,23 +13,25 @@ from gradwire.units import format_size
 
 @dataclass(frozen=True)
 class Entry:
+    """Holds a row that has a time, with its name for display."""
+
     name: str
     seconds: Interval
     measurement: Measurement
 
     @property
     def rate(self) -> float:
-        """Bytes a second."""
+        """Returns the bytes a second."""
         return self.measurement.bytes / self.seconds.median
 
-    @property
-    def shared(self) -> bool:
-        return settings_of(self.measurement).buffers == "shared"
+
+def _beats(a: Entry, b: Entry) -> bool:
+    return compare(a.measurement, b.measurement).verdict == "faster"
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """All that was measured at one size and wire type, fastest first."""
+    """Holds the rows of one size and wire dtype, fastest first, and their hardware limit."""
 
     bytes: int
     wire: str
@@ -38,38 +40,37 @@ class Ranking:
 
     @property
     def rivals(self) -> list[Entry]:
-        """Those given the same ordinary tensors to move. The engine's own buffers are not."""
-        return [e for e in self.entries if not e.shared and e.measurement.backend != LOCAL]
+        """Returns the entries that compete, which all move the same ordinary tensors.
+
+        That leaves out rows on the engine's own buffers, and local rows, which move nothing.
+        """
+        ordinary = [e for e in self.entries if settings_of(e.measurement).buffers != "shared"]
+        return [entry for entry in ordinary if entry.measurement.backend != LOCAL]
 
     def local_for(self, entry: Entry) -> Entry | None:
-        """The same work with no transport, done by the same library."""
+        """Returns the entry in which the same library does the same work with no transport."""
         wanted = f"{LOCAL} (TensorFlow)" if entry.measurement.backend == TF_GRPC else LOCAL
         return next((each for each in self.entries if each.name == wanted), None)
 
     @cached_property
     def leaders(self) -> list[Entry]:
-        """The fastest rival, and those that it does not beat beyond the noise."""
+        """Returns the fastest of the `rivals`, and those that it does not beat beyond the noise."""
         rivals = self.rivals
-        return rivals[:1] + [
-            each
-            for each in rivals[1:]
-            if compare(rivals[0].measurement, each.measurement).verdict != "faster"
-        ]
+        return rivals[:1] + [other for other in rivals[1:] if not _beats(rivals[0], other)]
 
     def share_of_limit(self, entry: Entry) -> float | None:
-        """None for work with no transport, which does not face the limit."""
+        """Returns the limit's time over the entry's, or None for a local row or with no limit."""
         if self.limit is None or entry.measurement.backend == LOCAL:
             return None
         return self.limit.seconds.median / entry.seconds.median
 
     def beats_limit(self, entry: Entry) -> bool:
-        if self.limit is None or self.share_of_limit(entry) is None:
-            return False
-        return compare(entry.measurement, self.limit.measurement).verdict == "faster"
+        """Returns whether the entry is clearly faster than the limit, which means a bad figure."""
+        return bool(self.limit and entry.measurement.backend != LOCAL and _beats(entry, self.limit))
 
 
 def name_of(measurement: Measurement) -> str:
-    """The backend, and whatever else tells its rows apart."""
+    """Returns the row's backend or strategy, with the settings that tell its rows apart."""
     settings = settings_of(measurement)
     details = [settings.library, settings.wire_dtype]
     if settings.algorithm != "native":
@@ -82,15 +83,16 @@ def name_of(measurement: Measurement) -> str:
     if measurement.backend != LIMIT and settings.bucket_bytes is not None:
         details.append(f"buckets of {format_size(settings.bucket_bytes)}")
     detail = ", ".join(filter(None, details))
-    return f"{name} ({detail})" if detail else str(name)
+    return f"{name} ({detail})" if detail else name
 
 
 def mean_parts(row: Measurement) -> dict[str, float]:
-    """A training step's, over its ranks."""
+    """Returns the seconds of each part of a training step, as the mean over the ranks."""
     return {part: fmean(each.get(part, 0) for each in row.parts) for part in PARTS}
 
 
 def rankings(measurements: list[Measurement]) -> list[Ranking]:
+    """Returns a ranking for each size and wire dtype that was timed, from the smallest size."""
     by_size: dict[tuple[int, str], list[Entry]] = {}
     for each in measurements:
         if each.status == "ok" and each.seconds:

@@ -1,11 +1,11 @@
-"""The result format. A field that a release wrote must load in every later one."""
+"""Defines the result format. A field that one release wrote must load in every later one."""
 
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 FORMAT = 1
-LIMIT = "limit"
+LIMIT = "limit"  # the backend of the rows that hold the hardware limit
 # The backends of `transfer` and `matmul` that are not in comm/.
 LOCAL, TF_GRPC = "local", "tf-grpc"
 PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
@@ -21,7 +21,7 @@ Samples = list[list[list[Seconds]]]
 
 
 class Interval(msgspec.Struct, frozen=True):
-    """A median and its 95% interval, whose ends are None where too little was measured."""
+    """Holds a median and its 95% interval, whose ends are None where too little was measured."""
 
     median: Seconds
     low: Seconds | None = None
@@ -29,9 +29,9 @@ class Interval(msgspec.Struct, frozen=True):
 
 
 class Prediction(msgspec.Struct, frozen=True, kw_only=True):
-    """What `predict` gives beside a step's time."""
+    """Holds what `predict` gives beside a step's time."""
 
-    # The step with no communication, and with nothing sharded. None if no compute was given.
+    # The step's time with no communication and no sharding. None if no compute was given.
     alone_seconds: Seconds | None = None
     exposed_seconds: Amount | None = None
     # Weights, gradients and Adam's state, on one rank.
@@ -45,7 +45,7 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Measurement(msgspec.Struct, kw_only=True):
-    """One case. Its first six fields identify it, with `statistic` and `predicted`."""
+    """Holds one case's row. Its first six fields identify it, with `statistic` and `predicted`."""
 
     benchmark: str
     backend: str
@@ -60,13 +60,13 @@ class Measurement(msgspec.Struct, kw_only=True):
     statistic: Literal["slowest_rank", "mean_rank"] = "slowest_rank"
     first_call_seconds: Amount | None = None
     calls_per_sample: int = 1
-    # The way that the bytes really took, as the backend reported it.
+    # Says in words how the bytes really travelled, as the backend reported it.
     path: str | None = None
-    # Of a sum against the same in float64, where a lossy wire type is in the run.
+    # The sum's error against the same sum in float64, if the run has a lossy wire dtype.
     relative_error: float | None = None
     # What emulated hosts' links carried for one operation, all together, headers included.
     link_bytes: Count | None = None
-    # Of training, by rank: seconds of a step for each of `PARTS`, and bytes held.
+    # For training, by rank: a step's seconds in each of `PARTS`, and the bytes of memory held.
     parts: list[dict[str, Amount]] = []
     # What a step's communication takes with no compute beside it.
     exchange_seconds: Amount | None = None
@@ -79,7 +79,7 @@ class Measurement(msgspec.Struct, kw_only=True):
     # By launch, round and sample; `rank_samples` has one more level, the rank.
     samples: Samples = []
     rank_samples: list[list[list[list[Amount]]]] = []
-    # Of training on the user's own data: the size of each batch, by launch, round, step and rank.
+    # For training on the user's own data: each batch's size, by launch, round, step and rank.
     batch_sizes: list[list[list[list[Count]]]] = []
 
 
@@ -100,13 +100,15 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Result(msgspec.Struct, kw_only=True):
+    """Holds a whole result file. docs/results.md describes its fields."""
+
     format: int = FORMAT
     complete: bool
     environment: dict[str, Any] = {}
-    # What was reduced: a model's counts and buckets, and any doubts about them.
+    # The model's counts and buckets, and notes about them. See `WorkloadFacts`.
     workload: dict[str, Any] = {}
     measurements: list[Measurement]
-    # As found when the file was written. Reports work them out afresh from the measurements.
+    # The findings when the file was written. Reports work them out afresh from the measurements.
     findings: list[Finding] = []
 
 

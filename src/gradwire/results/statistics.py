@@ -1,4 +1,4 @@
-"""The median of a case, and how far to trust it."""
+"""Computes the median of a case's samples, and its 95% confidence interval."""
 
 import math
 from functools import cache
@@ -12,28 +12,30 @@ from gradwire.results.schema import Interval, Samples
 
 _TAIL = 0.025
 _RESAMPLES = 4000
-# With fewer values their order gives no interval, or one that ends at the slowest outlier.
+# With fewer values, order statistics give no interval, or one that ends at the slowest outlier.
 _FEWEST_FOR_ORDER = 9
 
 
 def t_quantile(tail: float, freedom: float) -> float:
     """Returns the point of Student's t distribution that has the probability `tail` above it."""
-    # Only here, as it takes a while to load and many commands never need it.
+    # SciPy is slow to load, and many commands never need it.
     from scipy.special import stdtrit
 
     return -float(stdtrit(freedom, tail))
 
 
 def round_medians(samples: Samples) -> list[float]:
+    """Returns the median of each round, over all launches."""
     return [_median(turn) for rounds in samples for turn in rounds if turn]
 
 
 def launch_medians(samples: Samples) -> list[float]:
+    """Returns the median of each launch."""
     return [_median(chain(*rounds)) for rounds in samples if any(rounds)]
 
 
-def _from_order(values: list[float]) -> tuple[float, float]:
-    """Return the two values that hold the true median between them at least 95% of the time.
+def _interval_from_order(values: list[float]) -> tuple[float, float]:
+    """Returns the two values that hold the true median between them at least 95% of the time.
 
     Each value falls below the true median like a tossed coin, whatever the distribution.
     """
@@ -43,8 +45,8 @@ def _from_order(values: list[float]) -> tuple[float, float]:
     return ordered[left_out], ordered[-1 - left_out]
 
 
-def _from_resampling(values: list[float], median: float) -> tuple[float, float]:
-    """Return an interval for the median of a few values.
+def _interval_from_resampling(values: list[float], median: float) -> tuple[float, float]:
+    """Returns an interval for the median of a few values.
 
     The percentiles of their resamples cannot reach past the values themselves and cover far less
     than 95%, so the resamples give only the spread, and Student's t gives the width.
@@ -67,9 +69,10 @@ def _middles_of_resamples(count: int) -> NDArray[np.int64]:
 
 
 def summarise(samples: Samples) -> Interval | None:
-    """Return the median of all samples, with a 95% interval from the launches, or else the rounds.
+    """Returns the median of all samples with its 95% interval, or None if there are no samples.
 
-    Calls that follow each other share their luck, so they never count singly.
+    The interval comes from the medians of the launches, or of the rounds if there is only one
+    launch. Consecutive calls are not independent, so they never count singly.
     """
     launches = [rounds for rounds in samples if rounds]
     if not launches:
@@ -79,18 +82,21 @@ def summarise(samples: Samples) -> Interval | None:
     if len(units) < 2:
         return Interval(median)
     if len(units) < _FEWEST_FOR_ORDER:
-        return Interval(median, *_from_resampling(units, median))
-    low, high = _from_order(units)
+        return Interval(median, *_interval_from_resampling(units, median))
+    low, high = _interval_from_order(units)
     return Interval(median, min(low, median), max(high, median))
 
 
-def usable(interval: Interval) -> bool:
-    """Two noisy rounds can give an interval that spans orders of magnitude, and says nothing."""
-    return is_tight(interval, 9)
+def is_informative(interval: Interval) -> bool:
+    """Returns whether the interval is known, and within a factor of 10 of its median.
+
+    Two noisy rounds can give an interval that spans orders of magnitude, which says nothing.
+    """
+    return is_within(interval, 9)
 
 
-def is_tight(interval: Interval | None, tolerance: float) -> bool:
-    """Return whether both ends of the interval are within `tolerance` of the median."""
+def is_within(interval: Interval | None, tolerance: float) -> bool:
+    """Returns whether both ends of the interval are within `tolerance` of the median."""
     if interval is None or interval.low is None or interval.high is None:
         return False
     return max(interval.high / interval.median, interval.median / interval.low) <= 1 + tolerance

@@ -37,6 +37,7 @@ def step_parts(traces: list[list[StepTrace]]) -> list[dict[str, float]]:
 
 
 def _communication_seconds(trace: StepTrace) -> float:
+    """Returns how long the rank's collectives took in one step."""
     calls = trace.collectives
     if all(call.blocking for call in calls):
         return sum(call.end - call.start for call in calls)

@@ -17,11 +17,13 @@ class TracedCase(NamedTuple):
 
 
 def _event(name: str, start: float, end: float, nbytes: int | None = None) -> dict[str, Any]:
+    """Returns a span as a trace event, whose times are in microseconds."""
     args = {} if nbytes is None else {"bytes": nbytes}
     return {"ph": "X", "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6, "args": args}
 
 
 def _events_by_thread(trace: StepTrace) -> dict[str, list[dict[str, Any]]]:
+    """Returns a rank's events by the name of their thread, with background calls on their own."""
     main = f"rank {trace.rank}"
     threads = {main: [_event(*phase) for phase in trace.phases]}
     for call in trace.collectives:

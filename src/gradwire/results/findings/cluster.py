@@ -9,10 +9,11 @@ from gradwire.units import format_rate, listed, ranks_text
 
 # A link is slow if it delivers less than this share of what it should.
 SLOW_LINK = 0.7
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 
 
 def _different_versions(machine: Environment) -> Iterator[Finding]:
+    """Yields a finding for each package whose version is not the same on all ranks."""
     for package in dict.fromkeys(name for facts in machine.ranks for name in facts.versions):
         users: dict[str, list[int]] = {}
         for facts in machine.ranks:
@@ -27,6 +28,7 @@ def _different_versions(machine: Environment) -> Iterator[Finding]:
 
 
 def _loopback_addresses(machine: Environment) -> Iterator[Finding]:
+    """Yields the hosts of a cluster that offer, or would offer, an address of their loopback."""
     if len(machine.hosts) < 2:
         return
     fix = "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME there to"
@@ -50,6 +52,7 @@ def _loopback_addresses(machine: Environment) -> Iterator[Finding]:
 
 
 def _socket_transports(machine: Environment) -> Iterator[Finding]:
+    """Yields the hosts on which NCCL uses sockets although they have RDMA."""
     for facts in machine.ranks:
         if facts.rdma_ports and "NET/Socket" in facts.nccl_transport:
             yield Finding(
@@ -67,6 +70,7 @@ def host_faults(machine: Environment) -> list[Finding]:
 
 
 def _slow_emulated_link(result: Result, machine: Environment) -> Iterator[Finding]:
+    """Yields the emulated host whose link is shaped to a much lower rate than the best."""
     rates = machine.emulated.link_bytes_per_second if machine.emulated else []
     # If the doctor has measured the links, it says this better.
     measured = any(row.benchmark == "bandwidth" for row in result.measurements)
@@ -87,7 +91,7 @@ def _logged_jobs(result: Result, machine: Environment) -> Iterator[Finding]:
             id="incomplete-run",
             severity="error",
             message=f"Incomplete: {failure}",
-            fix="Run it again once the cause is mended, and import the whole log.",
+            fix="Run it again once the cause is fixed, and import the whole log.",
         )
     jobs = [job for job in machine.jobs if job.hosts]
     if any(job.nccl_transport == "Socket" and len(job.hosts) > 1 for job in jobs):
@@ -100,7 +104,7 @@ def _logged_jobs(result: Result, machine: Environment) -> Iterator[Finding]:
         return
     names = [*dict.fromkeys(job.hosts[0] for job in jobs)]
     if len(names) > 1:
-        shown = listed([*names[:_MOST_NAMES], "others"] if len(names) > _MOST_NAMES else names)
+        shown = listed([*names[:_MAX_NAMES], "others"] if len(names) > _MAX_NAMES else names)
         yield Finding(
             id="network-not-tested",
             message=f"The network was never tested: this log holds {len(jobs)} separate jobs, on "

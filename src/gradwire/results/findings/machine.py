@@ -1,4 +1,4 @@
-"""Findings about the machine: too few cores, and noise."""
+"""Finds what about the machine may have distorted the figures: too few cores, and noise."""
 
 from collections.abc import Iterator
 from statistics import median, quantiles
@@ -9,13 +9,13 @@ from gradwire.results.statistics import round_medians
 from gradwire.results.throughput import is_compared_by_mean
 from gradwire.units import counted
 
-# The upper quartile of a case's rounds over the lower.
+# A machine is noisy if the upper quartile of a case's rounds is this many times the lower.
 _NOISY = 1.25
 _FEWEST_ROUNDS = 6
 
 
-def _machines(machine: Environment) -> list[list[RankFacts]]:
-    """Ranks that compete for the same cores, as those of all emulated hosts do."""
+def _ranks_by_machine(machine: Environment) -> list[list[RankFacts]]:
+    """Groups the ranks that compete for the same cores. All emulated hosts are one machine."""
     found: dict[int, list[RankFacts]] = {}
     for facts in machine.ranks:
         if facts.affinity:
@@ -23,17 +23,20 @@ def _machines(machine: Environment) -> list[list[RankFacts]]:
     return [*found.values()]
 
 
-def _threads(ranks: list[RankFacts]) -> int:
-    return sum(facts.threads for facts in ranks)
+def _lack_cores(ranks: list[RankFacts]) -> bool:
+    return sum(facts.threads for facts in ranks) > cores_of(ranks)
 
 
 def is_crowded(machine: Environment) -> bool:
-    return any(_threads(ranks) > cores_of(ranks) for ranks in _machines(machine))
+    """Returns whether the ranks of any machine have more threads than it has cores for them."""
+    return any(map(_lack_cores, _ranks_by_machine(machine)))
 
 
-def _shortage(ranks: list[RankFacts], where: str) -> Finding:
-    cores, threads, quota = cores_of(ranks), _threads(ranks), ranks[0].cpu_quota
-    room = f"a CPU quota of {cores:g}" if cores == quota else counted(int(cores), "core")
+def _too_few_cores(ranks: list[RankFacts], where: str) -> Finding:
+    cores, threads = cores_of(ranks), sum(facts.threads for facts in ranks)
+    room = (
+        f"a CPU quota of {cores:g}" if cores == ranks[0].cpu_quota else counted(int(cores), "core")
+    )
     if len(ranks) <= cores:
         fix = f"Use --threads {int(cores // len(ranks))}"
     else:
@@ -41,30 +44,33 @@ def _shortage(ranks: list[RankFacts], where: str) -> Finding:
     return Finding(
         id="too-few-cores",
         message=f"Too few cores{where}: {counted(len(ranks), 'rank')} with "
-        f"{counted(threads, 'thread')} in all share {room}, so they take turns, and that shows as "
-        "compute and waiting.",
+        f"{counted(threads, 'thread')} in all share {room}, so they take turns, which adds to the "
+        "times for compute and waiting.",
         fix=f"{fix}.",
     )
 
 
 def _core_findings(result: Result) -> Iterator[Finding]:
+    """Yields the first machine with too few cores, and mpirun's binding of ranks to one core."""
     machine = environment_of(result)
-    machines = _machines(machine)
-    for ranks in [each for each in machines if _threads(each) > cores_of(each)][:1]:
-        yield _shortage(ranks, f" on {machine.name_of_host(ranks[0].host)}" * (len(machines) > 1))
+    machines = _ranks_by_machine(machine)
+    if ranks := next(filter(_lack_cores, machines), None):
+        host = machine.name_of_host(ranks[0].host)
+        yield _too_few_cores(ranks, f" on {host}" if len(machines) > 1 else "")
     for ranks in machines if machine.launcher == "mpirun" else ():
         cores = ranks[0].machine_cores
         if {len(facts.affinity) for facts in ranks} == {1} and cores > cores_of(ranks):
             yield Finding(
                 id="bound-to-one-core",
-                message=f"mpirun bound each rank to one core of the machine's {cores}. What that "
-                "loses is compute, not communication.",
+                message=f"mpirun bound each rank to one core of the machine's {cores}. That slows "
+                "the compute, not the communication.",
                 fix="Start it with `--bind-to none`.",
             )
             break
 
 
 def _noise_findings(result: Result) -> Iterator[Finding]:
+    """Yields a finding if the rounds of a typical case differ widely."""
     spreads = []
     for row in result.measurements:
         # The user's own steps may differ because their batches do.

@@ -1,12 +1,16 @@
 """`gradwire survey` and `gradwire tune`."""
 
-from made_up import command, made, timed
-from support import gradwire
+import pytest
+from made_up import command, made, render, timed
+from support import ROOT, gradwire
 
 from gradwire import Plan, load_result
+from gradwire.benchmarks.survey.report import render_survey
 from gradwire.benchmarks.train.advice import change_to, plan_fields
 from gradwire.benchmarks.tune.choice import choices
 from gradwire.benchmarks.tune.report import render_tuning
+from gradwire.render.terminal import show
+from gradwire.results.loading import load_for_display
 
 
 def test_a_survey_of_two_hosts_is_one_screen_a_result_and_a_page(tmp_path):
@@ -23,6 +27,34 @@ def test_a_survey_of_two_hosts_is_one_screen_a_result_and_a_page(tmp_path):
     assert "The links deliver" in run.stdout
     assert page.read_text().count("<svg") == 7
     assert command("compare", file, file)[0] == 0
+
+    # The answer about the model leads: on the screen, in the charts and in the report's tables.
+    assert_in_order(
+        run.stdout,
+        "The fastest training step of mlp-small takes",
+        "of the speed without synchronisation",
+        "\nall-reduce ",
+        "\nfetch 1 KiB",
+        "\nremote matmul",
+    )
+    titles = ["Training", "All-reduce", "Transfer", "Matmul"]
+    for tag in ("<figcaption>", "<h2>"):
+        assert_in_order(page.read_text(), *(tag + title for title in titles))
+
+
+def assert_in_order(text, *phrases):
+    places = [text.index(phrase) for phrase in phrases]
+    assert places == sorted(places), text
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/snapshots/inputs/*.json")), ids=lambda file: file.stem
+)
+def test_tables_fit_a_terminal_of_100_columns(file, capsys):
+    result = load_for_display(file)
+    show(render(result) + (render_survey(result) if file.stem == "survey" else []))
+    rules = [line for line in capsys.readouterr().out.splitlines() if line.startswith("─")]
+    assert 0 < max(map(len, rules)) <= 100
 
 
 def test_a_survey_of_a_model_that_has_only_shapes_leaves_out_training(tmp_path):
@@ -54,7 +86,7 @@ def test_tuning_a_users_model_writes_a_plan_that_trains(tmp_path):
     run = gradwire("tune", *flags.split(), cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert "Left out ps: the strategy ps cannot tell that Own" in run.stdout
-    assert run.stdout.index("Staying on DDP") < run.stdout.index("Best plan")
+    assert run.stdout.index("If you stay on DDP") < run.stdout.index("Best Gradwire plan")
     rows = (result := load_result(tmp_path / "a.json")).measurements
     assert not any(row.settings.get("wire_dtype") or row.status != "ok" for row in rows)
     stock, plans = choices(result)
@@ -94,7 +126,7 @@ def test_a_bucket_size_is_a_measured_winner_or_no_clear_difference():
     assert "DistributedDataParallel(module, bucket_cap_mb=4)" in said
     assert "plan=gradwire.Plan(bucket_bytes=1048576)" in said
     for said in (advice(0.95, 0.3), advice(0.99, 0.0001)):
-        assert said.count("keep the default") == said.count("no clear difference") == 2
+        assert said.count("keep the default") == said.count("not clearly faster") == 2
 
 
 def test_the_line_of_code_for_ddp_on_our_backend():

@@ -84,7 +84,7 @@ def test_doctor_names_the_slowed_host_and_otherwise_nobody(third, tmp_path):
     run = gradwire("doctor", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     named = [line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAULT")]
     assert (run.returncode, named) == ((0, []) if third == "400mbit" else (1, ["host2"])), run
-    assert "Ranks that share memory: 0 | 1 | 2 | 3." in run.stdout
+    assert "Ranks that share memory, host by host: 0 | 1 | 2 | 3." in run.stdout
     written = [each.id for each in load_result(tmp_path / "a.json").findings]
     assert written.count("slow-link") == len(named)
     kinds = [row.benchmark for row in load_result(tmp_path / "a.json").measurements]

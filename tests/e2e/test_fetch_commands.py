@@ -78,7 +78,7 @@ def test_matmul_on_every_backend_really_crosses_an_emulated_link(tmp_path):
     run = gradwire("matmul", *flags, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert "--job-name has no effect" in run.stderr
-    assert "The overhead is under 10% from a batch of" in run.stdout
+    assert "The smallest batch size at which fetching adds under 10%" in run.stdout
     rows = _ok(tmp_path / "a.json")
     for batch in (2, 40):
         assert {row.backend for row in rows if row.settings["batch_size"] == batch} == EVERY_BACKEND

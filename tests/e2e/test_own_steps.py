@@ -49,7 +49,7 @@ def screen(result, capsys):
 def test_throughput_is_the_samples_used_over_the_time_taken(capsys):
     lines = screen(made(own_row("ddp", RAGGED, 0.004), own_row("none", RAGGED, 0)), capsys)
     assert lines[0].endswith("batch 600 per rank on average, from 100 to 4100")
-    # 1,200 samples a step, in a mean of 15 ms against 11 ms. The medians would give 20% of none.
+    # 1,200 samples a step, in a mean of 15 ms against 11 ms. The medians would give 20%.
     (line,) = [line for line in lines if line.startswith("ddp (gloo)")]
     assert line.startswith("ddp (gloo) 5.00 ms")
     assert line.endswith("15.0 ms 80,000 73%")

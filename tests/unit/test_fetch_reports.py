@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from test_report import row, screen
 
-from gradwire.benchmarks.transfer.sweeps import costs, series
+from gradwire.benchmarks.transfer.sweeps import entries_by_backend, fit_costs
 from gradwire.results.ranking import rankings
 
 SWEEP = [2**power for power in range(10, 31, 4)]
@@ -29,9 +29,10 @@ def line(size):
     ],
 )
 def test_a_cost_is_given_only_where_the_sweep_reaches_it(sizes, fixed, per_byte):
-    found = costs(series(rankings(transfer("tcp", line, sizes)))["tcp"])
-    assert found.fixed == (fixed and pytest.approx(fixed, rel=0.01))
-    assert found.per_byte == (per_byte and pytest.approx(per_byte, rel=0.01))
+    entries = entries_by_backend(rankings(transfer("tcp", line, sizes)))["tcp"]
+    found_fixed, found_per_byte = fit_costs(entries)
+    assert found_fixed == (fixed and pytest.approx(fixed, rel=0.01))
+    assert found_per_byte == (per_byte and pytest.approx(per_byte, rel=0.01))
 
 
 def test_each_rate_stands_beside_its_own_local_rate_and_the_limit():
@@ -115,5 +116,5 @@ def test_no_estimate_that_the_measurements_contradict_or_cannot_support():
 
 def test_no_cost_from_a_difference_that_is_noise():
     rows = transfer("tcp", lambda size: 17e-6 + size * 3e-9, [1024, 8192], spread=0.6)
-    found = costs(series(rankings(rows))["tcp"])
-    assert (found.fixed, found.per_byte) == (None, None)
+    found = fit_costs(entries_by_backend(rankings(rows))["tcp"])
+    assert found == (None, None)

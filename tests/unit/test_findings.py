@@ -162,7 +162,7 @@ def test_one_host_is_faster_and_from_which_link_two_would_win():
     said = findings(made(*rows, link_bytes_per_second=625e6 / 8))[0]
     assert said.startswith("One host is faster than 2")
     # The transfer has to shrink from 1.28 s to the 0.2 s of compute.
-    assert float(re.search(r"link of (\S+) Gbit/s", said)[1]) == pytest.approx(4, rel=0.02)
+    assert float(re.search(r"at least (\S+) Gbit/s", said)[1]) == pytest.approx(4, rel=0.02)
 
 
 def test_a_faster_strategy_comes_with_its_line_of_code():

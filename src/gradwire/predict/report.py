@@ -50,7 +50,7 @@ def render_prediction(result: Result) -> list[Part]:
     titles = ["transfer\na step", "compute for 90%\nefficiency", "state\nper rank"]
     if with_compute:
         titles = ["step", "scaling\nefficiency", "all\ntransfer", "exposed\ntransfer"]
-        titles += ["state\nper rank", "beats one\nhost from"]
+        titles += ["state\nper rank", "faster than one\nhost if the link\nis at least"]
     table = new_table(["hosts", "strategy", *titles], left=2)
     beyond: dict[str, None] = {}
     for hosts, group in groupby(rows, lambda row: row.hosts):

@@ -64,7 +64,7 @@ def _why_slower(best: Entry, limit: Entry, excess: float, crowded: bool) -> Find
     if excess < _WASTEFUL:
         return Finding(
             id="unexplained-time",
-            message=f"Even {takes}, where the link explains {format_seconds(least)}; the other "
+            message=f"Even {takes}, of which the link explains {format_seconds(least)}; the other "
             f"{format_seconds(seconds - least)} is unexplained.",
             fix=test_links,
         )

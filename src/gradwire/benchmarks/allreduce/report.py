@@ -1,19 +1,41 @@
-"""An all-reduce result as a table with its notes."""
+"""Shows an all-reduce result as a table with its notes."""
 
-from rich.table import Table
+from collections.abc import Callable
+
 from rich.text import Text
 
 from gradwire.benchmarks.allreduce.findings import bandwidth_findings
+from gradwire.benchmarks.tables import Cells, ranking_table, time_cells
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.render.notes import notes
 from gradwire.render.spec import ReportSpec
 from gradwire.render.sweep_charts import sweep_charts
-from gradwire.render.tables import interval, new_table, of_limit, style_of, where
+from gradwire.render.tables import Part, of_limit, where
 from gradwire.render.verdict import verdict
 from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import Result
 from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
+
+
+def limiting_hardware(limit: Entry) -> str:
+    """Returns the hardware whose bandwidth the `limit` row measures."""
+    return "link" if limit.measurement.hosts > 1 else "memory"
+
+
+def size_table(found: list[Ranking], cells: Callable[[Entry, Ranking], Cells]) -> list[Part]:
+    """Returns a table of `cells` for each size, with each row's share of the hardware limit."""
+    limit = next((ranking.limit for ranking in found if ranking.limit), None)
+    hardware = limiting_hardware(limit) if limit else ""
+
+    def with_share(entry: Entry, ranking: Ranking) -> Cells:
+        share = {f"of {hardware}\nbandwidth": of_limit(entry, ranking)} if limit else {}
+        return time_cells(entry) | cells(entry, ranking) | share
+
+    title = "size" if len({ranking.bytes for ranking in found}) > 1 else ""
+    table = ranking_table(title, [(format_size(each.bytes), each) for each in found], with_share)
+    legend = Text(f"limit: the time that the {hardware} alone needs for the same bytes.")
+    return [table, Text(), *([legend] if limit else [])] if found else []
 
 
 def _heading(result: Result) -> str:
@@ -29,51 +51,28 @@ def _heading(result: Result) -> str:
             if len({settings_of(row).bucket_bytes for row in result.measurements}) == 1:
                 subject += f", {counted(len(workload['bucket_bytes']), 'bucket')}"
         subject = f"{model}: {subject}"
-    return f"All-reduce of {subject}\n{where(result)}"
+    return f"All-reduce of {subject}\n{where(result)}\n"
 
 
-def _cells(entry: Entry, ranking: Ranking) -> list[str]:
-    return [
-        entry.name,
-        format_seconds(entry.seconds.median),
-        interval(entry),
-        format_gigabytes(entry.rate),
-        format_gigabytes(entry.rate * bus_factor(entry.measurement.ranks)),
-        of_limit(entry, ranking),
-    ]
-
-
-def _extras(entry: Entry) -> dict[str, str]:
-    """Columns that only some runs have."""
-    row, extras = entry.measurement, {}
+def _cells(entry: Entry, _: Ranking) -> Cells:
+    row = entry.measurement
+    cells = {
+        "algbw\nGB/s": format_gigabytes(entry.rate),
+        "busbw\nGB/s": format_gigabytes(entry.rate * bus_factor(row.ranks)),
+    }
     if per_step := settings_of(row).iters_per_step:
-        extras[f"step\nof {per_step}"] = format_seconds(entry.seconds.median * per_step)
+        cells[f"step of\n{per_step} calls"] = format_seconds(entry.seconds.median * per_step)
     if row.relative_error is not None:
-        extras["error vs\nfloat64"] = f"{row.relative_error:.1e}"
-    return extras
+        cells["error vs\nfloat64"] = f"{row.relative_error:.1e}"
+    return cells
 
 
-def _table(found: list[Ranking]) -> Table:
-    sweep = len({ranking.bytes for ranking in found}) > 1
-    extras = [*{title: 0 for each in found for entry in each.entries for title in _extras(entry)}]
-    titles = ["backend", "time", "95%\ninterval", "algbw\nGB/s", "busbw\nGB/s", "of\nlimit"]
-    table = new_table(["size"] * sweep + titles + extras, left=1 + sweep)
-    for ranking in found:
-        size = format_size(ranking.bytes)
-        for entry in [*ranking.entries, *filter(None, [ranking.limit])]:
-            cells = [size] * sweep + _cells(entry, ranking)
-            cells += [_extras(entry).get(title, "") for title in extras]
-            table.add_row(*map(Text, cells), style=style_of(entry, ranking))
-            size = ""
-        table.add_section()
-    return table
-
-
-def render_allreduce(result: Result) -> list[Text | Table]:
+def render_allreduce(result: Result) -> list[Part]:
+    """Returns the heading, the table, the notes, and a sentence on which backend was fastest."""
     found = rankings(result.measurements)
-    parts: list[Text | Table] = [Text(_heading(result) + "\n")]
-    if found:
-        parts += [_table(found), Text()]
+    parts = [Text(_heading(result)), *size_table(found, _cells)]
+    if any(entry.shared for ranking in found for entry in ranking.entries):
+        parts.append(Text("own buffers: the tensors are already in shared memory. Not ranked."))
     closing = verdict(found)
     if found and result.measurements[0].ranks == 1:
         closing = "One rank has nothing to exchange, so these times are only the cost of a call."

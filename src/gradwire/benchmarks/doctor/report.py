@@ -58,7 +58,7 @@ def render_doctor(result: Result) -> list[Part]:
         spans_text([facts.rank for facts in machine.ranks if facts.host == host])
         for host in range(len(machine.hosts))
     ]
-    parts.append(Text(f"Ranks that share memory: {' | '.join(hosts)}."))
+    parts.append(Text(f"Ranks that share memory, host by host: {' | '.join(hosts)}."))
     if problem := machine.ranks[0].engine_problem:
         parts.append(Text(f"The gradwire backend cannot run: {problem}."))
     if len(hosts) == 1:
@@ -68,7 +68,7 @@ def render_doctor(result: Result) -> list[Part]:
     elif not result.complete:
         parts.append(Text("Links are timed only once every host can be reached."))
     elif len(hosts) == 2 and not machine.link_bytes_per_second:
-        parts.append(Text("One link has no other to be judged by; give its rate with --link."))
+        parts.append(Text("To check the only link, give the rate that you expect with --link."))
     found = [f"FAULT: {fault}" for fault in faults(result)] or ["No fault found."] * result.complete
     return parts + [Text(line, style="bold") for line in found]
 

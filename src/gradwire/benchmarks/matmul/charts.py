@@ -9,6 +9,7 @@ from gradwire.results.schema import LIMIT
 
 
 def overhead_charts(subject: str, group: ChartInput) -> Iterator[Chart]:
+    """Yields one chart for each shape of the weights, with a line for each backend."""
     by_weights: dict[tuple[int, int], list[Series]] = {}
     for source, section in group:
         for shape, batches in by_shape(section.timed).items():
@@ -24,5 +25,5 @@ def overhead_charts(subject: str, group: ChartInput) -> Iterator[Chart]:
         mark = Series(
             f"{NEGLIGIBLE:.0%} overhead", LIMIT, [Point(x, 1 + NEGLIGIBLE) for x in places]
         )
-        title = f"{subject} of {features:,} x {hidden:,}: remote overhead against batch"
-        yield Lines(title, ("batch", "count"), ("remote / local time", "ratio"), [*found, mark])
+        title = f"{subject} of {features:,} x {hidden:,}: cost of fetching the weights"
+        yield Lines(title, ("batch size", "count"), ("time vs local", "ratio"), [*found, mark])

@@ -1,24 +1,34 @@
-"""What fetching the weights adds to a multiplication, and from which batch it stops mattering."""
+"""Works out what fetching the weights adds to a matmul, and at which batch size that is hidden."""
 
 import math
 from dataclasses import dataclass
 from itertools import pairwise
 
+from gradwire.benchmarks.tables import rankings_by
 from gradwire.results.comparison import compare
-from gradwire.results.ranking import Entry, Ranking, rankings
+from gradwire.results.ranking import Entry, Ranking
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
 
 NEGLIGIBLE = 0.1
-# Between two batches whose local times differ by less, the call itself is most of the time.
+# If the local time grows by less between two batch sizes, the call itself is most of that time.
 _GROWTH = 0.25
+
+
+def _clearly_slower(entry: Entry, other: Entry, by: float = 0) -> bool:
+    return compare(entry.measurement, other.measurement, threshold=by).verdict == "slower"
 
 
 @dataclass(frozen=True)
 class Overhead:
-    batch: int
+    """Compares a matmul that fetches its weights with the same matmul on local weights."""
+
     remote: Entry
     local: Entry
+
+    @property
+    def batch(self) -> int:
+        return settings_of(self.remote.measurement).batch_size
 
     @property
     def seconds(self) -> float:
@@ -30,45 +40,40 @@ class Overhead:
 
     @property
     def clear(self) -> bool:
-        """Whether remote is slower beyond the noise."""
-        return compare(self.remote.measurement, self.local.measurement).verdict == "slower"
+        """Returns whether fetching is slower beyond the noise."""
+        return _clearly_slower(self.remote, self.local)
 
     @property
     def clearly_matters(self) -> bool:
-        return (
-            compare(self.remote.measurement, self.local.measurement, threshold=NEGLIGIBLE).verdict
-            == "slower"
-        )
+        """Returns whether the overhead is above `NEGLIGIBLE` beyond the noise."""
+        return _clearly_slower(self.remote, self.local, by=NEGLIGIBLE)
+
+
+def _shape(row: Measurement) -> tuple[int, int, int]:
+    settings = settings_of(row)
+    return settings.num_features, settings.num_hidden, settings.batch_size
 
 
 def by_shape(measurements: list[Measurement]) -> dict[tuple[int, int], dict[int, Ranking]]:
-    """By the weights' features and hidden units, and then by ascending batch."""
-    rows: dict[tuple[int, int, int], list[Measurement]] = {}
-    for row in measurements:
-        key = (
-            settings_of(row).num_features,
-            settings_of(row).num_hidden,
-            settings_of(row).batch_size,
-        )
-        rows.setdefault(key, []).append(row)
+    """Returns the rankings by the weights' features and hidden units, then by ascending batch."""
     found: dict[tuple[int, int], dict[int, Ranking]] = {}
-    for (features, hidden, batch), group in sorted(rows.items()):
-        for ranking in rankings(group):
-            found.setdefault((features, hidden), {})[batch] = ranking
+    for (features, hidden, batch), ranking in sorted(rankings_by(measurements, _shape).items()):
+        found.setdefault((features, hidden), {})[batch] = ranking
     return found
 
 
 def overheads(batches: dict[int, Ranking]) -> dict[str, list[Overhead]]:
+    """Returns each backend's overhead at each batch size."""
     found: dict[str, list[Overhead]] = {}
-    for batch, ranking in batches.items():
+    for ranking in batches.values():
         for entry in ranking.rivals:
             if local := ranking.local_for(entry):
-                found.setdefault(entry.name, []).append(Overhead(batch, entry, local))
+                found.setdefault(entry.name, []).append(Overhead(entry, local))
     return found
 
 
 def measured_break_even(series: list[Overhead]) -> int | None:
-    """The smallest batch whose overhead is negligible, with no larger one clearly otherwise."""
+    """Returns the smallest batch whose overhead is negligible, if no larger one's clearly isn't."""
     found = None
     for each in reversed(series):
         if each.clearly_matters:
@@ -78,11 +83,11 @@ def measured_break_even(series: list[Overhead]) -> int | None:
 
 
 def estimated_break_even(series: list[Overhead]) -> int | None:
-    """The batch whose local time dwarfs the fetch, on straight lines between the batches measured.
+    """Returns the batch size at which the overhead becomes negligible, by linear interpolation.
 
-    The fetch does not depend on the batch, and is taken from the smallest, where the noise of
-    the multiplication is least. None if the batches do not show how the local time grows, or if
-    the answer would contradict them.
+    The fetch does not depend on the batch size, so its time is taken from the smallest batch, where
+    the matmul adds the least noise. Returns None if the measured batches do not show how the local
+    time grows, or if the answer would contradict them.
     """
     first = series[0]
     needed = first.seconds / NEGLIGIBLE
@@ -90,10 +95,7 @@ def estimated_break_even(series: list[Overhead]) -> int | None:
         return None
     spans = [*pairwise(series)]
     low, high = next((span for span in spans if span[1].local.seconds.median >= needed), spans[-1])
-    if (
-        compare(high.local.measurement, low.local.measurement, threshold=_GROWTH).verdict
-        != "slower"
-    ):
+    if not _clearly_slower(high.local, low.local, by=_GROWTH):
         return None
     before, after = low.local.seconds.median, high.local.seconds.median
     batch = math.ceil(low.batch + (high.batch - low.batch) * (needed - before) / (after - before))

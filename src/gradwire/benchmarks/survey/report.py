@@ -1,17 +1,18 @@
-"""A survey on one screen."""
+"""Shows a survey on one screen: first the answer about the model, and then the other tests."""
 
 from collections.abc import Iterator
 
 from rich.text import Text
 
 from gradwire.benchmarks.allreduce.report import REPORT as ALLREDUCE
+from gradwire.benchmarks.allreduce.report import limiting_hardware
 from gradwire.benchmarks.doctor.report import REPORT as DOCTOR
 from gradwire.benchmarks.doctor.report import link_rates
 from gradwire.benchmarks.fetch.notes import idle_ranks_note
 from gradwire.benchmarks.matmul.overhead import by_shape
 from gradwire.benchmarks.matmul.report import REPORT as MATMUL
 from gradwire.benchmarks.train.report import REPORT as TRAIN
-from gradwire.benchmarks.train.report import by_ranks
+from gradwire.benchmarks.train.report import by_ranks, unsynchronised
 from gradwire.benchmarks.transfer.report import REPORT as TRANSFER
 from gradwire.render.notes import notes
 from gradwire.render.tables import Part, add_row, new_table, percent, where
@@ -23,92 +24,106 @@ from gradwire.results.sections import Section, sections
 from gradwire.results.settings import settings_of
 from gradwire.results.throughput import compared_seconds
 from gradwire.training.strategies.registry import strategy_of
-from gradwire.units import format_rate, format_seconds, format_size, times
+from gradwire.units import format_rate, format_seconds, format_size, listed, times
 
 REPORTS = [DOCTOR, TRANSFER, MATMUL, ALLREDUCE, TRAIN]
 
 
-def _is_stock(entry: Entry) -> bool:
+def _is_pytorch(entry: Entry) -> bool:
+    """Returns whether the entry uses only what PyTorch ships with."""
     row = entry.measurement
-    return (not settings_of(row).strategy or strategy_of(row).kind == "torch") and row.backend in (
-        "gloo",
-        "nccl",
-    )
+    is_ours = settings_of(row).strategy and strategy_of(row).kind != "torch"
+    return row.backend in ("gloo", "nccl") and not is_ours
 
 
-def _cells(rivals: list[Entry], ideal: Entry | None) -> list[str]:
-    best, stock = rivals[0], next(filter(_is_stock, rivals), None)
-    row = best.measurement
-    tied = any(compare(row, other.measurement).verdict != "faster" for other in rivals[1:])
-    share = ""
-    if ideal:
-        share = f"{percent(compare(ideal.measurement, row).ratio)} of {ideal.name}"
-    against = ""
-    if stock and stock is not best:
-        against = f"{times(compare(stock.measurement, row).ratio)} as fast as {stock.name}"
-        alpha = alpha_for_best_of(max(2, len(rivals) - 1))
-        if compare(row, stock.measurement, alpha=alpha).verdict != "faster":
-            against = f"no clear lead on {stock.name}"
-    return [best.name + " ~" * tied, format_seconds(compared_seconds(row)), share, against]
+def _speedup(ranking: Ranking) -> tuple[str, str]:
+    """Returns the name of PyTorch's fastest entry, and the winner's speedup over it.
+
+    The speedup is empty if it is not clear. Both are empty if that entry won or did not run.
+    """
+    best, *others = ranking.rivals
+    baseline = next(filter(_is_pytorch, ranking.rivals), best)
+    if baseline is best:
+        return "", ""
+    alpha = alpha_for_best_of(max(2, len(others)))
+    ratio, _, _, verdict = compare(baseline.measurement, best.measurement, alpha=alpha)
+    return baseline.name, times(ratio) if verdict == "slower" else ""
 
 
-def _contests(section: Section) -> Iterator[tuple[str, list[Entry], Entry | None]]:
-    """Each has a title, its rivals, and what they could be at best."""
-    found: list[Ranking] = rankings(section.timed)
-    model = settings_of(section.result.measurements[0]).model
-    if section.kind == "transfer":
+def _share(entry: Entry, ideal: Entry) -> str:
+    return percent(compare(ideal.measurement, entry.measurement).ratio)
+
+
+def _training_answer(model: str, ranking: Ranking) -> Iterator[str]:
+    """Yields how long the fastest training step takes, and how it compares."""
+    best, *tied = ranking.leaders
+    time = format_seconds(compared_seconds(best.measurement))
+    yield f"The fastest training step of {model} takes {time}, with {best.name}."
+    if ideal := unsynchronised(ranking):
+        yield f"That is {_share(best, ideal)} of the speed without synchronisation."
+    baseline, speedup = _speedup(ranking)
+    if speedup:
+        yield f"It is {speedup} as fast as PyTorch's {baseline}."
+    unclear = dict.fromkeys([*(entry.name for entry in tied), "" if speedup else baseline])
+    if names := [*filter(None, unclear)]:
+        yield f"It is not clearly faster than {listed(names)}."
+
+
+def _cells(title: str, ranking: Ranking, ideal: Entry | None, ideal_name: str) -> list[str]:
+    best, (baseline, speedup) = ranking.rivals[0], _speedup(ranking)
+    return [
+        title,
+        best.name + " ~" * (len(ranking.leaders) > 1),
+        format_seconds(compared_seconds(best.measurement)),
+        f"{_share(best, ideal)} of {ideal_name}" if ideal else "",
+        f"{speedup or 'unclear'} vs {baseline}" if baseline else "",
+    ]
+
+
+def _rows(section: Section) -> Iterator[list[str]]:
+    """Yields the section's rows of the table. A sweep has its smallest size and its largest."""
+    if verb := {"transfer": "fetch", "allreduce": "all-reduce"}.get(section.kind):
+        found = rankings(section.timed)
         for each in found[:1] + found[1:][-1:]:
-            yield f"fetch {format_size(each.bytes)}", each.rivals, each.limit
-    elif section.kind == "allreduce":
-        for each in found[:1] + found[1:][-1:]:
-            yield f"all-reduce {format_size(each.bytes)}", each.rivals, each.limit
+            limit = f"{limiting_hardware(each.limit)} bandwidth" if each.limit else ""
+            if each.rivals:
+                yield _cells(f"{verb} {format_size(each.bytes)}", each, each.limit, limit)
     elif section.kind == "matmul":
         for batches in by_shape(section.timed).values():
             for batch, each in batches.items():
-                local = each.local_for(each.rivals[0]) if each.rivals else None
-                yield f"matmul, batch {batch}", each.rivals, local
-    elif section.kind == "train":
-        for each in by_ranks(section.result).values():
-            rivals = [e for e in each.entries if strategy_of(e.measurement).synchronises]
-            yield (
-                f"train {model}",
-                rivals,
-                next(
-                    (
-                        e
-                        for e in each.entries
-                        if strategy_of(e.measurement).is_unsynchronised_baseline
-                    ),
-                    None,
-                ),
-            )
+                if each.rivals:
+                    local = each.local_for(each.rivals[0])
+                    yield _cells(f"remote matmul, batch {batch}", each, local, "a local matmul")
+
+
+def _notes(section: Section) -> list[Text]:
+    if section.kind != "links":
+        idle = idle_ranks_note(section.result) if section.kind in ("transfer", "matmul") else []
+        return [*notes(section.result, []), *idle]
+    rates = link_rates(section.result).values()
+    span = dict.fromkeys(map(format_rate, (min(rates), max(rates)) if rates else ()))
+    return [Text(f"The links deliver {' to '.join(span)}.")] if span else []
 
 
 def render_survey(result: Result) -> list[Part]:
-    table = new_table(["test", "fastest", "time", "speed", "against torch's own"], left=2)
-    said: dict[str, None] = dict.fromkeys(result.workload.get("notes", []))
-    for section in sections(result):
-        for title, rivals, ideal in _contests(section):
-            if rivals:
-                add_row(table, [title, *(cells := _cells(rivals, ideal))])
-                said |= (
-                    {"~ Not clearly faster than all the others.": None} if "~" in cells[0] else {}
-                )
-        if section.kind == "links" and (rates := link_rates(section.result).values()):
-            span = dict.fromkeys(map(format_rate, (min(rates), max(rates))))
-            said[f"The links deliver {' to '.join(span)}."] = None
-        elif section.kind != "links":
-            said |= dict.fromkeys(note.plain for note in notes(section.result, []))
-        if section.kind in ("transfer", "matmul"):
-            said |= dict.fromkeys(note.plain for note in idle_ranks_note(result))
-    model = next(
-        (settings_of(row).model for row in result.measurements if settings_of(row).model), ""
-    )
-    synthetic = any(settings_of(row).data == "synthetic" for row in result.measurements)
+    """Returns the model's training step and the findings, and then a table of the other tests."""
+    settings = [*map(settings_of, result.measurements)]
+    model = next((each.model for each in settings if each.model), "")
+    synthetic = any(each.data == "synthetic" for each in settings)
     subject = f" for {model}" * bool(model) + ", trained on synthetic data" * synthetic
-    heading = Text(f"Survey{subject}\n{where(result)}\n")
-    found = render_findings(result, REPORTS)
-    if result.complete and not found and not has_failed(result):
-        found = [Text("Nothing was found to be wrong.", style="bold")]
+    parts: list[Part] = [Text(f"Survey{subject}\n{where(result)}")]
+    table = new_table(["test", "fastest", "time", "speed", "speedup"], left=2)
+    footnotes = [*result.workload.get("notes", [])]
+    for section in sections(result):
+        for ranking in by_ranks(section.result).values() if section.kind == "train" else ():
+            if ranking.rivals:
+                parts += [Text(), Text("\n".join(_training_answer(model, ranking)), style="bold")]
+        for cells in _rows(section):
+            add_row(table, cells)
+            footnotes += ["~ Not clearly faster than all the others."] * cells[1].endswith("~")
+        footnotes += [note.plain for note in _notes(section)]
+    findings = render_findings(result, REPORTS)
+    if result.complete and not findings and not has_failed(result):
+        findings = [Text("\nNothing was found to be wrong.", style="bold")]
     body: list[Part] = [table, Text()] if table.rows else []
-    return [heading, *body, *map(Text, said), *found]
+    return [*parts, *findings, Text(), *body, *map(Text, dict.fromkeys(footnotes))]

@@ -30,6 +30,7 @@ _COUNTS = [2**8, 2**13, 2**18, 2**22]
 _SHAPES = [Shape(batch, 1024, 1024) for batch in (1, 16, 256)]
 # Of the time that is left when each begins.
 _SHARES = {"transfer": 0.1, "matmul": 0.1, "all-reduce": 0.2, "training": 0.85}
+_LEADING = {"train": 0, "allreduce": 1}
 
 Bench = Transfer | Matmul | AllReduce | Train
 
@@ -116,3 +117,6 @@ class Survey:
             ).run()
         except UsageError as error:
             self._leave_out(name, error)
+        finally:
+            # The screen and the report follow the order of the rows, and lead with the model.
+            self.result.measurements.sort(key=lambda row: _LEADING.get(row.benchmark, 2))

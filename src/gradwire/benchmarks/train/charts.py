@@ -9,6 +9,7 @@ from gradwire.results.sections import is_search_trial
 
 
 def step_charts(subject: str, group: ChartInput) -> Iterator[Chart]:
+    """Yields a bar chart of the step times on the most ranks, and one of their breakdown."""
     rows = [
         (source, row)
         for source, section in group
@@ -20,10 +21,10 @@ def step_charts(subject: str, group: ChartInput) -> Iterator[Chart]:
     ]
     if bars:
         yield Bars(f"{subject}: time for a step", bars)
-    if taken_apart := [(bar, row) for bar, (_, row) in zip(bars, rows, strict=True) if row.parts]:
-        parts = [[*mean_parts(row).values()] for _, row in taken_apart]
-        title = f"{subject}: a step's parts, as the mean over ranks"
-        yield Bars(title, [bar for bar, _ in taken_apart], parts)
+    if with_parts := [(bar, row) for bar, (_, row) in zip(bars, rows, strict=True) if row.parts]:
+        parts = [[*mean_parts(row).values()] for _, row in with_parts]
+        title = f"{subject}: where a step's time goes, averaged over ranks"
+        yield Bars(title, [bar for bar, _ in with_parts], parts)
 
 
 def training_charts(subject: str, group: ChartInput) -> Iterator[Chart]:

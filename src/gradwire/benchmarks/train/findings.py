@@ -147,8 +147,8 @@ class _Run:
                 seconds=lost,
                 message=f"Synchronising adds {format_seconds(lost)} to a step of {name_of(row)}, "
                 f"of which only {format_seconds(exposed)} is exposed transfer. The rest shows as "
-                "compute, whose cores also copy and send.",
-                fix="Spare a core for that, or use a larger batch.",
+                "slower compute, because the same cores also copy and send the gradients.",
+                fix="Leave a core free for communication, or use a larger batch.",
             )
 
     def unexplained(self) -> Iterator[Finding]:
@@ -171,11 +171,11 @@ class _Run:
             yield Finding(
                 id="unexplained-time",
                 seconds=rest,
-                message=f"A step of {name_of(row)} takes {format_seconds(_step(row))}. Its own "
-                f"work explains {format_seconds(_step(self.none))} and a link of "
+                message=f"A step of {name_of(row)} takes {format_seconds(_step(row))}. The step "
+                f"without synchronisation explains {format_seconds(_step(self.none))} and a link of "
                 f"{format_rate(link)} at most {format_seconds(crossing)}; the other "
                 f"{format_seconds(rest)} is unexplained.",
-                fix="`gradwire doctor` tests the links, and --trace-file shows where it falls.",
+                fix="`gradwire doctor` tests the links, and --trace-file shows a timeline.",
             )
 
     def one_host(self, base: Measurement, repeats: float) -> Iterator[Finding]:
@@ -190,8 +190,10 @@ class _Run:
         cure = "A faster link alone would not change that"
         if exposed > excess:
             speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
-            rate = format_rate(link * speedup) if link else f"{times(speedup)} this one's rate"
-            cure = f"{counted(row.hosts, 'host')} would win from a link of {rate}"
+            rate = format_rate(link * speedup) if link else f"{times(speedup)} as fast"
+            cure = (
+                f"{row.hosts} hosts are faster than one if the link is at least {rate}"
+            )
         yield Finding(
             id="one-host-faster",
             seconds=excess,

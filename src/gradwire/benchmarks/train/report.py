@@ -1,4 +1,4 @@
-"""A training result as tables and sentences."""
+"""Shows a training result as tables and sentences."""
 
 import math
 from collections.abc import Iterator
@@ -7,19 +7,19 @@ from itertools import islice
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.benchmarks.tables import Cells, ranking_table, rankings_by
 from gradwire.benchmarks.train.charts import training_charts
 from gradwire.benchmarks.train.findings import training_findings
 from gradwire.render.notes import notes
 from gradwire.render.spec import ReportSpec
-from gradwire.render.tables import new_table, percent, step_columns, where
+from gradwire.render.tables import Part, add_row, new_table, percent, step_columns, where
 from gradwire.render.verdict import verdict
 from gradwire.results.comparison import compare
-from gradwire.results.ranking import Entry, Ranking, name_of, rankings
+from gradwire.results.ranking import Entry, Ranking, rankings
 from gradwire.results.schema import PARTS, Measurement, Result
 from gradwire.results.settings import settings_of
 from gradwire.results.throughput import (
     batches_vary,
-    compared_seconds,
     mean_batch,
     samples_per_step,
     step_batches,
@@ -28,21 +28,15 @@ from gradwire.results.throughput import (
 from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import counted, figures, format_seconds, format_size
 
+# The number of consecutive steps over which the peak throughput is taken.
 _WINDOW = 5
 # Beyond this many ranks, the table shows only the one that waits least and the one that waits most.
 _MOST_RANKS = 4
 
 
 def by_ranks(result: Result) -> dict[int, Ranking]:
-    """Return the timed rows for each number of ranks, fastest first."""
-    found: dict[int, Ranking] = {}
-    for row in result.measurements:
-        if row.status == "ok" and row.seconds:
-            ranking = found.setdefault(row.ranks, Ranking(row.bytes, "", [], None))
-            ranking.entries.append(Entry(name_of(row), row.seconds, row))
-    for ranking in found.values():
-        ranking.entries.sort(key=lambda entry: compared_seconds(entry.measurement))
-    return dict(sorted(found.items()))
+    """Returns the timed rows for each number of ranks, fastest first."""
+    return dict(sorted(rankings_by(result.measurements, lambda row: row.ranks).items()))
 
 
 def unsynchronised(ranking: Ranking) -> Entry | None:
@@ -52,43 +46,42 @@ def unsynchronised(ranking: Ranking) -> Entry | None:
     )
 
 
-def _named(ranking: Ranking, name: str) -> Entry | None:
-    return next((entry for entry in ranking.entries if entry.name == name), None)
-
-
 def _speed(entry: Entry, reference: Entry | None) -> str:
     if reference is None or strategy_of(entry.measurement).one_process:
         return ""
     return percent(compare(reference.measurement, entry.measurement).ratio)
 
 
-def _speeds(found: dict[int, Ranking], batch: int | None) -> Table:
-    fewest, scales = min(found), len(found) > 1
+def _speed_table(found: dict[int, Ranking], batch: int | None) -> Table:
+    """Returns each strategy's step time, throughput and memory, for each number of ranks."""
+    fewest = min(found)
+    on_fewest = {entry.name: entry for entry in found[fewest].entries}
+    scaling = "speed\nvs " + counted(fewest, "rank").replace(" ", "\n")
     steps = step_columns([entry.measurement for each in found.values() for entry in each.entries])
-    titles = ["ranks", "strategy", *steps, "samples\na second", "of\nnone"]
-    titles += [f"scaling\nfrom {fewest}"] * scales + ["optimizer\nstate", "peak\nmemory"]
-    table = new_table(titles, left=2)
-    for ranks, ranking in found.items():
-        for index, entry in enumerate(ranking.entries):
-            row, rate = entry.measurement, throughput(entry.measurement, batch)
-            cells = ["" if index else str(ranks), entry.name]
-            cells += [cell(entry) for cell in steps.values()]
-            cells += [figures(rate) if rate else ""]
-            cells += [_speed(entry, unsynchronised(ranking))]
-            cells += [_speed(entry, _named(found[fewest], entry.name))] * scales
-            cells += [
-                format_size(max(each)) if each else ""
-                for each in (row.optimizer_bytes, row.peak_bytes)
-            ]
-            table.add_row(*map(Text, cells))
-        table.add_section()
-    return table
+
+    def cells(entry: Entry, ranking: Ranking) -> Cells:
+        row, rate = entry.measurement, throughput(entry.measurement, batch)
+        return {
+            "strategy": entry.name,
+            **{title: cell(entry) for title, cell in steps.items()},
+            "samples\nper\nsecond": figures(rate) if rate else "",
+            "speed\nvs no\nsync": _speed(entry, unsynchronised(ranking)),
+            **({scaling: _speed(entry, on_fewest.get(entry.name))} if len(found) > 1 else {}),
+            "optimizer\nstate": _largest_size(row.optimizer_bytes),
+            "peak\nmemory": _largest_size(row.peak_bytes),
+        }
+
+    return ranking_table("ranks", [(str(ranks), each) for ranks, each in found.items()], cells)
 
 
-def _parts(ranking: Ranking) -> Table:
-    titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "in all"]
-    titles.append("all transfer,\non its own")
-    table = new_table(["strategy", "rank", *titles], left=1)
+def _largest_size(by_rank: list[int]) -> str:
+    return format_size(max(by_rank)) if by_rank else ""
+
+
+def _breakdown_table(ranking: Ranking) -> Table:
+    """Returns how each rank's step divides into `PARTS`, for each strategy."""
+    titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "total"]
+    table = new_table(["strategy", "rank", *titles, "transfer\nwithout\noverlap"], left=1)
     for entry in ranking.entries:
         ranks = [*enumerate(entry.measurement.parts)]
         if len(ranks) > _MOST_RANKS:
@@ -98,15 +91,15 @@ def _parts(ranking: Ranking) -> Table:
             times.append(format_seconds(sum(parts.values())))
             whole = entry.measurement.exchange_seconds
             times.append(format_seconds(whole) if whole and not index else "")
-            table.add_row(*map(Text, ["" if index else entry.name, str(rank), *times]))
+            add_row(table, ["" if index else entry.name, str(rank), *times])
     return table
 
 
 def _peak_throughput(row: Measurement, batch: int) -> float | None:
-    """Return the samples a second in the best few steps in a row, all of one launch."""
+    """Returns the samples a second in the best `_WINDOW` consecutive steps of any launch."""
     used, rates = iter(samples_per_step(row, batch)), []
     for launch in row.samples:
-        seconds = [step for turn in launch for step in turn]
+        seconds = [step for one_round in launch for step in one_round]
         samples = [*islice(used, len(seconds))]
         rates += [
             sum(samples[at : at + _WINDOW]) / sum(seconds[at : at + _WINDOW])
@@ -115,7 +108,7 @@ def _peak_throughput(row: Measurement, batch: int) -> float | None:
     return max(rates, default=None)
 
 
-def _throughput(entry: Entry, batch: int) -> Iterator[str]:
+def _throughput_lines(entry: Entry, batch: int) -> Iterator[str]:
     row = entry.measurement
     overall = throughput(row, batch)
     assert overall
@@ -124,11 +117,11 @@ def _throughput(entry: Entry, batch: int) -> Iterator[str]:
         median = row.ranks * (mean_batch(row) or batch) / entry.seconds.median
         yield f"Median throughput: {figures(median)} samples a second"
     if peak := _peak_throughput(row, batch):
-        yield f"Peak throughput: {figures(peak)}, in the best {_WINDOW} steps, which flatters it"
+        yield f"Peak throughput: {figures(peak)}, over only the best {_WINDOW} steps in a row"
 
 
 def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
-    """Return one rank's batch size on the most ranks, and its description for the heading."""
+    """Returns one rank's batch size on the most ranks, and its description for the heading."""
     row = found[max(found)].entries[0].measurement if found else result.measurements[0]
     if not (mean := mean_batch(row)):
         batch = settings_of(row).batch_size or result.workload.get("batch_size")
@@ -140,7 +133,8 @@ def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
     return math.ceil(mean), text
 
 
-def render_train(result: Result) -> list[Text | Table]:
+def render_train(result: Result) -> list[Part]:
+    """Returns the step times, their breakdown, the notes, and which strategy was fastest."""
     found, settings = by_ranks(result), settings_of(result.measurements[0])
     batch, batch_text = _batch(found, result)
     about = [
@@ -149,21 +143,23 @@ def render_train(result: Result) -> list[Text | Table]:
         batch_text,
     ]
     subject = ": ".join(filter(None, [settings.model, ", ".join(filter(None, about))]))
-    heading = f"Training {subject}\n{where(result)}\n"
-    parts: list[Text | Table] = [Text(heading)]
+    parts: list[Part] = [Text(f"Training {subject}\n{where(result)}\n")]
     if not found:
         return [*parts, *notes(result, [])]
     most = found[max(found)]
-    parts += [_speeds(found, batch), Text()]
+    parts += [_speed_table(found, batch), Text()]
+    if len(found) > 1:
+        base = counted(min(found), "rank")
+        parts.append(Text(f"Speed vs {base} is the speed of each rank: the scaling efficiency."))
+    if baseline := unsynchronised(most):
+        parts.append(Text(f"{baseline.name}: the same step without synchronisation (no sync).\n"))
     if any(entry.measurement.parts for entry in most.entries):
-        parts += [
-            Text(f"Further steps on {counted(max(found), 'rank')}, taken apart:"),
-            _parts(most),
-            Text(),
-        ]
+        title = f"Where the time goes on {counted(max(found), 'rank')}, from a few extra steps:"
+        legend = "Exposed transfer is the communication that does not overlap with compute."
+        parts += [Text(title), _breakdown_table(most), Text(), Text(legend)]
     closing = verdict(rankings([entry.measurement for entry in most.entries]))
     if len(most.rivals) == 1 and batch:
-        closing = "\n".join(_throughput(most.rivals[0], batch))
+        closing = "\n".join(_throughput_lines(most.rivals[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]
 
 

@@ -1,16 +1,14 @@
-"""What a sweep of sizes says about one backend."""
-
-from dataclasses import dataclass
+"""Works out a backend's fixed cost, cost per byte and drop in rate from a sweep of sizes."""
 
 from gradwire.results.comparison import compare
 from gradwire.results.ranking import Entry, Ranking
 
-# A rate has fallen once it is below this share of an earlier one.
-_FALLEN = 0.75
+# A rate has dropped once it is below this share of the rate at a smaller size.
+_DROPPED = 0.75
 
 
-def series(rankings: list[Ranking]) -> dict[str, list[Entry]]:
-    """Each row's entries by ascending size, the fastest at the largest size first."""
+def entries_by_backend(rankings: list[Ranking]) -> dict[str, list[Entry]]:
+    """Returns each backend's entries by ascending size. The fastest at the largest size leads."""
     found: dict[str, list[Entry]] = {}
     for ranking in reversed(rankings):
         for entry in ranking.entries:
@@ -18,39 +16,29 @@ def series(rankings: list[Ranking]) -> dict[str, list[Entry]]:
     return found
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Seconds, and seconds per byte. Each is None where the sweep does not reach it."""
+def fit_costs(entries: list[Entry]) -> tuple[float | None, float | None]:
+    """Returns the fixed seconds per call and the seconds per byte, each None if it does not show.
 
-    fixed: float | None
-    per_byte: float | None
-
-
-def costs(entries: list[Entry]) -> Costs:
-    """The line through the smallest size and the largest.
-
-    A fit through all would let the sizes that stay in the cache set the cost per byte, and so
-    depend on where the sweep starts.
+    They come from the line through the smallest size and the largest. A fit through all sizes would
+    let those that stay in the cache set the cost per byte, and so depend on where the sweep starts.
     """
     small, large = entries[0], entries[-1]
     if large.seconds.median < 2 * small.seconds.median:
-        # The bytes hardly show. Near the largest size that proves nothing.
+        # The time hardly grows. That shows a fixed cost only if the sizes are far apart.
         flat = large.measurement.bytes >= 8 * small.measurement.bytes
-        return Costs(small.seconds.median if flat else None, None)
+        return small.seconds.median if flat else None, None
     if compare(large.measurement, small.measurement).verdict != "slower":
-        return Costs(None, None)
-    per_byte = (large.seconds.median - small.seconds.median) / (
-        large.measurement.bytes - small.measurement.bytes
-    )
+        return None, None
+    extra_bytes = large.measurement.bytes - small.measurement.bytes
+    per_byte = (large.seconds.median - small.seconds.median) / extra_bytes
     fixed = small.seconds.median - per_byte * small.measurement.bytes
     # A small remainder of a long time is only noise.
-    return Costs(fixed if fixed >= small.seconds.median / 2 else None, per_byte)
+    return fixed if fixed >= small.seconds.median / 2 else None, per_byte
 
 
-def fall(entries: list[Entry]) -> tuple[Entry, Entry] | None:
-    """The best rate and that of the largest size, if the second is clearly far below the first."""
+def rate_drop(entries: list[Entry]) -> tuple[Entry, Entry] | None:
+    """Returns the entries of the best rate and the largest size, if the second is far slower."""
     peak, last = max(entries, key=lambda entry: entry.rate), entries[-1]
     growth = last.measurement.bytes / peak.measurement.bytes
-    fell = last.rate < _FALLEN * peak.rate
     slower = compare(last.measurement, peak.measurement, threshold=growth - 1).verdict == "slower"
-    return (peak, last) if fell and slower else None
+    return (peak, last) if slower and last.rate < _DROPPED * peak.rate else None

@@ -182,8 +182,10 @@ class Tuning:
         )
 
     def _measure(self, bench: Train, stage: str, schedule: Schedule) -> list[Measurement]:
+        name = stage if stage == CONFIRMATION else "trial " + stage.replace(" ", ": ", 1)
+
         def progress(doing: str, _: float) -> None:
-            self.progress(f"{stage}, {doing}", self.schedule.share_spent())
+            self.progress(f"{name}, {doing}", self.schedule.share_spent())
 
         result, final = self.result, stage == CONFIRMATION
         Coordinator(

@@ -18,7 +18,7 @@ from gradwire.results.settings import settings_of
 from gradwire.results.throughput import batches_vary, rank_step_times, step_batches
 from gradwire.results.throughput import compared_seconds as _step
 from gradwire.training.strategies.registry import strategy_of
-from gradwire.units import counted, format_rate, format_seconds, times
+from gradwire.units import format_rate, format_seconds, times
 
 # Each is a share of the step.
 _LATE, _LATE_IF_CROWDED, _LOADER, _EXPOSED, _UNEXPLAINED, _GAIN = 0.1, 0.3, 0.25, 0.2, 0.25, 0.05
@@ -191,9 +191,7 @@ class _Run:
         if exposed > excess:
             speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
             rate = format_rate(link * speedup) if link else f"{times(speedup)} as fast"
-            cure = (
-                f"{row.hosts} hosts are faster than one if the link is at least {rate}"
-            )
+            cure = f"{row.hosts} hosts are faster than one if the link is at least {rate}"
         yield Finding(
             id="one-host-faster",
             seconds=excess,

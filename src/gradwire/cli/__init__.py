@@ -1,1 +1,1 @@
-"""The command line: one file per command, which parses, calls and shows."""
+"""Holds the `gradwire` program, and the commands that start no ranks."""

@@ -15,6 +15,8 @@ FAILED, BAD_USAGE = 1, 2
 
 _PACKAGE = Path(__file__).parents[1]
 _TRACEBACK = "\nTraceback (most recent call last):\n"
+# Typer puts this before the message of an error that a flag's parser raised.
+_FROM_PARSER = "Value error, "
 
 
 def _single_line(text: str) -> str:
@@ -37,6 +39,7 @@ def _without_traceback(message: str) -> str:
 
 
 def _describe_bug(error: Exception) -> str:
+    """Returns the message for an unexpected exception, with the last line of ours that ran."""
     frames = traceback.extract_tb(error.__traceback__)
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_PACKAGE)]
     place = f"{Path(ours[-1].filename).relative_to(_PACKAGE)}:{ours[-1].lineno}"
@@ -47,6 +50,10 @@ def _describe_bug(error: Exception) -> str:
 
 
 def _describe(error: Exception) -> tuple[int, str]:
+    """Returns the exit status and message for any exception but a failure of the run itself."""
+    if isinstance(error, typer.BadParameter) and error.message.startswith(_FROM_PARSER):
+        assert error.param
+        return BAD_USAGE, f"{error.param.opts[0]}: {error.message.removeprefix(_FROM_PARSER)}"
     if isinstance(error, typer.TyperException):
         message = getattr(error, "format_message", error.__str__)()
         return BAD_USAGE, f"{message.rstrip('.')}; see --help"

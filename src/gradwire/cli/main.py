@@ -1,4 +1,4 @@
-"""The `gradwire` command. Errors are printed here, and nowhere else."""
+"""Runs the `gradwire` program. Errors are printed here, and nowhere else."""
 
 import contextlib
 import os
@@ -24,11 +24,16 @@ from gradwire.errors import UsageError
 from gradwire.launch.external.detect import detect
 from gradwire.options.parsing import Command, with_flag_groups
 
-_RANK_0_GOES_FIRST_SECONDS = 5
+_WAIT_FOR_RANK_0_SECONDS = 5
 
-# Plain help: formatting it with Rich would double the time that it takes.
-_HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_HELP)
+_SETTINGS = {
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 100,
+    # A flag may be spelt with `_` or `-`. This leaves values, and all that follows `--`, alone.
+    "token_normalize_func": lambda name: name.replace("_", "-"),
+}
+# The help is plain text, as formatting it with Rich would double the time that it takes.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_SETTINGS)
 _COMMANDS: dict[str, Callable[..., int]] = {
     **{spec.name: spec.command for spec in BENCHMARKS},
     "predict": predict,
@@ -37,7 +42,10 @@ _COMMANDS: dict[str, Callable[..., int]] = {
     "report": report,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name, cls=Command, context_settings=_HELP)(with_flag_groups(_command))
+    # Typer cuts a summary that it takes from the docstring, but wraps one that it is given.
+    _summary = (_command.__doc__ or "").partition("\n\n")[0]
+    _add = app.command(_name, cls=Command, context_settings=_SETTINGS, short_help=_summary)
+    _add(with_flag_groups(_command))
 
 
 def _show_version(asked: bool) -> None:
@@ -58,23 +66,17 @@ def _gradwire(
     """Measure, explain and cut the cost of communication in data-parallel training."""
 
 
-def _dashed(argument: str) -> str:
-    """A flag may be spelt with `_` or `-`. Its value is left alone."""
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
-
-
-def _say(message: str) -> None:
+def _print_message(message: str) -> None:
     print(f"gradwire: {message}", file=sys.stderr, flush=True)
 
 
 def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str | None]:
-    """The exit status, and the error if there was one."""
+    """Runs the command, and returns its exit status and its error message, if any."""
     try:
         command: Any = typer.main.get_command(app)
         name, *rest = arguments
         if name in command.commands:
-            # Not through the group, whose parsing would load pydantic even for --help.
+            # This bypasses the group, whose parsing would load pydantic even for --help.
             rest = translate(name, rest, notify)
             status = command.commands[name].main(rest, f"gradwire {name}", standalone_mode=False)
         else:
@@ -89,16 +91,17 @@ def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str 
 
 
 def main() -> None:
-    # A scheduler's SIGTERM gets what Ctrl-C gets: the rounds so far, and no process left.
+    """Runs the command that `sys.argv` names, and exits with its status."""
+    # A scheduler's SIGTERM acts as Ctrl-C does: the rounds so far are kept, and no process is left.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"gradwire: warning: {message}\n"
     world = None
-    with contextlib.suppress(UsageError):  # the command itself reports that
+    with contextlib.suppress(UsageError):  # the command itself reports this error
         world = detect(os.environ)
     follower = world is not None and world.rank > 0
-    arguments = [_dashed(argument) for argument in sys.argv[1:]] or ["--help"]
+    arguments = sys.argv[1:] or ["--help"]
     with guarded_streams() as output:
-        status, error = _run(arguments, (lambda _: None) if follower else _say)
+        status, error = _run(arguments, (lambda _: None) if follower else _print_message)
         output.flush()
         if output.error and not error:
             status = status or FAILED
@@ -108,10 +111,10 @@ def main() -> None:
         if error and world and follower:
             # Rank 0 most likely has the same error, and on its exit the launcher ends the rest.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(_RANK_0_GOES_FIRST_SECONDS)
+            time.sleep(_WAIT_FOR_RANK_0_SECONDS)
             error = f"rank {world.rank}: {error}"
         if error:
-            _say(error)
+            _print_message(error)
     if error and world:
         # A thread may be stuck in a collective, and MPI would wait for the others at exit.
         os._exit(status)

@@ -1,160 +1,195 @@
-"""`gradwire predict`."""
+"""Defines the command `gradwire predict` and its flags."""
 
 import os
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from typer import Option
 
 from gradwire.comm.algorithms.steps import cut
 from gradwire.errors import UsageError
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs, parsing
+from gradwire.results.schema import Result
 from gradwire.results.settings import Settings, settings_of
-from gradwire.training.strategies.registry import OURS, PREDICTED, STRATEGIES
+from gradwire.training.plan import Plan
+from gradwire.training.strategies.registry import PREDICTED, STRATEGIES
 from gradwire.units import (
     DTYPE_BYTES,
-    link_ports,
     parse_counts,
     parse_dtype,
     parse_latency,
     parse_parameters,
-    parse_rate,
     parse_size,
 )
 
-if TYPE_CHECKING:
-    from gradwire.results.schema import Result
-
 _MOST_HOSTS = 10**6
-# About as many tensors as a large transformer has.
+# --params stands for this many equal tensors, about as many as a large transformer has.
 _TENSORS = 256
-_ALL_STRATEGIES = ",".join(PREDICTED)
 
 
-class _Subject(NamedTuple):
+class _ModelShapes(NamedTuple):
+    """Describes the model to predict for. `notes` are shown under the table."""
+
     name: str
     shapes: list[tuple[int, ...]]
     dtype: str | None = None
     notes: tuple[str, ...] = ()
 
 
-def _named(model: str) -> _Subject:
+def _from_name(model: str) -> _ModelShapes:
+    """Returns the model that `--model` names, without its empty tensors."""
     from gradwire.models.resolve import load_shapes
 
     found = load_shapes(model)
-    return _Subject(model, [*filter(all, found.tensors.values())], found.dtype, found.notes)
+    return _ModelShapes(model, [*filter(all, found.tensors.values())], found.dtype, found.notes)
 
 
-def _counted(parameters: int) -> _Subject:
+def _from_count(parameters: int) -> _ModelShapes:
+    """Returns a model of equal tensors that has this many parameters."""
     pieces = min(parameters, _TENSORS)
     spans = (cut(parameters, pieces, index) for index in range(pieces))
-    return _Subject(f"{parameters:,} parameters", [(stop - start,) for start, stop in spans])
+    return _ModelShapes(f"{parameters:,} parameters", [(stop - start,) for start, stop in spans])
 
 
-def _measured(results: "list[Result]") -> _Subject:
-    """From its buckets. Its name might be code, and reading a result must run none."""
+def _from_results(results: list[Result]) -> _ModelShapes:
+    """Returns the model of the last result that has one, with a tensor for each of its buckets.
+
+    It is not loaded by its name, which might be code: reading a result must run none.
+    """
     for result in reversed(results):
-        rows = [row for row in result.measurements if settings_of(row).model]
+        named = [each for each in map(settings_of, result.measurements) if each.model]
         sizes, count = result.workload.get("bucket_bytes"), result.workload.get("parameters")
-        if rows and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
+        if named and sizes and count and (width := sum(sizes) // count) in (2, 4, 8):
             shapes: list[tuple[int, ...]] = [(size // width,) for size in sizes if size >= width]
-            guess = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
-            named = settings_of(rows[0]).dtype
-            dtype = named if "float" in named and DTYPE_BYTES.get(named) == width else guess
+            dtype = named[0].dtype
+            if "float" not in dtype or DTYPE_BYTES.get(dtype) != width:
+                dtype = {2: "bfloat16", 4: "float32", 8: "float64"}[width]
             note = "A result knows its model's buckets but not its layers; --model is more exact."
-            return _Subject(settings_of(rows[0]).model, shapes[::-1], dtype, (note,))
+            return _ModelShapes(named[0].model, shapes[::-1], dtype, (note,))
     raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
 
 
-def _paths(texts: list[str]) -> list[Path]:
-    """A file's own name may have a comma."""
+def _parse_paths(text: str) -> list[Path]:
+    """Parses a list of files, unless the whole text names one file with a comma in its name."""
     # Path.is_file would raise an error for a list that is longer than a file's name can be.
-    lists = (
-        [text] if os.path.isfile(text) else parsing.listed("--from", text)  # noqa: PTH113
-        for text in texts
-    )
-    return [Path(name) for names in lists for name in names]
+    return [*map(Path, [text] if os.path.isfile(text) else parsing.names(text))]  # noqa: PTH113
 
 
 def predict(
     *,
     model: flags.Model = None,
-    params: flags.Parameters = None,
-    hosts: flags.HostCounts = "1,2,8,64",
-    ranks_per_host: flags.RanksPerHost = None,
-    link: flags.Link = None,
-    latency: flags.Latency = None,
-    compute_ms: flags.ComputeMs = None,
-    measured: flags.From = None,
-    dtype: flags.Dtype = None,
-    accumulate: flags.Accumulate = 1,
-    strategy: flags.Strategies = _ALL_STRATEGIES,
-    bucket_bytes: flags.BucketBytes = None,
-    wire_dtype: flags.WireDtype = None,
-    device: flags.PredictedDevice = None,
+    params: int | None = Option(
+        None, metavar="N", parser=parse_parameters, help="Use N parameters, as in 7e9 or 125M."
+    ),
+    hosts: Sequence[int] = flags.list_option(
+        "1,2,8,64", parser=parse_counts, help="Predict for this many hosts, or sweep 1..4096."
+    ),
+    ranks_per_host: int | None = flags.count_option(
+        None, max=4096, help="Each host has N ranks; by default as in --from, or 1."
+    ),
+    link: Annotated[
+        parsing.Link | None,
+        Option(
+            metavar="RATE",
+            parser=parsing.link,
+            help="Each host's link has this rate in one direction, such as 10gbit or 8x400gbit; "
+            "by default as in --from.",
+        ),
+    ] = None,
+    latency: float | None = Option(
+        None,
+        metavar="TIME",
+        parser=parse_latency,
+        help="The link has this one-way latency; by default as in --from, or 50us.",
+    ),
+    compute_ms: float | None = Option(
+        None, metavar="MS", min=1e-3, max=10**9, help="Forward plus backward takes this long."
+    ),
+    from_files: Annotated[
+        list[Any] | None,  # a list of paths for each time that the flag is given
+        Option(
+            "--from",
+            metavar="FILES",
+            parser=_parse_paths,
+            help="Take the model, compute and link from these results, as in a.json,b.json.",
+        ),
+    ] = None,
+    dtype: str | None = Option(
+        None,
+        metavar="TYPE",
+        parser=parse_dtype,
+        help="The gradients have this type; by default the model's, or float32.",
+    ),
+    accumulate: int = flags.count_option(1, max=10**6, help="A step has N micro-batches."),
+    strategy: Sequence[str] = flags.list_option(
+        ",".join(PREDICTED), parser=parsing.strategies_among(PREDICTED), help="Show only these."
+    ),
+    bucket_bytes: int | None = Option(
+        None,
+        metavar="SIZE",
+        parser=parse_size,
+        help="Buckets have this size; by default as in DDP. With 0, each tensor is sent alone.",
+    ),
+    wire_dtype: str | None = Option(
+        None,
+        metavar="TYPE",
+        parser=lambda text: None if text == "none" else Plan(wire_dtype=text).wire_dtype,
+        help="Gradwire's own strategies send gradients as this type: float16 or bfloat16.",
+    ),
+    device: Annotated[
+        flags.DeviceKind | None,
+        Option(help="With cuda, every strategy uses NCCL. The default is as in --from, or cpu."),
+    ] = None,
     out: flags.Out = None,
 ) -> int:
-    """Predict step times on hosts and links that you do not have."""
-    from gradwire.options.outputs import checked_outputs
-    from gradwire.predict.fitting import fit_to
-    from gradwire.predict.forecast import Question, forecast
-    from gradwire.predict.report import REPORT
-    from gradwire.predict.simulator import Model
-    from gradwire.render.findings import all_findings
-    from gradwire.render.terminal import render, show
-    from gradwire.results.loading import load_for_display
-    from gradwire.system.files import save_json
-    from gradwire.training.plan import Plan
+    """Predict step times on hosts and links that you do not have.
 
-    if model is not None and params is not None:
+    Choose the model with --model, --params or --from. Step times also need the compute time of one
+    micro-batch, from --compute-ms or --from; without it, only the communication is predicted.
+    """
+    from gradwire.cli.reports import save_and_show
+    from gradwire.predict.fitting import fit_to
+    from gradwire.predict.forecast import Scenario, forecast
+    from gradwire.predict.simulator import Model
+    from gradwire.results.loading import load_for_display
+
+    if model and params:
         raise UsageError("--model and --params both choose the model; give one of them")
-    if compute_ms is not None and not 1e-3 <= compute_ms <= 1e9:
-        raise UsageError(f"--compute-ms {compute_ms:g} is no time for a micro-batch; write 200")
-    counts = parsing.parsed("--hosts", hosts, parse_counts)
-    if max(counts) > _MOST_HOSTS:
+    if max(hosts) > _MOST_HOSTS:
         raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
-    given: dict[str, Any] = {
-        "strategies": [
-            STRATEGIES[name] for name in parsing.chosen("--strategy", strategy, PREDICTED)
-        ],
-        "link": parsing.optional("--link", link, parse_rate),
-        "latency": parsing.optional("--latency", latency, parse_latency),
-    }
-    size = parsing.optional("--bucket-bytes", bucket_bytes, parse_size)
-    wire = Plan(wire_dtype=None if wire_dtype == "none" else wire_dtype).wire_dtype
-    if wire and not any("wire_dtype" in spec.options for spec in given["strategies"]):
-        raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
-    if size is not None and model is None and params is None:
+    if wire_dtype:
+        parsing.require_strategy_with("wire_dtype", strategy)
+    if bucket_bytes is not None and not (model or params):
         raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
-    count = parsing.optional("--params", params, parse_parameters)
-    paths = _paths(measured or [])
-    (out,) = checked_outputs({"--out": out}, model, inputs=paths)
+    paths = [*chain.from_iterable(from_files or [])]
+    (out,) = outputs.checked_outputs({"--out": out}, model, inputs=paths)
     results = [*map(load_for_display, paths)]
-    subject = _counted(count) if count else _named(model) if model else _measured(results)
-    dtype = parsing.parsed("--dtype", dtype or subject.dtype or "float32", parse_dtype)
+    found = _from_count(params) if params else _from_name(model) if model else _from_results(results)
+    dtype = dtype or parsing.parsed("--dtype", found.dtype or "float32", parse_dtype)
     if "float" not in dtype:
         raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
     fit = fit_to(results)
-    shaped = Model(subject.shapes, DTYPE_BYTES[dtype], size, DTYPE_BYTES[wire] if wire else None)
-    question = Question(
-        model=shaped,
+    rate, ports = link or parsing.Link()
+    scenario = Scenario(
+        model=Model(found.shapes, DTYPE_BYTES[dtype], bucket_bytes, DTYPE_BYTES[wire_dtype or dtype]),
         settings=Settings(
-            model=subject.name,
+            model=found.name,
             dtype=dtype,
+            device=device.value if device else "cuda" if fit.on_gpus else "cpu",
             accumulate=accumulate,
-            bucket_bytes=size,
-            wire_dtype=wire,
+            bucket_bytes=bucket_bytes,
+            wire_dtype=wire_dtype,
         ),
-        hosts=counts,
+        strategies=[STRATEGIES[name] for name in strategy],
+        hosts=hosts,
         ranks_per_host=ranks_per_host or fit.ranks_per_host,
-        ports=link_ports(link or ""),
-        device=device.value if device else "cuda" if fit.on_gpus else "cpu",
         fit=fit,
+        link=rate,
+        ports=ports,
+        latency=latency,
         compute=compute_ms and compute_ms / 1e3,
-        accumulate=accumulate,
-        **given,
     )
-    result = forecast(question, {"parameters": sum(shaped.counts), "notes": [*subject.notes]})
-    if out:
-        result.findings = all_findings(result, [REPORT])
-        save_json(result, out)
-    show(render(result, [REPORT]))
+    save_and_show(forecast(scenario, found.notes), out)
     return 0

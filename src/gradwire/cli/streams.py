@@ -1,4 +1,4 @@
-"""Standard streams that may be closed, full, or piped to a reader that has gone."""
+"""Keeps a command running when a standard stream is closed, full, or a pipe with no reader."""
 
 import contextlib
 import io
@@ -41,6 +41,7 @@ class GuardedStream:
 
 
 def _point_at_null(descriptor: int, mode: int) -> None:
+    """Makes `descriptor` refer to /dev/null, opened with `mode`."""
     null = os.open(os.devnull, mode)
     if null != descriptor:
         os.dup2(null, descriptor)

@@ -1,270 +1,182 @@
-"""Every flag, defined once."""
+"""Declares the flags that several commands share. A command's own flags are in its file.
 
-import dataclasses
+A flag's `parser` turns its text into a value, and raises a UsageError that names the fix. Two of
+Typer's rules shape the declarations:
+
+- A flag whose parser returns a list is annotated as a `Sequence`. To Typer, `list` means a flag
+  that may be repeated.
+- A default goes through the parser too, so it has to be text. Such a flag is declared as
+  `name: Type = Option("text", ...)`, and any other with `Annotated`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
+from gradwire.comm.algorithms.spec import FLAT, HIERARCHICAL, PAIRS
 from gradwire.comm.backends.registry import BACKENDS
+from gradwire.options import parsing
+from gradwire.results.schema import LOCAL, TF_GRPC
+from gradwire.units import DTYPE_BYTES, parse_duration
 
 MOST_RANKS = 10**6
 MOST_LAUNCHES = 10**6
 
+count_option = partial(Option, metavar="N", min=1)
+list_option = partial(Option, metavar="LIST", parser=parsing.names)
+file_option = partial(Option, metavar="FILE.json", readable=False)
+
+# Lists of names, for the help. That of the models is written out, as theirs needs torch to load.
+MODEL_NAMES = "mlp, mlp-small, resnet18, resnet50, resnet101, resnet152, vgg16, transformer"
+DTYPE_NAMES = ", ".join(DTYPE_BYTES)
+ALGORITHM_NAMES = (
+    f"{', '.join([*FLAT, *PAIRS, HIERARCHICAL])}, or a spec that picks one by the tensor's length, "
+    "such as ps#1:2k:ring"
+)
+
+
+def backends_option(default: str, names: Sequence[str] = (*BACKENDS,)) -> Any:
+    """Returns a command's `--backend`. `default` says what runs when the flag is left out."""
+    return list_option(help=f"Compare these backends: any of {', '.join(names)}. {default}")
+
 
 class DeviceKind(StrEnum):
+    """Lists the values of `--device`."""
+
     cpu = "cpu"
     cuda = "cuda"
 
 
 class LauncherKind(StrEnum):
+    """Lists the values of `--launcher`."""
+
     local = "local"
     ray = "ray"
 
 
+Names = Sequence[str] | None
 Model = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="Use a model's gradients: mlp, mlp-small, resnet18, resnet50, resnet101, resnet152, "
-        "vgg16, transformer, tfcnn:NAME, hf:NAME_OR_FOLDER, a .safetensors file or its index, "
-        "a JSON list of shapes, package.module:callable or file.py:callable.",
+        help=f"Use this model's gradients: {MODEL_NAMES}, tfcnn:NAME, hf:NAME_OR_FOLDER, a "
+        ".safetensors file or its index, a JSON list of shapes, package.module:callable or "
+        "file.py:callable.",
     ),
-]
-Sizes = Annotated[
-    str | None,
-    Option(metavar="LIST", help="Use plain tensors: 1KiB,16MiB, or 1KiB..256MiB for a sweep."),
-]
-Dtype = Annotated[
-    str | None,
-    Option(metavar="TYPE", help="The element type, such as float32, bfloat16 or int32."),
-]
-BucketBytes = Annotated[
-    str | None,
-    Option(metavar="SIZE", help="A bucket's size; 0 is one call per tensor.  [default: as DDP]"),
-]
-BucketSizes = Annotated[
-    str | None,
-    Option(
-        "--bucket-bytes",
-        metavar="LIST",
-        help="Bucket sizes to compare, as in default,4MiB; 0 is one call per tensor.",
-    ),
-]
-Backends = Annotated[
-    str | None,
-    Option(
-        metavar="LIST",
-        help=f"Any of {', '.join(BACKENDS)}; in transfer and matmul also "
-        "tf-grpc and local.  [default: all that can run]",
-    ),
-]
-Mpiexecs = Annotated[
-    str | None,
-    Option(metavar="LIST", help="The mpiexec of each MPI to run.  [default: the first found]"),
-]
-Algorithms = Annotated[
-    str | None,
-    Option(
-        metavar="LIST",
-        help="Any of native, ring, halving, ps, simple, native/ring, native/halving, native/ps, "
-        "ps/ps, hierarchical, or a spec by length such as ps#1:2k:ring.",
-    ),
-]
-WireDtypes = Annotated[
-    str | None,
-    Option(metavar="LIST", help="Send as float16 or bfloat16; add none to compare."),
-]
-Ranks = Annotated[
-    int | None,
-    Option(
-        min=1,
-        max=MOST_RANKS,
-        metavar="N",
-        help="How many ranks.  [default: 2, or all of the launcher's]",
-    ),
-]
-Launcher = Annotated[
-    LauncherKind | None,
-    Option(help="What starts the ranks. torchrun, mpirun, srun and others are detected."),
-]
-RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Ray cluster.")]
-EmulateHosts = Annotated[
-    str | None,
-    Option(metavar="N", help="Spread the ranks over N emulated hosts, or as in 3,1."),
-]
-Link = Annotated[
-    str | None,
-    Option(
-        metavar="RATE",
-        help="A host's rate in one direction, such as 10gbit. It shapes emulated links, "
-        "where a list gives each host its own; a real link is judged by it.",
-    ),
-]
-Threads = Annotated[
-    int | None,
-    Option(min=1, max=4096, metavar="N", help="Threads per rank.  [default: its share of cores]"),
-]
-Device = Annotated[DeviceKind, Option(help="Where the tensors live. Each rank needs its own GPU.")]
-Budget = Annotated[
-    str | None,
-    Option(metavar="TIME", help="Time for the whole run, as in 30s or 5m."),
-]
-Iters = Annotated[
-    int | None,
-    Option(
-        min=1,
-        max=10**8,
-        metavar="N",
-        help="Take exactly N samples per case and launch, on no budget.",
-    ),
-]
-Launches = Annotated[
-    int, Option(min=1, max=MOST_LAUNCHES, metavar="N", help="Fresh starts of the ranks.")
-]
-Timeout = Annotated[str, Option(metavar="TIME", help="The longest single wait.")]
-Out = Annotated[
-    Path | None,
-    Option(metavar="FILE.json", readable=False, help="Write the result, with every sample."),
-]
-TraceFile = Annotated[
-    Path | None,
-    Option(metavar="FILE.json", readable=False, help="Write one step as a Chrome trace."),
-]
-GraphFile = Annotated[
-    Path | None,
-    Option(metavar="FILE.json", readable=False, help="Write the buckets and their algorithms."),
-]
-Logdir = Annotated[
-    Path | None,
-    Option(metavar="FOLDER", readable=False, help="Write every sample as a TensorBoard event."),
-]
-Profile = Annotated[
-    bool,
-    Option("--profile", help="Write a flame graph of each rank, under --logdir or this folder."),
 ]
 TrainedModel = Annotated[
     str,
     Option(
         metavar="NAME",
-        help="mlp, mlp-small, resnet18, resnet50, resnet101, resnet152, vgg16, transformer or "
-        "hf:NAME_OR_FOLDER, on synthetic data; or file.py:callable that returns a Replica.",
+        help=f"Train this model on synthetic data: {MODEL_NAMES} or hf:NAME_OR_FOLDER. To train "
+        "your own on its own data, give a file.py:callable that returns a Replica.",
     ),
 ]
 BatchSize = Annotated[
-    int | None,
-    Option(min=1, max=10**7, metavar="N", help="Synthetic samples per rank.  [default: 1]"),
+    int | None, count_option(max=10**7, help="Give each rank N synthetic samples; by default 1.")
 ]
-Strategies = Annotated[
-    str | None,
-    Option(
-        metavar="LIST",
-        help="Any of ps, allreduce, simple and ddp; in train also zero, none and single, with ps "
-        "as the default; in predict also zero and fsdp.",
+BucketSizes = Annotated[
+    Sequence[int | None] | None,
+    list_option(
+        parser=parsing.bucket_sizes,
+        help="Compare these bucket sizes, as in default,4MiB. With 0, each tensor is sent alone.",
     ),
 ]
-Workers = Annotated[
-    str | None, Option(metavar="LIST", help="Workers; a list gives a scaling table.")
+Algorithms = Annotated[
+    Names,
+    list_option(
+        help=f"Compare these algorithms in the strategy {parsing.strategies_with('algorithm')}: "
+        f"any of {ALGORITHM_NAMES}."
+    ),
 ]
-DevicesPerWorker = Annotated[
-    int, Option(min=1, max=MOST_RANKS, metavar="N", help="Ranks in each worker.")
+WireDtypes = Annotated[
+    Sequence[str | None] | None,
+    list_option(
+        parser=parsing.wire_dtypes,
+        help="Send gradients as float16 or bfloat16. Add none to compare with their own type.",
+    ),
 ]
-PlanFile = Annotated[
-    Path | None, Option("--plan", metavar="FILE.json", readable=False, help="Run a saved Plan.")
-]
-BatchSizes = Annotated[str, Option(metavar="LIST", help="Rows of the input.")]
-Features = Annotated[str, Option(metavar="LIST", help="Rows of the weights.")]
-Hidden = Annotated[str, Option(metavar="LIST", help="Columns of the weights.")]
-PlanOut = Annotated[
-    Path | None,
-    Option(metavar="FILE.json", readable=False, help="Write the best plan, for plan= and --plan."),
-]
-Parameters = Annotated[
-    str | None, Option(metavar="N", help="In place of --model: this many, as in 7e9 or 125M.")
-]
-HostCounts = Annotated[str, Option(metavar="LIST", help="As in 1,2,8,64, or 1..4096.")]
-RanksPerHost = Annotated[
-    int | None,
-    Option(min=1, max=4096, metavar="N", help="Devices on a host.  [default: as --from, or 1]"),
-]
-Latency = Annotated[
-    str | None,
-    Option(metavar="TIME", help="A link's, one way.  [default: as measured, or 50us]"),
-]
-ComputeMs = Annotated[
+Budget = Annotated[
     float | None,
-    Option(metavar="MS", help="Forward plus backward for one micro-batch, in milliseconds."),
+    Option(metavar="TIME", parser=parse_duration, help="Fit the run in this time, as in 30s or 5m."),
 ]
-Accumulate = Annotated[int, Option(min=1, max=10**6, metavar="N", help="Micro-batches a step.")]
-From = Annotated[
-    list[str] | None,
-    Option("--from", metavar="FILES", help="Measured or imported results, as in a.json,b.json."),
-]
-PredictedDevice = Annotated[
-    DeviceKind | None,
-    Option("--device", help="With cuda, all go through NCCL.  [default: as --from, or cpu]"),
-]
-WireDtype = Annotated[
-    str | None, Option(metavar="TYPE", help="Send our strategies' gradients in 16 bits.")
-]
-Log = Annotated[
-    str, Argument(metavar="[LOG]", show_default=False, help="A file, or - for standard input.")
-]
-LoggedRanks = Annotated[
-    int | None, Option("--ranks", min=1, max=10**7, metavar="N", help="If the log does not say.")
-]
-LoggedHosts = Annotated[
-    int | None, Option("--hosts", min=1, max=10**7, metavar="N", help="If the log does not say.")
-]
-ResultFile = Annotated[Path, Argument(readable=False, help="A file written with --out.")]
-ResultFiles = Annotated[list[Path], Argument(readable=False, help="Files written with --out.")]
-ReportOut = Annotated[
-    Path | None,
-    Option(
-        "--out",
-        metavar="FILE",
-        readable=False,
-        help="A .html, .md or .csv file.  [default: the first result's name, with .html]",
-    ),
-]
-FailSlower = Annotated[
-    str | None,
-    Option(metavar="N%", help="Exit with 1 if a row is clearly slower by more, failed or is gone."),
-]
-Verbose = Annotated[bool, Option("--verbose", help="Show what the ranks print.")]
-
-# For flags of the old scripts, which stay out of --help.
-OldCount = Annotated[int | None, Option(min=1, max=10**5, hidden=True)]
-OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
-OldText = Annotated[str, Option(hidden=True)]
-OldSize = Annotated[str | None, Option(hidden=True)]
+Launches = Annotated[int, count_option(max=MOST_LAUNCHES, help="Start the ranks afresh N times.")]
+Out = Annotated[Path | None, file_option(help="Write the result to this file.")]
+TraceFile = Annotated[Path | None, file_option(help="Write one step as a Chrome trace.")]
+# A flag of one of the old scripts, which stays out of --help.
+OldCount = Annotated[int | None, count_option(max=10**5, hidden=True)]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RankFlags:
-    """Those of every command that starts ranks."""
+    """Holds the flags of every command that starts ranks."""
 
-    ranks: Ranks = None
-    threads: Threads = None
-    device: Device = DeviceKind.cpu
-    launcher: Launcher = None
-    ray_address: RayAddress = None
-    emulate_hosts: EmulateHosts = None
-    link: Link = None
-    timeout: Timeout = "120s"
+    ranks: Annotated[
+        int | None,
+        count_option(max=MOST_RANKS, help="Use N ranks; by default 2, or all of the launcher's."),
+    ] = None
+    threads: Annotated[
+        int | None,
+        count_option(max=4096, help="Give each rank N threads; by default its share of the cores."),
+    ] = None
+    device: Annotated[
+        DeviceKind, Option(help="Put the tensors here. With cuda, each rank needs its own GPU.")
+    ] = DeviceKind.cpu
+    launcher: Annotated[
+        LauncherKind | None,
+        Option(help="Start the ranks with this. torchrun, mpirun, srun and others are detected."),
+    ] = None
+    ray_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Run on this Ray cluster.")
+    ] = None
+    emulate_hosts: Annotated[
+        str | None,
+        Option(metavar="N", help="Emulate N hosts. A list such as 3,1 gives each host's ranks."),
+    ] = None
+    link: Annotated[
+        str | None,
+        Option(
+            metavar="RATE",
+            help="Each host's link has this rate in one direction, such as 10gbit. A real link is "
+            "judged against it. An emulated one is limited to it, and a list gives each host's.",
+        ),
+    ] = None
+    timeout: Annotated[str, Option(metavar="TIME", help="Fail if one wait takes longer.")] = "120s"
     out: Out = None
-    verbose: Verbose = False
+    verbose: Annotated[bool, Option("--verbose", help="Show what the ranks print.")] = False
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BenchFlags:
-    """Those of every benchmark."""
+    """Holds the flags of every benchmark. A subclass may declare one again, with its own help."""
 
-    backend: Backends = None
-    mpiexec: Mpiexecs = None
+    backend: Annotated[Names, backends_option("By default, all run that can.")] = None
+    mpiexec: Annotated[
+        Names, list_option(help="Start MPI with each of these; by default the first mpiexec found.")
+    ] = None
     budget: Budget = None
-    iters: Iters = None
+    iters: Annotated[
+        int | None,
+        count_option(max=10**8, help="Take exactly N samples per case and launch, with no budget."),
+    ] = None
     launches: Launches = 1
-    logdir: Logdir = None
-    profile: Profile = False
+    logdir: Annotated[
+        Path | None, file_option(metavar="FOLDER", help="Write each sample as a TensorBoard event.")
+    ] = None
+    profile: Annotated[
+        bool, Option("--profile", help="Write a flame graph of each rank, under --logdir or here.")
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchFlags(BenchFlags):
+    """Holds the benchmark flags of `transfer` and `matmul`, which have two more backends."""
+
+    backend: Annotated[
+        Names, backends_option("By default, all run that can.", [*BACKENDS, TF_GRPC, LOCAL])
+    ] = None

@@ -1,4 +1,4 @@
-"""The files that a command is asked to write."""
+"""Checks the files and folders that a command is asked to write, before it does any work."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ from gradwire.errors import UsageError
 from gradwire.system.files import check_writable, real_path, user_path
 
 
-def _sources(model: str) -> set[Path]:
-    """Whatever `--model` may read."""
+def _model_files(model: str) -> set[Path]:
+    """Returns every file that this value of `--model` may refer to."""
     named = user_path(model.removeprefix("hf:"))
     return {
         real_path(each)
@@ -20,11 +20,11 @@ def _sources(model: str) -> set[Path]:
 
 
 def checked_folder(given: Path, flag: str) -> Path:
-    """One that exists or can be made. It is not made yet."""
+    """Returns the absolute path of a folder that exists or can be made, without making it."""
     folder = user_path(os.fspath(given)).absolute()
     try:
         with contextlib.suppress(FileNotFoundError):
-            folder.stat()  # which finds a loop of links, or a path that is too long
+            folder.stat()  # this fails for a loop of links, or a path that is too long
         nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         with tempfile.TemporaryDirectory(dir=nearest) as trial:
             for name in folder.relative_to(nearest).parts:
@@ -42,8 +42,12 @@ def checked_outputs(
     logdir: Path | None = None,
     inputs: Sequence[Path] = (),
 ) -> list[Path | None]:
-    """By flag. Made absolute, since the user's code may change the working folder."""
-    taken = dict.fromkeys(_sources(model) if model else (), "the model's file")
+    """Returns the paths of the output files, which `paths` gives by flag, once they are checked.
+
+    Each must be writable, and must not replace another output, an input, the model's file or
+    `logdir`. The paths are made absolute, since the user's code may change the working folder.
+    """
+    taken = dict.fromkeys(_model_files(model) if model else (), "the model's file")
     taken |= {real_path(path): f"the input {path}" for path in inputs}
     checked: list[Path | None] = []
     for flag, given in paths.items():

@@ -1,4 +1,4 @@
-"""How flags reach a command, and how their text becomes values."""
+"""Passes flags to a command, and turns their text into values."""
 
 import dataclasses
 import functools
@@ -7,20 +7,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from typer.core import TyperCommand
 
 from gradwire.comm.algorithms.spec import Spec, parse_spec
 from gradwire.errors import UsageError
 from gradwire.training.strategies.registry import STRATEGIES
-from gradwire.units import LONGEST_LIST, parse_dtype, parse_size
+from gradwire.training.strategies.spec import Option
+from gradwire.units import LONGEST_LIST, link_ports, parse_dtype, parse_rate, parse_size
 
 T = TypeVar("T")
 
 
 class Command(TyperCommand):
-    """A command that refuses an empty value for any of its flags and arguments.
+    """Refuses an empty value for any of a command's flags and arguments.
 
     Such a value usually comes from an unset shell variable. It has to be caught before Typer
     converts it, since an empty path becomes the current folder.
@@ -38,7 +39,10 @@ class Command(TyperCommand):
 
 
 def with_flag_groups(command: Callable[..., int]) -> Callable[..., int]:
-    """Typer wants each flag in the signature. This puts a dataclass's fields in its place."""
+    """Returns `command` with each dataclass parameter replaced by that dataclass's fields.
+
+    Typer needs every flag in the signature. The command still receives the dataclass.
+    """
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -60,23 +64,60 @@ def with_flag_groups(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    """Parses a value that depends on another flag, and names its own flag in any error."""
     try:
         return parse(text)
     except UsageError as error:
         raise UsageError(f"{flag}: {error}") from None
 
 
-def optional(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
-    return None if text is None else parsed(flag, text, parse)
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """Returns a parser of comma-separated values, which keeps their order and drops repeats."""
+
+    def parse_list(text: str) -> list[T]:
+        items = [item.strip() for item in text.split(",")]
+        if not all(items):
+            raise UsageError(f"{text!r} has an empty item; write a list like a,b")
+        if len(items) > LONGEST_LIST:
+            raise UsageError(f"the list has more than {LONGEST_LIST:,} items; give fewer")
+        return [*dict.fromkeys(map(parse, items))]
+
+    return parse_list
 
 
-def listed(flag: str, text: str | None) -> list[str]:
-    items = [item.strip() for item in text.split(",")] if text is not None else []
-    if not all(items):
-        raise UsageError(f"{flag}: {text!r} has an empty item; write a list like a,b")
-    if len(items) > LONGEST_LIST:
-        raise UsageError(f"{flag} has more than {LONGEST_LIST:,} items; give fewer")
-    return list(dict.fromkeys(items))
+names = list_of(str)
+# None stands for the default size, and for the tensors' own type.
+bucket_sizes = list_of(lambda item: None if item == "default" else parse_size(item))
+wire_dtypes = list_of(lambda item: None if item == "none" else parse_dtype(item))
+
+
+def strategies_among(known: Sequence[str]) -> Callable[[str], list[str]]:
+    """Returns the parser of `--strategy` for a command that accepts the `known` names."""
+
+    def check(name: str) -> str:
+        if name not in known:
+            raise UsageError(f"there is no strategy {name!r}; use {', '.join(known)}")
+        return name
+
+    return list_of(check)
+
+
+class Link(NamedTuple):
+    """Holds the value of `--link`: the bytes a second of all its ports, and their number."""
+
+    rate: float | None = None
+    ports: int = 1
+
+
+def link(text: str) -> Link:
+    """Parses a link such as `10gbit` or `8x400gbit`."""
+    return Link(parse_rate(text), link_ports(text))
+
+
+def specs(texts: Sequence[str], ranks: int, flag: str = "--algorithm") -> list[Spec]:
+    """Parses algorithm specs. Whether one is valid depends on the number of ranks."""
+    parse = partial(parse_spec, ranks=ranks)
+    return [*dict.fromkeys(parsed(flag, text, parse) for text in texts)]
 
 
 def combinations(lists: Mapping[str, Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -89,36 +130,13 @@ def combinations(lists: Mapping[str, Sequence[Any]]) -> list[tuple[Any, ...]]:
     return [*product(*lists.values())]
 
 
-def bucket_sizes(text: str | None) -> list[int | None]:
-    """None is the default size."""
-    items = listed("--bucket-bytes", text) or ["default"]
-    sizes = (None if x == "default" else parsed("--bucket-bytes", x, parse_size) for x in items)
-    return [*dict.fromkeys(sizes)]
+def strategies_with(option: Option) -> str:
+    """Names the strategies that take an option, as in `ps or allreduce`."""
+    return " or ".join(name for name, spec in STRATEGIES.items() if option in spec.options)
 
 
-def wire_dtypes(text: str | None) -> list[str | None]:
-    """None is the tensors' own type."""
-    items = listed("--wire-dtype", text) or ["none"]
-    return [None if x == "none" else parsed("--wire-dtype", x, parse_dtype) for x in items]
-
-
-def chosen(flag: str, text: str | None, known: Sequence[str]) -> list[str]:
-    items = listed(flag, text)
-    if unknown := [item for item in items if item not in known]:
-        raise UsageError(f"there is no {flag[2:]} {unknown[0]!r}; use {', '.join(known)}")
-    return items
-
-
-def specs(texts: Sequence[str], ranks: int) -> list[Spec]:
-    """Of --algorithm, once it is known how many ranks there are."""
-    parse = partial(parse_spec, ranks=ranks)
-    return [*dict.fromkeys(parsed("--algorithm", text, parse) for text in texts)]
-
-
-def training_algorithms(text: str | None, strategies: Sequence[str]) -> list[str]:
-    items = listed("--algorithm", text)
-    if {*items} - {"native"} and not any(
-        "algorithm" in STRATEGIES[name].options for name in strategies
-    ):
-        raise UsageError("--algorithm is for one strategy alone; add allreduce to --strategy")
-    return items
+def require_strategy_with(option: Option, strategies: Sequence[str]) -> None:
+    """Refuses the option's flag if none of the chosen strategies takes it."""
+    if not any(option in STRATEGIES[name].options for name in strategies):
+        flag = "--" + option.replace("_", "-")
+        raise UsageError(f"{flag} would have no effect; add {strategies_with(option)} to --strategy")

@@ -1,1 +1,1 @@
-"""`gradwire predict`: simulates training steps on hosts and links that are not at hand."""
+"""Simulates training steps on hosts and links that are not at hand, for `gradwire predict`."""

@@ -1,7 +1,8 @@
-"""One training step, played through the backward pass and the link.
+"""Simulates one training step: the backward pass fills buckets, and the link carries them.
 
-The backward pass fills buckets in order, and the link carries one at a time. So the last is done
-at the latest of: when a bucket is full, plus the time of that bucket and all after it.
+The buckets fill in order, and the link carries one at a time. For each bucket, take the time at
+which it is full, and add the time to send it and all later ones. The latest of these is when the
+last bucket arrives.
 """
 
 import heapq
@@ -19,7 +20,7 @@ from gradwire.training.shards import LANES, SHARD_BYTES, length_of, split_shards
 from gradwire.training.strategies.spec import StrategySpec
 
 # The backward pass does two multiplications for each one of the forward pass.
-_BACKWARD = 2 / 3
+_BACKWARD_SHARE = 2 / 3
 # More shards than this change nothing but the time that the answer takes.
 _MOST_SHARDS = 2000
 
@@ -27,6 +28,8 @@ Array = NDArray[np.float64]
 
 
 class Buckets(NamedTuple):
+    """Holds the size of each bucket, and when it is ready to be sent."""
+
     bytes: Array
     # The share of the backward pass that is over when each is full.
     ready: Array
@@ -34,14 +37,18 @@ class Buckets(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    # In forward order.
+    """Describes a model's gradients, and groups them as each strategy does."""
+
+    # The shapes of the tensors, in forward order.
     shapes: list[tuple[int, ...]]
+    # The bytes of an element, and further down those of an element as it is sent.
     width: int
-    bucket_bytes: int | None = None
-    wire_width: int | None = None
+    bucket_bytes: int | None
+    wire_width: int
 
     @cached_property
     def counts(self) -> list[int]:
+        """Returns the number of elements in each tensor."""
         return [math.prod(shape) for shape in self.shapes]
 
     @cached_property
@@ -50,8 +57,11 @@ class Model:
 
     @cached_property
     def _ready(self) -> Array:
-        """By tensor. A matrix's work follows its size, but convolutions cost about alike: their
-        images shrink as their weights grow."""
+        """Returns the share of the backward pass that is over when each gradient is ready.
+
+        A matrix's work follows its size. Convolutions all cost about the same, as their images
+        shrink while their weights grow.
+        """
         kernels = np.array([len(shape) > 2 for shape in self.shapes])
         convolves = kernels.sum() > sum(len(shape) == 2 for shape in self.shapes)
         work = np.array(kernels if convolves else self.counts, dtype=float)
@@ -60,6 +70,7 @@ class Model:
 
     @cached_property
     def buckets(self) -> Buckets:
+        """Returns DDP's buckets, in the order in which they fill."""
         sizes = [count * self.width for count in self.counts]
         found = assign_buckets(sizes, self.bucket_bytes)
         lengths = [sum(sizes[index] for index in bucket) for bucket in found]
@@ -67,6 +78,7 @@ class Model:
 
     @cached_property
     def shards(self) -> Buckets:
+        """Returns the parameter server's shards, in the order in which they fill."""
         size = SHARD_BYTES if self.bucket_bytes is None else self.bucket_bytes
         size = max(size, self.bytes // _MOST_SHARDS)
         found = [own for (own,) in split_shards(dict(enumerate(self.counts)), self.width, 1, size)]
@@ -75,7 +87,7 @@ class Model:
         order = np.argsort(ready, kind="stable")
         return Buckets(lengths[order], ready[order])
 
-    def owned(self, ranks: int) -> Array:
+    def owned_bytes(self, ranks: int) -> Array:
         """The bytes that each rank gets from ZeroRedundancyOptimizer, which keeps tensors whole."""
         loads = [(0, rank) for rank in range(min(ranks, len(self.counts)))]
         for count in sorted(self.counts, reverse=True):
@@ -86,7 +98,7 @@ class Model:
     def optimizer_share(self, strategy: StrategySpec, ranks: int) -> float:
         """Returns the largest share of the optimizer's state and work that any rank has."""
         if strategy.shards == "optimizer by tensor":
-            return float(self.owned(ranks).max()) / self.bytes
+            return float(self.owned_bytes(ranks).max()) / self.bytes
         return 1 if strategy.shards == "nothing" else 1 / ranks
 
     def state_bytes(self, strategy: StrategySpec, ranks: int) -> int:
@@ -115,9 +127,9 @@ class Cluster(NamedTuple):
     hosts: int
     ranks_per_host: int
     backend: str
-    # What a link delivers, and busbw inside a host, in bytes a second.
+    # The rate that a link delivers, and the bus bandwidth inside a host, in bytes a second.
     rate: float
-    inside: float
+    host_rate: float
     latency: float
 
     @property
@@ -127,7 +139,7 @@ class Cluster(NamedTuple):
     def seconds(self, sizes: Array, crossing: float, passes: float) -> Array:
         """Of a collective that puts `crossing` times its size on a link. A reduce-scatter or an
         all-gather is one of `passes`, and an all-reduce two."""
-        within = passes * bus_factor(self.ranks_per_host) / 2 / self.inside
+        within = passes * bus_factor(self.ranks_per_host) / 2 / self.host_rate
         hops = passes * math.ceil(math.log2(self.hosts))
         # The work inside the hosts goes on while the link is busy.
         return sizes * max(crossing / self.rate, within) + hops * self.latency
@@ -135,66 +147,64 @@ class Cluster(NamedTuple):
 
 class Step(NamedTuple):
     seconds: float
-    # All communication, and the part of it that the step waits for.
+    # The seconds of all communication, and of the part that the step waits for.
     transfer: float
     exposed: float
 
 
-def _overhang(ready: Array, costs: Array) -> float:
+def _exposed_seconds(ready: Array, costs: Array) -> float:
     """When the last bucket is done. `ready` counts back from the backward pass's end, at 0."""
     return float(np.max(ready + np.cumsum(costs[::-1])[::-1]))
 
 
-def _fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
+def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     """Each micro-batch gathers the weights twice and scatters the gradients, a unit ahead."""
     sizes, ready = model.buckets
     each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
-    backward = work.compute * _BACKWARD
-    # Run backwards in time, gathering ahead of a forward pass is the same as sending behind one.
-    forward_wait = _overhang((ready - 1) * (work.compute - backward), each)
+    backward = work.compute * _BACKWARD_SHARE
+    # With time reversed, gathering ahead of the forward pass is like sending behind a backward one.
+    forward_wait = _exposed_seconds((ready - 1) * (work.compute - backward), each)
     backward_wait = max(
-        each[0] + _overhang((ready - 1) * backward, each), 2 * each.sum() - backward
+        each[0] + _exposed_seconds((ready - 1) * backward, each), 2 * each.sum() - backward
     )
     exposed = work.accumulate * (forward_wait + float(backward_wait))
     own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
     return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
 
 
-def _broadcasts(model: Model, cluster: Cluster) -> float:
+def _broadcast_seconds(model: Model, cluster: Cluster) -> float:
     """Returns the seconds in which all ranks broadcast the weights that they have updated."""
-    owned, each = model.owned(cluster.ranks), cluster.ranks_per_host
+    owned, each = model.owned_bytes(cluster.ranks), cluster.ranks_per_host
     by_host = np.bincount(np.arange(len(owned)) // each, owned, cluster.hosts)
     busiest = max(by_host.max(), model.bytes - by_host.min()) if cluster.hosts > 1 else 0
     # Gloo's tree knows nothing of hosts, and sends a copy to every rank of each.
     copies = each if cluster.backend == "gloo" else 1
     sizes = np.array([float(model.bytes)])
-    seconds = cluster.seconds(sizes, copies * busiest / model.bytes, 1)
-    return float(seconds[0])
+    return float(cluster.seconds(sizes, copies * busiest / model.bytes, 1)[0])
 
 
 def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster) -> Step:
     if cluster.ranks == 1:
         return Step(work.alone, 0, 0)
     if strategy.traffic == "fsdp":
-        return _fsdp(model, work, cluster)
+        return _simulate_fsdp(model, work, cluster)
     sizes, ready = model.shards if strategy.traffic == "sharded" else model.buckets
-    narrow = (
-        (model.wire_width or model.width) / model.width if "wire_dtype" in strategy.options else 1
-    )
+    wire_ratio = model.wire_width / model.width if "wire_dtype" in strategy.options else 1
     crossing = crossing_factor(strategy.traffic, cluster.backend, cluster.ranks, cluster.hosts)
-    after = 0.0
+    # The time to distribute the updated weights, which nothing overlaps.
+    weights_seconds = 0.0
     if strategy.traffic == "central":  # one rank moves what a ring spreads over all
-        cluster = cluster._replace(inside=cluster.inside / cluster.ranks_per_host)
+        cluster = cluster._replace(host_rate=cluster.host_rate / cluster.ranks_per_host)
     if strategy.traffic == "sharded":
         cluster = cluster._replace(latency=cluster.latency / min(LANES, len(sizes)))
-        costs = cluster.seconds(sizes * narrow, crossing / 2, 1)
-        after = float(cluster.seconds(sizes, crossing / 2, 1).sum())
+        costs = cluster.seconds(sizes * wire_ratio, crossing / 2, 1)
+        weights_seconds = float(cluster.seconds(sizes, crossing / 2, 1).sum())
     else:
-        costs = cluster.seconds(sizes * narrow, crossing, 2)
+        costs = cluster.seconds(sizes * wire_ratio, crossing, 2)
     if strategy.traffic == "allreduce+broadcast":
-        after = _broadcasts(model, cluster)
+        weights_seconds = _broadcast_seconds(model, cluster)
     # Inside one host the engine works in place, on the cores that would otherwise compute.
     overlaps = strategy.overlaps and (cluster.hosts > 1 or cluster.backend != "gradwire")
-    exposed = _overhang((ready - 1) * work.compute * _BACKWARD * overlaps, costs) + after
+    exposed = _exposed_seconds((ready - 1) * work.compute * _BACKWARD_SHARE * overlaps, costs) + weights_seconds
     own = work.alone - work.optimizer * (1 - model.optimizer_share(strategy, cluster.ranks))
-    return Step(own + exposed, float(costs.sum()) + after, exposed)
+    return Step(own + exposed, float(costs.sum()) + weights_seconds, exposed)

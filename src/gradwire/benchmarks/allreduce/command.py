@@ -1,55 +1,79 @@
-"""`gradwire allreduce`."""
+"""Defines the command `gradwire allreduce` and its flags."""
 
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from gradwire.errors import UsageError
 from gradwire.harness.request import Request
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs, parsing
 from gradwire.training.buckets import Packing
 from gradwire.units import parse_dtype, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
+_OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
 
 
 def _packings(
-    model: str | None, bucket: str | None, packs: int, small: str | None, group: int | None
+    model: str | None,
+    bucket_sizes: Sequence[int | None] | None,
+    packs: int,
+    small_bytes: int | None,
+    small_group: int | None,
 ) -> list[Packing]:
-    # As in the old script, 0 switches these off.
-    small_bytes = parsing.optional("--agg-small-grads-max-bytes", small, parse_size) or None
-    chosen = {
-        "--bucket-bytes": bucket,
-        "--gradient-repacking": packs or None,
+    """Returns each way to group the model's tensors that the flags ask for."""
+    # As in the old script, 0 switches the last two off.
+    values = {
+        "--bucket-bytes": bucket_sizes,
+        "--gradient-repacking": packs,
         "--agg-small-grads-max-bytes": small_bytes,
     }
-    given = [flag for flag, value in chosen.items() if value is not None]
+    given = [flag for flag, value in values.items() if value]
     if given and model is None:
         raise UsageError(f"{given[0]} groups a model's tensors; give --model too")
     if len(given) > 1:
         raise UsageError(f"{given[0]} and {given[1]} both choose the buckets; give one of them")
-    if group and small is None:
+    if small_group and small_bytes is None:
         raise UsageError("--agg-small-grads-max-group needs --agg-small-grads-max-bytes; add it")
-    rest = packs or None, small_bytes, group or Packing.small_group
-    return [Packing(size, *rest) for size in parsing.bucket_sizes(bucket)]
+    rest = packs or None, small_bytes or None, small_group or Packing.small_group
+    return [Packing(size, *rest) for size in bucket_sizes or [None]]
 
 
 def allreduce(
     *,
     model: flags.Model = None,
-    sizes: flags.Sizes = None,
-    dtype: flags.Dtype = None,
+    sizes: Sequence[int] | None = flags.list_option(
+        None,
+        parser=parse_sizes,
+        help="Use plain tensors of these sizes. A range such as 1KiB..256MiB doubles from one "
+        f"end to the other. With no --model, the default is {_DEFAULT_SIZES}.",
+    ),
+    dtype: str | None = Option(
+        None,
+        metavar="TYPE",
+        parser=parse_dtype,
+        help=f"Sum one of {flags.DTYPE_NAMES}; by default the model's type, or float32.",
+    ),
     bucket_bytes: flags.BucketSizes = None,
-    algorithm: flags.Algorithms = "native",
+    algorithm: Sequence[str] = flags.list_option(
+        "native", help=f"Compare these algorithms: any of {flags.ALGORITHM_NAMES}."
+    ),
     wire_dtype: flags.WireDtypes = None,
     bench_flags: flags.BenchFlags,
     rank_flags: flags.RankFlags,
     trace_file: flags.TraceFile = None,
-    graph_file: flags.GraphFile = None,
+    graph_file: Annotated[
+        Path | None, flags.file_option(help="Write the buckets, their tensors and algorithms.")
+    ] = None,
     iters_per_step: flags.OldCount = None,
-    num_warmup_batches: flags.OldNumber = 0,
+    num_warmup_batches: _OldNumber = 0,
     display_every: flags.OldCount = None,
-    gradient_repacking: flags.OldNumber = 0,
-    agg_small_grads_max_bytes: flags.OldSize = None,
+    gradient_repacking: _OldNumber = 0,
+    agg_small_grads_max_bytes: Annotated[int | None, Option(parser=parse_size, hidden=True)] = None,
     agg_small_grads_max_group: flags.OldCount = None,
 ) -> int:
     """Time the all-reduce of a model's gradients, or of plain sizes."""
@@ -63,9 +87,7 @@ def allreduce(
         agg_small_grads_max_bytes,
         agg_small_grads_max_group,
     )
-    size_list = parsing.parsed("--sizes", _DEFAULT_SIZES if sizes is None else sizes, parse_sizes)
-    dtype = parsing.optional("--dtype", dtype, parse_dtype)
-    wires = parsing.wire_dtypes(wire_dtype)
+    wires = list(wire_dtype or [None])
     if graph_file and len(packings) > 1:
         raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
     with request.context() as context:
@@ -75,20 +97,19 @@ def allreduce(
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, print_steps, schedule_of
         from gradwire.harness.workload import model_workload, sizes_workload
-        from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
         from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
         launch = context.launch
-        out, trace_file, graph_file = checked_outputs(
+        out, trace_file, graph_file = outputs.checked_outputs(
             {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file},
             model,
             request.logdir,
         )
-        specs = parsing.specs(parsing.listed("--algorithm", algorithm), launch.ranks)
+        specs = parsing.specs(algorithm, launch.ranks)
         selection = select_backends(launch, context.home, request.backends, request.mpiexecs)
         if model is None:
-            workloads = [sizes_workload(size_list, dtype)]
+            workloads = [sizes_workload(list(sizes or parse_sizes(_DEFAULT_SIZES)), dtype)]
         else:
             workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
         workload = workloads[0]

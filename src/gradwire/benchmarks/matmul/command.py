@@ -1,33 +1,44 @@
-"""`gradwire matmul`."""
+"""Defines the command `gradwire matmul` and its flags."""
+
+from collections.abc import Sequence
 
 from gradwire.harness.request import Request
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs, parsing
 from gradwire.units import parse_counts
 
 
 def matmul(
     *,
-    batch_size: flags.BatchSizes = "1,16,128,1024",
-    num_features: flags.Features = "1024",
-    num_hidden: flags.Hidden = "1024",
-    bench_flags: flags.BenchFlags,
+    batch_size: Sequence[int] = flags.list_option(
+        "1,16,128,1024", parser=parse_counts, help="The input has this many rows."
+    ),
+    num_features: Sequence[int] = flags.list_option(
+        "1024", parser=parse_counts, help="The weights have this many rows."
+    ),
+    num_hidden: Sequence[int] = flags.list_option(
+        "1024", parser=parse_counts, help="The weights have this many columns."
+    ),
+    bench_flags: flags.FetchFlags,
     rank_flags: flags.RankFlags,
 ) -> int:
-    """Time a multiplication with local weights, and with weights fetched on every call."""
+    """Time a matrix product with local weights and with fetched ones.
+
+    The fetched weights come from another rank on every call, as from a parameter server. Every
+    combination of the three lists is run. A range such as 1..4096 doubles from one end to the
+    other.
+    """
     request = Request.of(rank_flags, bench_flags)
-    texts = {"--batch-size": batch_size, "--num-features": num_features, "--num-hidden": num_hidden}
     dimensions = parsing.combinations(
-        {flag: parsing.parsed(flag, text, parse_counts) for flag, text in texts.items()}
+        {"--batch-size": batch_size, "--num-features": num_features, "--num-hidden": num_hidden}
     )
     with request.context("SPREAD") as context:
         from gradwire.benchmarks.fetch.backends import select_fetch_backends
         from gradwire.benchmarks.matmul.cases import Matmul, Shape
         from gradwire.benchmarks.matmul.report import REPORT
         from gradwire.harness.run import Run, schedule_of
-        from gradwire.options.outputs import checked_outputs
 
-        (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
+        (out,) = outputs.checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         shapes = [Shape(*each) for each in dimensions]
         selection = select_fetch_backends(
             context.launch, context.home, request.backends, request.mpiexecs

@@ -1,72 +1,75 @@
-"""`gradwire train`."""
+"""Defines the command `gradwire train` and its flags."""
 
-import dataclasses
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
-from gradwire.comm.algorithms.spec import parse_spec
+from typer import Option
+
 from gradwire.errors import UsageError
 from gradwire.harness.request import Request
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs, parsing
+from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
-from gradwire.training.strategies.registry import OURS, STRATEGIES, TRAINED, strategy_of
+from gradwire.training.plan import Plan
+from gradwire.training.strategies.registry import STRATEGIES, TRAINED, strategy_of
 from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts
 
 if TYPE_CHECKING:
     from gradwire.benchmarks.train.cases import Train
-    from gradwire.results.schema import Measurement
-    from gradwire.training.plan import Plan
 
 
-def _counts(workers: str | None, devices: int, ranks: int | None) -> list[int]:
-    """The numbers of ranks to try. None are given if the launcher is to decide."""
-    if workers is None:
-        return []
-    counts = [n * devices for n in parsing.parsed("--num-workers", workers, parse_counts)]
-    if max(counts) > flags.MOST_RANKS:
+@dataclass(frozen=True, kw_only=True)
+class _TrainFlags(flags.BenchFlags):
+    """Holds the benchmark flags, with the help for `--backend` that is true of training."""
+
+    backend: Annotated[
+        flags.Names,
+        flags.backends_option(
+            "The default is gradwire, or gloo for PyTorch's own strategies; on GPUs it is nccl."
+        ),
+    ] = None
+
+
+def _rank_counts(workers: Sequence[int], devices: int, ranks: int | None) -> list[int]:
+    """Returns the numbers of ranks to try. The list is empty if the launcher is to decide."""
+    counts = [count * devices for count in workers]
+    if counts and max(counts) > flags.MOST_RANKS:
         raise UsageError(f"--num-workers makes more than {flags.MOST_RANKS:,} ranks; ask for fewer")
-    if ranks not in (None, max(counts)):
+    if counts and ranks not in (None, max(counts)):
         raise UsageError(f"the workers have {max(counts)} ranks, not --ranks {ranks}; leave it out")
     return counts
 
 
-def _plans(
-    file: Path | None, given: dict[str, str | None], strategies: list[str], backends: list[str]
-) -> "tuple[list[Plan], list[str], list[str]]":
-    """With the strategies and backends. A file's strategy comes first, and others may be added."""
-    from gradwire.training.plan import Plan
+def _load_plan(file: Path, plan_flags: dict[str, Any]) -> Plan:
+    """Returns the plan in `file`, and refuses any flag that would set one of its fields."""
+    if given := [flag for flag, value in plan_flags.items() if value]:
+        raise UsageError(f"--plan sets what {given[0]} would; give one of them")
+    plan = Plan.load(file)
+    if (plan.bucket_bytes or 0) > LARGEST_SIZE:
+        raise UsageError(f"{file}: bucket_bytes is above {LARGEST_SIZE:,}; use a smaller size")
+    return plan
 
-    if file:
-        if flag := next((flag for flag, text in given.items() if text is not None), None):
-            raise UsageError(f"--plan sets what {flag} would; give one of them")
-        plan = Plan.load(file)
-        if (plan.bucket_bytes or 0) > LARGEST_SIZE:
-            raise UsageError(f"{file}: bucket_bytes is above {LARGEST_SIZE:,}; use a smaller size")
-        return (
-            [plan],
-            [plan.strategy, *strategies],
-            backends or [plan.backend] * (plan.backend != "auto"),
-        )
-    strategies = strategies or ["ps"]
-    if given["--wire-dtype"] and not set(strategies) & set(OURS):
-        raise UsageError(f"--wire-dtype needs one of {', '.join(OURS)} in --strategy")
-    sizes = parsing.bucket_sizes(given["--bucket-bytes"])
-    algorithms = parsing.training_algorithms(given["--algorithm"], strategies) or ["native"]
-    wires = parsing.wire_dtypes(given["--wire-dtype"])
-    tried = parsing.combinations(
-        {"--algorithm": algorithms, "--bucket-bytes": sizes, "--wire-dtype": wires}
-    )
-    plans = [
-        Plan(algorithm=algorithm, bucket_bytes=size, wire_dtype=wire)
-        for algorithm, size, wire in tried
+
+def _combine_plans(plan_flags: dict[str, Any], strategies: list[str]) -> list[Plan]:
+    """Returns a plan for each combination of the algorithms, bucket sizes and wire types."""
+    if plan_flags["--wire-dtype"]:
+        parsing.require_strategy_with("wire_dtype", strategies)
+    if set(plan_flags["--algorithm"] or ()) - {"native"}:
+        parsing.require_strategy_with("algorithm", strategies)
+    lists = {flag: values or [None] for flag, values in plan_flags.items()}
+    return [
+        Plan(algorithm=algorithm or "native", bucket_bytes=size, wire_dtype=wire)
+        for algorithm, size, wire in parsing.combinations(lists)
     ]
-    return plans, strategies, backends
 
 
-def _print_steps(bench: "Train", every: int, row: "Measurement", fresh: int) -> None:
+def _print_steps(bench: "Train", every: int, row: Measurement, fresh: int) -> None:
+    """Prints the row's last `fresh` steps, with the loss at every step that `every` divides."""
     if not strategy_of(row).synchronises:
         return
     times = [time for turn in row.samples[-1] for time in turn]
@@ -82,35 +85,49 @@ def train(
     *,
     model: flags.TrainedModel = "resnet101",
     batch_size: flags.BatchSize = None,
-    strategy: flags.Strategies = None,
-    num_workers: flags.Workers = None,
-    devices_per_worker: flags.DevicesPerWorker = 1,
+    strategy: Sequence[str] | None = flags.list_option(
+        None,
+        parser=parsing.strategies_among(TRAINED),
+        help=f"Compare these strategies: any of {', '.join(TRAINED)}. The default is ps. The "
+        "strategy none, which does not synchronise the ranks, always runs as the baseline.",
+    ),
+    num_workers: Sequence[int] | None = flags.list_option(
+        None, parser=parse_counts, help="Use this many workers. A list gives a scaling table."
+    ),
+    devices_per_worker: Annotated[
+        int, flags.count_option(max=flags.MOST_RANKS, help="Give each worker N ranks.")
+    ] = 1,
     bucket_bytes: flags.BucketSizes = None,
     algorithm: flags.Algorithms = None,
     wire_dtype: flags.WireDtypes = None,
-    plan: flags.PlanFile = None,
-    bench_flags: flags.BenchFlags,
+    plan: Annotated[Path | None, flags.file_option(help="Run the Plan in this file.")] = None,
+    bench_flags: _TrainFlags,
     rank_flags: flags.RankFlags,
     trace_file: flags.TraceFile = None,
-    all_reduce_alg: flags.OldText = "simple",
+    all_reduce_alg: Annotated[str, Option(hidden=True)] = "simple",
     stats_interval: flags.OldCount = None,
 ) -> int:
-    """Time training steps under each strategy, and show where their time goes."""
-    counts = _counts(num_workers, devices_per_worker, rank_flags.ranks)
+    """Time training steps by strategy, and show where the time goes."""
+    counts = _rank_counts(num_workers or [], devices_per_worker, rank_flags.ranks)
     ranks = max(counts, default=rank_flags.ranks)
-    request = Request.of(dataclasses.replace(rank_flags, ranks=ranks), bench_flags)
-    given = {"--bucket-bytes": bucket_bytes, "--algorithm": algorithm, "--wire-dtype": wire_dtype}
-    plans, strategies, backends = _plans(
-        plan, given, parsing.chosen("--strategy", strategy, TRAINED), request.backends
-    )
-    parsing.parsed(
-        "--all-reduce-alg", all_reduce_alg, partial(parse_spec, ranks=devices_per_worker)
-    )
+    request = Request.of(replace(rank_flags, ranks=ranks), bench_flags)
+    given = {"--algorithm": algorithm, "--bucket-bytes": bucket_bytes, "--wire-dtype": wire_dtype}
+    backends = request.backends
+    if plan:
+        saved = _load_plan(plan, given)
+        plans, strategies = [saved], [saved.strategy, *(strategy or ())]
+        if not backends and saved.backend != "auto":
+            backends = [saved.backend]
+    else:
+        strategies = list(strategy or ["ps"])
+        plans = _combine_plans(given, strategies)
+    parsing.specs([all_reduce_alg], devices_per_worker, "--all-reduce-alg")
     if all_reduce_alg != "simple" and not any(
         "all_reduce_alg" in STRATEGIES[name].options for name in strategies
     ):
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
-    request = dataclasses.replace(request, backends=backends or ["gloo"])  # which needs no MPI
+    # With no backend named, mpirun's ranks would start MPI, which the default ones do not need.
+    request = replace(request, backend=backends or ["gloo"])
     with request.context(trains=True) as context:
         from gradwire.benchmarks.train.cases import Train
         from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
@@ -118,7 +135,6 @@ def train(
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import training_workload
-        from gradwire.options.outputs import checked_outputs
         from gradwire.system.files import save_json
         from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
@@ -130,7 +146,7 @@ def train(
         parsing.specs([each.algorithm for each in plans], min(counts))
         workload = training_workload(model, batch_size, launch.ranks)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
-        out, trace_file = checked_outputs(files, model, request.logdir, [plan] if plan else [])
+        out, trace_file = outputs.checked_outputs(files, model, request.logdir, [plan] if plan else [])
         traced_cases: list[TracedCase] | None = [] if trace_file else None
         selection = select_backends(
             launch, context.home, backends or [auto_backend(launch)], request.mpiexecs
@@ -149,8 +165,8 @@ def train(
             apart=True,
             traced_cases=traced_cases,
         )
-        told = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
-        run = Run.checked(request, context, [REPORT], out, bench.workload.facts, told)
+        on_samples = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
+        run = Run.checked(request, context, [REPORT], out, bench.workload.facts, on_samples)
         status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 6 * len(tried), 1))
         if trace_file and traced_cases:
             save_json(chrome_trace(traced_cases), trace_file)

@@ -1,33 +1,38 @@
-"""`gradwire transfer`."""
+"""Defines the command `gradwire transfer` and its flags."""
+
+from collections.abc import Sequence
+
+from typer import Option
 
 from gradwire.harness.request import Request
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs
 from gradwire.units import parse_dtype, parse_sizes
 
 
 def transfer(
     *,
-    sizes: flags.Sizes = "128MB",
-    dtype: flags.Dtype = "int32",
-    bench_flags: flags.BenchFlags,
+    sizes: Sequence[int] = flags.list_option(
+        "128MB", parser=parse_sizes, help="Fetch vectors of these sizes, or sweep 1KiB..256MiB."
+    ),
+    dtype: str = Option(
+        "int32", metavar="TYPE", parser=parse_dtype, help=f"Use one of {flags.DTYPE_NAMES}."
+    ),
+    bench_flags: flags.FetchFlags,
     rank_flags: flags.RankFlags,
     iters_per_step: flags.OldCount = None,
 ) -> int:
-    """Time how fast one rank fetches another's vector and adds it to its own."""
+    """Time how fast one rank fetches and adds another's vector."""
     request = Request.of(rank_flags, bench_flags)
-    size_list = parsing.parsed("--sizes", sizes or "", parse_sizes)
-    dtype = parsing.parsed("--dtype", dtype or "", parse_dtype)
     with request.context("SPREAD") as context:
         from gradwire.benchmarks.fetch.backends import select_fetch_backends
         from gradwire.benchmarks.transfer.cases import Transfer
         from gradwire.benchmarks.transfer.report import REPORT
         from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import sizes_workload
-        from gradwire.options.outputs import checked_outputs
 
-        (out,) = checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
-        counts = [count for (count,) in sizes_workload(size_list, dtype).operations]
+        (out,) = outputs.checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
+        counts = [count for (count,) in sizes_workload([*sizes], dtype).operations]
         selection = select_fetch_backends(
             context.launch, context.home, request.backends, request.mpiexecs
         )

@@ -1,63 +1,57 @@
-"""`gradwire tune`."""
+"""Defines the command `gradwire tune` and its flags."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
-
-from typer import Option
 
 from gradwire.comm.backends.registry import BACKENDS, TORCH_BACKENDS
 from gradwire.errors import GradwireError, UsageError
 from gradwire.harness.request import Request
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, parsing
+from gradwire.options import flags, outputs, parsing
+from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import STRATEGIES, TUNED
 
-# The others need ranks that they started, or never win, so they have to be named.
-_BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
-_SECONDS = 120
-_ALL_STRATEGIES = ",".join(TUNED)
-_Launches = Annotated[
-    int | None,
-    Option(
-        min=1,
-        max=flags.MOST_LAUNCHES,
-        metavar="N",
-        help="Launches of the confirmation. By default, up to 5 that fit.",
-    ),
-]
+# The other backends need ranks of their own or never win, so they run only when named.
+_DEFAULT_BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
+_DEFAULT_BUDGET_SECONDS = 120
 
 
 def tune(
     *,
     model: flags.TrainedModel,
     batch_size: flags.BatchSize = None,
-    strategy: flags.Strategies = _ALL_STRATEGIES,
-    backend: flags.Backends = None,
+    strategy: Sequence[str] = flags.list_option(
+        ",".join(TUNED), parser=parsing.strategies_among(TUNED), help="Try only these strategies."
+    ),
+    backend: Annotated[
+        flags.Names, flags.backends_option(f"The default is {','.join(_DEFAULT_BACKENDS)}.")
+    ] = None,
     algorithm: flags.Algorithms = None,
     bucket_bytes: flags.BucketSizes = None,
     wire_dtype: flags.WireDtypes = None,
     budget: flags.Budget = None,
-    launches: _Launches = None,
+    launches: int | None = flags.count_option(
+        None, max=flags.MOST_LAUNCHES, help="Confirm in N launches; by default up to 5 that fit."
+    ),
     rank_flags: flags.RankFlags,
-    plan_out: flags.PlanOut = None,
+    plan_out: Annotated[
+        Path | None, flags.file_option(help="Write the best plan, which Plan.load can read.")
+    ] = None,
 ) -> int:
-    """Search for the fastest way to train a model here, and confirm it."""
-    from gradwire.training.plan import Plan
-
+    """Find the fastest way to train a model here, and confirm it."""
     request = Request.of(
         rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches or 1)
     )
-    strategies = parsing.chosen("--strategy", strategy, TUNED)
-    sizes = [size for size in parsing.bucket_sizes(bucket_bytes) if size is not None]
-    wires = [
-        str(Plan(wire_dtype=wire).wire_dtype) for wire in parsing.wire_dtypes(wire_dtype) if wire
-    ]
-    algorithms = parsing.training_algorithms(algorithm, strategies)
-    if all(STRATEGIES[name].kind == "torch" for name in strategies) and (
-        wires or {*request.backends} - {*TORCH_BACKENDS}
-    ):
-        raise UsageError(
-            "ddp takes no --wire-dtype, and only gloo, nccl or gradwire; add a strategy"
-        )
+    wires = [str(Plan(wire_dtype=wire).wire_dtype) for wire in wire_dtype or () if wire]
+    algorithms = list(algorithm or ())
+    if {*algorithms} - {"native"}:
+        parsing.require_strategy_with("algorithm", strategy)
+    if wires:
+        parsing.require_strategy_with("wire_dtype", strategy)
+    only_torch = all(STRATEGIES[name].kind == "torch" for name in strategy)
+    if only_torch and {*request.backends} - {*TORCH_BACKENDS}:
+        raise UsageError(f"{strategy[0]} runs only on {', '.join(TORCH_BACKENDS)}; add a strategy")
     with request.context(trains=True) as context:
         from gradwire.benchmarks.train.advice import plan_fields
         from gradwire.benchmarks.train.configs import auto_backend, stock_backend
@@ -68,15 +62,14 @@ def tune(
         from gradwire.harness.backends import select_backends
         from gradwire.harness.run import new_result, recording, schedule_of
         from gradwire.harness.workload import training_workload
-        from gradwire.options.outputs import checked_outputs
         from gradwire.results.schema import has_failed
 
         launch = context.launch
         if launch.ranks < 2:
             raise UsageError("one rank has no communication to tune; use 2 ranks or more")
         parsing.specs(algorithms, launch.ranks)
-        out, plan_out = checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
-        offered = (*BACKENDS,) if request.backends else _BACKENDS
+        out, plan_out = outputs.checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
+        offered = (*BACKENDS,) if request.backends else _DEFAULT_BACKENDS
         selection = select_backends(launch, context.home, request.backends, [], offered)
         workload = training_workload(model, batch_size, launch.ranks)
         space = Space(
@@ -84,14 +77,14 @@ def tune(
             ranks=launch.ranks,
             auto=auto_backend(launch),
             stock=stock_backend(launch),
-            strategies=strategies,
+            strategies=[*strategy],
             backends=[],
             algorithms=algorithms,
-            buckets=sizes,
+            buckets=[size for size in bucket_bytes or () if size is not None],
             wires=wires,
         )
         result = new_result(context, workload.facts)
-        schedule = schedule_of(request, _SECONDS / request.launches)
+        schedule = schedule_of(request, _DEFAULT_BUDGET_SECONDS / request.launches)
         # The plan is written even if the result cannot be.
         with recording(result, out, [REPORT]) as (save, progress):
             progress("starting ranks", 0)

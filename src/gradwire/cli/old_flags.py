@@ -156,7 +156,9 @@ _OLD_SCRIPTS = {
 }  # fmt: skip
 
 
-def _split_old_flags(script: _OldScript, arguments: list[str], notify: Callable[[str], None]) -> _CommandLine:
+def _split_old_flags(
+    script: _OldScript, arguments: list[str], notify: Callable[[str], None]
+) -> _CommandLine:
     """Separates the script's old flags from the other arguments."""
     line = _CommandLine({}, [], notify)
     switches = {*script.switches, *script.no_effect_switches}

@@ -166,14 +166,18 @@ def predict(
     paths = [*chain.from_iterable(from_files or [])]
     (out,) = outputs.checked_outputs({"--out": out}, model, inputs=paths)
     results = [*map(load_for_display, paths)]
-    found = _from_count(params) if params else _from_name(model) if model else _from_results(results)
+    found = (
+        _from_count(params) if params else _from_name(model) if model else _from_results(results)
+    )
     dtype = dtype or parsing.parsed("--dtype", found.dtype or "float32", parse_dtype)
     if "float" not in dtype:
         raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
     fit = fit_to(results)
     rate, ports = link or parsing.Link()
     scenario = Scenario(
-        model=Model(found.shapes, DTYPE_BYTES[dtype], bucket_bytes, DTYPE_BYTES[wire_dtype or dtype]),
+        model=Model(
+            found.shapes, DTYPE_BYTES[dtype], bucket_bytes, DTYPE_BYTES[wire_dtype or dtype]
+        ),
         settings=Settings(
             model=found.name,
             dtype=dtype,

@@ -103,7 +103,9 @@ WireDtypes = Annotated[
 ]
 Budget = Annotated[
     float | None,
-    Option(metavar="TIME", parser=parse_duration, help="Fit the run in this time, as in 30s or 5m."),
+    Option(
+        metavar="TIME", parser=parse_duration, help="Fit the run in this time, as in 30s or 5m."
+    ),
 ]
 Launches = Annotated[int, count_option(max=MOST_LAUNCHES, help="Start the ranks afresh N times.")]
 Out = Annotated[Path | None, file_option(help="Write the result to this file.")]

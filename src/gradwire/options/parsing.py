@@ -139,4 +139,6 @@ def require_strategy_with(option: Option, strategies: Sequence[str]) -> None:
     """Refuses the option's flag if none of the chosen strategies takes it."""
     if not any(option in STRATEGIES[name].options for name in strategies):
         flag = "--" + option.replace("_", "-")
-        raise UsageError(f"{flag} would have no effect; add {strategies_with(option)} to --strategy")
+        raise UsageError(
+            f"{flag} would have no effect; add {strategies_with(option)} to --strategy"
+        )

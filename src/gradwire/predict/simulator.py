@@ -205,6 +205,9 @@ def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster)
         weights_seconds = _broadcast_seconds(model, cluster)
     # Inside one host the engine works in place, on the cores that would otherwise compute.
     overlaps = strategy.overlaps and (cluster.hosts > 1 or cluster.backend != "gradwire")
-    exposed = _exposed_seconds((ready - 1) * work.compute * _BACKWARD_SHARE * overlaps, costs) + weights_seconds
+    exposed = (
+        _exposed_seconds((ready - 1) * work.compute * _BACKWARD_SHARE * overlaps, costs)
+        + weights_seconds
+    )
     own = work.alone - work.optimizer * (1 - model.optimizer_share(strategy, cluster.ranks))
     return Step(own + exposed, float(costs.sum()) + weights_seconds, exposed)

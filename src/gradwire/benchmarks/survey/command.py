@@ -59,7 +59,9 @@ def survey(
         )
         workload = model_workload(model, None, Packing(), launch.ranks)
         result = new_result(context, workload.facts)
-        schedule = dataclasses.replace(schedule_of(request, _DEFAULT_BUDGET_SECONDS), fewest_rounds=4)
+        schedule = dataclasses.replace(
+            schedule_of(request, _DEFAULT_BUDGET_SECONDS), fewest_rounds=4
+        )
         with recording(result, out, REPORTS, render_survey) as (save, progress):
             stages.Survey(
                 workload, launch, selection, batch_size or 1, result, schedule, save, progress

@@ -146,7 +146,9 @@ def train(
         parsing.specs([each.algorithm for each in plans], min(counts))
         workload = training_workload(model, batch_size, launch.ranks)
         files = {"--out": rank_flags.out, "--trace-file": trace_file}
-        out, trace_file = outputs.checked_outputs(files, model, request.logdir, [plan] if plan else [])
+        out, trace_file = outputs.checked_outputs(
+            files, model, request.logdir, [plan] if plan else []
+        )
         traced_cases: list[TracedCase] | None = [] if trace_file else None
         selection = select_backends(
             launch, context.home, backends or [auto_backend(launch)], request.mpiexecs

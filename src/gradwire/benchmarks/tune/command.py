@@ -68,7 +68,9 @@ def tune(
         if launch.ranks < 2:
             raise UsageError("one rank has no communication to tune; use 2 ranks or more")
         parsing.specs(algorithms, launch.ranks)
-        out, plan_out = outputs.checked_outputs({"--out": rank_flags.out, "--plan-out": plan_out}, model)
+        out, plan_out = outputs.checked_outputs(
+            {"--out": rank_flags.out, "--plan-out": plan_out}, model
+        )
         offered = (*BACKENDS,) if request.backends else _DEFAULT_BACKENDS
         selection = select_backends(launch, context.home, request.backends, [], offered)
         workload = training_workload(model, batch_size, launch.ranks)

@@ -8,10 +8,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.connect import why_unavailable
 from gradwire.errors import UnavailableError, UsageError
-from gradwire.harness.cases import Case, PoolFactory
+from gradwire.harness.cases import PoolFactory
 from gradwire.harness.timing import get_comm
 from gradwire.launch.external.detect import detect
 from gradwire.launch.external.mpi import start_world
@@ -23,7 +22,7 @@ from gradwire.launch.ray.emulated import emulated_ray_pool
 from gradwire.launch.ray.pool import ray_pool
 from gradwire.launch.ray.session import room_for_objects
 from gradwire.launch.topology import Topology
-from gradwire.results.schema import Measurement
+from gradwire.options.flags import BenchFlags
 from gradwire.system.cores import share_out
 from gradwire.units import format_size
 
@@ -89,18 +88,6 @@ class BackendSelection:
             f"its object store needs {format_size(nbytes)} and has room for {format_size(room)}; "
             "use a smaller size, or a larger /dev/shm (in Docker, --shm-size)",
         )
-
-    def skipped_cases(self, row: Callable[[str], Measurement]) -> list[Case]:
-        """Returns a skipped case for each skipped backend. `row` makes a backend's measurement."""
-        cases = [Case(row(backend), self.home, []) for backend in self.skipped]
-        for case, reason in zip(cases, self.skipped.values(), strict=True):
-            case.drop(reason, skipped=True)
-        return cases
-
-    @property
-    def sources(self) -> list[PoolFactory]:
-        """Returns the factory of each pool that the run needs, with the default pool first."""
-        return list(dict.fromkeys([self.home, *(choice.source for choice in self.choices)]))
 
 
 def start_mpi(rank: Rank) -> None:
@@ -172,16 +159,16 @@ def _choices(
 def select_backends(
     launch: LaunchConfig,
     home: PoolFactory,
-    backends: list[str],
-    mpiexecs: list[str],
-    offered: Sequence[str] = (*BACKENDS,),
-    own: Mapping[str, Chooser] | None = None,
+    flags: BenchFlags,
+    offered: Sequence[str],
+    own: Mapping[str, Chooser] | None,
 ) -> BackendSelection:
-    """Returns the selection for the `backends` that the user named, each of which must be usable.
+    """Returns the selection for the backends that the user named, each of which must be usable.
 
     If the user named none, it takes every backend in `offered` that can run, and skips the others.
     `own` has the backends that only the calling benchmark knows.
     """
+    backends, mpiexecs = flags.backend or (), [*(flags.mpiexec or ())]
     if mpiexecs and backends and "mpi" not in backends:
         raise UsageError("--mpiexec has no effect without mpi; add mpi to --backend")
     if mpiexecs and launch.launcher != "local":

@@ -6,36 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from gradwire.harness.timing import RankSamples
-from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.pool import Pool
 from gradwire.results.schema import Measurement
-from gradwire.results.settings import Settings
 
 # Takes samples on a pool, given the first one's number and the count. Returns each rank's times.
 Sampler = Callable[[Pool, int, int], list[RankSamples]]
-
-
-def new_measurement(
-    launch: LaunchConfig,
-    benchmark: str,
-    backend: str,
-    settings: Settings,
-    *,
-    ranks: int,
-    hosts: int,
-    nbytes: int,
-    calls: int = 1,
-) -> Measurement:
-    """Returns a row that has no samples yet. Its settings also say where it runs."""
-    return Measurement(
-        benchmark=benchmark,
-        backend=backend,
-        ranks=ranks,
-        hosts=hosts,
-        bytes=nbytes,
-        settings=settings.to_dict() | {"device": launch.device} | launch.emulation(),
-        status="ok",
-        calls_per_sample=calls,
-    )
 
 
 def on_pool(function: Callable[..., RankSamples], *arguments: object) -> Sampler:

@@ -55,13 +55,11 @@ class Coordinator:
     plan: Callable[[Topology], list[Case]]
     schedule: Schedule
     # Called after every round. The caller must save once more, however the run ends.
-    save: Callable[[Result], None]
+    save: Callable[[], None]
     progress: ProgressCallback
     sampled: SampleCallback | None = None
     # The folder for flame graphs of the last launch, if any are wanted.
     profiles: Path | None = None
-    # Whether the result is complete after this run. Earlier runs add their rows to the same one.
-    final: bool = True
     _cases: list[Case] = field(default_factory=list)
     _pools: dict[PoolFactory, Pool] = field(default_factory=dict)
     _launch: int = 0
@@ -71,7 +69,7 @@ class Coordinator:
     _batches_taken: int = 0
 
     def run(self) -> None:
-        """Fills in `result`. After an exception it holds the rounds that were completed."""
+        """Adds the cases' rows to `result`. After an exception they hold the completed rounds."""
         try:
             for launch in range(self.schedule.launches):
                 self._launch, self._first_batch, self._batches_taken = launch, 0, 0
@@ -88,7 +86,6 @@ class Coordinator:
                             save_profiles(self._pools[source], path)
                         for case in self._active():
                             case.finish(self._pools[case.source])
-            self.result.complete = self.final
         finally:
             for case in self._active():
                 if case.measurement.seconds is None:
@@ -240,7 +237,7 @@ class Coordinator:
                 count = len(range(rounds, schedule.samples or 0, exact or 1))
                 self._take_turn(case, count or case.samples_per_turn, rounds)
             rounds, last = rounds + 1, time.monotonic() - began
-            self.save(self.result)
+            self.save()
 
     def _next_round(self, rounds: int, exact: int, time_left: bool) -> list[Case]:
         """Returns the cases of the next round, or none if the launch is over.

@@ -1,14 +1,15 @@
-"""Turns the flags about ranks, and any launcher that started this process, into a pool factory."""
+"""Starts a run from the flags about ranks, and from any launcher that started this process."""
 
 import importlib.util
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
@@ -16,14 +17,15 @@ from msgspec.structs import replace
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.launch.config import LaunchConfig
 from gradwire.launch.external.detect import World, detect
-from gradwire.options import parsing
-from gradwire.options.flags import RankFlags
+from gradwire.options import outputs, parsing
+from gradwire.options.flags import BenchFlags, RankFlags
 from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import freeze_gc
 from gradwire.units import counted, format_size, link_ports, parse_duration, parse_rate
 
 if TYPE_CHECKING:
     from gradwire.harness.cases import PoolFactory
+    from gradwire.harness.run import Run
 
 _MAX_EMULATED_HOSTS = 200
 # Even a forked rank needs more than this for itself. Benchmarks later count their tensors too.
@@ -31,14 +33,6 @@ _MIN_RANK_BYTES = 20 * 10**6
 
 # How to place ranks on a Ray cluster: on as few nodes as possible, on as many, or one on each.
 Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
-
-
-@dataclass(frozen=True)
-class LaunchContext:
-    """Holds how ranks are launched, and the factory of the default pool."""
-
-    launch: LaunchConfig
-    home: "PoolFactory"
 
 
 def _parse_hosts(text: str, ranks: int | None) -> tuple[int, ...]:
@@ -88,9 +82,12 @@ def _choose_launcher(flags: RankFlags, world: World | None, launches: int) -> st
 
 
 def _launch_config(
-    flags: RankFlags, world: World | None, backends: list[str], launches: int, placement: Placement
+    flags: RankFlags, world: World | None, mpi: bool | None, launches: int, placement: Placement
 ) -> LaunchConfig:
-    """Checks the flags about ranks, and returns them as a `LaunchConfig`."""
+    """Checks the flags about ranks, and returns them as a `LaunchConfig`.
+
+    `mpi` says whether the mpi backend is to run. With None, it runs if mpirun started the ranks.
+    """
     launcher = _choose_launcher(flags, world, launches)
     texts = [] if flags.link is None else flags.link.split(",")
     rates = tuple(parsing.parsed("--link", text, parse_rate) for text in texts)
@@ -101,9 +98,8 @@ def _launch_config(
     if rates and not emulated and on_this_host:
         raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
     # An MPI that was not set up for the launcher can end the process, so it has to be asked for.
-    with_mpi = launcher not in ("local", "ray", "torchrun") and (
-        "mpi" in backends or (launcher == "mpirun" and not backends)
-    )
+    wanted = launcher == "mpirun" if mpi is None else mpi
+    with_mpi = wanted and launcher not in ("local", "ray", "torchrun")
     return LaunchConfig(
         ray_address=flags.ray_address,
         placement=placement if flags.ray_address else "PACK",
@@ -140,22 +136,33 @@ def _check_machine(launch: LaunchConfig) -> None:
 
 
 @contextmanager
-def open_launcher(
-    flags: RankFlags,
-    backends: list[str],
-    launches: int = 1,
+def start_run(
+    rank_flags: RankFlags,
+    flags: BenchFlags,
     placement: Placement = "PACK",
+    *,
     trains: bool = False,
-) -> Iterator[LaunchContext]:
-    """Yields the means to start ranks.
+    mpi_by_default: bool = True,
+    files: dict[str, Path | None] | None = None,
+    model: str | None = None,
+    inputs: Sequence[Path] = (),
+) -> Iterator["Run"]:
+    """Checks a benchmark's flags and output files, loads torch, and yields the run.
 
-    Under an external launcher such as torchrun, only rank 0 gets them. The other ranks run its
-    calls, and then exit. `trains` has the fork server also import what training needs.
+    Under an external launcher such as torchrun, only rank 0 gets the run. The other ranks serve
+    its calls, and then exit.
+
+    `trains` has the fork server also import what training needs. `mpi_by_default` says whether the
+    mpi backend runs when no backend is named. `files` are the outputs other than `--out`, by flag.
+    None of them may replace the file of `model`, or one of the `inputs`.
     """
     from gradwire.launch.local.fork_server import FOR_TRAINING, fork_server
 
-    world = detect(os.environ)
-    launch = _launch_config(flags, world, backends, launches, placement)
+    if flags.budget is not None and flags.iters is not None:
+        raise UsageError("--iters runs exactly, so --budget would do nothing; give one of them")
+    started, world = time.monotonic(), detect(os.environ)
+    mpi = None if mpi_by_default and not flags.backend else "mpi" in (flags.backend or ())
+    launch = _launch_config(rank_flags, world, mpi, flags.launches, placement)
     if not launch.verbose:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # The fork server starts first, so that it loads torch while this process does.
@@ -163,7 +170,11 @@ def open_launcher(
     with fork_server(FOR_TRAINING * trains) if forks else nullcontext() as address:
         launch = replace(launch, fork_server=address)
         with _default_pool(launch, world) as home:
-            yield LaunchContext(launch, home)
+            from gradwire.harness.run import Run
+
+            named = {"--out": rank_flags.out, **(files or {})}
+            checked = outputs.checked_outputs(named, model, flags.logdir, inputs)
+            yield Run(launch, home, flags, dict(zip(named, checked, strict=True)), started)
 
 
 @contextmanager

@@ -2,52 +2,34 @@
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import GradwireError, UnavailableError
-from gradwire.harness.cases import Case, PoolFactory, Schedule
+from gradwire.harness.backends import BackendSelection, Chooser, select_backends
+from gradwire.harness.benchmark import Benchmark
+from gradwire.harness.cases import PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator, ProgressCallback, SampleCallback
-from gradwire.harness.launching import LaunchContext
 from gradwire.harness.profiling import find_py_spy
-from gradwire.harness.request import Request
-from gradwire.launch.topology import Topology
+from gradwire.launch.pool import LaunchConfig
+from gradwire.options.flags import BenchFlags
 from gradwire.options.outputs import checked_folder
 from gradwire.render.findings import all_findings
 from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part
 from gradwire.render.tensorboard import write_events
 from gradwire.render.terminal import render, show
-from gradwire.results.ranking import name_of
-from gradwire.results.schema import Measurement, Result, has_failed
-from gradwire.results.settings import settings_of
+from gradwire.results.schema import Result, has_failed
 from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
-from gradwire.units import format_seconds
-
-
-class _Saver:
-    """Saves a result, and holds back any error, so that a full disk costs only the file."""
-
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self.error: GradwireError | None = None
-
-    def __call__(self, result: Result) -> None:
-        try:
-            self.error = None
-            if self._path:
-                save_json(result, self._path)
-        except GradwireError as error:
-            self.error = error
+from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
 
 @contextmanager
@@ -72,120 +54,133 @@ def _progress_bar() -> Iterator[ProgressCallback]:
         yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
-def new_result(context: LaunchContext, workload: dict[str, Any] | None = None) -> Result:
-    """Returns a result with no measurements yet, which describes this machine and the launch."""
-    launch = context.launch
-    environment = {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        **describe_machine(),
-        "launcher": launch.launcher,
-        "link_bytes_per_second": launch.link,
-        "link_ports": launch.link_ports,
-        **launch.emulation(),
-    }
-    return Result(complete=False, environment=environment, workload=workload or {}, measurements=[])
-
-
-def _has_samples(result: Result) -> bool:
-    return any(row.samples and row.seconds for row in result.measurements)
-
-
-@contextmanager
-def recording(
-    result: Result,
-    out: Path | None,
-    reports: Sequence[ReportSpec],
-    shown: Callable[[Result], list[Part]] | None = None,
-) -> Iterator[tuple[Callable[[Result], None], ProgressCallback]]:
-    """Yields a function that saves the result, and the callback of a progress bar.
-
-    However the run ends, what it measured is then saved and printed. `shown` replaces the usual
-    tables. An error in saving is raised only after that.
-    """
-    save, ended = _Saver(out), False
-    try:
-        with _progress_bar() as progress:
-            yield save, progress
-        ended = True
-    finally:
-        # A run that measured nothing must not replace an earlier one's file.
-        if ended or result.complete or _has_samples(result):
-            result.findings = all_findings(result, reports)
-            save(result)
-            show(shown(result) if shown else render(result, reports))
-    if save.error:
-        raise save.error
-
-
-def print_steps(every: int | None, measurement: Measurement, new_samples: int) -> None:
-    """Prints the time of each of the row's newest steps whose number is a multiple of `every`."""
-    if every is None:
-        return
-    times = [time for turn in measurement.samples[-1] for time in turn]
-    for number, time in list(enumerate(times, start=1))[-new_samples:]:
-        if number % every == 0:
-            step = format_seconds(time * (settings_of(measurement).iters_per_step or 1))
-            print(f"gradwire: {name_of(measurement)}, step {number}: {step}", file=sys.stderr)
-
-
-def schedule_of(request: Request, seconds: float, warm_ups: int = 0) -> Schedule:
-    """Returns the schedule for the user's `--budget`, or else for `seconds` a launch.
-
-    A user's budget is kept if at all possible, so it guarantees only 3 rounds. The default budget
-    is overrun if it has to be, for the 8 rounds that a useful interval needs.
-    """
-    budget, rounds = (request.budget, 3) if request.budget else (seconds * request.launches, 8)
-    return Schedule(budget, request.started, rounds, request.launches, request.iters, warm_ups)
-
-
-@dataclass(frozen=True)
 class Run:
-    """Holds the result of one benchmark's run, and the places that its outputs go to."""
+    """Holds one command's ranks, its result, and the files that the result goes to."""
 
-    result: Result
-    reports: Sequence[ReportSpec]
-    out: Path | None
-    logdir: Path | None
-    profiles: Path | None
-    sampled: SampleCallback | None
-
-    @classmethod
-    def checked(
-        cls,
-        request: Request,
-        context: LaunchContext,
-        reports: Sequence[ReportSpec],
-        out: Path | None,
-        workload: dict[str, Any] | None = None,
-        sampled: SampleCallback | None = None,
-    ) -> "Run":
-        """Returns a new run, after checking that `--logdir` and `--profile` can work."""
-        logdir = profiles = None
-        if request.logdir:
-            if reason := missing("tensorboard", "TensorBoard", "tensorboard"):
-                raise UnavailableError(f"cannot write --logdir: {reason}")
-            logdir = checked_folder(request.logdir, "--logdir")
-        if request.profile:
+    def __init__(
+        self,
+        launch: LaunchConfig,
+        home: PoolFactory,
+        flags: BenchFlags,
+        files: dict[str, Path | None],
+        started: float,
+    ) -> None:
+        """Checks that `--logdir` and `--profile` can work. The budget counts from `started`."""
+        self.launch, self.home, self.flags, self.files = launch, home, flags, files
+        self._started = started
+        environment = {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            **describe_machine(),
+            "launcher": launch.launcher,
+            "link_bytes_per_second": launch.link,
+            "link_ports": launch.link_ports,
+            **launch.emulation(),
+        }
+        self.result = Result(complete=False, environment=environment, measurements=[])
+        self.progress: ProgressCallback = lambda doing, done: None
+        # With --trace-file, the benchmark adds one traced step of each case.
+        self.traced_cases: list[TracedCase] | None = [] if files.get("--trace-file") else None
+        self._save_error: GradwireError | None = None
+        if flags.logdir and (reason := missing("tensorboard", "TensorBoard", "tensorboard")):
+            raise UnavailableError(f"cannot write --logdir: {reason}")
+        self._logdir = flags.logdir and checked_folder(flags.logdir, "--logdir")
+        self._profiles = None
+        if flags.profile:
             find_py_spy()
             name = f"profile-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-            profiles = checked_folder((logdir or Path()) / name, "--profile's folder")
-        return cls(new_result(context, workload), reports, out, logdir, profiles, sampled)
+            self._profiles = checked_folder((self._logdir or Path()) / name, "--profile's folder")
 
-    def show(
-        self, sources: list[PoolFactory], plan: Callable[[Topology], list[Case]], schedule: Schedule
-    ) -> int:
-        """Runs the benchmark, writes and prints its outputs, and returns the exit status."""
-        result = self.result
+    def backends(
+        self, offered: Sequence[str] = (*BACKENDS,), own: Mapping[str, Chooser] | None = None
+    ) -> BackendSelection:
+        """Returns the backends that the user named, or else all in `offered` that can run."""
+        return select_backends(self.launch, self.home, self.flags, offered, own)
+
+    def schedule(self, seconds: float, warm_ups: int = 0) -> Schedule:
+        """Returns the schedule for the user's `--budget`, or else for `seconds` a launch.
+
+        A user's budget is kept if at all possible, so it guarantees only 3 rounds. The default
+        budget is overrun if it has to be, for the 8 rounds that a useful interval needs.
+        """
+        flags = self.flags
+        budget, rounds = (flags.budget, 3) if flags.budget else (seconds * flags.launches, 8)
+        return Schedule(budget, self._started, rounds, flags.launches, flags.iters, warm_ups)
+
+    def note(self, text: str) -> None:
+        """Adds a sentence to the notes that are shown under the result's table."""
+        self.result.workload.setdefault("notes", []).append(text)
+
+    def save(self) -> None:
+        """Writes the result so far. An error is held back, so a full disk costs only the file."""
         try:
-            with recording(result, self.out, self.reports) as (save, progress):
-                Coordinator(
-                    result, sources, plan, schedule, save, progress, self.sampled, self.profiles
-                ).run()
+            self._save_error = None
+            if out := self.files["--out"]:
+                save_json(self.result, out)
+        except GradwireError as error:
+            self._save_error = error
+
+    @property
+    def _has_samples(self) -> bool:
+        return any(row.samples and row.seconds for row in self.result.measurements)
+
+    @contextmanager
+    def recording(
+        self, reports: Sequence[ReportSpec], shown: Callable[[Result], list[Part]] | None = None
+    ) -> Iterator[None]:
+        """Shows a progress bar, and saves and prints what was measured, however the block ends.
+
+        `shown` replaces the usual tables. An error in saving is raised only after they are printed.
+        """
+        result, ended = self.result, False
+        try:
+            with _progress_bar() as self.progress:
+                yield
+            ended = True
         finally:
-            if self.logdir and _has_samples(result):
-                write_events(result, self.logdir)
-            if self.profiles and self.profiles.exists():
-                print(f"gradwire: flame graphs are in {self.profiles}", file=sys.stderr)
-            elif self.profiles and result.measurements:
+            # A run that measured nothing must not replace an earlier one's file.
+            if ended or result.complete or self._has_samples:
+                result.findings = all_findings(result, reports)
+                self.save()
+                show(shown(result) if shown else render(result, reports))
+        if self._save_error:
+            raise self._save_error
+
+    def stage_progress(self, stage: str, whole: Schedule) -> ProgressCallback:
+        """Returns the callback for one stage of a longer run, whose bar follows the budget."""
+        return lambda doing, _: self.progress(f"{stage}, {doing}", whole.share_spent())
+
+    def measure(
+        self,
+        bench: Benchmark,
+        schedule: Schedule,
+        progress: ProgressCallback,
+        sampled: SampleCallback | None = None,
+    ) -> None:
+        """Times the benchmark's cases, and adds their rows to the result."""
+        result, pools, profiles = self.result, bench.sources, self._profiles
+        Coordinator(
+            result, pools, bench.plan, schedule, self.save, progress, sampled, profiles
+        ).run()
+
+    def execute(
+        self,
+        bench: Benchmark,
+        schedule: Schedule,
+        reports: Sequence[ReportSpec] = (),
+        sampled: SampleCallback | None = None,
+    ) -> int:
+        """Runs one benchmark, writes and prints its outputs, and returns the exit status."""
+        try:
+            with self.recording(reports):
+                self.measure(bench, schedule, self.progress, sampled)
+                self.result.complete = True
+        finally:
+            if self._logdir and self._has_samples:
+                write_events(self.result, self._logdir)
+            if self._profiles and self._profiles.exists():
+                print(f"gradwire: flame graphs are in {self._profiles}", file=sys.stderr)
+            elif self._profiles and self.result.measurements:
                 print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
-        return int(has_failed(result))
+        if self.traced_cases and (trace_file := self.files["--trace-file"]):
+            save_json(chrome_trace(self.traced_cases), trace_file)
+        return int(has_failed(self.result))

@@ -47,7 +47,7 @@ def _why_link_does_not_apply(row: Measurement) -> str:
     if row.hosts == 1:
         return "this run was on one host, so --link does not apply"
     if not row.hosts:
-        return "the log does not say how many hosts ran; give --hosts to compare_with_link it by --link"
+        return "the log does not say how many hosts ran; give --hosts to judge it by --link"
     hint = "; add the command line to the log" if settings_of(row).guessed else ""
     return f"--link gives no expected rate for this collective{hint}"
 

@@ -8,7 +8,6 @@ import psutil
 from gradwire.system.files import read_or_empty
 
 _ROOT = Path("/")
-read = read_or_empty
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:

@@ -8,7 +8,6 @@ from itertools import product
 from msgspec.structs import replace
 
 from gradwire.benchmarks.allreduce.worker import (
-    Buffers,
     Setup,
     rounding_error,
     sample_all_reduce,
@@ -19,15 +18,15 @@ from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.harness.arena import arena_for, batch_for
-from gradwire.harness.backends import BackendChoice, BackendSelection
-from gradwire.harness.cases import Case, new_measurement, on_pool
+from gradwire.harness.backends import BackendChoice
+from gradwire.harness.benchmark import Benchmark
+from gradwire.harness.cases import Case, on_pool
 from gradwire.harness.hardware_limit import limit_kernels, link_limit
 from gradwire.harness.memory import check_memory
 from gradwire.harness.workload import Workload
-from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.pool import Pool
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, Measurement
-from gradwire.results.settings import Settings
 from gradwire.tracing.chrome_trace import TracedCase
 from gradwire.units import DTYPE_BYTES
 
@@ -35,11 +34,12 @@ Counts = tuple[int, ...]
 
 
 @dataclass
-class AllReduce:
-    # Several are one model in different buckets.
+class AllReduce(Benchmark):
+    """Times the all-reduce of each workload with every backend, algorithm and wire type."""
+
+    name = "allreduce"
+    # There are several if one model is tried in different buckets.
     workloads: list[Workload]
-    launch: LaunchConfig
-    selection: BackendSelection
     specs: list[Spec]
     # None is the tensors' own type.
     wires: list[str | None]
@@ -61,48 +61,31 @@ class AllReduce:
                 )
         largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
         self.selection = self.selection.carrying(self.launch, largest * self.launch.ranks)
-        self._check_memory(None)
+        self.check_memory(None)
 
     def _batch(self, operation: Counts) -> int:
         return self.per_step or batch_for(self.workload.bytes_of(operation))
 
-    def _check_memory(self, topology: Topology | None) -> None:
+    def check_memory(self, topology: Topology | None) -> None:
         backends = [choice.backend for choice in self.selection.choices]
         # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
-        copies = len(self.selection.sources) + ("gradwire" in backends) + ("mpi" in backends)
+        copies = len(self.sources) + ("gradwire" in backends) + ("mpi" in backends)
         size = max(map(self.workload.bytes_of, self.operations))
         needed = size * copies * (self.per_step or 1)
         # Each backend keeps room for what arrives, which for one server is everyone's tensor.
         largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
         arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
         scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
-        check_memory(
-            self.launch, topology, len(self.selection.sources), size, needed + int(scratch)
-        )
+        check_memory(self.launch, topology, len(self.sources), size, needed + int(scratch))
 
-    def _measurement(
-        self, settings: Settings, operation: Counts, topology: Topology, backend: str
-    ) -> Measurement:
-        return new_measurement(
-            self.launch,
-            "allreduce",
-            backend,
-            settings,
-            ranks=self.launch.ranks,
-            hosts=len(topology.hosts),
-            nbytes=self.workload.bytes_of(operation),
-            calls=self._batch(operation),
-        )
-
-    def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, Spec, Buffers]]:
+    def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, Spec, str]]:
         for choice, spec in product(self.selection.choices, self.specs):
             yield choice, spec, "ordinary"
             if (choice.backend, str(spec), wire) == ("gradwire", "native", None):
                 yield choice, spec, "shared"
 
-    def plan(self, topology: Topology) -> list[Case]:
-        self.selection = self.selection.on(topology)
-        self._check_memory(topology)
+    def cases(self, topology: Topology) -> list[Case]:
+        ranks, hosts = self.launch.ranks, len(topology.hosts)
         dtype, operations = self.workload.dtype, self.operations
         arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
         cases = []
@@ -115,7 +98,7 @@ class AllReduce:
                 wire_dtype=wire,
                 iters_per_step=self.per_step or 0,
             )
-            measurement = partial(self._measurement, settings, operation, topology)
+            size = ranks, hosts, workload.bytes_of(operation), self._batch(operation)
             common = Setup(
                 backend=LIMIT,
                 buffers="ordinary",
@@ -128,22 +111,22 @@ class AllReduce:
                 crowded=topology.crowded,
             )
             # What each host has to send, and to receive.
-            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(len(topology.hosts))
+            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(hosts)
             for choice, spec, buffers in self._rows(wire):
-                name = choice.backend
-                own = replace(
-                    settings, buffers=buffers, algorithm=str(spec), library=choice.library
-                )
-                row = self._measurement(own, operation, topology, name)
+                name, library = choice.backend, choice.library
+                own = replace(settings, buffers=buffers, algorithm=str(spec), library=library)
+                row = self.new_row(name, own, *size)
                 setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
                 setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
                 case = Case(row, choice.source, [on_pool(sample_all_reduce, s) for s in setups])
-                case.must_cross = round(least * len(topology.hosts))
+                case.must_cross = round(least * hosts)
                 case.finish = partial(self._finish, case, setups)
                 cases.append(case)
             if workload is self.workload:  # the others have the same bytes
-                cases += self._limit(measurement(LIMIT), common, topology, round(least))
-            cases += self.selection.skipped_cases(measurement)
+                cases += self._limit(
+                    self.new_row(LIMIT, settings, *size), common, topology, round(least)
+                )
+            cases += self.skipped_cases(settings, *size)
         return cases
 
     def _limit(self, row: Measurement, setup: Setup, topology: Topology, least: int) -> list[Case]:

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Option
 
 from gradwire.errors import UsageError
-from gradwire.harness.request import Request
+from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, outputs, parsing
+from gradwire.options import flags, parsing
+from gradwire.system.files import save_json
 from gradwire.training.buckets import Packing
 from gradwire.units import parse_dtype, parse_size, parse_sizes
 
@@ -77,56 +78,33 @@ def allreduce(
     agg_small_grads_max_group: flags.OldCount = None,
 ) -> int:
     """Time the all-reduce of a model's gradients, or of plain sizes."""
-    request = Request.of(rank_flags, bench_flags)
     if model is not None and sizes is not None:
         raise UsageError("--model and --sizes both choose the tensors; give one of them")
-    packings = _packings(
-        model,
-        bucket_bytes,
-        gradient_repacking,
-        agg_small_grads_max_bytes,
-        agg_small_grads_max_group,
-    )
+    merging = agg_small_grads_max_bytes, agg_small_grads_max_group
+    packings = _packings(model, bucket_bytes, gradient_repacking, *merging)
     wires = list(wire_dtype or [None])
     if graph_file and len(packings) > 1:
         raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
-    with request.context() as context:
+    files = {"--trace-file": trace_file, "--graph-file": graph_file}
+    with start_run(rank_flags, bench_flags, files=files, model=model) as run:
         from gradwire.benchmarks.allreduce.cases import AllReduce
         from gradwire.benchmarks.allreduce.graph import describe_graph
-        from gradwire.benchmarks.allreduce.report import REPORT
-        from gradwire.harness.backends import select_backends
-        from gradwire.harness.run import Run, print_steps, schedule_of
+        from gradwire.benchmarks.allreduce.report import REPORT, print_steps
         from gradwire.harness.workload import model_workload, sizes_workload
-        from gradwire.system.files import save_json
-        from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
-        launch = context.launch
-        out, trace_file, graph_file = outputs.checked_outputs(
-            {"--out": rank_flags.out, "--trace-file": trace_file, "--graph-file": graph_file},
-            model,
-            request.logdir,
-        )
-        specs = parsing.specs(algorithm, launch.ranks)
-        selection = select_backends(launch, context.home, request.backends, request.mpiexecs)
+        launch = run.launch
+        specs, selection = parsing.specs(algorithm, launch.ranks), run.backends()
         if model is None:
             workloads = [sizes_workload(list(sizes or parse_sizes(_DEFAULT_SIZES)), dtype)]
         else:
             workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
-        workload = workloads[0]
-        traced_cases: list[TracedCase] | None = [] if trace_file else None
-        bench = AllReduce(workloads, launch, selection, specs, wires, iters_per_step, traced_cases)
-        run = Run.checked(
-            request, context, [REPORT], out, workload.facts, partial(print_steps, display_every)
-        )
-        if graph_file:
-            save_json(describe_graph(workload, specs, launch.ranks), graph_file)
-
-        groups = len(bench.operations) * len(specs) * len(wires)
-        schedule = schedule_of(request, 17 + 3 * groups, num_warmup_batches)
-        status = run.show(bench.selection.sources, bench.plan, schedule)
-        if trace_file and traced_cases:
-            save_json(chrome_trace(traced_cases), trace_file)
-        return status
+        run.result.workload, traced = workloads[0].facts, run.traced_cases
+        bench = AllReduce(launch, selection, workloads, specs, wires, iters_per_step, traced)
+        if graph_file := run.files["--graph-file"]:
+            save_json(describe_graph(workloads[0], specs, launch.ranks), graph_file)
+        seconds = 17 + 3 * len(bench.operations) * len(specs) * len(wires)
+        sampled = partial(print_steps, display_every) if display_every else None
+        return run.execute(bench, run.schedule(seconds, num_warmup_batches), [REPORT], sampled)
 
 
 SPEC = BenchmarkSpec("allreduce", allreduce, "gradwire.benchmarks.allreduce.report:REPORT")

@@ -1,5 +1,6 @@
 """Shows an all-reduce result as a table with its notes."""
 
+import sys
 from collections.abc import Callable
 
 from rich.text import Text
@@ -12,8 +13,8 @@ from gradwire.render.spec import ReportSpec
 from gradwire.render.sweep_charts import sweep_charts
 from gradwire.render.tables import Part, of_limit, where
 from gradwire.render.verdict import verdict
-from gradwire.results.ranking import Entry, Ranking, rankings
-from gradwire.results.schema import Result
+from gradwire.results.ranking import Entry, Ranking, name_of, rankings
+from gradwire.results.schema import Measurement, Result
 from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
@@ -71,12 +72,21 @@ def render_allreduce(result: Result) -> list[Part]:
     """Returns the heading, the table, the notes, and a sentence on which backend was fastest."""
     found = rankings(result.measurements)
     parts = [Text(_heading(result)), *size_table(found, _cells)]
-    if any(entry.shared for ranking in found for entry in ranking.entries):
+    if any(row.seconds and settings_of(row).buffers == "shared" for row in result.measurements):
         parts.append(Text("own buffers: the tensors are already in shared memory. Not ranked."))
     closing = verdict(found)
     if found and result.measurements[0].ranks == 1:
         closing = "One rank has nothing to exchange, so these times are only the cost of a call."
     return [*parts, *notes(result, found), Text(closing, style="bold")]
+
+
+def print_steps(every: int, row: Measurement, new_samples: int) -> None:
+    """Prints the time of each of the row's newest steps whose number is a multiple of `every`."""
+    times = [time for turn in row.samples[-1] for time in turn]
+    for number, time in list(enumerate(times, start=1))[-new_samples:]:
+        if number % every == 0:
+            step = format_seconds(time * (settings_of(row).iters_per_step or 1))
+            print(f"gradwire: {name_of(row)}, step {number}: {step}", file=sys.stderr)
 
 
 REPORT = ReportSpec(

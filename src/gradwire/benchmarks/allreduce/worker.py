@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import msgspec
 import torch
@@ -28,13 +27,12 @@ from gradwire.launch.rank import Rank
 from gradwire.results.schema import LIMIT
 from gradwire.tracing.trace import Collective, StepTrace
 
-Buffers = Literal["ordinary", "shared"]
-
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     variant: int = 0
-    buffers: Buffers
+    # "ordinary", or "shared" for the engine's own memory.
+    buffers: str
     dtype: str
     spec: str
     wire: str | None

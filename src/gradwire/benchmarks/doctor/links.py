@@ -13,15 +13,17 @@ import torch
 from msgspec.structs import replace
 
 from gradwire.benchmarks.doctor.pairs import disjoint_rounds
+from gradwire.harness.coordinator import ProgressCallback
 from gradwire.harness.hardware_limit import STREAMS, Streaming, sockets_of
+from gradwire.harness.run import Run
 from gradwire.harness.timing import Call, Operation, RankSamples, get_comm, time_operation
 from gradwire.launch.pool import LaunchConfig, Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
-from gradwire.results.schema import Measurement, Result
+from gradwire.results.schema import Measurement
 from gradwire.results.settings import Settings
 from gradwire.results.statistics import summarise
-from gradwire.system.cgroup import read
+from gradwire.system.files import read_or_empty
 from gradwire.system.network import is_loopback
 
 Kind = Literal["latency", "bandwidth"]
@@ -58,7 +60,7 @@ def start_nccl(rank: Rank) -> None:
 
 
 def read_nccl_log(rank: Rank) -> str:
-    log = read(_nccl_log())
+    log = read_or_empty(_nccl_log())
     _nccl_log().unlink(missing_ok=True)
     return nccl_transports(log)
 
@@ -112,10 +114,8 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
         return time_operation(rank, Streaming(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
     else:
         sockets = sockets_of(rank)
-        send, receive = (
-            partial(sockets.send, nbytes=nbytes),
-            partial(sockets.receive, nbytes=nbytes),
-        )
+        send = partial(sockets.send, nbytes=nbytes)
+        receive = partial(sockets.receive, nbytes=nbytes)
         path = "TCP"
     calls: list[Call] = []
     if to is not None:
@@ -126,27 +126,17 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
     return time_operation(rank, trial, 0, 1)
 
 
-def _measure_links(
-    pool: Pool,
-    launch: LaunchConfig,
-    topology: Topology,
-    result: Result,
-    save: Callable[[Result], None],
-    progress: Callable[[str, float], None],
-) -> None:
+def _measure_links(run: Run, pool: Pool, topology: Topology, progress: ProgressCallback) -> None:
     names, envoys = topology.host_names, [host[0].rank for host in topology.hosts]
     turns: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
-        turns += [
-            ("latency", pairs),
-            ("bandwidth", pairs),
-            ("bandwidth", [(b, a) for a, b in pairs]),
-        ]
+        backwards = [(b, a) for a, b in pairs]
+        turns += [("latency", pairs), ("bandwidth", pairs), ("bandwidth", backwards)]
     rows: dict[tuple[Kind, int, int], Measurement] = {}
     for number in range(1 + _PASSES):  # the first only opens connections and their windows
         for index, (kind, pairs) in enumerate(turns):
             progress("measuring links", (number + index / len(turns)) / (1 + _PASSES))
-            fresh = {(a, b): _link(launch, kind, (names[a], names[b])) for a, b in pairs}
+            fresh = {(a, b): _link(run.launch, kind, (names[a], names[b])) for a, b in pairs}
             ranks = [(envoys[a], envoys[b]) for a, b in pairs]
             timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
             for a, b in pairs if number else ():
@@ -159,19 +149,13 @@ def _measure_links(
                 row.samples[0].append([max(ends)])
                 row.seconds = summarise(row.samples)
         if rows:
-            result.measurements = [*rows.values()]
-            save(result)
+            run.result.measurements = [*rows.values()]
+            run.save()
 
 
-def examine(
-    pool: Pool,
-    launch: LaunchConfig,
-    result: Result,
-    save: Callable[[Result], None],
-    progress: Callable[[str, float], None],
-) -> bool:
-    """Returns whether every host could be reached."""
-    topology = Topology.of(pool)
+def check_links(run: Run, pool: Pool, progress: ProgressCallback) -> bool:
+    """Adds the hosts and their links to the result. Returns whether every host could be reached."""
+    launch, result, topology = run.launch, run.result, Topology.of(pool)
     result.environment |= topology.for_result()
     # A rank that offers a loopback address cannot be reached. That is reported, not tried.
     if len(topology.hosts) > 1 and any(is_loopback(facts.address) for facts in topology.ranks):
@@ -182,7 +166,7 @@ def examine(
         return False
     if launch.device == "cuda":
         pool.call(start_nccl)
-    _measure_links(pool, launch, topology, result, save, progress)
+    _measure_links(run, pool, topology, progress)
     if launch.device == "cuda":
         for facts, used in zip(result.environment["ranks"], pool.call(read_nccl_log), strict=True):
             facts["nccl_transport"] = used

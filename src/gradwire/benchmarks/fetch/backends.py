@@ -6,8 +6,9 @@ from functools import partial
 from gradwire.benchmarks.fetch import tensorflow
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UnavailableError
-from gradwire.harness.backends import BackendChoice, BackendSelection, Chooser, select_backends
+from gradwire.harness.backends import BackendChoice, BackendSelection
 from gradwire.harness.cases import PoolFactory
+from gradwire.harness.run import Run
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import LaunchConfig
 from gradwire.results.schema import LOCAL, TF_GRPC
@@ -27,12 +28,7 @@ def _choose_tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> 
     return BackendChoice(TF_GRPC, home)
 
 
-def select_fetch_backends(
-    launch: LaunchConfig, home: PoolFactory, backends: list[str], mpiexecs: list[str]
-) -> BackendSelection:
+def select_fetch_backends(run: Run) -> BackendSelection:
     """Returns the backends that are named, or with no names all that can run."""
-    own: dict[str, Chooser] = {
-        LOCAL: lambda *_: BackendChoice(LOCAL, home),
-        TF_GRPC: _choose_tensorflow,
-    }
-    return select_backends(launch, home, backends, mpiexecs, (LOCAL, *BACKENDS, TF_GRPC), own)
+    own = {LOCAL: lambda *_: BackendChoice(LOCAL, run.home), TF_GRPC: _choose_tensorflow}
+    return run.backends((LOCAL, *BACKENDS, TF_GRPC), own)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradwire.comm.fetch import Fetching
 from gradwire.errors import UsageError
-from gradwire.harness.backends import BackendChoice, BackendSelection
-from gradwire.harness.cases import new_measurement
+from gradwire.harness.backends import BackendChoice
+from gradwire.harness.benchmark import Benchmark
+from gradwire.harness.cases import PoolFactory
 from gradwire.harness.pattern import Pattern
 from gradwire.harness.timing import Call, Operation, get_comm
-from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LOCAL, TF_GRPC, Measurement
@@ -65,43 +65,31 @@ def arena_of(rank: Rank, use: str, dtype: str, count: int) -> Tensor:
 
 
 @dataclass
-class PairBench:
-    launch: LaunchConfig
-    selection: BackendSelection
+class FetchBenchmark(Benchmark):
+    """Lists the cases of a benchmark in which one rank fetches tensors from another."""
 
     def __post_init__(self) -> None:
         if self.launch.ranks < 2:
             raise UsageError("one rank has nobody to fetch from; use 2 ranks or more")
 
-    def _contenders(self) -> Iterator[tuple[BackendChoice, bool]]:
-        """Each row's choice, and whether it runs in TensorFlow.
+    def _rows(
+        self, settings: Settings, topology: Topology, nbytes: int, calls: int
+    ) -> Iterator[tuple[Measurement, PoolFactory, bool]]:
+        """Yields a row for each backend, with its pool and whether it runs in TensorFlow.
 
-        Every figure is judged by the same work with no transport, so that always runs.
+        Every figure is compared with the same work without a transport, so `local` always runs.
         """
-        yield BackendChoice(LOCAL, self.selection.home), False
+        choices = [(BackendChoice(LOCAL, self.selection.home), False)]
         for choice in self.selection.choices:
             if choice.backend == TF_GRPC:
-                yield BackendChoice(LOCAL, choice.source, "TensorFlow"), True
+                choices.append((BackendChoice(LOCAL, choice.source, "TensorFlow"), True))
             if choice.backend != LOCAL:
-                yield choice, choice.backend == TF_GRPC
-
-    def _row(
-        self,
-        benchmark: str,
-        settings: Settings,
-        topology: Topology,
-        nbytes: int,
-        calls: int,
-        backend: str,
-        library: str = "",
-    ) -> Measurement:
-        return new_measurement(
-            self.launch,
-            benchmark,
-            backend,
-            replace(settings, library=library),
-            ranks=1 if backend == LOCAL else 2,
-            hosts=1 if backend == LOCAL else min(2, len(topology.hosts)),
-            nbytes=nbytes,
-            calls=calls,
-        )
+                choices.append((choice, choice.backend == TF_GRPC))
+        for choice, in_tensorflow in choices:
+            place = (1, 1) if choice.backend == LOCAL else (2, min(2, len(topology.hosts)))
+            own = replace(settings, library=choice.library)
+            yield (
+                self.new_row(choice.backend, own, *place, nbytes, calls),
+                choice.source,
+                in_tensorflow,
+            )

@@ -1,10 +1,9 @@
 """The matmul benchmark: which cases a run has."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from gradwire.benchmarks.fetch.pair import Pair, PairBench
+from gradwire.benchmarks.fetch.pair import FetchBenchmark, Pair
 from gradwire.benchmarks.matmul.worker import DTYPE, Setup, sample_matmul
 from gradwire.harness.arena import arena_for, batch_for
 from gradwire.harness.cases import Case, on_pool
@@ -32,7 +31,8 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Matmul(PairBench):
+class Matmul(FetchBenchmark):
+    name = "matmul"
     shapes: list[Shape]
 
     def __post_init__(self) -> None:
@@ -42,21 +42,19 @@ class Matmul(PairBench):
             max(arena_for([s.batch * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
         )
         self.selection = self.selection.carrying(self.launch, 2 * self._arenas[0] * _WIDTH)
-        self._check_memory(None)
+        self.check_memory(None)
 
-    def _check_memory(self, topology: Topology | None) -> None:
+    def check_memory(self, topology: Topology | None) -> None:
         weights, products = (count * _WIDTH for count in self._arenas)
         inputs = sum(batch * features for batch, features in {s[:2] for s in self.shapes}) * _WIDTH
-        pools = len(self.selection.sources)
+        pools = len(self.sources)
         # Over both ranks. Each pool checks with its own copies, and each backend receives in one.
         total = pools * (3 * weights + 2 * products + 2 * inputs)
         total += weights * len(self.selection.choices)
         sharing = self.launch.ranks if self.launch.launcher == "local" else 1
         check_memory(self.launch, topology, pools, max(weights, products, inputs), total // sharing)
 
-    def plan(self, topology: Topology) -> list[Case]:
-        self.selection = self.selection.on(topology)
-        self._check_memory(topology)
+    def cases(self, topology: Topology) -> list[Case]:
         cases = []
         for shape in self.shapes:
             settings = Settings(
@@ -65,18 +63,17 @@ class Matmul(PairBench):
                 num_features=shape.features,
                 num_hidden=shape.hidden,
             )
-            row = partial(self._row, "matmul", settings, topology, shape.weight_bytes, shape.calls)
-            for choice, in_tensorflow in self._contenders():
+            size = shape.weight_bytes, shape.calls
+            for row, source, in_tensorflow in self._rows(settings, topology, *size):
                 setup = Setup(
-                    backend=choice.backend,
+                    backend=row.backend,
                     in_tensorflow=in_tensorflow,
                     pair=Pair.of(topology),
                     calls=shape.calls,
                     arenas=self._arenas,
                     **shape._asdict(),
                 )
-                measurement = row(choice.backend, choice.library)
-                cases.append(Case(measurement, choice.source, [on_pool(sample_matmul, setup)]))
-                cases[-1].must_cross = 0 if choice.backend == LOCAL else shape.weight_bytes
-            cases += self.selection.skipped_cases(row)
+                must_cross = 0 if row.backend == LOCAL else shape.weight_bytes
+                cases.append(Case(row, source, [on_pool(sample_matmul, setup)], must_cross))
+            cases += self.skipped_cases(settings, 2, min(2, len(topology.hosts)), *size)
         return cases

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from gradwire.harness.request import Request
+from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, outputs, parsing
+from gradwire.options import flags, parsing
 from gradwire.units import parse_counts
 
 
@@ -28,26 +28,18 @@ def matmul(
     combination of the three lists is run. A range such as 1..4096 doubles from one end to the
     other.
     """
-    request = Request.of(rank_flags, bench_flags)
     dimensions = parsing.combinations(
         {"--batch-size": batch_size, "--num-features": num_features, "--num-hidden": num_hidden}
     )
-    with request.context("SPREAD") as context:
+    with start_run(rank_flags, bench_flags, "SPREAD") as run:
         from gradwire.benchmarks.fetch.backends import select_fetch_backends
         from gradwire.benchmarks.matmul.cases import Matmul, Shape
         from gradwire.benchmarks.matmul.report import REPORT
-        from gradwire.harness.run import Run, schedule_of
 
-        (out,) = outputs.checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
-        shapes = [Shape(*each) for each in dimensions]
-        selection = select_fetch_backends(
-            context.launch, context.home, request.backends, request.mpiexecs
-        )
-        bench = Matmul(context.launch, selection, shapes)
-        schedule = schedule_of(request, 5 * len(selection.choices) + 3 * len(shapes) + 7)
-        return Run.checked(request, context, [REPORT], out).show(
-            bench.selection.sources, bench.plan, schedule
-        )
+        selection = select_fetch_backends(run)
+        bench = Matmul(run.launch, selection, [Shape(*each) for each in dimensions])
+        seconds = 5 * len(selection.choices) + 3 * len(dimensions) + 7
+        return run.execute(bench, run.schedule(seconds), [REPORT])
 
 
 SPEC = BenchmarkSpec("matmul", matmul, "gradwire.benchmarks.matmul.report:REPORT")

@@ -10,14 +10,16 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from gradwire.benchmarks.train.configs import TrainConfig
-from gradwire.benchmarks.train.worker import Setup, examine, sample_training
-from gradwire.errors import UnavailableError, UsageError
-from gradwire.harness.cases import Case, PoolFactory, new_measurement
+from gradwire.benchmarks.train.worker import Setup, examine, refused_strategies, sample_training
+from gradwire.errors import UsageError
+from gradwire.harness.benchmark import Benchmark
+from gradwire.harness.cases import Case, PoolFactory
 from gradwire.harness.memory import check_memory
+from gradwire.harness.run import Run
 from gradwire.harness.timing import RankSamples
 from gradwire.harness.workload import Workload
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.pool import Pool
 from gradwire.launch.topology import Topology
 from gradwire.models.replicas import is_synthetic
 from gradwire.results.schema import LOCAL, Measurement
@@ -32,14 +34,13 @@ _COPIES = 5
 
 
 @dataclass
-class Train:
+class Train(Benchmark):
+    """Times a training step of one model with each of the `configs`."""
+
+    name = "train"
     workload: Workload
-    launch: LaunchConfig
-    home: PoolFactory
     configs: list[TrainConfig]
     batch: int
-    # Whether the user chose the backends. If not, Gloo stands in where the engine cannot run.
-    named: bool = False
     devices: int = 1
     inside: str = "simple"
     # Whether each case gets processes of its own, so that their memory is that case's.
@@ -67,13 +68,13 @@ class Train:
                 raise UsageError("single needs the local launcher and synthetic data; leave it out")
             alone = replace(self.launch, ranks=1, threads=None, emulated=(), links=())
             source = PoolFactory(partial(LocalPool, alone))
-        elif self.apart and local and source is self.home and not first:
+        elif self.apart and local and source is self.selection.home and not first:
             source = dataclasses.replace(source)
         return dataclasses.replace(each, source=source)
 
     @property
     def sources(self) -> list[PoolFactory]:
-        return [*dict.fromkeys([self.home, *(each.source for each in self.configs)])]
+        return [*dict.fromkeys([self.selection.home, *(each.source for each in self.configs)])]
 
     def _variants(self, each: TrainConfig) -> tuple[bool, ...]:
         return self.views[: None if each.strategy.kind == "torch" else 1]
@@ -83,18 +84,14 @@ class Train:
         each = self._bytes * _COPIES * models // self.launch.ranks
         check_memory(self.launch, topology, len(self.sources), self._bytes, each)
 
-    def _without_engine(self, each: TrainConfig, problem: str) -> TrainConfig:
-        if each.plan.backend != "gradwire":
-            return each
-        if self.named:
-            raise UnavailableError(f"cannot run gradwire: {problem}")
-        warnings.warn(f"gradwire falls back to Gloo: {problem}", stacklevel=1)
-        return dataclasses.replace(each, plan=dataclasses.replace(each.plan, backend="gloo"))
-
-    def plan(self, topology: Topology) -> list[Case]:
-        if problem := topology.ranks[0].engine_problem:
-            self.configs = [self._without_engine(each, problem) for each in self.configs]
-        self.check_memory(topology)
+    def cases(self, topology: Topology) -> list[Case]:
+        problem = topology.ranks[0].engine_problem
+        # Had the user named the gradwire backend, the run would have been refused by now.
+        for index, each in enumerate(self.configs):
+            if problem and each.plan.backend == "gradwire":
+                warnings.warn(f"gradwire falls back to Gloo: {problem}", stacklevel=1)
+                on_gloo = dataclasses.replace(each.plan, backend="gloo")
+                self.configs[index] = dataclasses.replace(each, plan=on_gloo)
         in_order = [facts for host in topology.hosts for facts in host]
         tenants = Counter(each.source for each in self.configs)
         cases = []
@@ -138,15 +135,7 @@ class Train:
             stage=each.stage,
         )
         backend = plan.backend if strategy.synchronises else LOCAL
-        return new_measurement(
-            self.launch,
-            "train",
-            backend,
-            settings,
-            ranks=each.ranks,
-            hosts=hosts,
-            nbytes=self._bytes,
-        )
+        return self.new_row(backend, settings, each.ranks, hosts, self._bytes)
 
     def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:
         ranks = pool.call(sample_training, setup, first, count)
@@ -171,3 +160,11 @@ class Train:
             self.workload.facts["batch_size"] = round(batch)
         if self.traced_cases is not None:
             self.traced_cases.append(TracedCase(row, [each.steps[-1] for each in found]))
+
+
+def usable_strategies(run: Run, pool: Pool, model: str, strategies: list[str]) -> list[str]:
+    """Returns the strategies that accept the model and its optimizer, and notes the others."""
+    refused = pool.call(refused_strategies, model, strategies)[0]
+    for name, reason in refused.items():
+        run.note(f"Left out {name}: {reason}.")
+    return [name for name in strategies if name not in refused]

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from gradwire.errors import UsageError
-from gradwire.harness.request import Request
+from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, outputs, parsing
+from gradwire.options import flags, parsing
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
 from gradwire.training.plan import Plan
@@ -109,15 +109,13 @@ def train(
 ) -> int:
     """Time training steps by strategy, and show where the time goes."""
     counts = _rank_counts(num_workers or [], devices_per_worker, rank_flags.ranks)
-    ranks = max(counts, default=rank_flags.ranks)
-    request = Request.of(replace(rank_flags, ranks=ranks), bench_flags)
+    rank_flags = replace(rank_flags, ranks=max(counts, default=rank_flags.ranks))
     given = {"--algorithm": algorithm, "--bucket-bytes": bucket_bytes, "--wire-dtype": wire_dtype}
-    backends = request.backends
     if plan:
         saved = _load_plan(plan, given)
         plans, strategies = [saved], [saved.strategy, *(strategy or ())]
-        if not backends and saved.backend != "auto":
-            backends = [saved.backend]
+        if not bench_flags.backend and saved.backend != "auto":
+            bench_flags = replace(bench_flags, backend=[saved.backend])
     else:
         strategies = list(strategy or ["ps"])
         plans = _combine_plans(given, strategies)
@@ -126,53 +124,46 @@ def train(
         "all_reduce_alg" in STRATEGIES[name].options for name in strategies
     ):
         print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
-    # With no backend named, mpirun's ranks would start MPI, which the default ones do not need.
-    request = replace(request, backend=backends or ["gloo"])
-    with request.context(trains=True) as context:
+    with start_run(
+        rank_flags,
+        bench_flags,
+        trains=True,
+        mpi_by_default=False,
+        files={"--trace-file": trace_file},
+        model=model,
+        inputs=[plan] if plan else [],
+    ) as run:
         from gradwire.benchmarks.train.cases import Train
         from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
         from gradwire.benchmarks.train.report import REPORT
-        from gradwire.harness.backends import select_backends
-        from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import training_workload
-        from gradwire.system.files import save_json
-        from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
-        launch, counts = context.launch, counts or [context.launch.ranks]
+        launch, counts = run.launch, counts or [run.launch.ranks]
         if launch.ranks % devices_per_worker:
             raise UsageError(
                 f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
             )
         parsing.specs([each.algorithm for each in plans], min(counts))
         workload = training_workload(model, batch_size, launch.ranks)
-        files = {"--out": rank_flags.out, "--trace-file": trace_file}
-        out, trace_file = outputs.checked_outputs(
-            files, model, request.logdir, [plan] if plan else []
-        )
-        traced_cases: list[TracedCase] | None = [] if trace_file else None
-        selection = select_backends(
-            launch, context.home, backends or [auto_backend(launch)], request.mpiexecs
-        )
-        stock = None if backends else stock_backend(launch)
+        named, run.result.workload = bool(bench_flags.backend), workload.facts
+        # The default backend has to be usable, as a named one has. Only Gloo may stand in later.
+        run.flags = replace(bench_flags, backend=bench_flags.backend or [auto_backend(launch)])
+        selection = replace(run.backends(), named=named)
+        stock = None if named else stock_backend(launch)
         tried = configs(selection, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
         bench = Train(
-            workload=workload,
             launch=launch,
-            home=context.home,
+            selection=selection,
+            workload=workload,
             configs=tried,
             batch=batch_size or 1,
-            named=bool(backends),
             devices=devices_per_worker,
             inside=all_reduce_alg,
             apart=True,
-            traced_cases=traced_cases,
+            traced_cases=run.traced_cases,
         )
-        on_samples = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
-        run = Run.checked(request, context, [REPORT], out, bench.workload.facts, on_samples)
-        status = run.show(bench.sources, bench.plan, schedule_of(request, 10 + 6 * len(tried), 1))
-        if trace_file and traced_cases:
-            save_json(chrome_trace(traced_cases), trace_file)
-        return status
+        sampled = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None
+        return run.execute(bench, run.schedule(10 + 6 * len(tried), 1), [REPORT], sampled)
 
 
 SPEC = BenchmarkSpec("train", train, "gradwire.benchmarks.train.report:REPORT")

@@ -1,12 +1,11 @@
 """The transfer benchmark: which cases a run has."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from msgspec.structs import replace
 
-from gradwire.benchmarks.fetch.pair import Pair, PairBench
+from gradwire.benchmarks.fetch.pair import FetchBenchmark, Pair
 from gradwire.benchmarks.transfer import tensorflow
 from gradwire.benchmarks.transfer.worker import Setup, sample_transfer
 from gradwire.comm.backends.registry import BACKENDS
@@ -26,7 +25,8 @@ _LARGEST_WHOLE = 128 * 2**20
 
 
 @dataclass
-class Transfer(PairBench):
+class Transfer(FetchBenchmark):
+    name = "transfer"
     dtype: str
     counts: list[int]
     # Additions in one sample, if the user chose.
@@ -44,10 +44,10 @@ class Transfer(PairBench):
         self._width = DTYPE_BYTES[self.dtype]
         largest = min(max(self.counts) * self._width, _LARGEST_WHOLE)
         self.selection = self.selection.carrying(self.launch, 2 * largest)
-        self._check_memory(None)
+        self.check_memory(None)
 
-    def _check_memory(self, topology: Topology | None) -> None:
-        size, pools = max(self.counts) * self._width, len(self.selection.sources)
+    def check_memory(self, topology: Topology | None) -> None:
+        size, pools = max(self.counts) * self._width, len(self.sources)
         # Over both ranks: two vectors in each pool, the local one, and TensorFlow's copies.
         graphs = any(choice.backend == TF_GRPC for choice in self.selection.choices)
         total = size * (2 * pools + 1 + 2 * graphs)
@@ -69,16 +69,13 @@ class Transfer(PairBench):
         shorter = [size // self._width for size in sizes if size < count * self._width]
         return shorter if shorter and count * self._width > _LARGEST_WHOLE else [count, *shorter]
 
-    def plan(self, topology: Topology) -> list[Case]:
-        self.selection = self.selection.on(topology)
-        self._check_memory(topology)
+    def cases(self, topology: Topology) -> list[Case]:
         arena = max(arena_for([n] * self._vectors(n), self._width) for n in self.counts)
         cases = []
         for count in self.counts:
             vectors, nbytes = self._vectors(count), count * self._width
             calls = self.per_step or vectors
             settings = Settings(dtype=self.dtype, iters_per_step=self.per_step or 0)
-            row = partial(self._row, "transfer", settings, topology, nbytes, calls)
             common = Setup(
                 backend=LIMIT,
                 pair=Pair.of(topology),
@@ -90,17 +87,14 @@ class Transfer(PairBench):
                 arena=arena,
                 crowded=topology.crowded,
             )
-            for choice, in_tensorflow in self._contenders():
-                name = choice.backend
-                setup = replace(common, backend=name, in_tensorflow=in_tensorflow)
-                setups = [
-                    replace(setup, piece=piece) for piece in self._pieces(name, count, topology)
-                ]
-                samplers = [on_pool(sample_transfer, each) for each in setups]
-                cases.append(Case(row(name, choice.library), choice.source, samplers))
-                cases[-1].must_cross = 0 if name == LOCAL else nbytes
-            cases += self._limit(row(LIMIT), common, topology)
-            cases += self.selection.skipped_cases(row)
+            for row, source, in_tensorflow in self._rows(settings, topology, nbytes, calls):
+                setup = replace(common, backend=row.backend, in_tensorflow=in_tensorflow)
+                pieces = self._pieces(row.backend, count, topology)
+                samplers = [on_pool(sample_transfer, replace(setup, piece=n)) for n in pieces]
+                cases.append(Case(row, source, samplers, 0 if row.backend == LOCAL else nbytes))
+            size = 2, min(2, len(topology.hosts)), nbytes, calls
+            cases += self._limit(self.new_row(LIMIT, settings, *size), common, topology)
+            cases += self.skipped_cases(settings, *size)
         return cases
 
     def _limit(self, row: Measurement, setup: Setup, topology: Topology) -> list[Case]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from typer import Option
 
-from gradwire.harness.request import Request
+from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, outputs
+from gradwire.options import flags
 from gradwire.units import parse_dtype, parse_sizes
 
 
@@ -23,24 +23,17 @@ def transfer(
     iters_per_step: flags.OldCount = None,
 ) -> int:
     """Time how fast one rank fetches and adds another's vector."""
-    request = Request.of(rank_flags, bench_flags)
-    with request.context("SPREAD") as context:
+    with start_run(rank_flags, bench_flags, "SPREAD") as run:
         from gradwire.benchmarks.fetch.backends import select_fetch_backends
         from gradwire.benchmarks.transfer.cases import Transfer
         from gradwire.benchmarks.transfer.report import REPORT
-        from gradwire.harness.run import Run, schedule_of
         from gradwire.harness.workload import sizes_workload
 
-        (out,) = outputs.checked_outputs({"--out": rank_flags.out}, logdir=request.logdir)
         counts = [count for (count,) in sizes_workload([*sizes], dtype).operations]
-        selection = select_fetch_backends(
-            context.launch, context.home, request.backends, request.mpiexecs
-        )
-        bench = Transfer(context.launch, selection, dtype, counts, iters_per_step)
-        schedule = schedule_of(request, 5 * len(selection.choices) + 3 * len(counts) + 7)
-        return Run.checked(request, context, [REPORT], out).show(
-            bench.selection.sources, bench.plan, schedule
-        )
+        selection = select_fetch_backends(run)
+        bench = Transfer(run.launch, selection, dtype, counts, iters_per_step)
+        seconds = 5 * len(selection.choices) + 3 * len(counts) + 7
+        return run.execute(bench, run.schedule(seconds), [REPORT])
 
 
 SPEC = BenchmarkSpec("transfer", transfer, "gradwire.benchmarks.transfer.report:REPORT")

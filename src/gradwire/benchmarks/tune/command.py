@@ -6,9 +6,9 @@ from typing import Annotated
 
 from gradwire.comm.backends.registry import BACKENDS, TORCH_BACKENDS
 from gradwire.errors import GradwireError, UsageError
-from gradwire.harness.request import Request
+from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
-from gradwire.options import flags, outputs, parsing
+from gradwire.options import flags, parsing
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import STRATEGIES, TUNED
 
@@ -40,9 +40,6 @@ def tune(
     ] = None,
 ) -> int:
     """Find the fastest way to train a model here, and confirm it."""
-    request = Request.of(
-        rank_flags, flags.BenchFlags(backend=backend, budget=budget, launches=launches or 1)
-    )
     wires = [str(Plan(wire_dtype=wire).wire_dtype) for wire in wire_dtype or () if wire]
     algorithms = list(algorithm or ())
     if {*algorithms} - {"native"}:
@@ -50,29 +47,25 @@ def tune(
     if wires:
         parsing.require_strategy_with("wire_dtype", strategy)
     only_torch = all(STRATEGIES[name].kind == "torch" for name in strategy)
-    if only_torch and {*request.backends} - {*TORCH_BACKENDS}:
+    if only_torch and {*(backend or ())} - {*TORCH_BACKENDS}:
         raise UsageError(f"{strategy[0]} runs only on {', '.join(TORCH_BACKENDS)}; add a strategy")
-    with request.context(trains=True) as context:
+    bench_flags = flags.BenchFlags(backend=backend, budget=budget, launches=launches or 1)
+    files = {"--plan-out": plan_out}
+    with start_run(rank_flags, bench_flags, trains=True, files=files, model=model) as run:
         from gradwire.benchmarks.train.advice import plan_fields
         from gradwire.benchmarks.train.configs import auto_backend, stock_backend
         from gradwire.benchmarks.tune.candidates import Space
         from gradwire.benchmarks.tune.choice import choices
         from gradwire.benchmarks.tune.report import REPORT
         from gradwire.benchmarks.tune.search import Tuning
-        from gradwire.harness.backends import select_backends
-        from gradwire.harness.run import new_result, recording, schedule_of
         from gradwire.harness.workload import training_workload
         from gradwire.results.schema import has_failed
 
-        launch = context.launch
+        launch, plan_out = run.launch, run.files["--plan-out"]
         if launch.ranks < 2:
             raise UsageError("one rank has no communication to tune; use 2 ranks or more")
         parsing.specs(algorithms, launch.ranks)
-        out, plan_out = outputs.checked_outputs(
-            {"--out": rank_flags.out, "--plan-out": plan_out}, model
-        )
-        offered = (*BACKENDS,) if request.backends else _DEFAULT_BACKENDS
-        selection = select_backends(launch, context.home, request.backends, [], offered)
+        selection = run.backends((*BACKENDS,) if backend else _DEFAULT_BACKENDS)
         workload = training_workload(model, batch_size, launch.ranks)
         space = Space(
             workload=workload,
@@ -85,28 +78,18 @@ def tune(
             buckets=[size for size in bucket_bytes or () if size is not None],
             wires=wires,
         )
-        result = new_result(context, workload.facts)
-        schedule = schedule_of(request, _DEFAULT_BUDGET_SECONDS / request.launches)
+        run.result.workload = workload.facts
+        schedule = run.schedule(_DEFAULT_BUDGET_SECONDS / bench_flags.launches)
         # The plan is written even if the result cannot be.
-        with recording(result, out, [REPORT]) as (save, progress):
-            progress("starting ranks", 0)
-            Tuning(
-                space,
-                launch,
-                selection,
-                batch_size or 1,
-                result,
-                schedule,
-                save,
-                progress,
-                launches,
-            ).run()
-            _, plans = choices(result)
+        with run.recording([REPORT]):
+            run.progress("starting ranks", 0)
+            Tuning(run, space, selection, batch_size or 1, schedule, launches).measure()
+            _, plans = choices(run.result)
             if plan_out and not plans:
                 raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")
             if plan_out and plans:
                 Plan(**plan_fields(plans.best)).save(plan_out)
-        return int(has_failed(result))
+        return int(has_failed(run.result))
 
 
 SPEC = BenchmarkSpec("tune", tune, "gradwire.benchmarks.tune.report:REPORT")

@@ -6,22 +6,21 @@ could unseat them.
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from gradwire.benchmarks.train.cases import Train
+from gradwire.benchmarks.train.cases import Train, usable_strategies
 from gradwire.benchmarks.train.configs import TrainConfig
-from gradwire.benchmarks.train.worker import refused_strategies
 from gradwire.benchmarks.tune.candidates import Candidate, Space
 from gradwire.benchmarks.tune.choice import WORTHWHILE
 from gradwire.errors import UsageError
 from gradwire.harness.backends import BackendSelection
 from gradwire.harness.cases import PoolFactory, Schedule
-from gradwire.harness.coordinator import Coordinator
-from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.harness.run import Run
+from gradwire.launch.pool import Pool
 from gradwire.launch.topology import Topology
 from gradwire.results.comparison import compare
-from gradwire.results.schema import Measurement, Result
+from gradwire.results.schema import Measurement
 from gradwire.results.sections import CONFIRMATION
 from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.units import counted
@@ -44,15 +43,12 @@ def affordable_launches(seconds_left: float, seconds_each: float) -> int:
 
 @dataclass
 class Tuning:
+    run: Run
     space: Space
-    launch: LaunchConfig
     selection: BackendSelection
     batch: int
-    result: Result
     # Its budget is for the whole run.
     schedule: Schedule
-    save: Callable[[Result], None]
-    progress: Callable[[str, float], None]
     # Of the confirmation. None stands for as many as the budget allows.
     launches: int | None = None
     # By whether they are DDP's: all that have led, in order.
@@ -63,12 +59,14 @@ class Tuning:
     _seconds_each: float = 0
     _untried: int = 0
 
-    def run(self) -> None:
+    def measure(self) -> None:
         with self.selection.home.start() as pool:
             start_seconds = time.monotonic() - self.schedule.started
             self._search(pool)
         if self._untried:
-            self._note(f"The budget left {counted(self._untried, 'candidate')} untried; raise it.")
+            self.run.note(
+                f"The budget left {counted(self._untried, 'candidate')} untried; raise it."
+            )
         finalists = self._finalists()
         launches = self.launches or 1
         if self.launches is None and self._starts_ranks:
@@ -83,14 +81,15 @@ class Tuning:
         except UsageError:  # there is room for their models, but not for a process for each
             bench = self._bench(finalists, self.selection, CONFIRMATION)
         if not self._starts_ranks:
-            self._note(
-                f"Under {self.launch.launcher} the confirmation has new models on the same ranks."
+            self.run.note(
+                f"Under {self.run.launch.launcher} the confirmation has new models on the same ranks."
             )
-        self._measure(bench, CONFIRMATION, schedule)
+        self.run.measure(bench, schedule, self.run.stage_progress(CONFIRMATION, self.schedule))
+        self.run.result.complete = True
 
     @property
     def _starts_ranks(self) -> bool:
-        return self.launch.launcher in ("local", "ray")
+        return self.run.launch.launcher in ("local", "ray")
 
     def _finalists(self) -> list[Candidate]:
         """From the least changed to the most. The first leaders are those, and the last fastest."""
@@ -105,23 +104,15 @@ class Tuning:
         fewest = [*dict.fromkeys([stock[0], stock[-1], ours[0], ours[-1]])]
         return found if len(found) <= self._room else fewest
 
-    def _note(self, text: str) -> None:
-        self.result.workload["notes"].append(text)
-
     def _search(self, pool: Pool) -> None:
         topology = Topology.of(pool)
         self.selection = self.selection.on(topology)
         held = self.selection.at(PoolFactory.holding(pool))
         backends = [*dict.fromkeys(choice.backend for choice in held.choices)]
         auto = self.space.stock if topology.ranks[0].engine_problem else self.space.auto
-        space = replace(self.space, backends=backends, auto=auto)
-        refused = pool.call(refused_strategies, space.workload.settings.model, space.strategies)[0]
-        for name, reason in refused.items():
-            self._note(f"Left out {name}: {reason}.")
-        space = replace(
-            space, strategies=[name for name in space.strategies if name not in refused]
-        )
-        self.space = space
+        model = self.space.workload.settings.model
+        usable = usable_strategies(self.run, pool, model, self.space.strategies)
+        self.space = space = replace(self.space, backends=backends, auto=auto, strategies=usable)
         self._leaders = {each.is_stock: [each] for each in space.defaults}
         self._room = self._fitting(space.defaults[1], held, topology)
 
@@ -166,13 +157,15 @@ class Tuning:
             choice = choices.get(plan.backend)
             source, library = (choice.source, choice.library) if choice else (selection.home, "")
             configs.append(
-                TrainConfig(STRATEGIES[strategy], plan, self.launch.ranks, source, library, stage)
+                TrainConfig(
+                    STRATEGIES[strategy], plan, self.run.launch.ranks, source, library, stage
+                )
             )
         last = stage == CONFIRMATION
         return Train(
+            launch=self.run.launch,
+            selection=selection,
             workload=self.space.workload,
-            launch=self.launch,
-            home=selection.home,
             configs=configs,
             batch=self.batch,
             views=(True, False) if last and self._room > 4 else (False,),
@@ -180,18 +173,6 @@ class Tuning:
             apart=apart,
             examined=last,
         )
-
-    def _measure(self, bench: Train, stage: str, schedule: Schedule) -> list[Measurement]:
-        name = stage if stage == CONFIRMATION else "trial " + stage.replace(" ", ": ", 1)
-
-        def progress(doing: str, _: float) -> None:
-            self.progress(f"{name}, {doing}", self.schedule.share_spent())
-
-        result, final = self.result, stage == CONFIRMATION
-        Coordinator(
-            result, bench.sources, bench.plan, schedule, self.save, progress, final=final
-        ).run()
-        return result.measurements[-len(bench.configs) :]
 
     def _challenge(
         self, topic: str, challengers: Iterable[Candidate], selection: BackendSelection
@@ -210,7 +191,9 @@ class Tuning:
             self._heats += 1
             stage, start = f"{self._heats} {topic}", time.monotonic()
             schedule = Schedule(min(_HEAT * budget, left), start, _HEAT_ROUNDS)
-            rows = self._measure(self._bench(heat, selection, stage), stage, schedule)
+            progress = self.run.stage_progress(f"trial {self._heats}: {topic}", self.schedule)
+            self.run.measure(self._bench(heat, selection, stage), schedule, progress)
+            rows = self.run.result.measurements[-len(heat) :]
             rounds = max((len(launch) for row in rows for launch in row.samples), default=1)
             # The warm-up costs about as much as three rounds.
             least = (time.monotonic() - start) * (_HEAT_ROUNDS + 3) / (rounds + 3)

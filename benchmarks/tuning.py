@@ -16,7 +16,7 @@ from gradwire import Plan
 from gradwire.benchmarks.train.advice import plan_fields
 from gradwire.benchmarks.train.cases import Train
 from gradwire.benchmarks.train.configs import TrainConfig
-from gradwire.benchmarks.tune.candidates import Candidate, Space
+from gradwire.benchmarks.tune.candidates import Candidate, SearchSpace
 from gradwire.harness.cases import Schedule
 from gradwire.harness.coordinator import Coordinator
 from gradwire.harness.launching import LaunchContext, open_launcher
@@ -40,7 +40,7 @@ SECTIONS = {
 
 def grid(workload: Workload) -> Iterator[Plan]:
     """Yields a plan for each strategy, algorithm, backend and distinct bucket size."""
-    space = Space(workload, 2, "gradwire", "gloo", [*OURS], BACKENDS, [], [], [])
+    space = SearchSpace(workload, 2, "gradwire", "gloo", [*OURS], BACKENDS, [], [], [])
     allreduces = [("allreduce", name) for name in ("native", "ring", "halving", "ps")]
     for (strategy, algorithm), backend in product(
         [*allreduces, ("ps", "native"), ("simple", "native")], BACKENDS

@@ -114,7 +114,7 @@ NB_MODULE(_core, m) {
   nb::register_exception_translator(translate_error);
   m.attr("TYPES") = to_strings(kTypeNames);
   m.attr("OPS") = to_strings(kOpNames);
-  m.attr("MOTIONS") = to_strings(kRequestKindNames);
+  m.attr("REQUEST_KINDS") = to_strings(kRequestKindNames);
   m.attr("REWRITE_KERNELS") = kRewriteKernels;
   m.def("rewrite", [](int kernel, uintptr_t data, size_t bytes) {
     best_kernels().rewrite(kernel, ptr(data), bytes);
@@ -132,7 +132,7 @@ NB_MODULE(_core, m) {
              g.waiter.abort({timed_out ? ErrorKind::timeout : ErrorKind::rank, reason});
            })
       .def("set_timeout", [](Group& g, double seconds) { g.waiter.timeout = seconds; })
-      .def("set_beside_compute", [](Group& g, bool on) { g.waiter.in_background = on; })
+      .def("set_in_background", [](Group& g, bool on) { g.waiter.in_background = on; })
       .def("wait_for_peers",
            [](Group& g, double seconds) {
              return g.run([&](auto& c) { return c.wait_for_peers(seconds); });

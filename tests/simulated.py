@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.benchmarks.tune.choice import Choice
+from gradwire.benchmarks.tune.recommendation import Choice
 from gradwire.results.schema import Measurement
 from gradwire.results.statistics import summarise
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 TYPES: list[str]
 OPS: list[str]
 # What `Group.post` can start: "send", "receive", and "add", which adds what it receives.
-MOTIONS: list[str]
+REQUEST_KINDS: list[str]
 # The number of variants of `rewrite`.
 REWRITE_KERNELS: int
 
@@ -67,7 +67,7 @@ class Group:
     def set_timeout(self, seconds: float, /) -> None:
         """Sets the longest that one step of a collective may wait."""
 
-    def set_beside_compute(self, in_background: bool, /) -> None:
+    def set_in_background(self, in_background: bool, /) -> None:
         """Says whether calls come from a background thread, which must not yield its core."""
 
     def wait_for_peers(self, seconds: float, /) -> bool:

@@ -35,7 +35,7 @@ def sample_sleeper(rank, seconds, behaviour, first, count) -> RankSamples:
     return time_operation(rank, Sleeper(rank, seconds, behaviour), first, count)
 
 
-def case(source, *variants, behaviour="", turns=None):
+def case(factory, *variants, behaviour="", turns=None):
     """Returns a case of sleepers. Each variant is each rank's seconds; `turns` logs each turn."""
 
     def sampler(seconds):
@@ -49,42 +49,42 @@ def case(source, *variants, behaviour="", turns=None):
     row = Measurement(
         benchmark="b", backend=behaviour, ranks=2, hosts=1, bytes=1, status="ok", calls_per_sample=2
     )
-    return Case(row, source, [sampler(seconds) for seconds in variants])
+    return Case(row, factory, [sampler(seconds) for seconds in variants])
 
 
 @pytest.fixture
-def source(pools):
+def factory(pools):
     return PoolFactory(lambda: nullcontext(pools(2)))
 
 
 def run(cases, saves=None, budget=0.0, **schedule):
     """Runs the cases, and returns their rows. `saves` gets `complete` as it was at each save."""
     result = Result(complete=False, measurements=[])
-    sources = list(dict.fromkeys(each.source for each in cases))
+    factories = list(dict.fromkeys(each.factory for each in cases))
     schedule = Schedule(budget, time.monotonic(), 3, **schedule)
     saves = [] if saves is None else saves
     Coordinator(
         result,
-        sources,
+        factories,
         lambda _: cases,
         schedule,
-        lambda r: saves.append(r.complete),
+        lambda: saves.append(result.complete),
         lambda *_: None,
     ).run()
     return result.measurements
 
 
-def test_a_sample_is_the_slowest_ranks_time_for_one_operation(source):
-    (row,) = run([case(source, [0, 0.01], behaviour="slow to prepare")])
+def test_a_sample_is_the_slowest_ranks_time_for_one_operation(factory):
+    (row,) = run([case(factory, [0, 0.01], behaviour="slow to prepare")])
     assert 0.01 <= row.seconds.median < 0.1
     for samples, by_rank in zip(row.samples[0], row.rank_samples[0], strict=True):
         assert samples == [max(ranks) for ranks in by_rank]
         assert all(ranks[1] >= 0.01 for ranks in by_rank)
 
 
-def test_an_explicit_count_runs_exactly_in_shuffled_rounds(source):
+def test_an_explicit_count_runs_exactly_in_shuffled_rounds(factory):
     turns, saves = [], []
-    cases = [case(source, [0, 0], behaviour=name, turns=turns) for name in "abcd"]
+    cases = [case(factory, [0, 0], behaviour=name, turns=turns) for name in "abcd"]
     for row in run(cases, saves, samples=23, launches=2):
         assert [sum(map(len, rounds)) for rounds in row.samples] == [23, 23]
     rounds = ["".join(turns[at : at + 4]) for at in range(len(turns) - 40, len(turns), 4)]
@@ -93,36 +93,36 @@ def test_an_explicit_count_runs_exactly_in_shuffled_rounds(source):
     assert saves == [False] * 20
 
 
-def test_a_spent_budget_still_gives_the_fewest_rounds(source):
-    (row,) = run([case(source, [0, 0])])
+def test_a_spent_budget_still_gives_the_fewest_rounds(factory):
+    (row,) = run([case(factory, [0, 0])])
     assert len(row.samples[0]) == 3
 
 
-def test_the_fastest_variant_is_the_one_measured(source):
-    (row,) = run([case(source, [0.05, 0], [0, 0], [0, 0.05])])
+def test_the_fastest_variant_is_the_one_measured(factory):
+    (row,) = run([case(factory, [0.05, 0], [0, 0], [0, 0.05])])
     assert row.path == "[0, 0]"
 
 
-def test_a_wrong_result_fails_its_case_and_gives_no_figure(source):
-    wrong, right = run([case(source, [0, 0.001], behaviour="wrong"), case(source, [0, 0])])
+def test_a_wrong_result_fails_its_case_and_gives_no_figure(factory):
+    wrong, right = run([case(factory, [0, 0.001], behaviour="wrong"), case(factory, [0, 0])])
     assert (wrong.status, wrong.seconds) == ("failed", None)
     assert wrong.reason == "wrong result on rank 1: 2 + 2 is 5"
     assert right.status == "ok"
 
 
-def test_a_crash_keeps_the_rounds_so_far(source):
-    cases = [case(source, [0.03, 0]), case(source, [0.03, 0], behaviour="crash")]
+def test_a_crash_keeps_the_rounds_so_far(factory):
+    cases = [case(factory, [0.03, 0]), case(factory, [0.03, 0], behaviour="crash")]
     with pytest.raises(RankError, match="ZeroDivisionError"):
         run(cases, samples=10)
     assert [each.measurement.status for each in cases] == ["ok", "failed"]
     assert cases[0].measurement.seconds.median >= 0.03
 
 
-def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
+def test_a_pool_that_cannot_start_is_skipped_only_if_optional(factory):
     def refuse():
         raise UnavailableError("no such launcher")
 
-    rows = run([case(source, [0, 0]), case(PoolFactory(refuse, optional=True), [0, 0])])
+    rows = run([case(factory, [0, 0]), case(PoolFactory(refuse, optional=True), [0, 0])])
     assert [(row.status, row.reason) for row in rows] == [
         ("ok", None),
         ("skipped", "no such launcher"),
@@ -131,8 +131,8 @@ def test_a_pool_that_cannot_start_is_skipped_only_if_optional(source):
         run([case(PoolFactory(refuse), [0, 0])])
 
 
-def test_a_case_that_bypasses_the_emulated_link_fails(source):
-    bypassing = case(source, [0, 0])
+def test_a_case_that_bypasses_the_emulated_link_fails(factory):
+    bypassing = case(factory, [0, 0])
     bypassing.measurement.settings, bypassing.must_cross = {"emulated": {}}, 1000
     (row,) = run([bypassing])
     assert (row.status, row.seconds) == ("failed", None)

@@ -1,4 +1,4 @@
-"""Tests loops that must be accepted, although the ranks differ on purpose or a module is unusual."""
+"""Tests loops that are valid, although the ranks differ on purpose or a module is unusual."""
 
 import copy
 from functools import partial

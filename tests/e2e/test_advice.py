@@ -7,7 +7,7 @@ from support import ROOT, gradwire
 from gradwire import Plan, load_result
 from gradwire.benchmarks.survey.report import render_survey
 from gradwire.benchmarks.train.advice import change_to, plan_fields
-from gradwire.benchmarks.tune.choice import choices
+from gradwire.benchmarks.tune.recommendation import choices
 from gradwire.benchmarks.tune.report import render_tuning
 from gradwire.render.terminal import show
 from gradwire.results.loading import load_for_display

@@ -5,7 +5,7 @@ import pytest
 from made_up import findings, made
 from simulated import MIXES, Noise, margin, runs
 
-from gradwire.benchmarks.tune.choice import Choice
+from gradwire.benchmarks.tune.recommendation import Choice
 from gradwire.benchmarks.tune.search import affordable_launches
 from gradwire.render.verdict import verdict
 from gradwire.results.comparison import compare

@@ -63,11 +63,11 @@ class _BackgroundThread:
         try:
             # Only inference mode may write to every kind of tensor that a caller can have.
             with self._run_lock, torch.inference_mode():
-                self._comm.set_beside_compute(True)
+                self._comm.set_in_background(True)
                 try:
                     job()
                 finally:
-                    self._comm.set_beside_compute(False)
+                    self._comm.set_in_background(False)
         except Exception as error:
             work.error = error
         work.finish(self._callbacks.submit)

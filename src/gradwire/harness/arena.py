@@ -29,7 +29,7 @@ def arena_for(counts: Sequence[int], width: int) -> int:
     return _offsets(counts, width)[-1]
 
 
-def carve(arena: Tensor, counts: Sequence[int]) -> list[Tensor]:
+def slice_arena(arena: Tensor, counts: Sequence[int]) -> list[Tensor]:
     """Returns aligned views of `arena` that do not overlap, one for each of the `counts`."""
     places = zip(_offsets(counts, arena.element_size()), counts, strict=False)
     return [arena[start : start + count] for start, count in places]

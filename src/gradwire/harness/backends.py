@@ -32,12 +32,12 @@ class BackendChoice:
     """Holds a backend that takes part in a run, and the pool that it runs on."""
 
     backend: str
-    source: PoolFactory
+    factory: PoolFactory
     # The library's name and version, which tells apart two choices with the same backend.
     library: str = ""
 
 
-# Returns a backend's choice, given the default pool and whether the user named that backend.
+# Returns a backend's choice, given the main pool and whether the user named that backend.
 Chooser = Callable[[LaunchConfig, PoolFactory, bool], BackendChoice]
 
 
@@ -45,8 +45,8 @@ Chooser = Callable[[LaunchConfig, PoolFactory, bool], BackendChoice]
 class BackendSelection:
     """Holds the backends that take part in a run, and those that cannot."""
 
-    # The default pool, which runs every backend that needs no launcher of its own.
-    home: PoolFactory
+    # The main pool, which runs every backend that needs no launcher of its own.
+    main_pool: PoolFactory
     choices: list[BackendChoice]
     # The reason, by backend.
     skipped: dict[str, str]
@@ -63,22 +63,24 @@ class BackendSelection:
             return self
         if self.named:
             raise UnavailableError(f"cannot run {backend}: {reason}")
-        return BackendSelection(self.home, rest, {**self.skipped, backend: reason}, named=False)
+        return BackendSelection(
+            self.main_pool, rest, {**self.skipped, backend: reason}, named=False
+        )
 
-    def at(self, home: PoolFactory) -> "BackendSelection":
-        """Returns the selection with `home` in the place of its default pool."""
+    def with_main_pool(self, main_pool: PoolFactory) -> "BackendSelection":
+        """Returns the selection with `main_pool` in the place of its main pool."""
         moved = [
-            dataclasses.replace(each, source=home) if each.source is self.home else each
+            dataclasses.replace(each, factory=main_pool) if each.factory is self.main_pool else each
             for each in self.choices
         ]
-        return dataclasses.replace(self, home=home, choices=moved)
+        return dataclasses.replace(self, main_pool=main_pool, choices=moved)
 
-    def on(self, topology: Topology) -> "BackendSelection":
+    def usable_on(self, topology: Topology) -> "BackendSelection":
         """Returns the selection without the gradwire backend, if these ranks cannot run it."""
         problem = topology.ranks[0].engine_problem
         return self.without("gradwire", problem) if problem else self
 
-    def carrying(self, launch: LaunchConfig, nbytes: int) -> "BackendSelection":
+    def fitting_ray_store(self, launch: LaunchConfig, nbytes: int) -> "BackendSelection":
         """Returns the selection without Ray, if its object store cannot hold `nbytes` at once."""
         room = room_for_objects() // (len(launch.emulated) or 1)
         if launch.ray_address or nbytes <= room:
@@ -109,12 +111,12 @@ def _local_mpi(launch: LaunchConfig, programs: list[str], named: bool) -> list[B
     choices = []
     for mpi in found:
         start = partial(LocalPool, launch, mpi, open_network=named)
-        source = PoolFactory(start, check=lambda pool: pool.call(start_mpi), optional=not named)
-        choices.append(BackendChoice("mpi", source, mpi.library))
+        factory = PoolFactory(start, check=lambda pool: pool.call(start_mpi), optional=not named)
+        choices.append(BackendChoice("mpi", factory, mpi.library))
     return choices
 
 
-def _external_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
+def _external_mpi(launch: LaunchConfig, main_pool: PoolFactory) -> BackendChoice:
     """Starts MPI on the ranks of an external launcher, such as mpirun, and returns its choice."""
     world = detect(os.environ)
     if world is None or world.launcher == "torchrun":
@@ -124,13 +126,13 @@ def _external_mpi(launch: LaunchConfig, home: PoolFactory) -> BackendChoice:
     start_world(world, launch.timeout)
     from gradwire.comm.backends.mpi import library
 
-    return BackendChoice("mpi", home, library())
+    return BackendChoice("mpi", main_pool, library())
 
 
-def _ray_choice(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
+def _ray_choice(launch: LaunchConfig, main_pool: PoolFactory, named: bool) -> BackendChoice:
     """Returns Ray's choice, which has its own pool of actors unless Ray started the ranks."""
     if launch.launcher == "ray":
-        return BackendChoice("ray", home)
+        return BackendChoice("ray", main_pool)
     if launch.launcher != "local":
         raise UnavailableError(
             f"ranks started by {launch.launcher} are not Ray actors; use --ray-address instead"
@@ -142,7 +144,7 @@ def _ray_choice(launch: LaunchConfig, home: PoolFactory, named: bool) -> Backend
 
 
 def _choices(
-    backend: str, launch: LaunchConfig, home: PoolFactory, mpiexecs: list[str], named: bool
+    backend: str, launch: LaunchConfig, main_pool: PoolFactory, mpiexecs: list[str], named: bool
 ) -> list[BackendChoice]:
     """Returns the ways to run `backend`, or raises an UnavailableError with the reason."""
     # The machine that drives a Ray cluster need not have GPUs itself.
@@ -152,13 +154,17 @@ def _choices(
     if backend == "mpi" and launch.launcher == "local":
         return _local_mpi(launch, mpiexecs, named)
     if backend == "mpi":
-        return [_external_mpi(launch, home)]
-    return [_ray_choice(launch, home, named) if backend == "ray" else BackendChoice(backend, home)]
+        return [_external_mpi(launch, main_pool)]
+    return [
+        _ray_choice(launch, main_pool, named)
+        if backend == "ray"
+        else BackendChoice(backend, main_pool)
+    ]
 
 
 def select_backends(
     launch: LaunchConfig,
-    home: PoolFactory,
+    main_pool: PoolFactory,
     flags: BenchFlags,
     offered: Sequence[str],
     own: Mapping[str, Chooser] | None,
@@ -176,14 +182,14 @@ def select_backends(
     for backend in backends:
         if backend not in offered:
             raise UsageError(f"this command has no backend {backend!r}; use {', '.join(offered)}")
-    selection = BackendSelection(home, [], {}, named=bool(backends))
+    selection = BackendSelection(main_pool, [], {}, named=bool(backends))
     for backend in backends or offered:
         named = selection.named or (backend == "mpi" and bool(mpiexecs))
         try:
             if own and backend in own:
-                selection.choices.append(own[backend](launch, home, named))
+                selection.choices.append(own[backend](launch, main_pool, named))
             else:
-                selection.choices.extend(_choices(backend, launch, home, mpiexecs, named))
+                selection.choices.extend(_choices(backend, launch, main_pool, mpiexecs, named))
         except UnavailableError as error:
             if named:
                 raise UnavailableError(f"cannot run {backend}: {error}") from None

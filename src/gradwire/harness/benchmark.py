@@ -29,14 +29,14 @@ class Benchmark(ABC):
         """Refuses a run that would not fit in memory. Before ranks start there is no `topology`."""
 
     @property
-    def sources(self) -> list[PoolFactory]:
-        """Returns the factory of each pool that the run needs, with the default pool first."""
-        others = (choice.source for choice in self.selection.choices)
-        return [*dict.fromkeys([self.selection.home, *others])]
+    def factories(self) -> list[PoolFactory]:
+        """Returns the factory of each pool that the run needs, with the main pool first."""
+        others = (choice.factory for choice in self.selection.choices)
+        return [*dict.fromkeys([self.selection.main_pool, *others])]
 
     def plan(self, topology: Topology) -> list[Case]:
         """Returns the cases, after checking that the started ranks can run them."""
-        self.selection = self.selection.on(topology)
+        self.selection = self.selection.usable_on(topology)
         self.check_memory(topology)
         return self.cases(topology)
 
@@ -59,6 +59,6 @@ class Benchmark(ABC):
         """Returns a case for each backend that cannot run. `size` is passed on to `new_row`."""
         cases = []
         for backend, reason in self.selection.skipped.items():
-            cases.append(Case(self.new_row(backend, settings, *size), self.selection.home, []))
+            cases.append(Case(self.new_row(backend, settings, *size), self.selection.main_pool, []))
             cases[-1].drop(reason, skipped=True)
         return cases

@@ -57,7 +57,7 @@ class Case:
     """Holds one row of a result, and the means to take its samples."""
 
     measurement: Measurement
-    source: PoolFactory
+    factory: PoolFactory
     # Ways to run it, of which the warm-up picks the fastest. A computed figure has none.
     variants: list[Sampler]
     # The bytes that one operation must send over the links of all emulated hosts together.

@@ -50,7 +50,7 @@ class Coordinator:
 
     result: Result
     # The pools to start. The result's environment describes the ranks of the first.
-    sources: list[PoolFactory]
+    factories: list[PoolFactory]
     # Returns the cases, which depend on the hosts that the ranks turn out to be on.
     plan: Callable[[Topology], list[Case]]
     schedule: Schedule
@@ -78,14 +78,14 @@ class Coordinator:
                     self._warm_up()
                     # Every launch is profiled, so that all are slowed alike.
                     profiled = self._profile_paths(self.profiles) if self.profiles else {}
-                    for source in profiled:
-                        self._pools[source].call(start_profile)
+                    for factory in profiled:
+                        self._pools[factory].call(start_profile)
                     self._measure()
                     if launch == self.schedule.launches - 1:
-                        for source, path in profiled.items():
-                            save_profiles(self._pools[source], path)
+                        for factory, path in profiled.items():
+                            save_profiles(self._pools[factory], path)
                         for case in self._active():
-                            case.finish(self._pools[case.source])
+                            case.finish(self._pools[case.factory])
         finally:
             for case in self._active():
                 if case.measurement.seconds is None:
@@ -101,7 +101,7 @@ class Coordinator:
             row = case.measurement
             name = "-".join(re.findall(r"[\w.#]+", name_of(row)))
             name += f"-on-{row.ranks}" * bool(settings_of(row).strategy)
-            paths[case.source] = folder / ("main" if case.source is self.sources[0] else name)
+            paths[case.factory] = folder / ("main" if case.factory is self.factories[0] else name)
         return paths
 
     def _show_progress(self, doing: str, done: float) -> None:
@@ -115,24 +115,24 @@ class Coordinator:
         errors: dict[PoolFactory, str] = {}
 
         @contextmanager
-        def noting_errors(source: PoolFactory) -> Iterator[None]:
+        def noting_errors(factory: PoolFactory) -> Iterator[None]:
             try:
                 yield
             except GradwireError as error:
-                if not source.optional or self._launch:
+                if not factory.optional or self._launch:
                     raise
-                errors[source] = str(error).splitlines()[0]
+                errors[factory] = str(error).splitlines()[0]
 
-        in_use = dict.fromkeys(case.source for case in self._active())
-        for source in in_use if self._launch else self.sources:
-            with noting_errors(source):
-                self._pools[source] = stack.enter_context(source.start())
-        for source, pool in self._pools.items():
-            with noting_errors(source):
-                source.check(pool)
+        in_use = dict.fromkeys(case.factory for case in self._active())
+        for factory in in_use if self._launch else self.factories:
+            with noting_errors(factory):
+                self._pools[factory] = stack.enter_context(factory.start())
+        for factory, pool in self._pools.items():
+            with noting_errors(factory):
+                factory.check(pool)
         if self._launch:
             return
-        topology = Topology.of(self._pools[self.sources[0]])
+        topology = Topology.of(self._pools[self.factories[0]])
         self._cases = self.plan(topology)
         known = self.result.environment  # the doctor may have added to it, and its entries win
         self.result.environment = known | topology.for_result() | known
@@ -141,8 +141,8 @@ class Coordinator:
         for case in self._cases:
             if self.profiles:
                 case.measurement.settings["profiled"] = True
-            if case.source in errors:
-                case.drop(errors[case.source], skipped=True)
+            if case.factory in errors:
+                case.drop(errors[case.factory], skipped=True)
 
     def _sample(self, case: Case, variant: int, count: int) -> list[float]:
         """Takes samples that are not recorded, and returns their seconds per operation."""
@@ -156,7 +156,7 @@ class Coordinator:
         first = self._first_batch if case.shares_batches else self._next_sample
         self._next_sample += count
         try:
-            ranks = case.variants[variant](self._pools[case.source], first, count)
+            ranks = case.variants[variant](self._pools[case.factory], first, count)
         except GradwireError as error:
             case.drop(str(error).splitlines()[0])
             raise

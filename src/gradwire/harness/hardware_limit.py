@@ -66,7 +66,7 @@ def sockets_of(rank: Rank) -> Sockets:
     return rank.cached("sockets", lambda: Sockets(rank.group.with_prefix("sockets")))
 
 
-class Streaming(Operation):
+class SocketStreams(Operation):
     """Sends plain bytes to rank `to` while it receives from rank `source`. Either may be None."""
 
     def __init__(
@@ -108,11 +108,13 @@ def sample_link_limit(
     if rank.group.rank in chain:
         place = chain.index(rank.group.rank)
         source, to = chain[place - 1], chain[place + 1]
-    return time_operation(rank, Streaming(rank, to, source, nbytes, streams, calls), first, count)
+    return time_operation(
+        rank, SocketStreams(rank, to, source, nbytes, streams, calls), first, count
+    )
 
 
 def link_limit(
-    row: Measurement, home: PoolFactory, launch: LaunchConfig, topology: Topology, nbytes: int
+    row: Measurement, main_pool: PoolFactory, launch: LaunchConfig, topology: Topology, nbytes: int
 ) -> list[Case]:
     """Returns the limit's case, in which each of the row's hosts sends `nbytes`.
 
@@ -123,7 +125,7 @@ def link_limit(
         link = launch.link * ports_in_use(launch.link_ports, row.ranks / row.hosts)
         row.seconds = Interval(*[nbytes / link] * 3)
         row.path = f"computed from a link of {format_rate(link)}"
-        return [Case(row, home, [])]
+        return [Case(row, main_pool, [])]
     faster_than_sockets = launch.device != "cpu" or any(
         facts.rdma_ports for facts in topology.ranks
     )
@@ -131,4 +133,4 @@ def link_limit(
         return []
     senders, calls = [host[0].rank for host in topology.hosts[: row.hosts]], row.calls_per_sample
     variants = [on_pool(sample_link_limit, senders, nbytes, n, calls) for n in STREAMS]
-    return [Case(row, home, variants)]
+    return [Case(row, main_pool, variants)]

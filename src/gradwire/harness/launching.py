@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -143,7 +143,7 @@ def start_run(
     *,
     trains: bool = False,
     mpi_by_default: bool = True,
-    files: dict[str, Path | None] | None = None,
+    files: Mapping[str, Path | None] | None = None,
     model: str | None = None,
     inputs: Sequence[Path] = (),
 ) -> Iterator["Run"]:
@@ -169,17 +169,17 @@ def start_run(
     forks = launch.launcher == "local" and launch.device == "cpu"
     with fork_server(FOR_TRAINING * trains) if forks else nullcontext() as address:
         launch = replace(launch, fork_server=address)
-        with _default_pool(launch, world) as home:
+        with _main_pool(launch, world) as main_pool:
             from gradwire.harness.run import Run
 
             named = {"--out": rank_flags.out, **(files or {})}
             checked = outputs.checked_outputs(named, model, flags.logdir, inputs)
-            yield Run(launch, home, flags, dict(zip(named, checked, strict=True)), started)
+            yield Run(launch, main_pool, flags, dict(zip(named, checked, strict=True)), started)
 
 
 @contextmanager
-def _default_pool(launch: LaunchConfig, world: World | None) -> Iterator["PoolFactory"]:
-    """Yields the factory of the default pool: external ranks, Ray actors or local processes."""
+def _main_pool(launch: LaunchConfig, world: World | None) -> Iterator["PoolFactory"]:
+    """Yields the factory of the main pool: external ranks, Ray actors or local processes."""
     with freeze_gc():  # these are imported late, because they load torch
         from gradwire.harness.cases import PoolFactory
         from gradwire.launch.external.pool import join

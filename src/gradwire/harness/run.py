@@ -60,13 +60,13 @@ class Run:
     def __init__(
         self,
         launch: LaunchConfig,
-        home: PoolFactory,
+        main_pool: PoolFactory,
         flags: BenchFlags,
         files: dict[str, Path | None],
         started: float,
     ) -> None:
         """Checks that `--logdir` and `--profile` can work. The budget counts from `started`."""
-        self.launch, self.home, self.flags, self.files = launch, home, flags, files
+        self.launch, self.main_pool, self.flags, self.files = launch, main_pool, flags, files
         self._started = started
         environment = {
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -94,7 +94,7 @@ class Run:
         self, offered: Sequence[str] = (*BACKENDS,), own: Mapping[str, Chooser] | None = None
     ) -> BackendSelection:
         """Returns the backends that the user named, or else all in `offered` that can run."""
-        return select_backends(self.launch, self.home, self.flags, offered, own)
+        return select_backends(self.launch, self.main_pool, self.flags, offered, own)
 
     def schedule(self, seconds: float, warm_ups: int = 0) -> Schedule:
         """Returns the schedule for the user's `--budget`, or else for `seconds` a launch.
@@ -157,7 +157,7 @@ class Run:
         sampled: SampleCallback | None = None,
     ) -> None:
         """Times the benchmark's cases, and adds their rows to the result."""
-        result, pools, profiles = self.result, bench.sources, self._profiles
+        result, pools, profiles = self.result, bench.factories, self._profiles
         Coordinator(
             result, pools, bench.plan, schedule, self.save, progress, sampled, profiles
         ).run()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from typer.core import TyperCommand
 
-from gradwire.comm.algorithms.spec import Spec, parse_spec
+from gradwire.comm.algorithms.spec import AlgorithmSpec, parse_spec
 from gradwire.errors import UsageError
 from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.training.strategies.spec import Option
@@ -114,7 +114,7 @@ def link(text: str) -> Link:
     return Link(parse_rate(text), link_ports(text))
 
 
-def specs(texts: Sequence[str], ranks: int, flag: str = "--algorithm") -> list[Spec]:
+def specs(texts: Sequence[str], ranks: int, flag: str = "--algorithm") -> list[AlgorithmSpec]:
     """Parses algorithm specs. Whether one is valid depends on the number of ranks."""
     parse = partial(parse_spec, ranks=ranks)
     return [*dict.fromkeys(parsed(flag, text, parse) for text in texts)]

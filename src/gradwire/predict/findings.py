@@ -14,22 +14,25 @@ def _throughput(row: Measurement) -> float:
 
 
 def prediction_findings(section: Section) -> Iterator[Finding]:
-    """Of the best strategy on the fewest hosts that lose to one."""
+    """Yields a finding for the fewest hosts on which even the best strategy loses to one host."""
     steps = [row for row in section.timed if row.benchmark == "train" and row.hosts > 1]
     for hosts in sorted({row.hosts for row in steps}):
         best = max((row for row in steps if row.hosts == hosts), key=_throughput)
-        link, told = settings_of(best).link_bytes_per_second, best.prediction
-        if not (best.seconds and told and told.alone_seconds and link):
+        link, prediction = settings_of(best).link_bytes_per_second, best.prediction
+        if not (best.seconds and prediction and prediction.alone_seconds and link):
             continue
-        if (needed := told.break_even_bytes_per_second) and needed <= link:
+        if (needed := prediction.break_even_bytes_per_second) and needed <= link:
             continue
-        cure = f"would win from a link of {format_rate(needed)}" if needed else "win on no link"
+        slowdown = best.seconds.median / prediction.alone_seconds
+        remedy = (
+            f"on a link of at least {format_rate(needed)}, or " if needed else "on no link, only "
+        )
         yield Finding(
             id="one-host-faster",
             message=f"One host is faster than {hosts}. Even with {settings_of(best).strategy}, a "
             f"step has {format_seconds(best.exchange_seconds or 0)} of transfer at "
-            f"{format_rate(link)}, and takes {times(best.seconds.median / told.alone_seconds)} as "
-            f"long as its {format_seconds(told.alone_seconds)} of compute.",
-            fix=f"{counted(hosts, 'host')} {cure}, or with more compute in a step.",
+            f"{format_rate(link)}, and takes {times(slowdown)} as long "
+            f"as its {format_seconds(prediction.alone_seconds)} of compute.",
+            fix=f"{counted(hosts, 'host')} would be faster {remedy}with more compute in a step.",
         )
         return

@@ -1,4 +1,4 @@
-"""What measured and imported results say about a link, a host and a model's compute."""
+"""Derives a link's rate and latency, and a model's compute, from measured or imported results."""
 
 import math
 from collections.abc import Iterator
@@ -30,6 +30,8 @@ _RINGS = ("allreduce", "allgather", "reduce_scatter")
 
 
 class Link(NamedTuple):
+    """Describes the link between hosts, as one backend was measured on it."""
+
     # Bytes a second: what it delivered, and what it is sold as if that is known.
     rate: float
     nominal: float | None
@@ -42,12 +44,12 @@ class Link(NamedTuple):
 
     @property
     def line_rate(self) -> float | None:
-        """The nominal rate of the ports that the measured ranks drove."""
+        """Returns the nominal rate of the ports that the measured ranks used."""
         return self.nominal and self.nominal * ports_in_use(self.ports, self.ranks_per_host)
 
     @property
     def beat_line_rate(self) -> bool:
-        """Whether `rate` is more than a ring can get, so that it holds only where it was taken."""
+        """Returns whether `rate` exceeds what a ring can get, and so holds only on those hosts."""
         return bool(self.tree_rate and self.line_rate and self.rate > self.line_rate)
 
     def on_the_wire(self) -> "Link":
@@ -58,12 +60,16 @@ class Link(NamedTuple):
 
 
 class Compute(NamedTuple):
+    """Holds a rank's measured work in a step, with the ranks per host and the batch size."""
+
     work: Work
     ranks_per_host: int
     batch: int | None
 
 
 class _Timing(NamedTuple):
+    """Holds one measured collective, with the bytes and the hops that it needed."""
+
     backend: str
     ranks: int
     hosts: int
@@ -77,10 +83,10 @@ class _Timing(NamedTuple):
 
 @dataclass
 class Fit:
-    """By backend. A later result takes the place of an earlier one."""
+    """Holds all that the results say, by backend. A later result replaces an earlier one."""
 
     links: dict[str, Link] = field(default_factory=dict)
-    insides: dict[str, float] = field(default_factory=dict)
+    host_rates: dict[str, float] = field(default_factory=dict)
     # By the model, its device and the bytes of its gradients, which tell its types apart.
     computes: dict[tuple[str, str, int], list[Compute]] = field(default_factory=dict)
     most_ranks_per_host: int = 1
@@ -99,15 +105,17 @@ class Fit:
         return replace(self, links=links)
 
     def link_for(self, backend: str) -> Link | None:
+        """Returns the backend's own link, or else the latest of any backend."""
         return self.links.get(backend) or next(reversed(self.links.values()), None)
 
     @property
     def ranks_per_host(self) -> int:
-        """Those of the latest link, if there is one."""
+        """Returns the ranks per host of the latest link, or 1 if there is none."""
         return next((link.ranks_per_host for link in reversed(self.links.values())), 1)
 
 
 def _is_plain(row: Measurement) -> bool:
+    """Returns whether the row is of a backend's default collective on ordinary tensors."""
     settings = settings_of(row)
     return not (
         row.backend in (LIMIT, LOCAL)
@@ -124,6 +132,7 @@ def _is_plain(row: Measurement) -> bool:
 
 
 def _timings(section: Section) -> Iterator[_Timing]:
+    """Yields the section's rows that say something about a link or a host's bandwidth."""
     for row in filter(_is_plain, section.timed):
         assert row.seconds
         seconds, collective = row.seconds.median, row.benchmark
@@ -174,6 +183,7 @@ def _fit_link(
 
 
 def _fit_rates(section: Section, fit: Fit) -> None:
+    """Records each backend's rate between hosts and inside one, from its largest run."""
     sweep = plateau(section) if section.kind == "imported" else None
     unaligned = {point.size for point in sweep.unaligned} if sweep else set()
     groups: dict[tuple[str, bool], list[_Timing]] = {}
@@ -201,10 +211,11 @@ def _fit_rates(section: Section, fit: Fit) -> None:
         if across:
             _fit_link(section, timings, top, rate, fit)
         else:
-            fit.insides[backend] = rate
+            fit.host_rates[backend] = rate
 
 
 def _fit_work(section: Section, fit: Fit) -> None:
+    """Records a step's compute, optimizer and data time, from rows without synchronisation."""
     found: dict[tuple[str, str, int], list[Compute]] = {}
     for row in section.timed:
         if not strategy_of(row).is_unsynchronised_baseline or not row.seconds:
@@ -222,8 +233,9 @@ def _fit_work(section: Section, fit: Fit) -> None:
 
 
 def fit_to(results: list[Result]) -> Fit:
+    """Returns what the results say about the links, the hosts and the compute."""
     fit = Fit()
-    # Within a result, a sum is better evidence than a training step or a pair of hosts.
+    # Within a result, an all-reduce is better evidence than a training step or a pair of hosts.
     order = ("links", "tuning", "train", "allreduce", "imported")
     for result in results:
         useful = [section for section in sections(result) if section.kind in order]

@@ -1,7 +1,7 @@
-"""From a question and what was measured to a result of predicted rows."""
+"""Predicts a row for each strategy and number of hosts, and lists the assumptions made."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +16,14 @@ from gradwire.results.settings import Settings
 from gradwire.training.strategies.spec import StrategySpec, Traffic
 from gradwire.units import counted, format_rate, format_seconds
 
-EFFICIENT = 0.9
-_LATENCY = 50e-6
+# The scaling efficiency for which the needed compute is given, and the default latency.
+EFFICIENT, _LATENCY = 0.9, 50e-6
 # Bytes a second. Few CPUs push more than this through sockets.
 _FASTEST_SOCKETS = 25e9 / 8
 
 
 def _threshold(holds: Callable[[float], bool], low: float, high: float) -> float | None:
-    """The least value for which it holds, as it then does for all greater. None if none does."""
+    """Returns by bisection the least value from which `holds` is true, or None if it never is."""
     if not holds(high):
         return None
     while high > low * 1.001:
@@ -33,131 +33,135 @@ def _threshold(holds: Callable[[float], bool], low: float, high: float) -> float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class Scenario:
+    """Holds what to predict for: the model, the hosts and the link, and what was measured."""
+
     model: Model
     # What identifies the rows: the model's name, its type, and so on.
     settings: Settings
     strategies: list[StrategySpec]
-    hosts: list[int]
+    hosts: Sequence[int]
     ranks_per_host: int
-    device: str
     fit: Fit
     # None where the user gave none. The fit's then counts, if it has one.
     link: float | None
     ports: int
     latency: float | None
     compute: float | None
-    accumulate: int
 
     @property
     def measured(self) -> Compute | None:
-        found = self.fit.computes.get((self.settings.model, self.device, self.model.bytes), [])
+        """Returns the compute that was measured for this model on the most similar host, if any."""
+        key = self.settings.model, self.settings.device, self.model.bytes
+        found = self.fit.computes.get(key, [])
         return min(found, key=lambda e: abs(e.ranks_per_host - self.ranks_per_host), default=None)
 
     @property
     def work(self) -> Work | None:
+        """Returns a rank's own work in a step, from `--compute-ms` or else as measured."""
         found = self.measured.work if self.measured else None
         if self.compute is not None:
             found = Work(self.compute)
-        return found and found._replace(accumulate=self.accumulate)
+        return found and found._replace(accumulate=self.settings.accumulate)
 
     def backend(self, strategy: StrategySpec) -> str:
-        return (
-            "nccl" if self.device == "cuda" else "gradwire" if strategy.kind == "ours" else "gloo"
-        )
+        on_cpus = "gradwire" if strategy.kind == "ours" else "gloo"
+        return "nccl" if self.settings.device == "cuda" else on_cpus
 
     def share(self, backend: str) -> float:
-        """Of the ports in use, how much the backend gets."""
-        known = self.fit.link_for(backend)
-        if not (known and known.line_rate):
+        """Returns the share of the line rate of the ports in use that the backend achieved."""
+        fitted = self.fit.link_for(backend)
+        if not (fitted and fitted.line_rate):
             return 1
-        # A tree can beat the ring that this is reckoned by, but no link beats its rate.
-        share = known.rate / known.line_rate
-        return share if known.beat_line_rate else min(share, 1)
+        # The rate assumes a ring, so only a tree algorithm can make it exceed the line rate.
+        share = fitted.rate / fitted.line_rate
+        return share if fitted.beat_line_rate else min(share, 1)
 
-    def about(self, traffic: Traffic, hosts: int) -> "Question":
-        """Returns the question with only the measured rates that hold for one row."""
+    def for_row(self, traffic: Traffic, hosts: int) -> "Scenario":
+        """Returns the scenario with only the measured rates that hold for one row."""
         fit = self.fit.for_cluster(hosts, self.ranks_per_host, traffic == "allreduce")
         return replace(self, fit=fit)
 
     def rates(self, backend: str) -> tuple[float, float]:
-        """A link's nominal rate, and how much of it the backend gets from these ranks."""
-        known, share = self.fit.link_for(backend), self.share(backend)
-        if self.link or not known:
+        """Returns the link's nominal rate, and the share of it that the backend gets here."""
+        fitted, share = self.fit.link_for(backend), self.share(backend)
+        if self.link or not fitted:
             return self.link or math.inf, share * ports_in_use(self.ports, self.ranks_per_host)
-        nominal = known.rate / share / ports_in_use(known.ports, known.ranks_per_host)
-        return nominal, share * ports_in_use(known.ports, self.ranks_per_host)
+        nominal = fitted.rate / share / ports_in_use(fitted.ports, fitted.ranks_per_host)
+        return nominal, share * ports_in_use(fitted.ports, self.ranks_per_host)
 
     def cluster(self, backend: str, hosts: int) -> Cluster:
-        known, latency = self.fit.link_for(backend), self.latency
+        """Returns the cluster to simulate for this backend and number of hosts."""
+        fitted, latency = self.fit.link_for(backend), self.latency
         if latency is None:
-            latency = known.latency if known and known.latency else _LATENCY
-        inside = self.fit.insides.get(backend, math.inf)
+            latency = fitted.latency if fitted and fitted.latency else _LATENCY
+        inside = self.fit.host_rates.get(backend, math.inf)
         rate = math.prod(self.rates(backend))
         return Cluster(hosts, self.ranks_per_host, backend, rate, inside, latency)
 
     def extrapolated(self, backend: str, hosts: int) -> list[str]:
-        known = self.fit.link_for(backend)
-        nominal = self.rates(backend)[0]
-        beyond = {
-            "hosts": hosts > (known.hosts if known else 1),
-            "ranks_per_host": self.ranks_per_host != known.ranks_per_host
-            if known and hosts > 1
-            else self.ranks_per_host > self.fit.most_ranks_per_host,
-            "link": hosts > 1
-            and not (
-                known
-                and (
-                    not self.link
-                    or math.isclose(nominal, known.nominal or known.rate, rel_tol=0.05)
-                )
-            ),
-        }
+        """Returns which of the hosts, ranks per host and link differ from all that was measured."""
+        fitted = self.fit.link_for(backend)
+        if not fitted or hosts == 1:
+            other_ranks = self.ranks_per_host > self.fit.most_ranks_per_host
+            beyond = {"hosts": hosts > 1, "ranks_per_host": other_ranks, "link": hosts > 1}
+        else:
+            nominal, measured = self.rates(backend)[0], fitted.nominal or fitted.rate
+            beyond = {
+                "hosts": hosts > fitted.hosts,
+                "ranks_per_host": self.ranks_per_host != fitted.ranks_per_host,
+                "link": bool(self.link) and not math.isclose(nominal, measured, rel_tol=0.05),
+            }
         return [name for name, is_beyond in beyond.items() if is_beyond]
 
 
-def _prediction(asked: Question, strategy: StrategySpec, cluster: Cluster) -> Prediction:
-    model, work = asked.model, asked.work
+def _prediction(scenario: Scenario, strategy: StrategySpec, cluster: Cluster) -> Prediction:
+    """Returns the figures that go beside a step's time, such as the break-even link."""
+    model, work = scenario.model, scenario.work
     common: dict[str, Any] = {
         "state_bytes": model.state_bytes(strategy, cluster.ranks),
-        "extrapolated": asked.extrapolated(cluster.backend, cluster.hosts),
+        "extrapolated": scenario.extrapolated(cluster.backend, cluster.hosts),
     }
     if work is None:
 
         def is_efficient(compute: float) -> bool:
-            tried = Work(compute, accumulate=asked.accumulate)
+            tried = Work(compute, accumulate=scenario.settings.accumulate)
             return tried.alone >= EFFICIENT * simulate(strategy, model, tried, cluster).seconds
 
         return Prediction(needed_compute_seconds=_threshold(is_efficient, 1e-9, 1e15), **common)
-    share = asked.rates(cluster.backend)[1]
+    share = scenario.rates(cluster.backend)[1]
     one = simulate(strategy, model, work, cluster._replace(hosts=1)).seconds
 
-    def pays(link: float) -> bool:
+    def beats_one_host(link: float) -> bool:
         step = simulate(strategy, model, work, cluster._replace(rate=link * share))
         return step.seconds <= cluster.hosts * one
 
     return Prediction(
         alone_seconds=work.alone,
         exposed_seconds=simulate(strategy, model, work, cluster).exposed,
-        break_even_bytes_per_second=_threshold(pays, 1, 1e18) if cluster.hosts > 1 else None,
+        break_even_bytes_per_second=_threshold(beats_one_host, 1, 1e18)
+        if cluster.hosts > 1
+        else None,
         **common,
     )
 
 
-def _row(asked: Question, strategy: StrategySpec, hosts: int) -> Measurement:
-    asked = asked.about(strategy.traffic, hosts)
-    backend, work = asked.backend(strategy), asked.work
-    cluster = asked.cluster(backend, hosts)
-    step = simulate(strategy, asked.model, work or Work(accumulate=asked.accumulate), cluster)
+def _row(scenario: Scenario, strategy: StrategySpec, hosts: int) -> Measurement:
+    """Returns a predicted step as a row, or only its communication if the compute is unknown."""
+    scenario = scenario.for_row(strategy.traffic, hosts)
+    backend, work = scenario.backend(strategy), scenario.work
+    cluster = scenario.cluster(backend, hosts)
+    step = simulate(
+        strategy, scenario.model, work or Work(accumulate=scenario.settings.accumulate), cluster
+    )
     seconds = step.seconds if work else step.transfer
     if seconds > 1e12:
         raise UsageError("a step would take thousands of years; check --link and the model's size")
     settings = msgspec.structs.replace(
-        asked.settings,
+        scenario.settings,
         strategy=strategy.name,
-        device=asked.device,
-        wire_dtype=asked.settings.wire_dtype if "wire_dtype" in strategy.options else None,
-        link_bytes_per_second=asked.rates(backend)[0] if hosts > 1 else None,
+        wire_dtype=scenario.settings.wire_dtype if "wire_dtype" in strategy.options else None,
+        link_bytes_per_second=scenario.rates(backend)[0] if hosts > 1 else None,
     )
     known = seconds >= 1e-15
     return Measurement(
@@ -165,90 +169,98 @@ def _row(asked: Question, strategy: StrategySpec, hosts: int) -> Measurement:
         backend=backend,
         ranks=cluster.ranks,
         hosts=hosts,
-        bytes=asked.model.bytes,
+        bytes=scenario.model.bytes,
         settings=settings.to_dict(),
         status="ok" if known else "skipped",
         reason=None if known else "nothing crosses a link",
         seconds=Interval(seconds) if known else None,
         exchange_seconds=step.transfer,
         predicted=True,
-        prediction=_prediction(asked, strategy, cluster),
+        prediction=_prediction(scenario, strategy, cluster),
     )
 
 
-def _about_link(asked: Question, backend: str) -> str:
-    (nominal, share), known = asked.rates(backend), asked.fit.link_for(backend)
-    name = backend if known else "A host"
-    said = f"{name} is taken to get {format_rate(nominal * share)} from the link"
-    if share < asked.share(backend):
-        ports = asked.ports if asked.link or not known else known.ports
+def _describe_link(scenario: Scenario, backend: str) -> str:
+    """Returns a sentence on the rate and the latency that the backend is assumed to get."""
+    (nominal, share), fitted = scenario.rates(backend), scenario.fit.link_for(backend)
+    name = backend if fitted else "A host"
+    text = f"{name} is taken to get {format_rate(nominal * share)} from the link"
+    if share < scenario.share(backend):
+        ports = scenario.ports if scenario.link or not fitted else fitted.ports
         many = f"1/{GPUS_PER_HOST} of the ports" if ports > GPUS_PER_HOST else "one port"
-        said += f", with {many} for each rank"
-    if known and (known.nominal or not asked.link):
-        who = "it" if backend in asked.fit.links else "another backend"
-        of = f" of {format_rate(known.nominal)}" if known.nominal else ""
-        said += f" ({who} got {format_rate(known.rate)}{of})"
-    return f"{said}, at a latency of {format_seconds(asked.cluster(backend, 2).latency)}."
+        text += f", with {many} for each rank"
+    if fitted and (fitted.nominal or not scenario.link):
+        who = "it" if backend in scenario.fit.links else "another backend"
+        of = f" of {format_rate(fitted.nominal)}" if fitted.nominal else ""
+        text += f" ({who} got {format_rate(fitted.rate)}{of})"
+    return f"{text}, at a latency of {format_seconds(scenario.cluster(backend, 2).latency)}."
 
 
-def _about_tree(asked: Question, backend: str) -> Iterator[str]:
+def _describe_tree(scenario: Scenario, backend: str) -> Iterator[str]:
     """Says how a rate is used that may have come from an algorithm other than a ring."""
-    known = asked.fit.link_for(backend)
-    if not (known and known.tree_rate):
+    fitted = scenario.fit.link_for(backend)
+    if not (fitted and fitted.tree_rate):
         return
-    measured = f"The busbw of {format_rate(known.rate)} on {counted(known.hosts, 'host')}"
-    if known.beat_line_rate:
+    measured = f"The busbw of {format_rate(fitted.rate)} on {counted(fitted.hosts, 'host')}"
+    if fitted.beat_line_rate:
         yield (
             f"{measured} is above the line rate, as a tree sends fewer bytes than busbw assumes. "
             "It is used only for ddp and allreduce on those same hosts and ranks. Other rows use "
-            f"the rate on the wire, {format_rate(known.on_the_wire().rate)}."
+            f"the rate on the wire, {format_rate(fitted.on_the_wire().rate)}."
         )
-    elif not (known.nominal or asked.link) and known.hosts == 2 < max(asked.hosts):
+    elif not (fitted.nominal or scenario.link) and fitted.hosts == 2 < max(scenario.hosts):
         yield (
             f"{measured} is taken to be a ring's. If a tree ran, the wire carried only "
-            f"{format_rate(known.tree_rate)}, and more hosts will be slower than shown. Give the "
+            f"{format_rate(fitted.tree_rate)}, and more hosts will be slower than shown. Give the "
             "result its --link, or measure on four hosts or more."
         )
 
 
-def _about_compute(asked: Question) -> Iterator[str]:
-    if asked.compute is not None:
+def _describe_compute(scenario: Scenario) -> Iterator[str]:
+    if scenario.compute is not None:
         yield "--compute-ms leaves out the optimizer's own time, which ps, zero and fsdp divide."
-    elif found := asked.measured:
+    elif found := scenario.measured:
         batch = f" at a batch of {found.batch}" if found.batch else ""
         ranks = counted(found.ranks_per_host, "rank")
         yield f"The compute is as measured{batch}, with {ranks} on a host."
-    elif asked.fit.computes:
+    elif scenario.fit.computes:
         yield "The measured compute is of another model, type or device, so it is not used."
 
 
-def _assumptions(asked: Question) -> Iterator[str]:
-    yield from asked.fit.notes
-    backends = [*dict.fromkeys(map(asked.backend, asked.strategies))]
-    if max(asked.hosts) > 1:
+def _assumptions(scenario: Scenario) -> Iterator[str]:
+    """Yields a sentence for each assumption that the reader should know of."""
+    yield from scenario.fit.notes
+    backends = [*dict.fromkeys(map(scenario.backend, scenario.strategies))]
+    if max(scenario.hosts) > 1:
         for backend in backends:
-            yield _about_link(asked.about("allreduce", max(asked.hosts)), backend)
-            yield from _about_tree(asked, backend)
-        if asked.device == "cpu" and (asked.link or 0) > _FASTEST_SOCKETS:
+            yield _describe_link(scenario.for_row("allreduce", max(scenario.hosts)), backend)
+            yield from _describe_tree(scenario, backend)
+        if scenario.settings.device == "cpu" and (scenario.link or 0) > _FASTEST_SOCKETS:
             yield "CPUs' sockets seldom fill a link this fast. For GPUs, give --device cuda."
-    unknown = [backend for backend in backends if backend not in asked.fit.insides]
-    if unknown and asked.ranks_per_host > 1:
+    unknown = [backend for backend in backends if backend not in scenario.fit.host_rates]
+    if unknown and scenario.ranks_per_host > 1:
         yield (
             f"Communication inside a host is taken as free for {' and '.join(unknown)}; give "
             "--from an all-reduce on one host."
         )
-    yield from _about_compute(asked)
+    yield from _describe_compute(scenario)
 
 
-def forecast(asked: Question, facts: dict[str, Any]) -> Result:
-    """`facts` are the result's `workload`."""
-    if max(asked.hosts) > 1 and not (asked.link or asked.fit.links):
-        if asked.fit.notes:
-            raise UsageError(f"there is no link to predict for; give --link. {asked.fit.notes[-1]}")
+def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
+    """Returns the predictions as a result, whose notes begin with `model_notes`."""
+    if max(scenario.hosts) > 1 and not (scenario.link or scenario.fit.links):
+        if scenario.fit.notes:
+            raise UsageError(
+                f"there is no link to predict for; give --link. {scenario.fit.notes[-1]}"
+            )
         raise UsageError(
             "one host's figures say nothing about a network; give --link, or --from a result "
             "that sent 1 MiB or more between hosts"
         )
-    rows = [_row(asked, strategy, hosts) for hosts in asked.hosts for strategy in asked.strategies]
-    notes = [*facts.get("notes", []), *dict.fromkeys(_assumptions(asked))]
-    return Result(complete=True, workload=facts | {"notes": notes}, measurements=rows)
+    rows = [
+        _row(scenario, strategy, hosts)
+        for hosts in scenario.hosts
+        for strategy in scenario.strategies
+    ]
+    notes = [*model_notes, *dict.fromkeys(_assumptions(scenario))]
+    return Result(complete=True, workload={"notes": notes}, measurements=rows)

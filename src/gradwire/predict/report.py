@@ -1,4 +1,4 @@
-"""Predicted rows as a table."""
+"""Shows predicted rows as a table."""
 
 from itertools import groupby
 
@@ -20,31 +20,35 @@ def _time(seconds: float | None) -> str:
 
 
 def _cells(row: Measurement, with_compute: bool) -> list[str]:
-    told, step = row.prediction, row.seconds.median if row.seconds else None
-    assert told
-    transfer, state = _time(row.exchange_seconds), format_size(told.state_bytes)
+    """Returns a row's cells, which without a compute time are only about the communication."""
+    prediction, step = row.prediction, row.seconds.median if row.seconds else None
+    assert prediction
+    transfer, state = _time(row.exchange_seconds), format_size(prediction.state_bytes)
     if not with_compute:
-        return [transfer, _time(told.needed_compute_seconds), state]
-    needed = told.break_even_bytes_per_second
-    pays = "" if row.hosts < 2 else format_rate(needed) if needed else "never"
-    efficiency = percent(told.alone_seconds / step if step and told.alone_seconds else None)
-    return [_time(step), efficiency, transfer, _time(told.exposed_seconds), state, pays]
+        return [transfer, _time(prediction.needed_compute_seconds), state]
+    needed = prediction.break_even_bytes_per_second
+    break_even = "" if row.hosts < 2 else format_rate(needed) if needed else "never"
+    efficiency = percent(
+        prediction.alone_seconds / step if step and prediction.alone_seconds else None
+    )
+    return [_time(step), efficiency, transfer, _time(prediction.exposed_seconds), state, break_even]
 
 
 def _heading(result: Result) -> str:
     first = result.measurements[0]
-    settings, told = settings_of(first), first.prediction
+    settings, prediction = settings_of(first), first.prediction
     about = f"{format_size(first.bytes)} of {(settings.dtype or 'float32')} gradients"
     device = "GPU" if settings.device == "cuda" else "CPU rank"
     lower = [f"{counted(first.ranks // max(first.hosts, 1), device)} on each host"]
     if (accumulate := (settings.accumulate or 1)) > 1:
         lower.append(f"{accumulate} micro-batches a step")
-    if told and told.alone_seconds:
-        lower.append(f"{format_seconds(told.alone_seconds)} a step with no communication")
+    if prediction and prediction.alone_seconds:
+        lower.append(f"{format_seconds(prediction.alone_seconds)} a step with no communication")
     return f"Predicted for {settings.model}: {about}\n{', '.join(lower)}\n"
 
 
 def render_prediction(result: Result) -> list[Part]:
+    """Returns the heading, the table, and the assumptions behind it."""
     rows = result.measurements
     with_compute = rows[0].benchmark == "train"
     titles = ["transfer\na step", "compute for 90%\nefficiency", "state\nper rank"]

@@ -88,7 +88,7 @@ class Model:
         return Buckets(lengths[order], ready[order])
 
     def owned_bytes(self, ranks: int) -> Array:
-        """The bytes that each rank gets from ZeroRedundancyOptimizer, which keeps tensors whole."""
+        """Returns each rank's bytes under ZeroRedundancyOptimizer, which keeps tensors whole."""
         loads = [(0, rank) for rank in range(min(ranks, len(self.counts)))]
         for count in sorted(self.counts, reverse=True):
             heapq.heapreplace(loads, (loads[0][0] + count, loads[0][1]))
@@ -102,7 +102,10 @@ class Model:
         return 1 if strategy.shards == "nothing" else 1 / ranks
 
     def state_bytes(self, strategy: StrategySpec, ranks: int) -> int:
-        """Weights, gradients and Adam's two moments. 16-bit weights have a float32 master too."""
+        """Returns the bytes of weights, gradients and Adam's two moments on one rank.
+
+        16-bit weights have a float32 master copy too.
+        """
         plain = 2.0 * self.width
         optimizer = 12 if self.width == 2 else 2 * self.width
         if strategy.shards == "everything":
@@ -111,7 +114,7 @@ class Model:
 
 
 class Work(NamedTuple):
-    """A rank's own seconds. `compute` and `data` are for one micro-batch."""
+    """Holds the seconds of a rank's own work. `compute` and `data` are for one micro-batch."""
 
     compute: float = 0
     optimizer: float = 0
@@ -120,10 +123,13 @@ class Work(NamedTuple):
 
     @property
     def alone(self) -> float:
+        """Returns a step's seconds with no communication."""
         return self.accumulate * (self.data + self.compute) + self.optimizer
 
 
 class Cluster(NamedTuple):
+    """Describes the hosts to simulate, and how fast they communicate."""
+
     hosts: int
     ranks_per_host: int
     backend: str
@@ -137,8 +143,10 @@ class Cluster(NamedTuple):
         return self.hosts * self.ranks_per_host
 
     def seconds(self, sizes: Array, crossing: float, passes: float) -> Array:
-        """Of a collective that puts `crossing` times its size on a link. A reduce-scatter or an
-        all-gather is one of `passes`, and an all-reduce two."""
+        """Returns the time of a collective of each size, which sends `crossing` times that size.
+
+        A reduce-scatter or an all-gather is one of `passes`, and an all-reduce is two.
+        """
         within = passes * bus_factor(self.ranks_per_host) / 2 / self.host_rate
         hops = passes * math.ceil(math.log2(self.hosts))
         # The work inside the hosts goes on while the link is busy.
@@ -146,6 +154,8 @@ class Cluster(NamedTuple):
 
 
 class Step(NamedTuple):
+    """Holds the simulated time of a step."""
+
     seconds: float
     # The seconds of all communication, and of the part that the step waits for.
     transfer: float
@@ -153,12 +163,15 @@ class Step(NamedTuple):
 
 
 def _exposed_seconds(ready: Array, costs: Array) -> float:
-    """When the last bucket is done. `ready` counts back from the backward pass's end, at 0."""
+    """Returns when the last bucket has arrived. The backward pass ends at time 0."""
     return float(np.max(ready + np.cumsum(costs[::-1])[::-1]))
 
 
 def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
-    """Each micro-batch gathers the weights twice and scatters the gradients, a unit ahead."""
+    """Simulates FSDP, which gathers the weights twice and scatters the gradients once.
+
+    It does so for each micro-batch, and prefetches one unit ahead.
+    """
     sizes, ready = model.buckets
     each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
     backward = work.compute * _BACKWARD_SHARE
@@ -184,6 +197,7 @@ def _broadcast_seconds(model: Model, cluster: Cluster) -> float:
 
 
 def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster) -> Step:
+    """Returns the time of one step, and of its communication, under a strategy."""
     if cluster.ranks == 1:
         return Step(work.alone, 0, 0)
     if strategy.traffic == "fsdp":

@@ -20,14 +20,14 @@ def _outcome(ranking: Ranking) -> tuple[int, list[str]]:
 
     Neighbouring sizes with the same outcome share a sentence.
     """
-    return min(len(ranking.rivals), 2), sorted(entry.name for entry in ranking.leaders)
+    return min(len(ranking.competitors), 2), sorted(entry.name for entry in ranking.leaders)
 
 
 def _sentence(group: list[Ranking], where: str) -> str:
     """Returns the sentence for rankings with the same outcome. `where` names their sizes."""
-    rivals, leaders = _outcome(group[0])
-    best, *others = group[0].rivals
-    if rivals == 1:
+    competitors, leaders = _outcome(group[0])
+    best, *others = group[0].competitors
+    if competitors == 1:
         time = f": {format_seconds(compared_seconds(best.measurement))}" if len(group) == 1 else ""
         return f"{best.name} had no other backend to be compared with{where}{time}."
     if len(leaders) > 1 and not all(is_informative(entry.seconds) for entry in group[0].leaders):
@@ -37,13 +37,13 @@ def _sentence(group: list[Ranking], where: str) -> str:
     if len(group) == 1:
         margins = [f"{times(_ratio(other, best))} as fast as {other.name}" for other in others]
         return f"{best.name} won{where}: {listed(margins)}."
-    ratios = [_ratio(ranking.rivals[1], ranking.rivals[0]) for ranking in group]
+    ratios = [_ratio(ranking.competitors[1], ranking.competitors[0]) for ranking in group]
     span = " to ".join(dict.fromkeys([times(min(ratios)), times(max(ratios))]))
     return f"{best.name} won{where}: {span} as fast as the next best."
 
 
 def _sentences(rankings: list[Ranking]) -> list[str]:
-    contested = [ranking for ranking in rankings if ranking.rivals]
+    contested = [ranking for ranking in rankings if ranking.competitors]
     sentences = []
     for _, alike in groupby(contested, _outcome):
         group = list(alike)

@@ -39,7 +39,7 @@ class Ranking:
     limit: Entry | None
 
     @property
-    def rivals(self) -> list[Entry]:
+    def competitors(self) -> list[Entry]:
         """Returns the entries that compete, which all move the same ordinary tensors.
 
         That leaves out rows on the engine's own buffers, and local rows, which move nothing.
@@ -54,9 +54,11 @@ class Ranking:
 
     @cached_property
     def leaders(self) -> list[Entry]:
-        """Returns the fastest of the `rivals`, and those that it does not beat beyond the noise."""
-        rivals = self.rivals
-        return rivals[:1] + [other for other in rivals[1:] if not _beats(rivals[0], other)]
+        """Returns the fastest competitor, and those that it does not beat beyond the noise."""
+        competitors = self.competitors
+        return competitors[:1] + [
+            other for other in competitors[1:] if not _beats(competitors[0], other)
+        ]
 
     def share_of_limit(self, entry: Entry) -> float | None:
         """Returns the limit's time over the entry's, or None for a local row or with no limit."""

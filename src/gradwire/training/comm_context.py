@@ -84,7 +84,7 @@ class CommContext:
         self._checker = None
         if isinstance(self.comm, HierarchicalComm):
             self._checker = CollectiveChecker(self.group, self.comm)
-            self.comm.set_beside_compute(True)
+            self.comm.set_in_background(True)
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
         self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None

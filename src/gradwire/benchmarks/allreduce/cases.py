@@ -1,4 +1,4 @@
-"""The all-reduce benchmark: which cases a run has."""
+"""Lists the cases of the all-reduce benchmark."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from gradwire.benchmarks.allreduce.worker import (
     sample_all_reduce,
     trace_calls,
 )
-from gradwire.comm.algorithms.spec import Spec
+from gradwire.comm.algorithms.spec import AlgorithmSpec
 from gradwire.comm.algorithms.traffic import bus_factor
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
@@ -40,7 +40,7 @@ class AllReduce(Benchmark):
     name = "allreduce"
     # There are several if one model is tried in different buckets.
     workloads: list[Workload]
-    specs: list[Spec]
+    specs: list[AlgorithmSpec]
     # None is the tensors' own type.
     wires: list[str | None]
     # Operations in one step, if the user asked for steps.
@@ -60,25 +60,27 @@ class AllReduce(Benchmark):
                     "tensors sent as float16 or bfloat16"
                 )
         largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
-        self.selection = self.selection.carrying(self.launch, largest * self.launch.ranks)
+        self.selection = self.selection.fitting_ray_store(self.launch, largest * self.launch.ranks)
         self.check_memory(None)
 
     def _batch(self, operation: Counts) -> int:
+        """Returns how many all-reduces of these tensors are timed together as one sample."""
         return self.per_step or batch_for(self.workload.bytes_of(operation))
 
     def check_memory(self, topology: Topology | None) -> None:
         backends = [choice.backend for choice in self.selection.choices]
         # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
-        copies = len(self.sources) + ("gradwire" in backends) + ("mpi" in backends)
+        copies = len(self.factories) + ("gradwire" in backends) + ("mpi" in backends)
         size = max(map(self.workload.bytes_of, self.operations))
         needed = size * copies * (self.per_step or 1)
         # Each backend keeps room for what arrives, which for one server is everyone's tensor.
         largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
         arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
         scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
-        check_memory(self.launch, topology, len(self.sources), size, needed + int(scratch))
+        check_memory(self.launch, topology, len(self.factories), size, needed + int(scratch))
 
-    def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, Spec, str]]:
+    def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, AlgorithmSpec, str]]:
+        """Yields each backend, algorithm and kind of buffer to time with this wire type."""
         for choice, spec in product(self.selection.choices, self.specs):
             yield choice, spec, "ordinary"
             if (choice.backend, str(spec), wire) == ("gradwire", "native", None):
@@ -118,7 +120,7 @@ class AllReduce(Benchmark):
                 row = self.new_row(name, own, *size)
                 setup = replace(common, backend=name, buffers=buffers, spec=str(spec))
                 setups = [replace(setup, variant=v) for v in range(len(BACKENDS[name].variants))]
-                case = Case(row, choice.source, [on_pool(sample_all_reduce, s) for s in setups])
+                case = Case(row, choice.factory, [on_pool(sample_all_reduce, s) for s in setups])
                 case.must_cross = round(least * hosts)
                 case.finish = partial(self._finish, case, setups)
                 cases.append(case)
@@ -130,15 +132,19 @@ class AllReduce(Benchmark):
         return cases
 
     def _limit(self, row: Measurement, setup: Setup, topology: Topology, least: int) -> list[Case]:
+        """Returns the case that measures the link's or the memory's limit, if there is one."""
         if len(topology.hosts) > 1:
-            return link_limit(row, self.selection.home, self.launch, topology, least)
+            return link_limit(row, self.selection.main_pool, self.launch, topology, least)
         # One rank moves nothing, and the host's memory is no limit for a GPU.
         if self.launch.ranks == 1 or self.launch.device != "cpu":
             return []
         setups = [replace(setup, variant=v) for v in range(len(limit_kernels()))]
-        return [Case(row, self.selection.home, [on_pool(sample_all_reduce, s) for s in setups])]
+        return [
+            Case(row, self.selection.main_pool, [on_pool(sample_all_reduce, s) for s in setups])
+        ]
 
     def _finish(self, case: Case, setups: list[Setup], pool: Pool) -> None:
+        """Measures a case's rounding error and traces one step, if either was asked for."""
         setup = setups[case.chosen]
         if any(self.wires):
             case.measurement.relative_error = max(pool.call(rounding_error, setup))

@@ -87,10 +87,10 @@ def _why_slower(best: Entry, limit: Entry, excess: float, crowded: bool) -> Find
 def bandwidth_findings(section: Section) -> Iterator[Finding]:
     """Says why the fastest backend is far from the link's limit at the largest size, if it is."""
     for ranking in rankings(section.timed)[-1:]:
-        limit, rivals = ranking.limit, ranking.rivals
-        if not (limit and rivals and limit.measurement.hosts > 1 and ranking.bytes >= _LARGE):
+        limit, competitors = ranking.limit, ranking.competitors
+        if not (limit and competitors and limit.measurement.hosts > 1 and ranking.bytes >= _LARGE):
             continue
-        best = rivals[0]
+        best = competitors[0]
         excess = _excess_bytes(best.measurement, section.result)
         far = _FAR if excess < _WASTEFUL else _FAR_IF_WASTEFUL
         if _takes_longer(best, limit, far):

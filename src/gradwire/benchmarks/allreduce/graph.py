@@ -1,13 +1,15 @@
-"""What an all-reduce benchmark will run: its buckets, their tensors and their algorithms."""
+"""Describes the buckets of an all-reduce, with their tensors and algorithms, for `--graph-file`."""
 
 from typing import Any
 
-from gradwire.comm.algorithms.spec import Spec
+from gradwire.comm.algorithms.spec import AlgorithmSpec
 from gradwire.harness.workload import Workload
 from gradwire.units import DTYPE_BYTES
 
 
-def describe_graph(workload: Workload, specs: list[Spec], ranks: int) -> dict[str, Any]:
+def describe_graph(workload: Workload, specs: list[AlgorithmSpec], ranks: int) -> dict[str, Any]:
+    """Returns the content of the graph file."""
+
     def bucket(index: int, count: int) -> dict[str, Any]:
         pieces = workload.buckets[index] if workload.buckets else []
         return {

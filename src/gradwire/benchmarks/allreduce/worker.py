@@ -1,4 +1,4 @@
-"""What the all-reduce benchmark does on a rank."""
+"""Runs the all-reduce benchmark on a rank."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwire.comm.algorithms.spec import Algorithm, parse_spec
 from gradwire.comm.group import host_of
 from gradwire.comm.reducer import Reducer
-from gradwire.harness.arena import carve
+from gradwire.harness.arena import slice_arena
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels
 from gradwire.harness.pattern import Pattern
 from gradwire.harness.timing import (
@@ -29,6 +29,8 @@ from gradwire.tracing.trace import Collective, StepTrace
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells a rank which all-reduce to run."""
+
     backend: str
     variant: int = 0
     # "ordinary", or "shared" for the engine's own memory.
@@ -45,19 +47,24 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
+    """Returns the all-reduce function for each bucket, with its algorithm and wire type."""
     comm = get_comm(rank, setup.backend, setup.variant)
     spec, wire = parse_spec(setup.spec, comm.size), setup.wire and getattr(torch, setup.wire)
     host = rank.hosts[host_of(rank.hosts, comm.rank)]
-    inside = partial(get_comm, rank, setup.backend, setup.variant, host)
+    within_host = partial(get_comm, rank, setup.backend, setup.variant, host)
     return [
         comm.all_reduce
         if spec.pick(count) == Algorithm("native") and not wire
-        else Reducer(comm, spec.pick(count), rank.hosts, inside, wire or None, turn).all_reduce
-        for turn, count in enumerate(setup.counts)
+        else Reducer(
+            comm, spec.pick(count), rank.hosts, within_host, wire or None, index
+        ).all_reduce
+        for index, count in enumerate(setup.counts)
     ]
 
 
 class _AllReduce(Operation):
+    """All-reduces a rank's buckets, or for the limit only rewrites them, and checks the result."""
+
     def __init__(self, rank: Rank, setup: Setup) -> None:
         group, dtype = rank.group, getattr(torch, setup.dtype)
         exact_in = getattr(torch, setup.wire or setup.dtype)
@@ -82,7 +89,7 @@ class _AllReduce(Operation):
             if setup.buffers == "shared":
                 allocate = partial(comm.allocate, setup.arena, dtype)
         arena = rank.cached((setup.buffers, setup.dtype, setup.arena), allocate)
-        self.tensors = carve(arena, setup.counts * setup.batch)
+        self.tensors = slice_arena(arena, setup.counts * setup.batch)
         self._functions = functions * setup.batch
 
     def prepare(self, sample: int) -> None:
@@ -95,34 +102,34 @@ class _AllReduce(Operation):
         return self._outputs.validate(self.tensors, sample)
 
 
-def _trial(rank: Rank, setup: Setup) -> _AllReduce:
+def _operation(rank: Rank, setup: Setup) -> _AllReduce:
     return rank.cached(setup, lambda: _AllReduce(rank, setup))
 
 
 def sample_all_reduce(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
-    return time_operation(rank, _trial(rank, setup), first, count)
+    return time_operation(rank, _operation(rank, setup), first, count)
 
 
 def rounding_error(rank: Rank, setup: Setup) -> float:
-    """Of a sum of standard normal values, against the same sum in float64, as a ratio of norms."""
-    trial, group = _trial(rank, setup), rank.group
+    """Returns the error of a sum of normal values against that in float64, as a ratio of norms."""
+    operation, group = _operation(rank, setup), rank.group
     noise = partial(Pattern.of_noise, dtype=getattr(torch, setup.dtype), device=group.device)
-    noise([group.rank]).fill(trial.tensors, 0)
-    for function, tensor in trial.calls():
+    noise([group.rank]).fill(operation.tensors, 0)
+    for function, tensor in operation.calls():
         function(tensor)
-    return noise([*range(group.size)]).relative_error(trial.tensors, 0)
+    return noise([*range(group.size)]).relative_error(operation.tensors, 0)
 
 
-def trace_calls(rank: Rank, setup: Setup, operations: int) -> StepTrace:
+def trace_calls(rank: Rank, setup: Setup, calls: int) -> StepTrace:
     """Returns a trace of one step, in which each bucket's all-reduce is a collective."""
-    trial, align = _trial(rank, setup), common_barrier(rank)
-    trial.prepare(0)
+    operation, align = _operation(rank, setup), common_barrier(rank)
+    operation.prepare(0)
     synchronize(rank)
     align()
     align()
     trace = StepTrace(source="allreduce", rank=rank.group.rank, step=0)
     origin, start, buckets = time.perf_counter(), 0.0, len(setup.counts)
-    for index, (function, tensor) in enumerate(trial.calls()[: operations * buckets]):
+    for index, (function, tensor) in enumerate(operation.calls()[: calls * buckets]):
         function(tensor)
         synchronize(rank)
         end = time.perf_counter() - origin

@@ -16,7 +16,7 @@ def doctor(*, rank_flags: flags.RankFlags) -> int:
 
         with run.recording([REPORT], render_doctor):
             run.progress("starting ranks", 0)
-            with run.home.start() as pool:
+            with run.main_pool.start() as pool:
                 run.result.complete = check_links(run, pool, run.progress)
         return int(bool(faults(run.result)))
 

@@ -29,7 +29,8 @@ def _expected_rate(machine: Environment) -> float:
     return min(link / machine.link_ports, _FASTEST_SOCKET)
 
 
-def _refusals(rows: list[Measurement]) -> Iterator[Finding]:
+def _broken_links(rows: list[Measurement]) -> Iterator[Finding]:
+    """Yields a finding for each of the first links over which no connection could be made."""
     unreachable = partial(Finding, id="unreachable-host", severity="error")
     broken = [row for row in rows if row.status == "failed"]
     for row in broken[:_MOST_LINKS]:
@@ -49,13 +50,14 @@ def _slow_link(message: str, fix: str = _LINK_FIX) -> Finding:
 
 
 def _best_rate(row: Measurement) -> float | None:
-    """A busy machine slows some of a link's samples, but a fault slows all."""
+    """Returns a link's best rate, since a busy machine slows some samples but a fault slows all."""
     times = [time for rounds in row.samples for turn in rounds for time in turn]
     best = min(times, default=row.seconds and row.seconds.median)
     return row.bytes / best if best and row.status == "ok" else None
 
 
-def _links(rows: list[Measurement], machine: Environment) -> Iterator[Finding]:
+def _slow_links(rows: list[Measurement], machine: Environment) -> Iterator[Finding]:
+    """Yields the slow links, or the host that they have in common."""
     rates = {
         (settings_of(row).from_host, settings_of(row).to_host): rate
         for row in rows
@@ -101,7 +103,7 @@ def _links(rows: list[Measurement], machine: Environment) -> Iterator[Finding]:
 def link_findings(section: Section) -> list[Finding]:
     """Returns the links of a section that are broken, and those that are slow."""
     rows = section.result.measurements
-    return [*_refusals(rows), *_links(rows, environment_of(section.result))]
+    return [*_broken_links(rows), *_slow_links(rows, environment_of(section.result))]
 
 
 def faults(result: Result) -> list[Finding]:

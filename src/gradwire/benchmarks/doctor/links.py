@@ -1,4 +1,4 @@
-"""Latency and bandwidth between every pair of hosts, in rounds of disjoint pairs."""
+"""Measures latency and bandwidth between every pair of hosts, in rounds of disjoint pairs."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gradwire.benchmarks.doctor.pairs import disjoint_rounds
 from gradwire.harness.coordinator import ProgressCallback
-from gradwire.harness.hardware_limit import STREAMS, Streaming, sockets_of
+from gradwire.harness.hardware_limit import STREAMS, SocketStreams, sockets_of
 from gradwire.harness.run import Run
 from gradwire.harness.timing import Call, Operation, RankSamples, get_comm, time_operation
 from gradwire.launch.pool import LaunchConfig, Pool
@@ -34,7 +34,7 @@ _BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
 
 
 class _Messages(Operation):
-    """Calls to make, each a function and its argument."""
+    """Makes a fixed list of sends and receives."""
 
     def __init__(self, path: str, calls: list[Call]) -> None:
         self.path, self._calls = path, calls
@@ -48,34 +48,38 @@ def _nccl_log() -> Path:
 
 
 def nccl_transports(log: str) -> str:
-    """From lines such as `Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA`."""
+    """Returns the transports in lines such as `0[0] -> 1[0] [send] via NET/IB/0/GDRDMA`."""
     found = {re.sub(r"/\d+(\(\d+\))?", "", via) for via in re.findall(r"\] via (\S+)", log)}
     return ", ".join(sorted(found)) or "not logged"
 
 
 def start_nccl(rank: Rank) -> None:
-    """NCCL names its transports only in its log, which has to be asked for before it starts."""
+    """Starts NCCL with its log turned on, since only the log names its transports."""
     os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(_nccl_log())}
     get_comm(rank, "nccl").barrier()
 
 
 def read_nccl_log(rank: Rank) -> str:
+    """Returns the transports that this rank's NCCL has used, and removes its log."""
     log = read_or_empty(_nccl_log())
     _nccl_log().unlink(missing_ok=True)
     return nccl_transports(log)
 
 
-def find_refusals(rank: Rank) -> dict[int, str]:
-    """By host, why this one cannot reach it. Only a host's first rank tries."""
+def find_unreachable_hosts(rank: Rank) -> dict[int, str]:
+    """Returns each host that this one cannot reach, with why. Only a host's first rank tries."""
     sockets, own = sockets_of(rank), rank.group.rank
-    envoys = [host[0] for host in rank.hosts]
-    others = [peer for peer in envoys if peer != own and own in envoys]
+    first_ranks = [host[0] for host in rank.hosts]
+    others = [peer for peer in first_ranks if peer != own and own in first_ranks]
     with ThreadPoolExecutor(256) as threads:
         found = threads.map(partial(sockets.refusal, seconds=min(rank.group.timeout, 10)), others)
-        return {envoys.index(peer): why for peer, why in zip(others, found, strict=True) if why}
+        return {
+            first_ranks.index(peer): why for peer, why in zip(others, found, strict=True) if why
+        }
 
 
 def _link(launch: LaunchConfig, kind: Kind, ends: tuple[str, str]) -> Measurement:
+    """Returns an empty row for the link from one host to another."""
     return Measurement(
         benchmark=kind,
         backend="nccl" if launch.device == "cuda" else "tcp",
@@ -89,8 +93,9 @@ def _link(launch: LaunchConfig, kind: Kind, ends: tuple[str, str]) -> Measuremen
 
 
 def _broken_links(pool: Pool, launch: LaunchConfig, topology: Topology) -> list[Measurement]:
+    """Returns a failed row for each pair of hosts that cannot connect."""
     names, rows = topology.host_names, []
-    for facts, refusals in zip(topology.ranks, pool.call(find_refusals), strict=True):
+    for facts, refusals in zip(topology.ranks, pool.call(find_unreachable_hosts), strict=True):
         for host, reason in refusals.items():
             row = _link(launch, "latency", (names[facts.host], names[host]))
             rows.append(replace(row, status="failed", reason=reason))
@@ -98,7 +103,7 @@ def _broken_links(pool: Pool, launch: LaunchConfig, topology: Topology) -> list[
 
 
 def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: int) -> RankSamples:
-    """Each pair is a sending rank and a receiving one. For latency, the message comes back."""
+    """Times one transfer in each pair of a sender and a receiver, or some round trips."""
     own, device = rank.group.rank, rank.group.device
     to = next((receiver for sender, receiver in pairs if sender == own), None)
     source = next((sender for sender, receiver in pairs if receiver == own), None)
@@ -111,7 +116,7 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
         receive = lambda peer: comm.irecv(data, peer).wait()  # noqa: E731
         path = comm.path(torch.uint8)
     elif kind == "bandwidth":
-        return time_operation(rank, Streaming(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
+        return time_operation(rank, SocketStreams(rank, to, source, nbytes, max(STREAMS), 1), 0, 1)
     else:
         sockets = sockets_of(rank)
         send = partial(sockets.send, nbytes=nbytes)
@@ -122,29 +127,32 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
         calls = [(send, to), (receive, to)]
     elif source is not None:
         calls = [(receive, source), (send, source)]
-    trial = _Messages(path, calls * _ROUND_TRIPS if kind == "latency" else calls[:1])
-    return time_operation(rank, trial, 0, 1)
+    operation = _Messages(path, calls * _ROUND_TRIPS if kind == "latency" else calls[:1])
+    return time_operation(rank, operation, 0, 1)
 
 
 def _measure_links(run: Run, pool: Pool, topology: Topology, progress: ProgressCallback) -> None:
-    names, envoys = topology.host_names, [host[0].rank for host in topology.hosts]
-    turns: list[tuple[Kind, list[tuple[int, int]]]] = []
+    """Measures every link in both directions, and saves the result after each pass."""
+    names, first_ranks = topology.host_names, [host[0].rank for host in topology.hosts]
+    rounds: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
         backwards = [(b, a) for a, b in pairs]
-        turns += [("latency", pairs), ("bandwidth", pairs), ("bandwidth", backwards)]
+        rounds += [("latency", pairs), ("bandwidth", pairs), ("bandwidth", backwards)]
     rows: dict[tuple[Kind, int, int], Measurement] = {}
     for number in range(1 + _PASSES):  # the first only opens connections and their windows
-        for index, (kind, pairs) in enumerate(turns):
-            progress("measuring links", (number + index / len(turns)) / (1 + _PASSES))
+        for index, (kind, pairs) in enumerate(rounds):
+            progress("measuring links", (number + index / len(rounds)) / (1 + _PASSES))
             fresh = {(a, b): _link(run.launch, kind, (names[a], names[b])) for a, b in pairs}
-            ranks = [(envoys[a], envoys[b]) for a, b in pairs]
+            ranks = [(first_ranks[a], first_ranks[b]) for a, b in pairs]
             timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
             for a, b in pairs if number else ():
                 first = replace(
-                    fresh[a, b], path=timed[envoys[a]].path, samples=[[]], rank_samples=[[]]
+                    fresh[a, b], path=timed[first_ranks[a]].path, samples=[[]], rank_samples=[[]]
                 )
                 row = rows.setdefault((kind, a, b), first)
-                ends = [timed[envoys[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
+                ends = [
+                    timed[first_ranks[host]].seconds[0] / row.calls_per_sample for host in (a, b)
+                ]
                 row.rank_samples[0].append([ends])
                 row.samples[0].append([max(ends)])
                 row.seconds = summarise(row.samples)

@@ -1,9 +1,12 @@
-"""A timetable on which every pair meets once, and nobody is in two pairs at a time."""
+"""Schedules every pair of hosts once, such that no host is in two pairs at a time."""
 
 
 def disjoint_rounds(count: int) -> list[list[tuple[int, int]]]:
-    """Among an odd number, a and b meet in round (a + b) mod that number, and one is left over
-    in each round. With an even count, that one meets the last."""
+    """Returns the pairs of each round, as in a round-robin tournament.
+
+    Among an odd number of hosts, a and b meet in round (a + b) mod that number, and one is left
+    over in each round. With an even count, that one meets the last.
+    """
     odd = count - 1 + count % 2
     rounds = []
     for number in range(odd):

@@ -1,4 +1,4 @@
-"""The doctor's result as tables."""
+"""Shows the doctor's result as tables."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,7 @@ _MOST_PAIRS = 28
 
 
 def link_rates(result: Result) -> dict[tuple[str, str], float]:
+    """Returns the bytes a second of each link, by sender and receiver."""
     return {
         (settings_of(row).from_host, settings_of(row).to_host): row.bytes / row.seconds.median
         for row in result.measurements
@@ -27,6 +28,7 @@ def link_rates(result: Result) -> dict[tuple[str, str], float]:
 
 
 def _links(result: Result) -> Iterator[Part]:
+    """Yields the table of the links, or of the slowest ones if there are many."""
     rates = link_rates(result)
     latencies = {
         frozenset((settings_of(row).from_host, settings_of(row).to_host)): format_seconds(
@@ -48,10 +50,12 @@ def _links(result: Result) -> Iterator[Part]:
 
 
 def render_links(result: Result) -> list[Part]:
+    """Returns the table of the links, as a report shows it."""
     return [Text("Links between hosts\n"), *_links(result)]
 
 
 def render_doctor(result: Result) -> list[Part]:
+    """Returns what the command prints: the ranks, the links, and the faults."""
     machine = environment_of(result)
     parts = [Text(where(result) + "\n"), *render_ranks(result), *_links(result)]
     hosts = [

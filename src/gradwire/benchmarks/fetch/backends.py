@@ -14,7 +14,8 @@ from gradwire.launch.pool import LaunchConfig
 from gradwire.results.schema import LOCAL, TF_GRPC
 
 
-def _choose_tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> BackendChoice:
+def _choose_tensorflow(launch: LaunchConfig, main_pool: PoolFactory, named: bool) -> BackendChoice:
+    """Returns the choice for TensorFlow's gRPC, whose servers get a private network if possible."""
     if reason := tensorflow.why_unavailable(launch.device):
         raise UnavailableError(reason)
     if launch.launcher == "local":
@@ -25,10 +26,10 @@ def _choose_tensorflow(launch: LaunchConfig, home: PoolFactory, named: bool) -> 
     if not named:
         raise UnavailableError(f"{tensorflow.EXPOSURE}; name it with --backend to accept that")
     warnings.warn(tensorflow.EXPOSURE, stacklevel=1)
-    return BackendChoice(TF_GRPC, home)
+    return BackendChoice(TF_GRPC, main_pool)
 
 
 def select_fetch_backends(run: Run) -> BackendSelection:
     """Returns the backends that are named, or with no names all that can run."""
-    own = {LOCAL: lambda *_: BackendChoice(LOCAL, run.home), TF_GRPC: _choose_tensorflow}
+    own = {LOCAL: lambda *_: BackendChoice(LOCAL, run.main_pool), TF_GRPC: _choose_tensorflow}
     return run.backends((LOCAL, *BACKENDS, TF_GRPC), own)

@@ -1,4 +1,4 @@
-"""What `transfer` and `matmul` share: two ranks, of which one fetches from the other."""
+"""Holds what `transfer` and `matmul` share: two ranks, of which one fetches from the other."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,22 +22,24 @@ from gradwire.results.settings import Settings
 
 
 class Pair(NamedTuple):
+    """Holds the rank that serves tensors, and the rank that fetches them."""
+
     server: int
     fetcher: int
 
     @classmethod
     def of(cls, topology: Topology) -> "Pair":
-        """On two hosts if there are two. Any other ranks only keep in step."""
+        """Returns two ranks, on two hosts if there are two. Any others only join the barriers."""
         return cls(0, topology.hosts[1][0].rank if len(topology.hosts) > 1 else 1)
 
     def connect(self, rank: Rank, backend: str) -> tuple[Fetching, str]:
-        """This rank's end, and the way that the bytes take."""
+        """Returns this rank's end of the connection, and a description of its transport."""
         comm = get_comm(rank, backend, among=self)
         return Fetching(comm, 1 - comm.rank), comm.path(torch.uint8)
 
 
 class Server(Operation):
-    """It changes its tensors for every sample, and is waiting before the first fetch begins."""
+    """Serves tensors that change for every sample. It is waiting before the first fetch begins."""
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class Server(Operation):
 
 
 def arena_of(rank: Rank, use: str, dtype: str, count: int) -> Tensor:
+    """Returns the buffer that all cases of this rank share for one purpose."""
     device = rank.group.device
     return rank.cached(
         (use, dtype, count), lambda: torch.zeros(count, dtype=getattr(torch, dtype), device=device)
@@ -79,10 +82,10 @@ class FetchBenchmark(Benchmark):
 
         Every figure is compared with the same work without a transport, so `local` always runs.
         """
-        choices = [(BackendChoice(LOCAL, self.selection.home), False)]
+        choices = [(BackendChoice(LOCAL, self.selection.main_pool), False)]
         for choice in self.selection.choices:
             if choice.backend == TF_GRPC:
-                choices.append((BackendChoice(LOCAL, choice.source, "TensorFlow"), True))
+                choices.append((BackendChoice(LOCAL, choice.factory, "TensorFlow"), True))
             if choice.backend != LOCAL:
                 choices.append((choice, choice.backend == TF_GRPC))
         for choice, in_tensorflow in choices:
@@ -90,6 +93,6 @@ class FetchBenchmark(Benchmark):
             own = replace(settings, library=choice.library)
             yield (
                 self.new_row(choice.backend, own, *place, nbytes, calls),
-                choice.source,
+                choice.factory,
                 in_tensorflow,
             )

@@ -1,4 +1,4 @@
-"""The `tf-grpc` backend. TensorFlow's runtime has no send or receive, so its cases are graphs.
+"""Implements the `tf-grpc` backend. TensorFlow has no send or receive, so its cases are graphs.
 
 Each of the two ranks runs a tf.distribute server. The fetcher's session drives both, also to
 rewrite and check the variables where they are. They hold memory only during their sample.
@@ -45,11 +45,14 @@ def _library() -> Any:
 
 
 def load(rank: Rank) -> None:
+    """Imports TensorFlow on this rank, or raises an UnavailableError with the reason."""
     rank.cached("tensorflow", _library)
 
 
 @dataclass(frozen=True)
 class Tasks:
+    """Holds this rank's TensorFlow server. `drives` is true on the rank that runs the session."""
+
     tf: Any
     server: Any
     config: Any
@@ -57,7 +60,7 @@ class Tasks:
 
     @classmethod
     def of(cls, rank: Rank, pair: Sequence[int]) -> "Tasks":
-        """`pair` is the server's rank and the worker's."""
+        """Returns this rank's server, which starts on first use."""
         return rank.cached("tasks", lambda: cls._start(rank, pair))
 
     @classmethod
@@ -81,10 +84,10 @@ class Tasks:
 
 
 class GraphOperation(Operation):
-    """On the server's rank it has nothing to do."""
+    """Times the ops of a TensorFlow graph. On the server's rank it has nothing to do."""
 
     def __init__(self, tasks: Tasks, local: bool, build: Callable[[], list[Any]]) -> None:
-        """`build` makes the variables, and returns the ops that a sample times."""
+        """Builds the graph with `build`, which makes the variables and returns the ops to time."""
         self._calls: list[Call] = []
         self._holder = WORKER if local else SERVER
         self._tf = tf = tasks.tf
@@ -100,6 +103,7 @@ class GraphOperation(Operation):
         self._calls = [(lambda run: run(), self._session.make_callable(op)) for op in ops]
 
     def _variable(self, dtype: Any) -> Any:
+        """Returns a new, empty variable, which is emptied again after each sample."""
         tf, empty = self._tf, self._tf.zeros([0], dtype)
         # A server finds its variables by name, whichever graph they came from.
         name = f"v{secrets.token_hex(8)}"
@@ -108,7 +112,7 @@ class GraphOperation(Operation):
         return variable
 
     def _values(self, pattern: Pattern, counts: list[int]) -> list[Any]:
-        """Tensors that follow the pattern from one to the next, from a period that is fed."""
+        """Returns tensors of these lengths that follow the pattern, from one period that is fed."""
         tf, example = self._tf, pattern.row(0, 0)
         period = len(example)
         row = tf.placeholder(str(example.dtype).removeprefix("torch."), [period])
@@ -123,6 +127,7 @@ class GraphOperation(Operation):
         return tensors
 
     def _filled(self, device: str, pattern: Pattern, counts: list[int]) -> list[Any]:
+        """Returns variables on `device` that `prepare` fills with the pattern."""
         variables = []
         with self._tf.device(device):
             for values in self._values(pattern, counts):
@@ -153,4 +158,5 @@ class GraphOperation(Operation):
 
 
 def part_sizes(count: int, piece: int) -> list[int]:
+    """Returns the lengths of the parts when `count` elements are cut into pieces."""
     return [min(piece, count - start) for start in range(0, count, piece)]

@@ -1,4 +1,4 @@
-"""The matmul benchmark: which cases a run has."""
+"""Lists the cases of the matmul benchmark."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _WIDTH = DTYPE_BYTES[DTYPE]
 
 
 class Shape(NamedTuple):
+    """Describes a product of batch x features inputs and features x hidden weights."""
+
     batch: int
     features: int
     hidden: int
@@ -27,11 +29,14 @@ class Shape(NamedTuple):
 
     @property
     def calls(self) -> int:
+        """Returns how many products are timed together as one sample."""
         return batch_for(self.weight_bytes + self.batch * self.hidden * _WIDTH)
 
 
 @dataclass
 class Matmul(FetchBenchmark):
+    """Times a matrix product of each shape, with local weights and with fetched ones."""
+
     name = "matmul"
     shapes: list[Shape]
 
@@ -41,13 +46,13 @@ class Matmul(FetchBenchmark):
             max(arena_for([s.features * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
             max(arena_for([s.batch * s.hidden] * s.calls, _WIDTH) for s in self.shapes),
         )
-        self.selection = self.selection.carrying(self.launch, 2 * self._arenas[0] * _WIDTH)
+        self.selection = self.selection.fitting_ray_store(self.launch, 2 * self._arenas[0] * _WIDTH)
         self.check_memory(None)
 
     def check_memory(self, topology: Topology | None) -> None:
         weights, products = (count * _WIDTH for count in self._arenas)
         inputs = sum(batch * features for batch, features in {s[:2] for s in self.shapes}) * _WIDTH
-        pools = len(self.sources)
+        pools = len(self.factories)
         # Over both ranks. Each pool checks with its own copies, and each backend receives in one.
         total = pools * (3 * weights + 2 * products + 2 * inputs)
         total += weights * len(self.selection.choices)
@@ -64,7 +69,7 @@ class Matmul(FetchBenchmark):
                 num_hidden=shape.hidden,
             )
             size = shape.weight_bytes, shape.calls
-            for row, source, in_tensorflow in self._rows(settings, topology, *size):
+            for row, factory, in_tensorflow in self._rows(settings, topology, *size):
                 setup = Setup(
                     backend=row.backend,
                     in_tensorflow=in_tensorflow,
@@ -74,6 +79,6 @@ class Matmul(FetchBenchmark):
                     **shape._asdict(),
                 )
                 must_cross = 0 if row.backend == LOCAL else shape.weight_bytes
-                cases.append(Case(row, source, [on_pool(sample_matmul, setup)], must_cross))
+                cases.append(Case(row, factory, [on_pool(sample_matmul, setup)], must_cross))
             cases += self.skipped_cases(settings, 2, min(2, len(topology.hosts)), *size)
         return cases

@@ -66,7 +66,7 @@ def overheads(batches: dict[int, Ranking]) -> dict[str, list[Overhead]]:
     """Returns each backend's overhead at each batch size."""
     found: dict[str, list[Overhead]] = {}
     for ranking in batches.values():
-        for entry in ranking.rivals:
+        for entry in ranking.competitors:
             if local := ranking.local_for(entry):
                 found.setdefault(entry.name, []).append(Overhead(entry, local))
     return found

@@ -24,7 +24,7 @@ from gradwire.units import format_seconds, format_size
 
 def _cells(entry: Entry, ranking: Ranking) -> Cells:
     cells = time_cells(entry)
-    if entry in ranking.rivals and (local := ranking.local_for(entry)):
+    if entry in ranking.competitors and (local := ranking.local_for(entry)):
         overhead = Overhead(entry, local)
         cells["fetch\noverhead"] = format_seconds(overhead.seconds) if overhead.clear else "unclear"
         cells["time vs\nlocal weights"] = f"{overhead.ratio:.2f}x"

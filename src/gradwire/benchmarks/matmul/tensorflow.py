@@ -14,6 +14,8 @@ _LARGEST_BYTES = 2**30
 
 
 class MatmulGraph(GraphOperation):
+    """Multiplies by weights that the other rank's TensorFlow server holds, or by local ones."""
+
     def __init__(
         self,
         tasks: Tasks,

@@ -41,8 +41,8 @@ def _speedup(ranking: Ranking) -> tuple[str, str]:
 
     The speedup is empty if it is not clear. Both are empty if that entry won or did not run.
     """
-    best, *others = ranking.rivals
-    baseline = next(filter(_is_pytorch, ranking.rivals), best)
+    best, *others = ranking.competitors
+    baseline = next(filter(_is_pytorch, ranking.competitors), best)
     if baseline is best:
         return "", ""
     alpha = alpha_for_best_of(max(2, len(others)))
@@ -70,7 +70,7 @@ def _training_answer(model: str, ranking: Ranking) -> Iterator[str]:
 
 
 def _cells(title: str, ranking: Ranking, ideal: Entry | None, ideal_name: str) -> list[str]:
-    best, (baseline, speedup) = ranking.rivals[0], _speedup(ranking)
+    best, (baseline, speedup) = ranking.competitors[0], _speedup(ranking)
     return [
         title,
         best.name + " ~" * (len(ranking.leaders) > 1),
@@ -86,13 +86,13 @@ def _rows(section: Section) -> Iterator[list[str]]:
         found = rankings(section.timed)
         for each in found[:1] + found[1:][-1:]:
             limit = f"{limiting_hardware(each.limit)} bandwidth" if each.limit else ""
-            if each.rivals:
+            if each.competitors:
                 yield _cells(f"{verb} {format_size(each.bytes)}", each, each.limit, limit)
     elif section.kind == "matmul":
         for batches in by_shape(section.timed).values():
             for batch, each in batches.items():
-                if each.rivals:
-                    local = each.local_for(each.rivals[0])
+                if each.competitors:
+                    local = each.local_for(each.competitors[0])
                     yield _cells(f"remote matmul, batch {batch}", each, local, "a local matmul")
 
 
@@ -116,7 +116,7 @@ def render_survey(result: Result) -> list[Part]:
     footnotes = [*result.workload.get("notes", [])]
     for section in sections(result):
         for ranking in by_ranks(section.result).values() if section.kind == "train" else ():
-            if ranking.rivals:
+            if ranking.competitors:
                 parts += [Text(), Text("\n".join(_training_answer(model, ranking)), style="bold")]
         for cells in _rows(section):
             add_row(table, cells)

@@ -1,4 +1,4 @@
-"""The survey: the doctor and then each benchmark, into one result."""
+"""Runs the stages of a survey: the doctor, and then each benchmark."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from gradwire.benchmarks.allreduce.cases import AllReduce
 from gradwire.benchmarks.doctor.links import check_links
 from gradwire.benchmarks.matmul.cases import Matmul, Shape
 from gradwire.benchmarks.train.cases import Train, usable_strategies
-from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
+from gradwire.benchmarks.train.configs import auto_backend, configs, torch_backend
 from gradwire.benchmarks.transfer.cases import Transfer
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import UsageError
@@ -45,12 +45,12 @@ class Survey:
         progress = self.run.stage_progress("doctor", self.schedule)
         with ExitStack() as stack:
             progress("starting ranks", 0)
-            pool = stack.enter_context(self.selection.home.start())
+            pool = stack.enter_context(self.selection.main_pool.start())
             if not check_links(self.run, pool, progress):
                 return
             strategies = self._strategies(pool)
             if self.schedule.launches == 1:
-                self.selection = self.selection.at(PoolFactory.holding(pool))
+                self.selection = self.selection.with_main_pool(PoolFactory.holding(pool))
             else:
                 stack.close()
             common = self.run.launch, self.selection
@@ -77,7 +77,7 @@ class Survey:
         launch, selection = self.run.launch, self.selection
         auto = [each for each in selection.choices if each.backend == auto_backend(launch)]
         selection = replace(selection, choices=auto or selection.choices[:1])
-        tried = configs(selection, strategies, [Plan()], [launch.ranks], stock_backend(launch))
+        tried = configs(selection, strategies, [Plan()], [launch.ranks], torch_backend(launch))
         return Train(launch, selection, self.workload, tried, self.batch)
 
     def _stage(self, name: str, make: Callable[[], Benchmark]) -> None:

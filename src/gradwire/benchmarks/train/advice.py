@@ -1,4 +1,4 @@
-"""What to write in one's own training script to get what a row measured."""
+"""Writes the code that gives the user's own script what a row measured."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +13,7 @@ _DEFAULT = asdict(Plan())
 
 
 def plan_fields(row: Measurement) -> dict[str, Any]:
-    """Those that differ from `Plan()`'s."""
+    """Returns the row's settings as arguments of `Plan`, without those that have their default."""
     settings = settings_of(row)
     fields = {
         "strategy": settings.strategy,
@@ -26,6 +26,7 @@ def plan_fields(row: Measurement) -> dict[str, Any]:
 
 
 def _for_ddp(row: Measurement) -> str:
+    """Returns the code for a row of one of PyTorch's own strategies."""
     lines = [f'dist.init_process_group("{row.backend}")']
     if row.backend == "gradwire":
         lines.insert(0, "import gradwire.backend")
@@ -41,6 +42,7 @@ def _for_ddp(row: Measurement) -> str:
 
 
 def change_to(row: Measurement) -> str:
+    """Returns one line of Python that trains as the row did."""
     if strategy_of(row).kind == "torch":
         return _for_ddp(row)
     fields = plan_fields(row)

@@ -1,4 +1,4 @@
-"""The batches of a timed training run. Every strategy gets the same ones, and they are counted."""
+"""Gives every strategy of a timed training run the same batches, and counts them."""
 
 import dataclasses
 import random
@@ -14,7 +14,7 @@ _SEEDS = 2**31
 
 
 def batch_size(batch: object) -> int:
-    """Return the first dimension of the batch's first tensor or array, or 0 if it holds none."""
+    """Returns the first dimension of the batch's first tensor or array, or 0 if it holds none."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return len(batch) if batch.ndim else 0
     parts: Iterable[object] = ()
@@ -28,7 +28,7 @@ def batch_size(batch: object) -> int:
 
 
 def seed_generators(for_torch: int, for_python: int, for_numpy: int) -> None:
-    """Seed the global random generators that the user's code may draw from."""
+    """Seeds the global random generators that the user's code may draw from."""
     # Not `torch.manual_seed`, which records a traceback and is too slow to call for every step.
     torch.default_generator.manual_seed(for_torch)
     if torch.cuda.is_initialized():
@@ -57,7 +57,7 @@ class RepeatableBatchIterator(BatchIterator):
         self.position = self.last_size = 0
 
     def seed(self) -> None:
-        """Seed the generators for the next batch. Doing so beforehand keeps it out of the step."""
+        """Seeds the generators for the next batch. Doing so beforehand keeps it out of the step."""
         seed_generators(*(seed + self.position for seed in self._seeds))
         self._seeded = True
 

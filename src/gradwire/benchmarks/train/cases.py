@@ -1,4 +1,4 @@
-"""The training benchmark: which cases a run has."""
+"""Lists the cases of the training benchmark."""
 
 import dataclasses
 import warnings
@@ -10,7 +10,12 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from gradwire.benchmarks.train.configs import TrainConfig
-from gradwire.benchmarks.train.worker import Setup, examine, refused_strategies, sample_training
+from gradwire.benchmarks.train.worker import (
+    Setup,
+    analyse_steps,
+    refused_strategies,
+    sample_training,
+)
 from gradwire.errors import UsageError
 from gradwire.harness.benchmark import Benchmark
 from gradwire.harness.cases import Case, PoolFactory
@@ -42,15 +47,15 @@ class Train(Benchmark):
     configs: list[TrainConfig]
     batch: int
     devices: int = 1
-    inside: str = "simple"
+    all_reduce_alg: str = "simple"
     # Whether each case gets processes of its own, so that their memory is that case's.
-    apart: bool = False
+    isolated: bool = False
     # The values of DDP's gradient_as_bucket_view to try.
     views: tuple[bool, ...] = (True, False)
-    # Ranks let go of the models of an earlier stage.
+    # The trial of a tuning run that this is. Ranks free the models of an earlier one.
     stage: int = 0
-    # Whether to take the steps apart and check the replicas, once the timing is over.
-    examined: bool = True
+    # Whether to break the steps down and check the replicas, once the timing is over.
+    analysed: bool = True
     traced_cases: list[TracedCase] | None = None
     # The ranks' mean losses in the latest turn of any case.
     losses: list[float] = field(default_factory=list)
@@ -58,31 +63,35 @@ class Train(Benchmark):
     def __post_init__(self) -> None:
         self._model = self.workload.settings.model
         self._bytes = self.workload.bytes_of(self.workload.operations[0])
-        self.configs = [self._housed(each, i == 0) for i, each in enumerate(self.configs)]
+        self.configs = [self._with_pool(each, i == 0) for i, each in enumerate(self.configs)]
         self.check_memory(None)
 
-    def _housed(self, each: TrainConfig, first: bool) -> TrainConfig:
-        local, source = self.launch.launcher == "local", each.source
+    def _with_pool(self, each: TrainConfig, first: bool) -> TrainConfig:
+        """Returns the config with a pool of its own, if it needs one."""
+        local, factory = self.launch.launcher == "local", each.factory
         if each.strategy.one_process:
             if not (local and is_synthetic(self._model)):
                 raise UsageError("single needs the local launcher and synthetic data; leave it out")
             alone = replace(self.launch, ranks=1, threads=None, emulated=(), links=())
-            source = PoolFactory(partial(LocalPool, alone))
-        elif self.apart and local and source is self.selection.home and not first:
-            source = dataclasses.replace(source)
-        return dataclasses.replace(each, source=source)
+            factory = PoolFactory(partial(LocalPool, alone))
+        elif self.isolated and local and factory is self.selection.main_pool and not first:
+            factory = dataclasses.replace(factory)
+        return dataclasses.replace(each, factory=factory)
 
     @property
-    def sources(self) -> list[PoolFactory]:
-        return [*dict.fromkeys([self.selection.home, *(each.source for each in self.configs)])]
+    def factories(self) -> list[PoolFactory]:
+        return [
+            *dict.fromkeys([self.selection.main_pool, *(each.factory for each in self.configs)])
+        ]
 
     def _variants(self, each: TrainConfig) -> tuple[bool, ...]:
+        """Returns the values of gradient_as_bucket_view to try, which only DDP has a use for."""
         return self.views[: None if each.strategy.kind == "torch" else 1]
 
     def check_memory(self, topology: Topology | None) -> None:
         models = sum(len(self._variants(each)) * each.ranks for each in self.configs)
         each = self._bytes * _COPIES * models // self.launch.ranks
-        check_memory(self.launch, topology, len(self.sources), self._bytes, each)
+        check_memory(self.launch, topology, len(self.factories), self._bytes, each)
 
     def cases(self, topology: Topology) -> list[Case]:
         problem = topology.ranks[0].engine_problem
@@ -93,7 +102,7 @@ class Train(Benchmark):
                 on_gloo = dataclasses.replace(each.plan, backend="gloo")
                 self.configs[index] = dataclasses.replace(each, plan=on_gloo)
         in_order = [facts for host in topology.hosts for facts in host]
-        tenants = Counter(each.source for each in self.configs)
+        cases_per_pool = Counter(each.factory for each in self.configs)
         cases = []
         for each in self.configs:
             single = each.strategy.one_process
@@ -105,15 +114,15 @@ class Train(Benchmark):
                 plan=each.plan,
                 members=tuple(sorted(facts.rank for facts in used)),
                 devices=self.devices,
-                inside=self.inside,
+                all_reduce_alg=self.all_reduce_alg,
                 stage=self.stage,
             )
             row = self._row(each, len({facts.host for facts in used}))
             setups = [replace(setup, as_views=views) for views in self._variants(each)]
-            case = Case(row, each.source, [partial(self._sample, one) for one in setups])
+            case = Case(row, each.factory, [partial(self._sample, one) for one in setups])
             case.shares_batches = not is_synthetic(self._model)
-            alone = self.apart and tenants[each.source] == 1
-            if self.examined:
+            alone = self.isolated and cases_per_pool[each.factory] == 1
+            if self.analysed:
                 case.finish = partial(self._finish, case, setups, alone)
             cases.append(case)
         self._rows = [case.measurement for case in cases]
@@ -128,7 +137,7 @@ class Train(Benchmark):
             batch_size=self.batch if synthetic else 0,
             devices_per_worker=self.devices,
             algorithm=plan.algorithm,
-            all_reduce_alg=self.inside if "all_reduce_alg" in strategy.options else "",
+            all_reduce_alg=self.all_reduce_alg if "all_reduce_alg" in strategy.options else "",
             bucket_bytes=plan.bucket_bytes,
             wire_dtype=plan.wire_dtype,
             library=each.library,
@@ -138,15 +147,17 @@ class Train(Benchmark):
         return self.new_row(backend, settings, each.ranks, hosts, self._bytes)
 
     def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:
+        """Times `count` steps, and keeps their losses."""
         ranks = pool.call(sample_training, setup, first, count)
         self.losses = [*map(fmean, zip(*(t.losses for t in ranks if t.losses), strict=True))]
         return ranks
 
-    def _finish(self, case: Case, setups: list[Setup], has_its_pool: bool, pool: Pool) -> None:
+    def _finish(self, case: Case, setups: list[Setup], has_own_pool: bool, pool: Pool) -> None:
+        """Adds a step's breakdown and memory to the row, after checking the replicas' weights."""
         row, setup = case.measurement, setups[case.chosen]
         # The same number for every case, so that these steps too are on the same batches.
         seconds = max((each.seconds.median for each in self._rows if each.seconds), default=1)
-        found = [*filter(None, pool.call(examine, setup, max(3, min(int(1 / seconds), 25))))]
+        found = [*filter(None, pool.call(analyse_steps, setup, max(3, min(int(1 / seconds), 25))))]
         if STRATEGIES[setup.strategy].synchronises and len({each.weights for each in found}) > 1:
             case.drop("the replicas' weights differ")
             return
@@ -154,7 +165,7 @@ class Train(Benchmark):
         if STRATEGIES[setup.strategy].synchronises:
             row.exchange_seconds = exchange_time([each.exchanges for each in found])
         row.optimizer_bytes = [each.state_bytes for each in found]
-        if has_its_pool:
+        if has_own_pool:
             row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]
         if batch := mean_batch(row):
             self.workload.facts["batch_size"] = round(batch)

@@ -134,7 +134,7 @@ def train(
         inputs=[plan] if plan else [],
     ) as run:
         from gradwire.benchmarks.train.cases import Train
-        from gradwire.benchmarks.train.configs import auto_backend, configs, stock_backend
+        from gradwire.benchmarks.train.configs import auto_backend, configs, torch_backend
         from gradwire.benchmarks.train.report import REPORT
         from gradwire.harness.workload import training_workload
 
@@ -149,8 +149,10 @@ def train(
         # The default backend has to be usable, as a named one has. Only Gloo may stand in later.
         run.flags = replace(bench_flags, backend=bench_flags.backend or [auto_backend(launch)])
         selection = replace(run.backends(), named=named)
-        stock = None if named else stock_backend(launch)
-        tried = configs(selection, [*dict.fromkeys([*strategies, "none"])], plans, counts, stock)
+        ddp_backend = None if named else torch_backend(launch)
+        tried = configs(
+            selection, [*dict.fromkeys([*strategies, "none"])], plans, counts, ddp_backend
+        )
         bench = Train(
             launch=launch,
             selection=selection,
@@ -158,8 +160,8 @@ def train(
             configs=tried,
             batch=batch_size or 1,
             devices=devices_per_worker,
-            inside=all_reduce_alg,
-            apart=True,
+            all_reduce_alg=all_reduce_alg,
+            isolated=True,
             traced_cases=run.traced_cases,
         )
         sampled = partial(_print_steps, bench, stats_interval or 10) if len(tried) == 2 else None

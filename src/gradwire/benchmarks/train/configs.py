@@ -1,4 +1,4 @@
-"""Which ways to train a run compares."""
+"""Lists the ways to train that a run compares."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,23 +17,26 @@ from gradwire.training.strategies.spec import StrategySpec
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """Holds one way to train: a strategy, its plan, and the ranks to run it on."""
+
     strategy: StrategySpec
     # For a strategy that is not ours, only its backend and bucket size count.
     plan: Plan
     ranks: int
-    source: PoolFactory
+    factory: PoolFactory
     library: str = ""
     # The stage of a tuning run that it belongs to.
     stage: str = ""
 
 
-def stock_backend(launch: LaunchConfig) -> str:
-    """What torch's users run on."""
+def torch_backend(launch: LaunchConfig) -> str:
+    """Returns PyTorch's usual backend: nccl on CUDA, and gloo otherwise."""
     return "nccl" if launch.device == "cuda" else "gloo"
 
 
 def auto_backend(launch: LaunchConfig) -> str:
-    return stock_backend(launch) if launch.device == "cuda" or core_missing() else "gradwire"
+    """Returns the backend that `Plan(backend="auto")` stands for on this machine."""
+    return torch_backend(launch) if launch.device == "cuda" or core_missing() else "gradwire"
 
 
 def _plans_for(strategy: StrategySpec, backend: str, plans: list[Plan]) -> Iterator[Plan]:
@@ -55,18 +58,20 @@ def configs(
     strategies: list[str],
     plans: list[Plan],
     counts: list[int],
-    stock: str | None,
+    ddp_backend: str | None,
 ) -> list[TrainConfig]:
-    """Every combination that makes sense. With `stock`, DDP runs on that backend alone."""
+    """Returns every valid combination. With `ddp_backend`, PyTorch's strategies use only that."""
     found = []
     for ranks, strategy in product(counts, map(STRATEGIES.__getitem__, strategies)):
         if not strategy.synchronises:
-            found.append(TrainConfig(strategy, Plan(), ranks, selection.home))
+            found.append(TrainConfig(strategy, Plan(), ranks, selection.main_pool))
             continue
-        forced = stock if strategy.kind == "torch" else None
+        forced = ddp_backend if strategy.kind == "torch" else None
         tried = [
-            TrainConfig(strategy, plan, ranks, choice.source, choice.library)
-            for choice in ([BackendChoice(forced, selection.home)] if forced else selection.choices)
+            TrainConfig(strategy, plan, ranks, choice.factory, choice.library)
+            for choice in (
+                [BackendChoice(forced, selection.main_pool)] if forced else selection.choices
+            )
             for plan in dict.fromkeys(_plans_for(strategy, choice.backend, plans))
         ]
         if not tried:

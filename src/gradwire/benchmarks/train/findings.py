@@ -1,4 +1,4 @@
-"""Findings about a training step: why it takes longer than it would alone."""
+"""Finds why a training step takes longer than it would on one rank."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from statistics import median
 
 from gradwire.benchmarks.allreduce.findings import crossing_of_algorithm
 from gradwire.benchmarks.train.advice import change_to
-from gradwire.benchmarks.train.uneven_work import of_uneven_work
+from gradwire.benchmarks.train.uneven_work import uneven_work_findings
 from gradwire.comm.algorithms.traffic import crossing_factor, ports_in_use
 from gradwire.results.comparison import alpha_for_best_of, compare
 from gradwire.results.environment import Environment, environment_of
@@ -28,22 +28,24 @@ _OWN_PARTS = ("data", "compute", "optimizer")
 
 
 def _part(row: Measurement, name: str) -> list[float]:
+    """Returns each rank's seconds in one part of the step."""
     return [parts.get(name, 0) for parts in row.parts] or [0]
 
 
 def _excess(values: list[float], rank: int) -> float:
+    """Returns by how much one rank's value exceeds the median of the others'."""
     return values[rank] - median(values[:rank] + values[rank + 1 :])
 
 
 def _usually_has_most(row: Measurement, rank: int) -> bool:
-    """Return whether the rank's batch is larger than the others' in three steps of four."""
+    """Returns whether the rank's batch is larger than the others' in three steps of four."""
     steps = [step for step in step_batches(row) if rank < len(step) > 1]
     return sum(_excess([*map(float, step)], rank) > 0 for step in steps) >= 0.75 * len(steps)
 
 
 @dataclass(frozen=True)
-class _Run:
-    """The rows on the most ranks."""
+class _Steps:
+    """Holds the rows on the most ranks. Each method yields one kind of finding, if it applies."""
 
     synchronised: list[Measurement]
     none: Measurement | None
@@ -54,12 +56,13 @@ class _Run:
         return min(self.synchronised, key=_step)
 
     @property
-    def stock(self) -> Measurement | None:
-        """The best of what torch offers by itself."""
+    def ddp(self) -> Measurement | None:
+        """Returns the fastest row that uses only what PyTorch ships with."""
         rows = [row for row in self.synchronised if strategy_of(row).kind == "torch"]
         return min((row for row in rows if row.backend != "gradwire"), key=_step, default=None)
 
-    def late_rank(self) -> Iterator[Finding]:
+    def straggler(self) -> Iterator[Finding]:
+        """Yields the rank that the others wait for, and the part of the step that delays it."""
         row = self.fastest
         if len(row.parts) < 2:
             return
@@ -97,14 +100,14 @@ class _Run:
 
     @property
     def loader_is_slow(self) -> bool:
-        """On every rank. One rank's slow loader makes a late rank."""
+        """Returns whether every rank's loader is slow. If only one is, that rank is a straggler."""
         row = self.fastest
         data = min(_part(row, "data"))
         # The parts are medians too, so a few long steps hide nothing.
         assert row.seconds
         return data >= _LOADER * row.seconds.median and data >= _part(row, "transfer")[0]
 
-    def loader(self) -> Iterator[Finding]:
+    def slow_loader(self) -> Iterator[Finding]:
         row = self.fastest
         data = median(_part(row, "data"))
         yield Finding(
@@ -117,7 +120,8 @@ class _Run:
         )
 
     def exposed(self) -> Iterator[Finding]:
-        row = self.stock or self.fastest
+        """Yields the communication that holds up the step, or else that which slows the compute."""
+        row = self.ddp or self.fastest
         exposed, whole = _part(row, "transfer")[0], row.exchange_seconds
         if exposed < _EXPOSED * _step(row):
             yield from self._slowed_compute(row, exposed)
@@ -127,8 +131,8 @@ class _Run:
             hidden = f", with another {format_seconds(whole - exposed)} hidden behind compute"
         fix = "a larger batch, or several micro-batches a step under no_sync()"
         if row.hosts > 1 and not settings_of(row).wire_dtype:
-            stock = strategy_of(row).kind == "torch"
-            fix = f"{'the bf16_compress_hook of DDP' if stock else '--wire-dtype bfloat16'}, {fix}"
+            ddp = strategy_of(row).kind == "torch"
+            fix = f"{'the bf16_compress_hook of DDP' if ddp else '--wire-dtype bfloat16'}, {fix}"
         yield Finding(
             id="exposed-communication",
             seconds=exposed,
@@ -152,6 +156,7 @@ class _Run:
             )
 
     def unexplained(self) -> Iterator[Finding]:
+        """Yields the time that neither the compute nor the link's rate accounts for."""
         row, link = self.fastest, self.machine.link
         if not (link and self.none and row.hosts > 1):
             return
@@ -160,26 +165,22 @@ class _Run:
         if "algorithm" in strategy_of(row).options:
             factor = crossing_of_algorithm(row, self.machine) or factor
         # As if nothing overlapped, and as if the wire were no narrower than the gradients.
-        crossing = (
-            row.bytes
-            * factor
-            / link
-            * (2 if strategy_of(row).traffic == "allreduce+broadcast" else 1)
-        )
+        passes = 2 if strategy_of(row).traffic == "allreduce+broadcast" else 1
+        crossing = passes * row.bytes * factor / link
         rest = _step(row) - _step(self.none) - crossing
         if rest >= _UNEXPLAINED * _step(row):
             yield Finding(
                 id="unexplained-time",
                 seconds=rest,
                 message=f"A step of {name_of(row)} takes {format_seconds(_step(row))}. The step "
-                f"without synchronisation explains {format_seconds(_step(self.none))} and a link of "
-                f"{format_rate(link)} at most {format_seconds(crossing)}; the other "
+                f"without synchronisation explains {format_seconds(_step(self.none))} and a link "
+                f"of {format_rate(link)} at most {format_seconds(crossing)}; the other "
                 f"{format_seconds(rest)} is unexplained.",
                 fix="`gradwire doctor` tests the links, and --trace-file shows a timeline.",
             )
 
-    def one_host(self, base: Measurement, repeats: float) -> Iterator[Finding]:
-        """One host would get through this run's samples in `repeats` steps of `base`."""
+    def one_host_faster(self, base: Measurement, repeats: float) -> Iterator[Finding]:
+        """Yields a finding if `repeats` steps of `base`, on one host, take less than one here."""
         row = self.fastest
         ratio, _, _, verdict = compare(row, base, threshold=repeats - 1)
         if row.hosts < 2 or ratio < (1 + _GAIN) * repeats or verdict != "slower":
@@ -187,51 +188,53 @@ class _Run:
         alone = _step(row) / ratio * repeats
         exposed, link = _part(row, "transfer")[0], self.machine.link
         excess = _step(row) - alone
-        cure = "A faster link alone would not change that"
+        remedy = "A faster link alone would not change that"
         if exposed > excess:
             speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
             rate = format_rate(link * speedup) if link else f"{times(speedup)} as fast"
-            cure = f"{row.hosts} hosts are faster than one if the link is at least {rate}"
+            remedy = f"{row.hosts} hosts are faster than one if the link is at least {rate}"
         yield Finding(
             id="one-host-faster",
             seconds=excess,
             message=f"One host is faster than {row.hosts}: it would get through the same samples "
             f"in about {format_seconds(alone)}, against {format_seconds(_step(row))} with "
             f"{name_of(row)}.",
-            fix=f"{cure}.",
+            fix=f"{remedy}.",
         )
 
-    def better_plan(self) -> Iterator[Finding]:
-        stock = self.stock
-        if stock is None:
+    def faster_strategy(self) -> Iterator[Finding]:
+        """Yields the strategy that is clearly faster than PyTorch's own, with the code for it."""
+        ddp = self.ddp
+        if ddp is None:
             return
         # A lossy wire trains another model, so it is the user's call.
         exact = [row for row in self.synchronised if not settings_of(row).wire_dtype]
-        best = min(exact, key=_step, default=stock)
+        best = min(exact, key=_step, default=ddp)
         alpha = alpha_for_best_of(max(2, len(exact) - 1))
-        ratio, _, _, verdict = compare(stock, best, alpha=alpha)
+        ratio, _, _, verdict = compare(ddp, best, alpha=alpha)
         if ratio >= 1 + _GAIN and verdict == "slower":
             yield Finding(
                 id="faster-strategy",
                 severity="info",
-                seconds=_step(stock) * (1 - 1 / ratio),
-                message=f"{name_of(best)} is {times(ratio)} as fast as {name_of(stock)}.",
+                seconds=_step(ddp) * (1 - 1 / ratio),
+                message=f"{name_of(best)} is {times(ratio)} as fast as {name_of(ddp)}.",
                 fix=f"To use it: {change_to(best)}",
             )
 
 
 def training_findings(section: Section) -> Iterator[Finding]:
+    """Yields the findings about the steps on the most ranks."""
     ranks = max((row.ranks for row in section.timed), default=0)
     rows = [row for row in section.timed if row.ranks == ranks]
     synchronised = [row for row in rows if strategy_of(row).synchronises]
     if not synchronised:
         return
     none = next((row for row in rows if strategy_of(row).is_unsynchronised_baseline), None)
-    run = _Run(synchronised, none, environment_of(section.result))
-    yield from run.late_rank()
-    yield from of_uneven_work(run.fastest, run.none)
-    if run.loader_is_slow:
-        yield from run.loader()
+    steps = _Steps(synchronised, none, environment_of(section.result))
+    yield from steps.straggler()
+    yield from uneven_work_findings(steps.fastest, steps.none)
+    if steps.loader_is_slow:
+        yield from steps.slow_loader()
         return
     if ranks == 1:
         return
@@ -242,16 +245,16 @@ def training_findings(section: Section) -> Iterator[Finding]:
         if row.hosts == 1 and strategy_of(row).synchronises
     ]
     if bases := measured or ([(none, none.hosts)] if none else []):
-        yield from run.one_host(*min(bases, key=lambda each: _step(each[0]) * each[1]))
-    yield from run.unexplained()
-    yield from run.exposed()
-    yield from run.better_plan()
+        yield from steps.one_host_faster(*min(bases, key=lambda each: _step(each[0]) * each[1]))
+    yield from steps.unexplained()
+    yield from steps.exposed()
+    yield from steps.faster_strategy()
 
 
 def tuning_findings(section: Section) -> Iterator[Finding]:
-    """What no plan can mend. The tuning's own advice has the rest."""
+    """Yields the faults that no plan can mend. The recommendations cover the rest."""
     if rows := [row for row in section.timed if row.parts]:
-        run = _Run(rows, None, environment_of(section.result))
-        yield from run.late_rank()
-        yield from of_uneven_work(run.fastest, run.none)
-        yield from run.loader() if run.loader_is_slow else ()
+        steps = _Steps(rows, None, environment_of(section.result))
+        yield from steps.straggler()
+        yield from uneven_work_findings(steps.fastest, steps.none)
+        yield from steps.slow_loader() if steps.loader_is_slow else ()

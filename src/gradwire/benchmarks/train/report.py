@@ -158,8 +158,8 @@ def render_train(result: Result) -> list[Part]:
         legend = "Exposed transfer is the communication that does not overlap with compute."
         parts += [Text(title), _breakdown_table(most), Text(), Text(legend)]
     closing = verdict(rankings([entry.measurement for entry in most.entries]))
-    if len(most.rivals) == 1 and batch:
-        closing = "\n".join(_throughput_lines(most.rivals[0], batch))
+    if len(most.competitors) == 1 and batch:
+        closing = "\n".join(_throughput_lines(most.competitors[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]
 
 

@@ -1,4 +1,4 @@
-"""The finding that work varies from step to step, as it does with batches of varying length."""
+"""Finds work that varies from step to step, as it does with batches of varying length."""
 
 from collections.abc import Iterator
 
@@ -24,15 +24,15 @@ _FEWEST_TO_CORRELATE = 10
 
 
 def _same_steps_are_slow(row: Measurement, other: Measurement) -> bool:
-    """Return whether both rows were slow on the same batches, which noise would not bring about."""
+    """Returns whether both rows were slow on the same batches, which noise would not cause."""
     first, second = step_times(row), step_times(other)
     if len(first) != len(second) or min(len(set(first)), len(set(second))) < _FEWEST_TO_CORRELATE:
         return False
     return bool(np.corrcoef(first, second)[0, 1] >= _CORRELATED)
 
 
-def of_uneven_work(row: Measurement, none: Measurement | None) -> Iterator[Finding]:
-    """Say what it costs that `row`'s ranks wait for whichever has the most work in a step.
+def uneven_work_findings(row: Measurement, none: Measurement | None) -> Iterator[Finding]:
+    """Says what it costs that `row`'s ranks wait for whichever has the most work in a step.
 
     Ranks that synchronise all take as long as the slowest, so each rank's own work is taken from
     `none`, the same steps without synchronisation, or else from the sizes of its batches.

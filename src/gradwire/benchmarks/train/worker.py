@@ -1,4 +1,4 @@
-"""What the training benchmark does on a rank."""
+"""Runs the training benchmark on a rank."""
 
 import gc
 import hashlib
@@ -46,24 +46,26 @@ Context = Callable[[], AbstractContextManager[None]]
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells a rank which model to train, with which strategy, and among which ranks."""
+
     model: str
     batch: int
     strategy: str
     plan: Plan
     members: tuple[int, ...]
     devices: int
-    inside: str
+    all_reduce_alg: str
     stage: int
     # DDP's gradient_as_bucket_view.
     as_views: bool = True
 
 
-class Examined(msgspec.Struct):
-    """One rank, after the timing."""
+class StepAnalysis(msgspec.Struct):
+    """Holds one rank's traces, the hash of its weights and its memory, from after the timing."""
 
-    # Of each of a few more steps.
+    # A trace of each of a few more steps.
     steps: list[StepTrace]
-    # Of a step's communication with no compute, a few times over.
+    # Traces of a step's communication with no compute, a few times over.
     exchanges: list[StepTrace]
     weights: bytes
     state_bytes: int
@@ -71,7 +73,7 @@ class Examined(msgspec.Struct):
 
 
 def _torchrun_context(rank: Rank, members: tuple[int, ...]) -> Context:
-    """Return a context in which torch's default group is `members`. All ranks must call it."""
+    """Returns a context in which torch's default group is `members`. All ranks must call it."""
     init_default_group(rank.group)
     world, hosts = world_of([*members], rank.group.timeout), rank.hosts
     if rank.group.rank not in members:
@@ -79,21 +81,23 @@ def _torchrun_context(rank: Rank, members: tuple[int, ...]) -> Context:
     return partial(as_default_group, world, torchrun_variables(rank.group, hosts, [*members]))
 
 
-def _thaw_heap() -> None:
-    """Undo the freezing of our imports, which spares the collector work that the user's job has."""
+def _unfreeze_gc() -> None:
+    """Gives the garbage collector our imports to scan again, as it would in the user's job."""
     gc.unfreeze()
     gc.collect()
 
 
 class _Training(Operation):
+    """Runs training steps of one replica under one strategy."""
+
     collects_garbage = True
 
     def __init__(self, rank: Rank, setup: Setup, context: Context) -> None:
-        """Call it, and whatever runs the user's code afterwards, inside `context`."""
+        """Builds the replica. Like all that runs the user's code, it must run inside `context`."""
         group, plan = rank.group.with_prefix(f"train {setup}").subset([*setup.members]), setup.plan
         self.context, self._heartbeat = context, rank.heartbeat
         if not is_synthetic(setup.model):
-            rank.cached("thawed heap", _thaw_heap)
+            rank.cached("thawed heap", _unfreeze_gc)
         # A creator that sets no seed of its own still makes the same data for every strategy.
         seed_generators(group.rank, group.rank, group.rank)
         where = divmod(group.rank, setup.devices)
@@ -116,12 +120,12 @@ class _Training(Operation):
             self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
             self.ddp_options += ["find_unused_parameters"] * ddp.finds_unused
         else:
-            self.stepper = Trainer(replica, group, plan, setup.devices, setup.inside)
+            self.stepper = Trainer(replica, group, plan, setup.devices, setup.all_reduce_alg)
             self.path = self.stepper.optimizer._context.comm.path(torch.float32)
         self.stepper.batch_iterator = self.batch_iterator
 
     def prepare(self, sample: int) -> None:
-        """Skip to batch number `sample`, if other cases took more steps to warm up."""
+        """Skips to batch number `sample`, if other cases took more steps to warm up."""
         while self.batch_iterator.position < sample:
             self.batch_iterator.take()
             self._heartbeat()
@@ -136,51 +140,56 @@ class _Training(Operation):
         return None if math.isfinite(loss) else f"the loss became {loss}"
 
 
-def _trials(rank: Rank) -> dict[Setup, Operation]:
+def _operations(rank: Rank) -> dict[Setup, Operation]:
     return rank.cached("training", dict)
 
 
-def _let_go(trial: Operation | None) -> None:
-    if isinstance(trial, _Training):
-        trial.stepper.close()
+def _close(operation: Operation | None) -> None:
+    if isinstance(operation, _Training):
+        operation.stepper.close()
 
 
-def _trial(rank: Rank, setup: Setup) -> Operation:
-    trials = _trials(rank)
-    if setup not in trials:
-        for earlier in [each for each in trials if each.stage != setup.stage]:
-            _let_go(trials.pop(earlier))
+def _operation(rank: Rank, setup: Setup) -> Operation:
+    """Returns this rank's part in a case, and frees the models of an earlier tuning trial."""
+    operations = _operations(rank)
+    if setup not in operations:
+        for earlier in [each for each in operations if each.stage != setup.stage]:
+            _close(operations.pop(earlier))
         needs_torch = STRATEGIES[setup.strategy].kind == "torch" or not is_synthetic(setup.model)
         context = _torchrun_context(rank, setup.members) if needs_torch else nullcontext
         with context():
             is_member = rank.group.rank in setup.members
-            trials[setup] = _Training(rank, setup, context) if is_member else Idle()
-    return trials[setup]
+            operations[setup] = _Training(rank, setup, context) if is_member else Idle()
+    return operations[setup]
 
 
 def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
-    """Time `count` steps, from batch number `first` or, if that is past, from the next batch."""
-    trial = _trial(rank, setup)
-    if not isinstance(trial, _Training):
-        return time_operation(rank, trial, first, count)
-    with trial.context():
-        timed = time_operation(rank, trial, first, count)
-    timed.losses, trial.losses = [loss.item() for loss in trial.losses], []
-    timed.batch_sizes, trial.batch_sizes = trial.batch_sizes, []
-    timed.batches_taken, timed.ddp_options = trial.batch_iterator.position, trial.ddp_options
+    """Times `count` steps, from batch number `first` or, if that is past, from the next batch."""
+    operation = _operation(rank, setup)
+    if not isinstance(operation, _Training):
+        return time_operation(rank, operation, first, count)
+    with operation.context():
+        timed = time_operation(rank, operation, first, count)
+    timed.losses, operation.losses = [loss.item() for loss in operation.losses], []
+    timed.batch_sizes, operation.batch_sizes = operation.batch_sizes, []
+    timed.batches_taken, timed.ddp_options = (
+        operation.batch_iterator.position,
+        operation.ddp_options,
+    )
     return timed
 
 
-def _fingerprint(module: torch.nn.Module) -> bytes:
+def _hash_weights(module: torch.nn.Module) -> bytes:
     digest = hashlib.blake2b()
     for parameter in module.parameters():
         digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
-def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
-    trial, align, device = _trial(rank, setup), common_barrier(rank), rank.group.device
-    _trials(rank).pop(replace(setup, as_views=not setup.as_views), None)
+def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
+    """Traces a few more steps, and their communication alone. Returns None on an idle rank."""
+    operation, align, device = _operation(rank, setup), common_barrier(rank), rank.group.device
+    _operations(rank).pop(replace(setup, as_views=not setup.as_views), None)
     gc.collect()
     resettable = reset_peak_memory()
     if device.type == "cuda":
@@ -189,31 +198,33 @@ def examine(rank: Rank, setup: Setup, steps: int) -> Examined | None:
     def record(action: Callable[[Stepper], object], step: int) -> StepTrace:
         trace = StepTrace(source="train", rank=rank.group.rank, step=step)
         rank.heartbeat()
-        trial.prepare(0)
+        operation.prepare(0)
         align()
         align()
-        if isinstance(trial, _Training):
-            trial.stepper.recorder.synchronize = partial(synchronize, rank)
-            trial.stepper.recorder.start(trace)
-            action(trial.stepper)
+        if isinstance(operation, _Training):
+            operation.stepper.recorder.synchronize = partial(synchronize, rank)
+            operation.stepper.recorder.start(trace)
+            action(operation.stepper)
         return trace
 
-    context = trial.context if isinstance(trial, _Training) else nullcontext
+    context = operation.context if isinstance(operation, _Training) else nullcontext
     with context():
         found = [record(lambda stepper: stepper.step(), n) for n in range(steps)]
     peak = peak_memory() if resettable else None
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
     # Now, since an exchange would bring replicas that had drifted back together.
-    weights = _fingerprint(trial.stepper.replica.module) if isinstance(trial, _Training) else b""
+    weights = (
+        _hash_weights(operation.stepper.replica.module) if isinstance(operation, _Training) else b""
+    )
     with context():
         exchanges = [
             record(lambda stepper: stepper.exchange(), n) for n in range(max(2, steps // 3))
         ]
-    if not isinstance(trial, _Training):
+    if not isinstance(operation, _Training):
         return None
-    states = tree_leaves(trial.stepper.optimizer_states())
-    return Examined(
+    states = tree_leaves(operation.stepper.optimizer_states())
+    return StepAnalysis(
         steps=found,
         exchanges=exchanges,
         weights=weights,

@@ -1,4 +1,4 @@
-"""The transfer benchmark: which cases a run has."""
+"""Lists the cases of the transfer benchmark."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,8 @@ _LARGEST_WHOLE = 128 * 2**20
 
 @dataclass
 class Transfer(FetchBenchmark):
+    """Times how fast one rank fetches another's vector of each length, and adds it to its own."""
+
     name = "transfer"
     dtype: str
     counts: list[int]
@@ -43,11 +45,11 @@ class Transfer(FetchBenchmark):
             )
         self._width = DTYPE_BYTES[self.dtype]
         largest = min(max(self.counts) * self._width, _LARGEST_WHOLE)
-        self.selection = self.selection.carrying(self.launch, 2 * largest)
+        self.selection = self.selection.fitting_ray_store(self.launch, 2 * largest)
         self.check_memory(None)
 
     def check_memory(self, topology: Topology | None) -> None:
-        size, pools = max(self.counts) * self._width, len(self.sources)
+        size, pools = max(self.counts) * self._width, len(self.factories)
         # Over both ranks: two vectors in each pool, the local one, and TensorFlow's copies.
         graphs = any(choice.backend == TF_GRPC for choice in self.selection.choices)
         total = size * (2 * pools + 1 + 2 * graphs)
@@ -56,12 +58,12 @@ class Transfer(FetchBenchmark):
         check_memory(self.launch, topology, pools, size, total // sharing)
 
     def _vectors(self, count: int) -> int:
-        """Each call has its own, as far as the user's number of calls allows."""
+        """Returns how many vectors a sample uses: one for each call, as far as memory allows."""
         most = batch_for(count * self._width)
         return max(n for n in range(1, most + 1) if (self.per_step or most) % n == 0)
 
     def _pieces(self, backend: str, count: int, topology: Topology) -> list[int]:
-        """The lengths of message to try."""
+        """Returns the lengths of message to try, in elements."""
         table = {name: each.pieces for name, each in BACKENDS.items()}
         if len(topology.hosts) > 1:
             table["gradwire"] = table["gloo"]  # which is what it uses there
@@ -87,20 +89,21 @@ class Transfer(FetchBenchmark):
                 arena=arena,
                 crowded=topology.crowded,
             )
-            for row, source, in_tensorflow in self._rows(settings, topology, nbytes, calls):
+            for row, factory, in_tensorflow in self._rows(settings, topology, nbytes, calls):
                 setup = replace(common, backend=row.backend, in_tensorflow=in_tensorflow)
                 pieces = self._pieces(row.backend, count, topology)
                 samplers = [on_pool(sample_transfer, replace(setup, piece=n)) for n in pieces]
-                cases.append(Case(row, source, samplers, 0 if row.backend == LOCAL else nbytes))
+                cases.append(Case(row, factory, samplers, 0 if row.backend == LOCAL else nbytes))
             size = 2, min(2, len(topology.hosts)), nbytes, calls
             cases += self._limit(self.new_row(LIMIT, settings, *size), common, topology)
             cases += self.skipped_cases(settings, *size)
         return cases
 
     def _limit(self, row: Measurement, setup: Setup, topology: Topology) -> list[Case]:
+        """Returns the case that measures the link's or the memory's limit, if there is one."""
         if row.hosts > 1:
-            return link_limit(row, self.selection.home, self.launch, topology, row.bytes)
+            return link_limit(row, self.selection.main_pool, self.launch, topology, row.bytes)
         if self.launch.device != "cpu":
             return []
         setups = [replace(setup, kernel=kernel) for kernel in range(len(limit_kernels()))]
-        return [Case(row, self.selection.home, [on_pool(sample_transfer, s) for s in setups])]
+        return [Case(row, self.selection.main_pool, [on_pool(sample_transfer, s) for s in setups])]

@@ -25,7 +25,7 @@ def _rate(entry: Entry) -> str:
 
 
 def _cells(entry: Entry, ranking: Ranking) -> Cells:
-    local = ranking.local_for(entry) if entry in ranking.rivals else None
+    local = ranking.local_for(entry) if entry in ranking.competitors else None
     share = percent(entry.rate / local.rate if local else None)
     return {"rate\nMB/s": _rate(entry), "speed vs\nno transfer": share}
 

@@ -10,6 +10,8 @@ PIECES = (2**20, 8 * 2**20)
 
 
 class TransferGraph(GraphOperation):
+    """Adds variables of the other rank's TensorFlow server, or local ones, to the worker's."""
+
     def __init__(
         self,
         tasks: Tasks,
@@ -19,7 +21,7 @@ class TransferGraph(GraphOperation):
         repeats: int,
         patterns: tuple[Pattern, Pattern, Pattern],
     ) -> None:
-        """`patterns` are the worker's values, the server's, and what the worker's should become."""
+        """Builds the graph. `patterns` are the worker's values, the server's, and their sum."""
         parts = part_sizes(counts[0], piece)
 
         def build() -> list[Any]:

@@ -1,4 +1,4 @@
-"""What the transfer benchmark does on a rank: one adds the other's vector to its own."""
+"""Runs the transfer benchmark on a rank: one rank adds the other's vector to its own."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from gradwire.benchmarks.fetch.pair import Pair, Server, arena_of
 from gradwire.benchmarks.fetch.tensorflow import Tasks
 from gradwire.benchmarks.transfer.tensorflow import TransferGraph
-from gradwire.harness.arena import carve
+from gradwire.harness.arena import slice_arena
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels, reading_kernel
 from gradwire.harness.pattern import Pattern
 from gradwire.harness.timing import Call, Idle, Operation, RankSamples, time_operation
@@ -19,6 +19,8 @@ from gradwire.units import format_size
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells a rank which vectors to fetch or serve, and in which pieces."""
+
     backend: str
     in_tensorflow: bool = False
     pair: Pair
@@ -36,16 +38,18 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _pattern(rank: Rank, setup: Setup, own: int, theirs: int) -> Pattern:
-    """So many times the fetcher's values, plus so many times the server's."""
+    """Returns `own` times the fetcher's values, plus `theirs` times the server's."""
     dtype = getattr(torch, setup.dtype)
     return Pattern.of_ranks([0] * own + [1] * theirs, 1 + setup.repeats, dtype, rank.group.device)
 
 
 def _vectors(rank: Rank, setup: Setup, use: str = "own") -> list[Tensor]:
-    return carve(arena_of(rank, use, setup.dtype, setup.arena), [setup.count] * setup.vectors)
+    return slice_arena(arena_of(rank, use, setup.dtype, setup.arena), [setup.count] * setup.vectors)
 
 
 class _Fetcher(Operation):
+    """Fetches the server's vectors, or reads local ones, and adds them to its own."""
+
     def __init__(self, rank: Rank, setup: Setup) -> None:
         pattern = partial(_pattern, rank, setup)
         self._own, self._others = _vectors(rank, setup), []
@@ -73,7 +77,7 @@ class _Fetcher(Operation):
 
 
 class _Limit(Operation):
-    """At the same time, the server reads its vector and the fetcher reads and rewrites its own."""
+    """Measures memory's limit: the server reads its vector while the fetcher rewrites its own."""
 
     def __init__(self, rank: Rank, setup: Setup) -> None:
         own, self.path = rank.group.rank, f"memory, kernel {setup.kernel}"
@@ -95,7 +99,8 @@ class _Limit(Operation):
         return self._after.validate(self._vectors, sample)
 
 
-def _trial(rank: Rank, setup: Setup) -> Operation:
+def _operation(rank: Rank, setup: Setup) -> Operation:
+    """Returns this rank's part in a case: fetching, serving, or nothing."""
     own, pattern = rank.group.rank, partial(_pattern, rank, setup)
     if setup.backend == LIMIT:
         return _Limit(rank, setup)
@@ -118,4 +123,4 @@ def _trial(rank: Rank, setup: Setup) -> Operation:
 
 
 def sample_transfer(rank: Rank, setup: Setup, first: int, count: int) -> RankSamples:
-    return time_operation(rank, rank.cached(setup, lambda: _trial(rank, setup)), first, count)
+    return time_operation(rank, rank.cached(setup, lambda: _operation(rank, setup)), first, count)

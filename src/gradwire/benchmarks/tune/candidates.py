@@ -1,4 +1,4 @@
-"""What `tune` may try, in the order of its promise."""
+"""Lists the candidates that `tune` may try, the most promising first."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ _BUCKETS = [mebibytes * 2**20 for mebibytes in (4, 64, 1, 16, 256)]
 
 
 class Candidate(NamedTuple):
+    """Holds a strategy and its plan."""
+
     # `ddp`, or the plan's own.
     strategy: str
     plan: Plan
@@ -28,21 +30,24 @@ class Candidate(NamedTuple):
         ours = strategy if STRATEGIES[strategy].kind == "ours" else Plan.strategy
         return cls(strategy, Plan(strategy=ours, backend=backend, algorithm=algorithm))
 
-    def but(self, **changes: object) -> "Candidate":
+    def changed(self, **changes: object) -> "Candidate":
+        """Returns the candidate with some of its plan's fields replaced."""
         return self._replace(plan=dataclasses.replace(self.plan, **changes))  # type: ignore[arg-type]
 
     @property
-    def is_stock(self) -> bool:
+    def is_ddp(self) -> bool:
         return STRATEGIES[self.strategy].kind == "torch"
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
+    """Holds the strategies, backends and settings that the user allows `tune` to try."""
+
     workload: Workload
     ranks: int
-    # Those of `Plan()` and of stock DDP, which are always in the running.
-    auto: str
-    stock: str
+    # The backends of `Plan()` and of plain DDP, which are always tried.
+    auto_backend: str
+    torch_backend: str
     strategies: list[str]
     backends: list[str]
     # Empty for those that suit the ranks and the model.
@@ -52,21 +57,27 @@ class Space:
 
     @property
     def defaults(self) -> list[Candidate]:
-        return [Candidate.of("ddp", self.stock), Candidate.of(Plan.strategy, self.auto)]
+        """Returns plain DDP and the default plan, which every gain is measured against."""
+        return [
+            Candidate.of("ddp", self.torch_backend),
+            Candidate.of(Plan.strategy, self.auto_backend),
+        ]
 
     def permits(self, each: Candidate) -> bool:
         return each.strategy in self.strategies and each.plan.backend in self.backends
 
-    def broadly(self) -> Iterator[Candidate]:
+    def strategies_and_backends(self) -> Iterator[Candidate]:
+        """Yields each strategy on each backend that it can use, with default settings."""
         pairs = sorted(
             product(self.strategies, self.backends),
-            key=lambda pair: (not STRATEGIES[pair[0]].overlaps, pair[1] != self.auto),
+            key=lambda pair: (not STRATEGIES[pair[0]].overlaps, pair[1] != self.auto_backend),
         )
         for strategy, backend in pairs:
             if STRATEGIES[strategy].kind == "ours" or backend in TORCH_BACKENDS:
                 yield Candidate.of(strategy, backend)
 
     def with_algorithms(self, leader: Candidate, hosts: int) -> Iterator[Candidate]:
+        """Yields each all-reduce algorithm on the leader's backend."""
         own = ["ring", "halving", "ps"]
         own += ["native/ring", "native/halving"] * (1 < hosts < self.ranks)
         backend = leader.plan.backend
@@ -75,6 +86,7 @@ class Space:
                 yield Candidate.of(strategy, backend, algorithm)
 
     def _layout(self, strategy: str, size: int | None) -> object:
+        """Returns how a strategy would group the model's tensors at this bucket size."""
         counts = [prod(shape) for _, shape in self.workload.tensors]
         width = DTYPE_BYTES[self.workload.dtype]
         if STRATEGIES[strategy].traffic == "sharded":
@@ -83,12 +95,12 @@ class Space:
         return assign_buckets([count * width for count in counts], size)
 
     def with_buckets(self, leader: Candidate) -> Iterator[Candidate]:
-        """Sizes that give the same buckets could differ only by luck."""
+        """Yields the leader with each bucket size that groups the tensors differently."""
         seen = [self._layout(leader.strategy, None)]
         for size in self.buckets or _BUCKETS if self.permits(leader) else ():
             if (layout := self._layout(leader.strategy, size)) not in seen:
                 seen.append(layout)
-                yield leader.but(bucket_bytes=size)
+                yield leader.changed(bucket_bytes=size)
 
     def with_wires(self, leader: Candidate) -> Iterator[Candidate]:
-        return (leader.but(wire_dtype=wire) for wire in self.wires if self.permits(leader))
+        return (leader.changed(wire_dtype=wire) for wire in self.wires if self.permits(leader))

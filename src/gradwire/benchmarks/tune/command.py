@@ -53,9 +53,9 @@ def tune(
     files = {"--plan-out": plan_out}
     with start_run(rank_flags, bench_flags, trains=True, files=files, model=model) as run:
         from gradwire.benchmarks.train.advice import plan_fields
-        from gradwire.benchmarks.train.configs import auto_backend, stock_backend
-        from gradwire.benchmarks.tune.candidates import Space
-        from gradwire.benchmarks.tune.choice import choices
+        from gradwire.benchmarks.train.configs import auto_backend, torch_backend
+        from gradwire.benchmarks.tune.candidates import SearchSpace
+        from gradwire.benchmarks.tune.recommendation import recommendations
         from gradwire.benchmarks.tune.report import REPORT
         from gradwire.benchmarks.tune.search import Tuning
         from gradwire.harness.workload import training_workload
@@ -67,11 +67,11 @@ def tune(
         parsing.specs(algorithms, launch.ranks)
         selection = run.backends((*BACKENDS,) if backend else _DEFAULT_BACKENDS)
         workload = training_workload(model, batch_size, launch.ranks)
-        space = Space(
+        space = SearchSpace(
             workload=workload,
             ranks=launch.ranks,
-            auto=auto_backend(launch),
-            stock=stock_backend(launch),
+            auto_backend=auto_backend(launch),
+            torch_backend=torch_backend(launch),
             strategies=[*strategy],
             backends=[],
             algorithms=algorithms,
@@ -84,7 +84,7 @@ def tune(
         with run.recording([REPORT]):
             run.progress("starting ranks", 0)
             Tuning(run, space, selection, batch_size or 1, schedule, launches).measure()
-            _, plans = choices(run.result)
+            _, plans = recommendations(run.result)
             if plan_out and not plans:
                 raise GradwireError(f"no plan was confirmed, so {plan_out} was not written")
             if plan_out and plans:

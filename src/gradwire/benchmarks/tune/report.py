@@ -8,7 +8,12 @@ from gradwire.benchmarks.tables import Cells, ranking_table, rankings_by
 from gradwire.benchmarks.train.advice import change_to
 from gradwire.benchmarks.train.charts import step_charts
 from gradwire.benchmarks.train.findings import tuning_findings
-from gradwire.benchmarks.tune.choice import WORTHWHILE, Choice, beats, choices
+from gradwire.benchmarks.tune.recommendation import (
+    WORTHWHILE,
+    Recommendation,
+    is_worthwhile,
+    recommendations,
+)
 from gradwire.render.notes import notes
 from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part, step_columns, where
@@ -37,15 +42,15 @@ def _gain(row: Measurement, base: Measurement) -> str:
     return f"{times(compare(base, row).ratio)} as fast as {name_of(base)}"
 
 
-def _outcome(choice: Choice) -> str:
-    if choice.best is choice.default:
-        return f"keep the default. Nothing clearly beat {name_of(choice.default)}."
-    return f"{name_of(choice.best)} is {_gain(choice.best, choice.default)}."
+def _outcome(advice: Recommendation) -> str:
+    if advice.best is advice.default:
+        return f"keep the default. Nothing clearly beat {name_of(advice.default)}."
+    return f"{name_of(advice.best)} is {_gain(advice.best, advice.default)}."
 
 
-def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
+def _buckets(rows: list[Measurement], advice: Recommendation) -> Iterator[str]:
     """Yields the bucket sizes that were tried, if the default one is still recommended."""
-    best = choice.best
+    best = advice.best
     tried = {
         size
         for row in rows
@@ -57,18 +62,18 @@ def _buckets(rows: list[Measurement], choice: Choice) -> Iterator[str]:
         yield f"  Buckets of {sizes} were not clearly faster than the default size."
 
 
-def _unconfirmed(choice: Choice) -> Iterator[str]:
+def _unconfirmed(advice: Recommendation) -> Iterator[str]:
     """Names the fastest candidate, if only too few launches kept it from being recommended."""
-    fastest = min(choice.rows, key=compared_seconds)
-    gain = compare(choice.best, fastest).ratio
-    if gain >= WORTHWHILE and needs_more_launches(fastest, choice.best):
-        yield f"  {name_of(fastest)} was {_gain(fastest, choice.best)}, but that is unconfirmed."
+    fastest = min(advice.rows, key=compared_seconds)
+    gain = compare(advice.best, fastest).ratio
+    if gain >= WORTHWHILE and needs_more_launches(fastest, advice.best):
+        yield f"  {name_of(fastest)} was {_gain(fastest, advice.best)}, but that is unconfirmed."
         yield f"  {MORE_LAUNCHES}"
 
 
 def _advice(result: Result) -> Iterator[str]:
     """Yields what to change when staying on DDP, and then the best plan for leaving it."""
-    rows, (ddp, plans) = result.measurements, choices(result)
+    rows, (ddp, plans) = result.measurements, recommendations(result)
     if ddp:
         yield f"If you stay on DDP: {_outcome(ddp)}"
         if ddp.best is not ddp.default:
@@ -85,7 +90,7 @@ def _advice(result: Result) -> Iterator[str]:
     yield f"  {change_to(best)}"
     yield from _buckets(rows, plans)
     yield from _unconfirmed(plans)
-    if ddp and beats(best, ddp.best, len(plans.rows)):
+    if ddp and is_worthwhile(best, ddp.best, len(plans.rows)):
         yield f"That plan is {_gain(best, ddp.default)}."
     elif ddp:
         yield f"That plan does not clearly beat {name_of(ddp.best)}, so you may stay on DDP."

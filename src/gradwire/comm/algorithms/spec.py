@@ -44,7 +44,7 @@ class Algorithm:
 
 
 @dataclass(frozen=True)
-class Spec:
+class AlgorithmSpec:
     """Assigns an algorithm to each range of tensor lengths."""
 
     algorithms: tuple[Algorithm, ...]
@@ -90,7 +90,7 @@ def _parse_limit(field: str, above: int) -> int:
     return limit
 
 
-def parse_spec(text: str, ranks: int) -> Spec:
+def parse_spec(text: str, ranks: int) -> AlgorithmSpec:
     """Parses a spec such as `ps:64k:ring`. Raises a UsageError that names the bad field."""
     fields = [field.strip() for field in text.split(":")]
     algorithms: list[Algorithm] = []
@@ -107,4 +107,4 @@ def parse_spec(text: str, ranks: int) -> Spec:
         except UsageError as error:
             where = f", field {position} of {text!r}," if len(fields) > 1 else ""
             raise UsageError(f"{field!r}{where} {error}") from None
-    return Spec(tuple(algorithms), tuple(limits))
+    return AlgorithmSpec(tuple(algorithms), tuple(limits))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire._core import MOTIONS, OPS, Request
+from gradwire._core import OPS, REQUEST_KINDS, Request
 from gradwire._core import TYPES as TYPE_NAMES
 from gradwire._core import Group as CoreGroup
 from gradwire.comm.base import Comm, Handle, Op
@@ -24,7 +24,7 @@ from gradwire.system.cgroup import free_memory
 TYPES = {getattr(torch, name): code for code, name in enumerate(TYPE_NAMES)}
 _OPS = {name: code for code, name in enumerate(OPS)}
 _SUM = _OPS["sum"]
-_MOTIONS = {name: code for code, name in enumerate(MOTIONS)}
+_MOTIONS = {name: code for code, name in enumerate(REQUEST_KINDS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
 _CHUNK_BYTES = 128 * 1024
@@ -96,9 +96,9 @@ class Engine(Comm):
         self.timeout = seconds
         self._core.set_timeout(seconds)
 
-    def set_beside_compute(self, beside: bool) -> None:
+    def set_in_background(self, beside: bool) -> None:
         """Tells the core whether calls come from a background thread while another computes."""
-        self._core.set_beside_compute(beside)
+        self._core.set_in_background(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group and tells the other ranks why. Any thread may call it.

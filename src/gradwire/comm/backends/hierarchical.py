@@ -79,8 +79,8 @@ class HierarchicalComm(LibraryComm):
         self._engine.set_timeout(seconds + 1)
         self._gloo.set_timeout(seconds)
 
-    def set_beside_compute(self, beside: bool) -> None:
-        self._engine.set_beside_compute(beside)
+    def set_in_background(self, beside: bool) -> None:
+        self._engine.set_in_background(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group. Any thread may call it.

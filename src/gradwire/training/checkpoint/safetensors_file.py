@@ -53,7 +53,7 @@ def dtype_name(dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def _torch_dtype(name: str) -> torch.dtype:
-    """Returns the dtype for one of the format's names, by having the library load an empty tensor."""
+    """Returns the dtype for one of the format's names, by loading an empty tensor of it."""
     sample = _with_length({"sample": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}})
     return safetensors.torch.load(sample)["sample"].dtype
 

@@ -24,7 +24,7 @@ def _is_extra(name: str) -> bool:
 
 
 def extra_state(replica: Replica) -> dict[str, Any]:
-    """Returns what the layers' `get_extra_state` gives. Steps do not synchronise it between ranks."""
+    """Returns what the layers' `get_extra_state` gives. Steps do not synchronise it."""
     return {name: each for name, each in replica.module.state_dict().items() if _is_extra(name)}
 
 

@@ -86,7 +86,7 @@ def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
 
 
 class ReplicaChecker:
-    """Compares the ranks' weights, gradients, optimizer settings and module structure in each step."""
+    """Compares the ranks' weights, gradients, optimizer settings and modules in each step."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class ReplicaChecker:
         self._versions = versions(self._weights)
 
     def _walk_module(self) -> list[Tensor]:
-        """Updates `buffers`, and returns the parameters added since wrapping that have a gradient."""
+        """Updates `buffers`, and returns any parameters added since wrapping that train."""
         buffers: dict[Tensor, None] = {}
         added = []
         for _, layer in self._module.named_modules():
@@ -201,7 +201,7 @@ class ReplicaChecker:
             raise UsageError(f"the replicas would drift apart: {difference}; {fix}")
 
     def _compare_tensors(self, kind: str, named: Mapping[str, Tensor | None]) -> None:
-        """Compares tensors with rank 0's. Takes rank 0's if they differ by rounding, else raises."""
+        """Compares tensors with rank 0's. Raises unless they differ only by rounding."""
         context, fix = self._context, _FIXES[kind]
         self._compare_lines(_describe(kind, named.items()), fix)
         different = None

@@ -51,7 +51,7 @@ def checked_parameters(optimizer: Optimizer, module: nn.Module, plan: Plan) -> d
 
 
 def check_alike(group: Group, plan: Plan, optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
-    """Raises a MismatchError unless all ranks have the same plan, optimizer and kinds of tensors."""
+    """Raises a MismatchError unless all ranks have the same plan, optimizer and tensors."""
     groups = group_indices(optimizer)
     lines = [repr(plan), type(optimizer).__name__] + [
         f"{name} of {[*each.shape]} x {each.dtype}{', trainable' * each.requires_grad}"

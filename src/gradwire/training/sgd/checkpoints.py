@@ -52,7 +52,7 @@ def _chunks_from(pool: Pool) -> Iterator[bytes]:
 
 
 def save(pool: Pool, path: Path) -> None:
-    """Writes the ranks' state to `path`, and replaces an old file only once the new one is whole."""
+    """Writes the ranks' state to `path`, and keeps any old file until the new one is whole."""
     check_writable(path, "the checkpoint")
     with _transfer(pool):
         write_whole_in_chunks(path, lambda: _chunks_from(pool))

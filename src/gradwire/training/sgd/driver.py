@@ -123,7 +123,7 @@ class DistributedSGD:
             raise
 
     def step(self, fetch_stats: bool = False) -> dict[str, float] | None:
-        """Takes one step on every replica. With `fetch_stats`, returns `{"loss": the mean loss}`."""
+        """Takes one step on every replica. With `fetch_stats`, returns `{"loss": mean}`."""
         fetch_loss = bool(fetch_stats)
         losses = self._thread.run(lambda pool: pool.call(worker.step, fetch_loss))
         return {"loss": sum(losses) / len(losses)} if fetch_loss else None

@@ -55,7 +55,7 @@ class _ShardedState(MutableMapping[Tensor, Any]):
     __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
 
     def __bool__(self) -> bool:
-        """Returns True. torch's `set_state_dict` asks whether there is a state before replacing it."""
+        """Returns True. torch's `set_state_dict` asks this before it replaces the state."""
         return True
 
 

@@ -53,7 +53,7 @@ class Placeholder(Tensor):
         return converted
 
     def _set_data(self, value: Tensor) -> None:
-        """Checks an assignment to `.data`, which bypasses the dispatcher and would have no effect."""
+        """Checks an assignment to `.data`, which bypasses the dispatcher and would be lost."""
         if not isinstance(value, Placeholder) or value.notify is not self.notify:
             _refuse()
         if value is not self:

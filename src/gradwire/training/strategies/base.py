@@ -239,7 +239,7 @@ class Strategy(ABC):
         return round_.sent < len(self._buckets) and not round_.missing[round_.sent]
 
     def _usable_gradient(self, index: int) -> Tensor | None:
-        """Returns this rank's gradient in its bucket's dtype, or None if it is absent or rejected."""
+        """Returns this rank's gradient in its bucket's dtype, or None if absent or rejected."""
         if (gradient := self._local_gradient(index)) is None:
             return None
         if not isinstance(usable := self._wrapped.usable(index, gradient), str):

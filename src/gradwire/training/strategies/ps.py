@@ -44,7 +44,7 @@ def _overlap_problem(named: dict[str, Tensor]) -> str | None:
 
 
 class ParameterServer(Strategy):
-    """Averages and updates each piece of the weights on one rank, and then all-gathers the weights."""
+    """Averages and updates each piece of the weights on one rank, and then all-gathers them."""
 
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
@@ -167,13 +167,13 @@ class ParameterServer(Strategy):
         )
 
     def _gradient_problem(self) -> str | None:
-        """Returns an error message if the user has put values in a gradient that was already sent."""
+        """Returns an error message if the user has changed a gradient that was already sent."""
         for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):
             if not self._gradients.holds_mean(index) and parameter.grad is not None:
                 return f"the .grad of {name} was replaced after backward(), {_USE_ALLREDUCE}"
-        if (index := self._gradients.edited_source()) is not None:
+        if (edited := self._gradients.edited_source()) is not None:
             return (
-                f"a tensor that held the .grad of {self.names[index]} was edited after "
+                f"a tensor that held the .grad of {self.names[edited]} was edited after "
                 f"backward(), {_USE_ALLREDUCE}"
             )
         if any(each.grad is not None and each.grad.any() for each in self._frozen):
@@ -190,7 +190,7 @@ class ParameterServer(Strategy):
         return self._wrapped.any_change() or self._gradient_problem() or self._track_weights()
 
     def _track_weights(self) -> str | None:
-        """Follows `parameter.data = ...` to the new memory. Returns an error message if it cannot."""
+        """Follows `parameter.data = ...` to the new memory, or returns an error message."""
         moved = [
             index
             for index, (now, before) in enumerate(zip(self.parameters, self._detached, strict=True))

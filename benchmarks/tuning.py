@@ -8,6 +8,7 @@ plan is measured again with each batch of plans.
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from runs import parse_arguments, print_table, run_or_exit
@@ -18,16 +19,14 @@ from gradwire.benchmarks.train.cases import Train
 from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.tune.candidates import Candidate, SearchSpace
 from gradwire.harness.cases import Schedule
-from gradwire.harness.coordinator import Coordinator
-from gradwire.harness.launching import LaunchContext, open_launcher
-from gradwire.harness.run import new_result
+from gradwire.harness.launching import start_run
+from gradwire.harness.run import Run
 from gradwire.harness.workload import Workload, training_workload
-from gradwire.options.flags import RankFlags
-from gradwire.results.comparison import within_run
+from gradwire.options.flags import BenchFlags, RankFlags
+from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
-from gradwire.results.statistics import clearly_faster
-from gradwire.training.strategies.registry import OURS
+from gradwire.training.strategies.registry import OURS, STRATEGIES
 
 MODEL, BATCH, PLANS_AT_ONCE, ROUNDS = "mlp", 64, 20, 6
 BACKENDS = ["gradwire", "gloo", "tcp"]
@@ -49,13 +48,12 @@ def grid(workload: Workload) -> Iterator[Plan]:
         yield from (candidate.plan for candidate in (plain, *space.with_buckets(plain)))
 
 
-def measure(site: LaunchContext, workload: Workload, plans: list[Plan]) -> list[Measurement]:
+def measure(run: Run, workload: Workload, plans: list[Plan]) -> list[Measurement]:
     """Times a training step with each plan, in turns, and returns a row for each."""
-    configs = [TrainConfig(plan.strategy, plan, 2, site.home) for plan in plans]
-    bench = Train(workload, site.launch, site.home, configs, BATCH, examined=False)
-    result, schedule = new_result(site), Schedule(0, time.monotonic(), ROUNDS)
-    Coordinator(result, bench.sources, bench.plan, schedule, lambda _: None, lambda *_: None).run()
-    return result.measurements
+    configs = [TrainConfig(STRATEGIES[plan.strategy], plan, 2, run.main_pool) for plan in plans]
+    bench = Train(run.launch, run.backends(), workload, configs, BATCH, analysed=False)
+    run.measure(bench, Schedule(0, time.monotonic(), ROUNDS), run.progress)
+    return run.result.measurements[-len(plans) :]
 
 
 def main() -> None:
@@ -67,15 +65,15 @@ def main() -> None:
         print(run_or_exit(f"tune --model {MODEL} --batch-size {BATCH} --plan-out", file, *flags))
     tuned = Plan.load(file)
     if tuned.backend == "auto":
-        tuned = Plan(**vars(tuned) | {"backend": "gradwire"})
+        tuned = replace(tuned, backend="gradwire")
     others, pairs = [plan for plan in grid(workload) if plan != tuned], []
-    with open_launcher(RankFlags(**options), ["gloo"], trains=True) as site:
+    with start_run(RankFlags(**options), BenchFlags(backend=BACKENDS), trains=True) as run:
         for start in range(0, len(others), PLANS_AT_ONCE):
-            ours, *rest = measure(site, workload, [tuned, *others[start : start + PLANS_AT_ONCE]])
-            pairs += [(within_run(row, ours).value, row, ours) for row in rest]
-    gain = next((ratio for ratio, row, _ in pairs if not plan_fields(row)), 1)
-    ratio, best, ours = min(pairs, key=lambda pair: pair[0])
-    faster = sum(clearly_faster(row.seconds, tuned_row.seconds) for _, row, tuned_row in pairs)
+            ours, *rest = measure(run, workload, [tuned, *others[start : start + PLANS_AT_ONCE]])
+            pairs += [(compare(row, ours), row) for row in rest]
+    gain = next((found.ratio for found, row in pairs if not plan_fields(row)), 1)
+    ratio, best = min(((found.ratio, row) for found, row in pairs), key=lambda pair: pair[0])
+    faster = sum(found.verdict == "faster" for found, _ in pairs)
     closest = f"{name_of(best)}, {ratio:.2f}"
     titles = ["", "Tuned plan", "Default / tuned", "Best other point / tuned", "Clearly faster"]
     line = [title, name_of(ours), f"{gain:.2f}", closest, f"{faster} of {len(pairs)}"]

@@ -46,7 +46,7 @@ def test_a_host_is_judged_by_all_of_its_ports(link):
     ("busbw", "link", "said"),
     [
         (40, "16x100gbit", "That is low: 40% of the 100 GB/s"),
-        (95, "16x100gbit", "cannot be import_output: it is 47% of the whole link"),
+        (95, "16x100gbit", "cannot be judged: it is 47% of the whole link"),
         (190, "16x100gbit", "That is normal: 95% of the 200 GB/s"),
         (95, "8x200gbit", "can use all of a host's ports, they got only 47% of 200 GB/s"),
         (190, "8x200gbit", "That is normal: 95% of the 200 GB/s"),
@@ -110,7 +110,7 @@ def test_sizes_that_are_not_aligned_do_not_count_against_the_link(tmp_path):
     assert "536,870,916 B" in out
     only_odd = sweep({2**29 + 4: 4, 2**30 + 4: 4})
     out = imported(only_odd, tmp_path, "--link", "100gbit")[1]
-    assert ("cannot be import_output: sizes that are not multiples" in out, "Findings" in out) == (
+    assert ("cannot be judged: sizes that are not multiples" in out, "Findings" in out) == (
         True,
         False,
     )
@@ -169,20 +169,20 @@ def test_one_rank_tests_no_link():
 def test_wrong_values_and_doubtful_ranks_get_no_verdict(tmp_path):
     wrong = nccl(rate=15e9).replace("  0  \n", "  12  \n", 1)
     assert (
-        "cannot be import_output: the run gave wrong"
+        "cannot be judged: the run gave wrong"
         in imported(wrong, tmp_path, "--link", "200gbit")[1]
     )
     cut = re.sub(r".*Rank  3.*\n", "", nccl(rate=15e9))
     out = imported(cut, tmp_path, "--link", "200gbit")[1]
     assert "its ratio to algbw implies 4 ranks" in out
-    assert "cannot be import_output: the number of ranks is in doubt" in out
+    assert "cannot be judged: the number of ranks is in doubt" in out
 
 
 def test_a_crashed_run_that_an_earlier_release_saved_gets_no_verdict(tmp_path):
     stored = json.loads((LOGS.parent / "released/result-1-imported.json").read_text())
     (tmp_path / "a.json").write_text(json.dumps(stored | {"complete": False}))
     assert command("report", tmp_path / "a.json", "--out", tmp_path / "a.md")[0] == 0
-    assert "cannot be import_output: the run is incomplete" in (tmp_path / "a.md").read_text()
+    assert "cannot be judged: the run is incomplete" in (tmp_path / "a.md").read_text()
 
 
 @pytest.fixture

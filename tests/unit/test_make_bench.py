@@ -197,3 +197,12 @@ def test_every_part_that_the_docs_name_exists():
     names = " ".join(re.findall(r'make bench PARTS="?((?<=")[a-z -]+|[a-z-]+)', text)).split()
     assert len(resumable.select(everything.PARTS, names)) > 10
     assert [part.name for part in resumable.select(everything.PARTS, ["backend"])] == ["backend"]
+
+
+@pytest.mark.slow
+def test_every_script_of_the_benchmarks_loads():
+    """They use internals, and run too long for the tests, so a rename could break one unseen."""
+    names = [path.stem for path in (ROOT / "benchmarks").glob("*.py")]
+    assert {"tuning", "figures"} <= set(names)
+    code = "import " + ", ".join(names)
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks", check=True, timeout=120)

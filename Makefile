@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-quick: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 -m "unit and not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/unit -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.benchmarks.tune.recommendation import Choice
+from gradwire.benchmarks.tune.recommendation import Recommendation
 from gradwire.results.schema import Measurement
 from gradwire.results.statistics import summarise
 
@@ -68,7 +68,9 @@ def margin(rate, count):
 
 def advice_rate(gain, launches, noise, count=1000):
     """Returns how often `tune` advises a change, if one of three candidates has that gain."""
-    choices = [Choice.among(rows) for rows in runs(count, [gain, gain, gain, 1], launches, noise)]
+    choices = [
+        Recommendation.among(rows) for rows in runs(count, [gain, gain, gain, 1], launches, noise)
+    ]
     right = [
         each.best is each.rows[-1] if gain > 1 else each.best is not each.default
         for each in choices

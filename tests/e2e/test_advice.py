@@ -7,7 +7,7 @@ from support import ROOT, gradwire
 from gradwire import Plan, load_result
 from gradwire.benchmarks.survey.report import render_survey
 from gradwire.benchmarks.train.advice import change_to, plan_fields
-from gradwire.benchmarks.tune.recommendation import choices
+from gradwire.benchmarks.tune.recommendation import recommendations
 from gradwire.benchmarks.tune.report import render_tuning
 from gradwire.render.terminal import show
 from gradwire.results.loading import load_for_display
@@ -89,10 +89,10 @@ def test_tuning_a_users_model_writes_a_plan_that_trains(tmp_path):
     assert run.stdout.index("If you stay on DDP") < run.stdout.index("Best Gradwire plan")
     rows = (result := load_result(tmp_path / "a.json")).measurements
     assert not any(row.settings.get("wire_dtype") or row.status != "ok" for row in rows)
-    stock, plans = choices(result)
+    ddp, plans = recommendations(result)
     result.complete = False
-    assert choices(result) == (None, None)
-    assert (stock.default.backend, plan_fields(plans.default)) == ("gloo", {})
+    assert recommendations(result) == (None, None)
+    assert (ddp.default.backend, plan_fields(plans.default)) == ("gloo", {})
     assert Plan.load(tmp_path / "p.json") == Plan(**plan_fields(plans.best))
     run = gradwire(
         "train", "--model", "own.py:create", "--plan", "p.json", "--iters", 1, cwd=tmp_path

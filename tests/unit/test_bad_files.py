@@ -74,6 +74,7 @@ def _changed(text, part, field, value):
     return json.dumps(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "field"), [(part, field) for part, fields in FIELDS.items() for field in fields]
 )
@@ -129,6 +130,7 @@ def test_deep_and_huge_files_are_refused(reader, content, text, folder):
     assert text in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shapes", "text"),
     [
@@ -151,6 +153,7 @@ def test_impossible_shapes_are_refused(shapes, text, folder):
     assert text in errors
 
 
+@pytest.mark.slow
 def test_a_prediction_for_a_list_of_shapes_does_not_load_torch(folder):
     (folder / "a.json").write_text("[[256, 784], [256]]")
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -165,6 +168,7 @@ def test_a_plans_bucket_that_no_result_could_record_is_refused(folder):
     assert (status, "a.json: bucket_bytes is above" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_spec_of_very_many_ranges_is_read():
     spec = parse_spec("".join(f"ring:{limit}:" for limit in range(1, 200_001)) + "ps", 2)
     assert (spec.pick(200_000).name, spec.pick(200_001).name) == ("ring", "ps")

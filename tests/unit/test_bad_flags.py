@@ -118,6 +118,7 @@ def test_an_empty_value_is_named(name, flag, folder):
     assert [path.name for path in folder.iterdir()] == ["osu.log"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flag"), _flags(lambda flag: not _is_path(flag) and flag.name != "ray_address")
 )
@@ -138,6 +139,7 @@ def test_a_path_that_cannot_be_used_is_named(name, flag, bad_paths):
         _assert_refused(_run(name, flag, path), path[:6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["{}.json", "{}.safetensors", "{}.py:create", "hf:./{}.d"])
 @pytest.mark.parametrize("name", ["predict", "allreduce"])
 def test_a_model_that_cannot_be_read_is_named(name, form, bad_paths):
@@ -185,6 +187,7 @@ def test_a_models_name_that_is_not_utf8_is_escaped(suffix, folder):
     assert command("report", out, "--out", f"{NOT_UTF8}.md")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_on_a_model_whose_name_is_not_utf8_writes_all_its_files(tmp_path):
     (tmp_path / f"{NOT_UTF8}.json").write_text("[[4]]")
     flags = ["--model", f"{NOT_UTF8}.json", "--backend", "gloo", "--iters", 1, "--out", "a.json"]
@@ -195,6 +198,7 @@ def test_a_run_on_a_model_whose_name_is_not_utf8_writes_all_its_files(tmp_path):
     assert all(json.loads((tmp_path / name).read_text()) for name in ("graph.json", "trace.json"))
 
 
+@pytest.mark.slow
 def test_code_that_ranks_must_load_needs_a_utf8_name(tmp_path):
     (tmp_path / f"{NOT_UTF8}.py").write_text(SLOW_LOADERS)
     run = gradwire("train", "--model", f"{NOT_UTF8}.py:late", "--iters", 1, cwd=tmp_path)

@@ -28,6 +28,7 @@ def _ddp_buckets(group, cap):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [None, 25, 10])
 def test_buckets_are_those_of_a_real_ddp(cap):
     (theirs,) = run_ranks(1, _ddp_buckets, cap)

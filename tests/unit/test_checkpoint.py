@@ -71,7 +71,7 @@ def _with_header(change):
 
 
 @pytest.mark.parametrize(
-    ("damaged", "said"),
+    ("damaged", "message"),
     [
         (FILE[:BODY] + bytes(8) + FILE[BODY + 8 :], "tensor module.scalar does not match"),
         (FILE.replace(b"0.25", b"0.75"), "metadata does not match"),

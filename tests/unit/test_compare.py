@@ -41,6 +41,7 @@ def test_the_interval_covers_the_true_ratio():
     assert 0.92 <= sum(each.low <= 1.2 <= each.high for each in ratios) / 200 <= 0.99
 
 
+@pytest.mark.slow
 def test_many_noisy_rows_raise_few_false_alarms():
     pairs = [
         diff_results(noisy_run(2 * n, rows=30, noise=0.2), noisy_run(2 * n + 1, rows=30, noise=0.2))

@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from test_report import row, screen
+from test_report import printed_lines, row
 
 from gradwire.benchmarks.transfer.sweeps import entries_by_backend, fit_costs
 from gradwire.results.ranking import rankings
@@ -43,7 +43,7 @@ def test_each_rate_stands_beside_its_own_local_rate_and_the_limit():
         *transfer("tf-grpc", lambda _: 0.2, [10**8]),
         *transfer("limit", lambda _: 0.008, [10**8]),
     ]
-    lines = screen(*rows)
+    lines = printed_lines(*rows)
     assert "local 10.0 ms 9.90-10.1 10,000" in lines
     assert "tcp 50.0 ms 49.5-50.5 2,000 20% 16%" in lines
     assert "tf-grpc 200 ms 198-202 500 10% 4%" in lines
@@ -58,7 +58,7 @@ def test_a_collapse_is_told_from_leaving_the_cache():
         return line(size) * (5 if size == 2**30 else 1)
 
     text = " ".join(
-        screen(
+        printed_lines(
             *transfer("local", adding),
             *transfer("gradwire", lambda size: 1e-6 + 1.2 * adding(size)),
             *transfer("tcp", line),
@@ -83,7 +83,7 @@ def matmul(backend, fetch, per_row=1e-4, **settings):
 
 
 def test_overhead_and_the_batch_from_which_it_is_negligible():
-    lines = screen(
+    lines = printed_lines(
         *matmul("local", 0),
         *matmul("local", 0, 2e-4, library="TensorFlow"),
         *matmul("gradwire", 2e-4),
@@ -101,7 +101,7 @@ def test_noise_at_the_largest_batch_does_not_move_the_break_even():
         *smaller, largest = matmul(backend, fetch)
         return [*smaller, replace(largest, seconds=row(backend, 0.112, spread=0.1).seconds)]
 
-    lines = screen(*matmul("local", 0), *noisy("gradwire", 2e-4), *noisy("tcp", 2e-3))
+    lines = printed_lines(*matmul("local", 0), *noisy("gradwire", 2e-4), *noisy("tcp", 2e-3))
     assert {"gradwire 100 20", "tcp unclear 200"} <= set(lines)
 
 
@@ -110,8 +110,10 @@ def test_no_estimate_that_the_measurements_contradict_or_cannot_support():
         replace(each, seconds=row("tcp", seconds).seconds)
         for each, seconds in zip(matmul("tcp", 0), (3e-4, 0.014, 0.12), strict=True)
     ]
-    assert "tcp above 1,000" in screen(*matmul("local", 0), *growing)
-    assert "tcp above 1,000" in screen(*matmul("local", 2e-6, 1e-10), *matmul("tcp", 1e-4, 1e-10))
+    assert "tcp above 1,000" in printed_lines(*matmul("local", 0), *growing)
+    assert "tcp above 1,000" in printed_lines(
+        *matmul("local", 2e-6, 1e-10), *matmul("tcp", 1e-4, 1e-10)
+    )
 
 
 def test_no_cost_from_a_difference_that_is_noise():

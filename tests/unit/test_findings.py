@@ -183,7 +183,7 @@ def test_too_few_cores():
     assert "a CPU quota of 8" in said
     assert "--threads 2" in said
     (said,) = findings(made(row, each_rank={"machine_cores": 64}, launcher="mpirun"))
-    assert "compute, not communication. Start it with `--bind-to none`" in said
+    assert "compute, not the communication. Start it with `--bind-to none`" in said
     assert findings(made(row, each_rank={"machine_cores": 4}, launcher="mpirun")) == []
 
 
@@ -193,6 +193,7 @@ def test_a_noisy_machine():
     assert said.startswith("The machine is noisy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said"),
     [("late", "- Rank 1 is late by"), ("loading", "- The data loader is the slow")],

@@ -328,6 +328,7 @@ def test_a_log_cut_anywhere_gives_no_figure_that_the_whole_does_not(text, data):
     assert set(found) <= set(whole)
 
 
+@pytest.mark.slow
 @given(st.sampled_from([nccl(SIZES[::6]), OSU, json.dumps(JSON)]), st.data())
 def test_a_log_with_any_word_changed_is_read_or_refused(tmp_path_factory, text, data):
     words = text.split(" ")

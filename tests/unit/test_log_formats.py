@@ -197,6 +197,7 @@ GROWING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GROWING)
 def test_the_work_grows_linearly_with_the_log(kind, tmp_path):
     imported(GROWING[kind](4), tmp_path, "--ranks", 4)

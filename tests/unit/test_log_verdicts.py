@@ -169,8 +169,7 @@ def test_one_rank_tests_no_link():
 def test_wrong_values_and_doubtful_ranks_get_no_verdict(tmp_path):
     wrong = nccl(rate=15e9).replace("  0  \n", "  12  \n", 1)
     assert (
-        "cannot be judged: the run gave wrong"
-        in imported(wrong, tmp_path, "--link", "200gbit")[1]
+        "cannot be judged: the run gave wrong" in imported(wrong, tmp_path, "--link", "200gbit")[1]
     )
     cut = re.sub(r".*Rank  3.*\n", "", nccl(rate=15e9))
     out = imported(cut, tmp_path, "--link", "200gbit")[1]

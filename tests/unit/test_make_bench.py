@@ -203,6 +203,7 @@ def test_every_part_that_the_docs_name_exists():
 def test_every_script_of_the_benchmarks_loads():
     """They use internals, and run too long for the tests, so a rename could break one unseen."""
     names = [path.stem for path in (ROOT / "benchmarks").glob("*.py")]
+    names.remove("standalone")  # it needs arguments, and does not use Gradwire
     assert {"tuning", "figures"} <= set(names)
     code = "import " + ", ".join(names)
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks", check=True, timeout=120)

@@ -18,6 +18,7 @@ from gradwire.models.resolve import load_shapes
 GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parameters", "inputs", "outputs"),
     [
@@ -44,6 +45,7 @@ def test_tfcnn_names():
     assert load_shapes("inception3") == load_shapes("tfcnn:inception3")
 
 
+@pytest.mark.slow
 def test_hf_folder_counts_tied_weights_once(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GPT2))
     assert sum(load_shapes(f"hf:{tmp_path}").counts) == 124_439_808
@@ -69,6 +71,7 @@ def test_hf_never_runs_remote_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_hf_by_name_fetches_only_the_config(tmp_path):
     fetched, body = [], json.dumps({**GPT2, "n_layer": 1}).encode()
 

@@ -17,6 +17,7 @@ def _inputs(ranks, dtype, count, sample=3):
     return tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("ranks", [2, 5, 300])
 def test_the_sum_is_exact_in_any_order(dtype, ranks):

@@ -34,7 +34,9 @@ def test_100_mb_over_625_mbit_loses_to_one_host_and_says_what_would_win(predict)
     assert rows["ddp", 1].seconds.median == 0.2
     # At best the whole backward pass hides transfer.
     assert 0.2 / 3 + 1.28 <= rows["ddp", 2].seconds.median < 1.48
-    link = re.search(r"One host is faster than 2.* would win from a link of (\S+) Gbit/s", out)[1]
+    link = re.search(r"One host is faster than 2.* faster on a link of at least (\S+) Gbit/s", out)[
+        1
+    ]
     at, out = predict(f"{SLOW} --link {float(link) * 1.01}gbit")
     assert min(at[key].seconds.median for key in at if key[1] == 2) == pytest.approx(0.4, rel=0.02)
     assert "One host is faster" not in out

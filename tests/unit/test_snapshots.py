@@ -75,6 +75,7 @@ def test_a_report_in_csv(tmp_path):
     assert_matches("report.csv", text)
 
 
+@pytest.mark.slow
 def test_the_charts_of_a_report(tmp_path):
     assert command("report", *sorted(each.name for each in RESULTS), "--out", "page.html")[0] == 0
     titles = re.findall("<figcaption>(.*)</figcaption>", (tmp_path / "page.html").read_text())

@@ -25,7 +25,7 @@ def test_the_algorithm_names_of_tf_cnn_benchmarks_are_accepted():
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("xring:2k", "'2k', field 2 of .* ends the spec"),
         ("xring:2k:tree", "'tree', field 3 of .* not an algorithm"),

@@ -25,7 +25,9 @@ def prediction_findings(section: Section) -> Iterator[Finding]:
             continue
         slowdown = best.seconds.median / prediction.alone_seconds
         remedy = (
-            f"on a link of at least {format_rate(needed)}, or " if needed else "on no link, only "
+            f"on a link of at least {format_rate(needed)}, or "
+            if needed
+            else "on no link, but only "
         )
         yield Finding(
             id="one-host-faster",

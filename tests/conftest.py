@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -25,6 +26,9 @@ os.environ["PATH"] = system_packages.search_path()
 
 # Hundreds of processes start, and each would compile our source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

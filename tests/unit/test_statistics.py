@@ -5,7 +5,7 @@ import pytest
 from made_up import findings, made
 from simulated import MIXES, Noise, margin, runs
 
-from gradwire.benchmarks.tune.recommendation import Choice
+from gradwire.benchmarks.tune.recommendation import Recommendation
 from gradwire.benchmarks.tune.search import affordable_launches
 from gradwire.render.verdict import verdict
 from gradwire.results.comparison import compare
@@ -82,7 +82,9 @@ def test_equal_cases_are_seldom_called_different(mix, launches):
     ratios = [compare(*pair) for pair in pairs]
     assert _rate_is_at_most((not each.low <= 1 <= each.high for each in ratios), 0.05)
     assert _rate_is_at_most((len(rankings(pair)[0].leaders) == 1 for pair in pairs), 0.05)
-    assert _rate_is_at_most((Choice.among(rows).best is not rows[0] for rows in found), 0.05)
+    assert _rate_is_at_most(
+        (Recommendation.among(rows).best is not rows[0] for rows in found), 0.05
+    )
     # One launch's interval is about that launch, so it leaves out the noise between launches.
     if launches > 1 or not (noise.launch or noise.shared_launch):
         intervals = [rows[0].seconds for rows in found]
@@ -117,7 +119,7 @@ def test_equal_runs_are_seldom_called_different_though_one_is_noisier(launches):
 )
 def test_a_true_gain_is_found(launches, gain, mix):
     found = [*runs(60, [gain, gain, gain, 1], launches, MIXES[mix])]
-    assert sum(Choice.among(rows).best is rows[-1] for rows in found) >= 48
+    assert sum(Recommendation.among(rows).best is rows[-1] for rows in found) >= 48
     assert sum(len(rankings(rows[2:])[0].leaders) == 1 for rows in found) >= 48
 
 

@@ -19,14 +19,14 @@ execution_traces: set[weakref.ref[ExecutionTraceObserver]] = set()
 
 def _allow_monitored_barrier(backend: str) -> None:
     """Lets `monitored_barrier` run on `backend`. Before 2.14, torch wants the name "gloo"."""
-    stock = distributed_c10d.monitored_barrier
+    original = distributed_c10d.monitored_barrier
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def monitored_barrier(
         group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> None:
         if dist.get_rank(group) < 0 or dist.get_backend(group) != backend:
-            stock(group, timeout, wait_all_ranks)
+            original(group, timeout, wait_all_ranks)
             return
         if timeout is None:
             timeout = dist.default_pg_timeout
@@ -40,10 +40,12 @@ def _allow_monitored_barrier(backend: str) -> None:
 def _keep_join_work_alive() -> None:
     """Hands DDP's reducer a native work, since under `join` it keeps one that Python drops."""
     reducer: Any = dist.Reducer
-    stock = reducer._set_forward_pass_work_handle
+    original = reducer._set_forward_pass_work_handle
 
     def set_forward_pass_work_handle(self: Any, work: Any, use_static_world_size: bool) -> None:
-        stock(self, work.native() if isinstance(work, PythonWork) else work, use_static_world_size)
+        original(
+            self, work.native() if isinstance(work, PythonWork) else work, use_static_world_size
+        )
 
     reducer._set_forward_pass_work_handle = untraced(set_forward_pass_work_handle)
 
@@ -51,12 +53,12 @@ def _keep_join_work_alive() -> None:
 def _track_execution_traces() -> None:
     """Records started observers in `execution_traces`, since torch cannot be asked for them."""
     observer: Any = ExecutionTraceObserver
-    stock = observer.start
+    original = observer.start
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def start(self: ExecutionTraceObserver) -> None:
         execution_traces.add(weakref.ref(self, execution_traces.discard))
-        stock(self)
+        original(self)
 
     observer.start = start
 

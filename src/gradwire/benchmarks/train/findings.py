@@ -252,7 +252,7 @@ def training_findings(section: Section) -> Iterator[Finding]:
 
 
 def tuning_findings(section: Section) -> Iterator[Finding]:
-    """Yields the faults that no plan can mend. The recommendations cover the rest."""
+    """Yields the faults that no plan can fix. The recommendations cover the rest."""
     if rows := [row for row in section.timed if row.parts]:
         steps = _Steps(rows, None, environment_of(section.result))
         yield from steps.straggler()

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from datetime import timedelta
 from functools import partial
 
@@ -29,12 +30,14 @@ def _in_a_child(function):
         try:
             signal.alarm(20)
             os.write(writing, function().encode())
+        except BaseException:
+            os.write(writing, traceback.format_exc().encode())
         finally:
             os._exit(0)
     os.close(writing)
     with os.fdopen(reading) as pipe:
         text = pipe.read()
-    os.waitpid(child, 0)
+    assert os.waitpid(child, 0)[1] == 0
     return text
 
 

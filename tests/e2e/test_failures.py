@@ -102,6 +102,7 @@ def _breaking(tmp_path, library, source='raise OSError("libx.so: cannot open sha
         ("torch", SUM),
         ("psutil", ["doctor"]),
         ("pydantic", SUM),
+        ("typer", ["--help"]),
         ("msgspec", ["compare", RESULT, RESULT]),
         ("rich", ["predict", "--params", "7B"]),
         ("matplotlib", ["report", RESULT, "--out", "a.html"]),

@@ -17,7 +17,7 @@ def test_the_old_flags_run(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "--batch-size has no effect" in run.stderr
     assert run.stderr.count("limit (float16), step") == 2
-    assert "of 2" in run.stdout
+    assert "2 calls" in run.stdout
 
     row, _limit = load_result(tmp_path / "out.json").measurements
     assert row.settings["model"] == "tfcnn:cifar10/resnet20"

@@ -19,7 +19,6 @@ from gradwire.launch.config import LaunchConfig
 from gradwire.launch.external.detect import World, detect
 from gradwire.options import outputs, parsing
 from gradwire.options.flags import BenchFlags, RankFlags
-from gradwire.system.cgroup import free_memory
 from gradwire.system.imports import freeze_gc
 from gradwire.units import counted, format_size, link_ports, parse_duration, parse_rate
 
@@ -120,6 +119,8 @@ def _launch_config(
 def _check_machine(launch: LaunchConfig) -> None:
     """Refuses more ranks than this machine has GPUs or memory for, before any of them starts."""
     import torch
+
+    from gradwire.system.cgroup import free_memory
 
     ranks = counted(launch.ranks, "rank")
     if launch.device == "cuda" and (gpus := torch.cuda.device_count()) < launch.ranks:

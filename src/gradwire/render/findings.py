@@ -11,7 +11,8 @@ from gradwire.results.schema import Finding, Result
 def findings(result: Result, reports: Sequence[ReportSpec]) -> list[Finding]:
     """Returns faults first, then where the time goes, then what may have distorted the figures."""
     found = cluster_findings(result)
-    for section, report in reported_sections(result, reports):
+    reported = reported_sections(result, reports)
+    for section, report in sorted(reported, key=lambda each: each[0].kind != "links"):
         found += report.findings(section)
     return [*dict.fromkeys([*found, *machine_findings(result)])]
 

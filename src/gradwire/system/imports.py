@@ -79,11 +79,11 @@ def describe_load_failure(error: BaseException) -> str | None:
 
 
 @contextmanager
-def exit_if_a_library_fails() -> Iterator[None]:
+def exit_if_a_library_fails(prefix: str = "") -> Iterator[None]:
     """Ends a process of ours with one line, not a traceback, if a library does not load."""
     try:
         yield
     except Exception as error:
         if reason := describe_load_failure(error):
-            sys.exit(reason)
+            sys.exit(prefix + reason)
         raise

@@ -108,12 +108,14 @@ class _Training(Operation):
         self.path = "no exchange"
         self.ddp_options: list[str] = []
         strategy = STRATEGIES[setup.strategy]
+        # Loading DDP's module registers our backend, so it comes before the group is made.
+        make = strategy.load()
         self.stepper: Stepper
         if strategy.kind == "none":
-            self.stepper = strategy.load()(replica)
+            self.stepper = make(replica)
         elif strategy.kind == "torch":
             theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
-            self.stepper = ddp = strategy.load()(
+            self.stepper = ddp = make(
                 replica, self.batch_iterator, theirs, setup.as_views, plan.bucket_bytes
             )
             self.path = f"torch.distributed's {plan.backend}"

@@ -14,7 +14,7 @@ from gradwire.comm.backends.gloo import Gloo
 from gradwire.comm.backends.library import LibraryComm, wide_type
 from gradwire.comm.backends.messages import algorithm_for
 from gradwire.comm.base import Comm, Finish, Handle, Op
-from gradwire.comm.forking import protect_from_children
+from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.run_steps import COMBINE, run_steps
 from gradwire.comm.tensors import flat_view, split_evenly
@@ -59,8 +59,13 @@ class HierarchicalComm(LibraryComm):
         protect_from_children(self)
 
     def after_fork(self) -> None:
-        """Marks a forked child's copy. The engine and Gloo refuse its calls themselves."""
+        """Makes a forked child's copy refuse every call."""
         self.forked = True
+
+    def _refuse_forked_child(self) -> None:
+        """Raises before any tensor operation, since the fork may have copied a held lock."""
+        if self.forked:
+            raise forked_child_error()
 
     def path(self, dtype: torch.dtype) -> str:
         return f"{self._engine.path(dtype)}; between hosts, Gloo's {self._gloo.path(torch.uint8)}"
@@ -93,6 +98,7 @@ class HierarchicalComm(LibraryComm):
             self._gloo.abort(error)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
+        self._refuse_forked_child()
         self.all_reduce_as(flat_view(tensor), op, None)
 
     def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
@@ -100,6 +106,7 @@ class HierarchicalComm(LibraryComm):
         TwoLevelAllReduce(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
+        self._refuse_forked_child()
         leaders = [root if root in host else host[0] for host in self._hosts]
         host_index, root_host = host_of(self._hosts, self.rank), host_of(self._hosts, root)
         for piece in flat_view(tensor).split(_PIECE_BYTES // tensor.itemsize):
@@ -113,6 +120,7 @@ class HierarchicalComm(LibraryComm):
         return self._remote_ranks[self._engine.rank :: len(self._local_ranks)]
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
+        self._refuse_forked_child()
         self._all_gather_parts(split_evenly(whole, self.size), share)
 
     def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
@@ -138,6 +146,7 @@ class HierarchicalComm(LibraryComm):
         return finish
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
+        self._refuse_forked_child()
         self._start_scatter(flat_view(share), split_evenly(whole, self.size), op, _TAG, -1)()
 
     def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:

@@ -16,8 +16,9 @@ run: $(INSTALLED)
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
+# These tests start so few processes that loading torch for them beforehand would not pay.
 test-quick: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/unit -m "not slow"
+	COLD=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/unit -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -80,9 +80,9 @@ def test_the_page_opens_offline_with_findings_first_and_fits_a_phone(browser, tm
     assert query(browser, "#findings li")[0].startswith("c has a slow link")
     assert [title.rpartition(": ")[2] for title in query(browser, "figcaption")] == [
         *["bandwidth against size", "latency against size"] * 2,
-        "remote overhead against batch",
+        "cost of fetching the weights",
         "time for a step",
-        "a step's parts, as the mean over ranks",
+        "where a step's time goes, averaged over ranks",
         "scaling",
         "Host to host",
     ]

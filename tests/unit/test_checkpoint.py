@@ -54,6 +54,7 @@ def test_it_is_read_from_chunks_of_any_size(size):
     assert_same(reader.finish(), STATE)
 
 
+@pytest.mark.slow
 def test_every_flipped_bit_is_refused():
     for position in range(len(FILE)):
         for bit in range(8):
@@ -151,6 +152,7 @@ def measure(strategy, extra, ray_address):
     print(json.dumps(growths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "extra", "ray_address"),
     [

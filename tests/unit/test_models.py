@@ -53,6 +53,7 @@ def test_hf_folder_counts_tied_weights_once(tmp_path):
     assert sum(load_shapes(f"hf:{tmp_path}").counts) == 124_439_808 + 50257 * 768
 
 
+@pytest.mark.slow
 def test_hf_counts_a_head_that_the_config_unties(tmp_path):
     config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
     counts = []

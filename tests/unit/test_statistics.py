@@ -58,6 +58,7 @@ def _rate_is_at_most(hits, rate):
     return sum(hits) / len(hits) <= rate + margin(rate, len(hits))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", [2, 3, 4, 6, 8, 9, 12, 30])
 def test_the_interval_covers_at_least_95_percent(units):
     """Uses enough runs to tell 95% from 93%. The units are launches, and then one's rounds."""
@@ -73,6 +74,7 @@ def test_one_slow_round_does_not_widen_the_interval_to_itself():
         assert summarise([times]).high < 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launches", LAUNCHES)
 @pytest.mark.parametrize("mix", MIXES)
 def test_equal_cases_are_seldom_called_different(mix, launches):
@@ -105,6 +107,7 @@ def test_equal_runs_are_seldom_called_different_though_one_is_noisier(launches):
     assert _rate_is_at_most((not each.low <= 1 <= each.high for each in ratios), 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launches", "gain", "mix"),
     [

@@ -194,10 +194,12 @@ class HierarchicalComm(LibraryComm):
         return (self._engine, local.index(peer)) if peer in local else (self._gloo, peer)
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        self._refuse_forked_child()
         comm, peer = self._comm_for(peer)
         return comm.isend(tensor, peer, tag)
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        self._refuse_forked_child()
         comm, peer = self._comm_for(peer)
         return comm.irecv(tensor, peer, tag)
 

@@ -40,6 +40,8 @@ PARTS = [
     Part("survey", 2, script("figures", "survey")),
     Part("prediction-mlp", 7, script("prediction", "mlp")),
     Part("prediction-large", 9, script("prediction", "large")),
+    Part("watch-causes", 20, [*PRIVATE_NETWORK, *script("watching", "causes")]),
+    Part("watch-overhead", 7, [*PRIVATE_NETWORK, *script("watching", "overhead")]),
     Part("tuning-local", 6, script("tuning", "local")),
     Part("tuning-link", 8, script("tuning", "link")),
     Part("gate-local", 10, script("gate", "local")),

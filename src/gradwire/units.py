@@ -5,7 +5,7 @@ The parsers come first, then the formatters, then the helpers for text. MB is 10
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from itertools import groupby
 from typing import Any
@@ -241,6 +241,12 @@ def spans_text(numbers: list[int]) -> str:
     """Formats ascending numbers as ranges, as in `0-3,8`."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Names ranks briefly, as in `rank 1` or `ranks 0-3,8`, and cuts a very long list short."""
+    spans = spans_text(sorted(ranks)).split(",")
+    return f"rank{'s' * (len(ranks) > 1)} {','.join(spans[:12])}{' and more' * (len(spans) > 12)}"
 
 
 def ranks_text(ranks: list[int]) -> str:

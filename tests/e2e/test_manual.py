@@ -15,6 +15,7 @@ from test_import import OSU, nccl
 
 from gradwire import Plan
 from gradwire.launch.local.supervisor_client import SupervisorClient
+from gradwire.watch.job_process import JobProcess
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,10 +59,16 @@ def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_pat
     monkeypatch.setattr(
         "gradwire.launch.local.fork_server.fork_server", lambda _: contextlib.nullcontext()
     )
+    monkeypatch.setattr(JobProcess, "__init__", _refuse_to_start)
     monkeypatch.setattr("gradwire.harness.memory.free_memory", lambda: 2**40)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     for name in ("survey", "old", "new"):
         shutil.copy(ROOT / "tests/released/result-1-survey.json", f"{name}.json")
+    for rank, name in ((0, "rank0"), (1, "rank8")):
+        shutil.copy(
+            ROOT / f"tests/released/job-1.rank{rank}.records.json", f"job.{name}.records.json"
+        )
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # noqa: PTH120
     Plan().save("plan.json")
     (tmp_path / "train.py").write_text(OWN)
     (tmp_path / "all_reduce.log").write_text(nccl())

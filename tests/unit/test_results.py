@@ -101,7 +101,8 @@ def finding_ids_in_the_source():
         calls = [node for node in ast.walk(ast.parse(path.read_text())) if type(node) is ast.Call]
         for call in calls:
             if any(getattr(name, "id", "") == "Finding" for name in [call.func, *call.args[:1]]):
-                yield from (ast.literal_eval(k.value) for k in call.keywords if k.arg == "id")
+                ids = [node for k in call.keywords if k.arg == "id" for node in ast.walk(k.value)]
+                yield from (node.value for node in ids if type(node) is ast.Constant)
 
 
 def test_the_manual_lists_every_finding_id_and_no_other():

@@ -23,6 +23,7 @@ from gradwire.cli.streams import guarded_streams
 from gradwire.errors import UsageError
 from gradwire.launch.external.detect import detect
 from gradwire.options.parsing import Command, with_flag_groups
+from gradwire.watch.command import watch
 
 _WAIT_FOR_RANK_0_SECONDS = 5
 
@@ -32,9 +33,16 @@ _SETTINGS = {
     # A flag may be spelt with `_` or `-`. This leaves values, and all that follows `--`, alone.
     "token_normalize_func": lambda name: name.replace("_", "-"),
 }
+# The user's command is passed on untouched, from its first word on.
+_TAKES_A_COMMAND: dict[str, Any] = {
+    "context_settings": _SETTINGS | {"allow_extra_args": True, "allow_interspersed_args": False},
+    "options_metavar": "[OPTIONS] -- COMMAND...",
+}
+
 # The help is plain text, as formatting it with Rich would double the time that it takes.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_SETTINGS)
 _COMMANDS: dict[str, Callable[..., int]] = {
+    "watch": watch,
     **{spec.name: spec.command for spec in BENCHMARKS},
     "predict": predict,
     "import": import_,
@@ -44,7 +52,8 @@ _COMMANDS: dict[str, Callable[..., int]] = {
 for _name, _command in _COMMANDS.items():
     # Typer cuts a summary that it takes from the docstring, but wraps one that it is given.
     _summary = (_command.__doc__ or "").partition("\n\n")[0]
-    _add = app.command(_name, cls=Command, context_settings=_SETTINGS, short_help=_summary)
+    _own = _TAKES_A_COMMAND if _command is watch else {"context_settings": _SETTINGS}
+    _add = app.command(_name, cls=Command, short_help=_summary, **_own)
     _add(with_flag_groups(_command))
 
 

@@ -9,19 +9,23 @@ from gradwire.predict.report import REPORT as PREDICTED
 from gradwire.render.findings import all_findings
 from gradwire.render.spec import ReportSpec
 from gradwire.render.terminal import render, show
+from gradwire.results.loading import for_display
 from gradwire.results.schema import Result
 from gradwire.system.files import save_json
+from gradwire.watch.report import REPORT as WATCHED
 
 REPORTS: list[ReportSpec] = [
     *(pkgutil.resolve_name(spec.report) for spec in BENCHMARKS if spec.report),
     IMPORTED,
+    WATCHED,
     PREDICTED,
 ]
 
 
 def save_and_show(result: Result, out: Path | None) -> None:
     """Writes the result with its findings to `out`, if there is one, and prints its tables."""
+    shown = for_display(result) if result.job else result
     if out:
-        result.findings = all_findings(result, REPORTS)
+        result.findings = all_findings(shown, REPORTS)
         save_json(result, out)
-    show(render(result, REPORTS))
+    show(render(shown, REPORTS))

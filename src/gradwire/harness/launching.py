@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import signal
 import sys
 import time
@@ -26,35 +25,11 @@ if TYPE_CHECKING:
     from gradwire.harness.cases import PoolFactory
     from gradwire.harness.run import Run
 
-_MAX_EMULATED_HOSTS = 200
 # Even a forked rank needs more than this for itself. Benchmarks later count their tensors too.
 _MIN_RANK_BYTES = 20 * 10**6
 
 # How to place ranks on a Ray cluster: on as few nodes as possible, on as many, or one on each.
 Placement = Literal["PACK", "SPREAD", "STRICT_SPREAD"]
-
-
-def _parse_hosts(text: str, ranks: int | None) -> tuple[int, ...]:
-    """Returns the number of ranks on each emulated host, from the text of `--emulate-hosts`.
-
-    The text is a number of hosts, or a list of each host's number of ranks.
-    """
-    if not re.fullmatch("[1-9][0-9]{0,4}(,[1-9][0-9]{0,4})*", text):
-        raise UsageError(
-            f"--emulate-hosts {text}: give a number of hosts, or each one's ranks: 3,1"
-        )
-    numbers = tuple(map(int, text.split(",")))
-    hosts = len(numbers) if len(numbers) > 1 else numbers[0]
-    if not 2 <= hosts <= _MAX_EMULATED_HOSTS:
-        raise UsageError(f"--emulate-hosts {text}: use 2 to {_MAX_EMULATED_HOSTS} hosts")
-    if len(numbers) == 1:
-        each, extra = divmod(ranks or hosts, hosts)
-        numbers = tuple(max(1, each + (host < extra)) for host in range(hosts))
-    if ranks not in (None, sum(numbers)):
-        raise UsageError(
-            f"--emulate-hosts {text} needs {sum(numbers)} ranks, not {ranks}; change one"
-        )
-    return numbers
 
 
 def _choose_launcher(flags: RankFlags, world: World | None, launches: int) -> str:
@@ -90,7 +65,9 @@ def _launch_config(
     launcher = _choose_launcher(flags, world, launches)
     texts = [] if flags.link is None else flags.link.split(",")
     rates = tuple(parsing.parsed("--link", text, parse_rate) for text in texts)
-    emulated = () if flags.emulate_hosts is None else _parse_hosts(flags.emulate_hosts, flags.ranks)
+    emulated = (
+        parsing.emulated_hosts(flags.emulate_hosts, flags.ranks) if flags.emulate_hosts else ()
+    )
     if len(rates) not in (0, 1, len(emulated)):
         raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
     on_this_host = launcher == "local" or (launcher == "ray" and not flags.ray_address)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradwire.errors import UsageError
 from gradwire.importers.collectives import Clues, guess_collective, rows_disagree
 from gradwire.importers.runs import Log, Row, Run
-from gradwire.results.environment import Job
+from gradwire.results.environment import LoggedJob
 from gradwire.units import DTYPE_BYTES, listed, printable
 
 # Maps the name of a program, without its `_perf`, to its collective.
@@ -177,7 +177,9 @@ class Table:
                 f"The log's own {problem}. If some ranks' lines were cut, give --ranks and --hosts."
             )
         for job in jobs:
-            log.jobs.append(Job([*dict.fromkeys(printable(d.host) for d in job)], self.transport))
+            log.jobs.append(
+                LoggedJob([*dict.fromkeys(printable(d.host) for d in job)], self.transport)
+            )
         self._mark_failed_rows()
         if self.cpu_time:
             settings["clock"] = "cpu"

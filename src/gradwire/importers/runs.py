@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gradwire.results.environment import Job
+from gradwire.results.environment import LoggedJob
 from gradwire.results.schema import Interval, Measurement, Result
 from gradwire.units import counted, printable
 
@@ -57,7 +57,7 @@ class Log:
     ranks: int | None
     hosts: int | None
     runs: list[Run] = field(default_factory=list)
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[LoggedJob] = field(default_factory=list)
     # These count the dropped rows: those of size 0, and those that cannot be read.
     empty: int = 0
     broken: int = 0

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -18,6 +19,8 @@ from gradwire.training.strategies.spec import Option
 from gradwire.units import LONGEST_LIST, link_ports, parse_dtype, parse_rate, parse_size
 
 T = TypeVar("T")
+
+_MAX_EMULATED_HOSTS = 200
 
 
 class Command(TyperCommand):
@@ -112,6 +115,29 @@ class Link(NamedTuple):
 def link(text: str) -> Link:
     """Parses a link such as `10gbit` or `8x400gbit`."""
     return Link(parse_rate(text), link_ports(text))
+
+
+def emulated_hosts(text: str, ranks: int | None) -> tuple[int, ...]:
+    """Returns the number of ranks on each emulated host, from the text of `--emulate-hosts`.
+
+    The text is a number of hosts, or a list of each host's number of ranks.
+    """
+    if not re.fullmatch("[1-9][0-9]{0,4}(,[1-9][0-9]{0,4})*", text):
+        raise UsageError(
+            f"--emulate-hosts {text}: give a number of hosts, or each one's ranks: 3,1"
+        )
+    numbers = tuple(map(int, text.split(",")))
+    hosts = len(numbers) if len(numbers) > 1 else numbers[0]
+    if not 2 <= hosts <= _MAX_EMULATED_HOSTS:
+        raise UsageError(f"--emulate-hosts {text}: use 2 to {_MAX_EMULATED_HOSTS} hosts")
+    if len(numbers) == 1:
+        each, extra = divmod(ranks or hosts, hosts)
+        numbers = tuple(max(1, each + (host < extra)) for host in range(hosts))
+    if ranks not in (None, sum(numbers)):
+        raise UsageError(
+            f"--emulate-hosts {text} needs {sum(numbers)} ranks, not {ranks}; change one"
+        )
+    return numbers
 
 
 def specs(texts: Sequence[str], ranks: int, flag: str = "--algorithm") -> list[AlgorithmSpec]:

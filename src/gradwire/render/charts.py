@@ -9,7 +9,7 @@ from gradwire.results.settings import settings_of
 from gradwire.results.statistics import is_informative
 from gradwire.results.throughput import is_compared_by_mean, mean_step
 
-Unit = Literal["bytes", "seconds", "GB/s", "count", "ratio", "share"]
+Unit = Literal["bytes", "seconds", "GB/s", "count", "step", "ratio", "share"]
 
 
 class Point(NamedTuple):
@@ -49,7 +49,7 @@ class Bars(NamedTuple):
 
     title: str
     series: list[Series]
-    # By series, the seconds of each of `PARTS`, if the bars are made of them.
+    # By series, the seconds of each of `PARTS`, or `JOB_PARTS`, if the bars are made of them.
     parts: list[list[float]] | None = None
 
 
@@ -61,7 +61,17 @@ class Matrix(NamedTuple):
     rates: dict[tuple[str, str], float]
 
 
-Chart = Lines | Bars | Matrix
+class HeatMap(NamedTuple):
+    """Describes a map of seconds, with a row for each name and a column for each bin of steps."""
+
+    title: str
+    names: list[str]
+    first_step: int
+    steps_per_bin: int
+    seconds: list[list[float]]
+
+
+Chart = Lines | Bars | Matrix | HeatMap
 # Sections that share their charts, each after its file's name if the report has several files.
 ChartInput = list[tuple[str, Section]]
 

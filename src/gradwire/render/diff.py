@@ -7,6 +7,7 @@ from rich.text import Text
 from gradwire.render.tables import Part, add_row, case_name, full_name, new_table
 from gradwire.results.comparison import LAUNCH_NOISE, is_compared_per_sample
 from gradwire.results.diff import Match, ResultDiff, differences
+from gradwire.results.job import JOB_PARTS, Job
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.throughput import compared_seconds
@@ -43,6 +44,27 @@ def defects(found: ResultDiff, files: dict[str, Result]) -> list[str]:
     ]
 
 
+def _changed_parts(old: Job, new: Job) -> list[Part]:
+    """Returns the parts of two watched jobs' steps side by side, and which changed most."""
+    table = new_table(["part of the step", "old", "new", "change"], left=1)
+    changes = {part: new.mean_part(part) - old.mean_part(part) for part in JOB_PARTS}
+    for part, change in changes.items():
+        times = [format_seconds(each) for each in (old.mean_part(part), new.mean_part(part))]
+        add_row(table, [part, *times, "-+"[change >= 0] + format_seconds(abs(change))])
+    total = sum(changes.values())
+    # Waiting only mirrors another rank's delay, so the cause is among the other parts.
+    most = max(changes.keys() - {"waiting"}, key=lambda part: changes[part] * total)
+    lines = [
+        "The parts are means over the ranks. Each job ran once, so the interval assumes that runs "
+        f"differ by {LAUNCH_NOISE:.0%}."
+    ]
+    if old.on_gpu or new.on_gpu:
+        lines.append("On a GPU, the parts show only where the host waited.")
+    elif abs(total) >= LAUNCH_NOISE * old.step_seconds:
+        lines.insert(0, f"The part that {'grew' if total > 0 else 'shrank'} most is {most}.")
+    return [table, Text(), *map(Text, lines), Text()]
+
+
 def render_comparison(found: ResultDiff, old: Result, new: Result) -> list[Part]:
     """Returns the table of matched rows, the differences of the environments, and notes."""
     parts: list[Part] = []
@@ -53,6 +75,8 @@ def render_comparison(found: ResultDiff, old: Result, new: Result) -> list[Part]
             row = match.new
             add_row(table, [row.benchmark, case_name(row), name_of(row), *_cells(match)])
         parts += [table, Text()]
+    if old.job and new.job and old.job.measured_steps and new.job.measured_steps:
+        parts += _changed_parts(old.job, new.job)
     if changes := [*differences(old, new)]:
         table = new_table(["environment", "old", "new"], left=3)
         for change in changes:

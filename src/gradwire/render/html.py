@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from gradwire.render.charts import Chart, ChartInput, Matrix
+from gradwire.render.charts import Bars, Chart, ChartInput, Lines
 from gradwire.render.outline import outline
 from gradwire.render.spec import ReportSpec, reported_sections
 from gradwire.results.schema import Result
@@ -38,7 +38,7 @@ def as_html(results: dict[str, Result], reports: Sequence[ReportSpec]) -> str:
 
     figures = []
     for chart in _charts(results, reports):
-        cut = not isinstance(chart, Matrix) and len(chart.series) > MOST_SERIES
+        cut = isinstance(chart, Lines | Bars) and len(chart.series) > MOST_SERIES
         title = chart.title + f" (the first {MOST_SERIES}; the tables have all)" * cut
         figures.append((title, Markup(draw(chart))))  # matplotlib has escaped the names
     source = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")

@@ -21,7 +21,7 @@ _SPARE_COLOURS = (
     "#8866ee", "#444488", "#882255", "#cc79a7", "#999933", "#009e73",
 )  # fmt: skip
 # These are none of the backends' colours, so that a part of a step is never taken for a backend.
-PART_COLOURS = ("#b5d99c", "#d4d9de", "#7a1f2b", "#f2d16b", "#6f7f8f")
+PART_COLOURS = ("#b5d99c", "#d4d9de", "#7a1f2b", "#f2d16b", "#6f7f8f", "#c9a0dc")
 _MARKERS = "os^Dv<>PX*"
 _DASHES = ("-", ":", "-.")
 # The lengths of dashes and gaps, in line widths.

@@ -16,9 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from gradwire.render.charts import Bars, Chart, Lines, Matrix, Point, Series, Unit
+from gradwire.render.charts import Bars, Chart, HeatMap, Lines, Matrix, Point, Series, Unit
 from gradwire.render.palette import PART_COLOURS, colours, line_styles
-from gradwire.results.schema import LIMIT, PARTS
+from gradwire.results.job import JOB_PARTS
+from gradwire.results.schema import LIMIT
 from gradwire.units import figures, format_seconds, format_size, time_unit
 
 MOST_SERIES = 20
@@ -40,6 +41,7 @@ _TICK_FORMATS: dict[Unit, Callable[[float], str]] = {
     "seconds": lambda x: f"{x / time_unit(x)[1]:g} {time_unit(x)[0]}",
     "GB/s": lambda x: f"{x:g}",
     "count": lambda x: f"{x:,.0f}",
+    "step": lambda x: f"{x:,.0f}",
     "ratio": lambda x: f"{x:g}x",
     "share": lambda x: f"{x:.0%}",
 }
@@ -119,10 +121,13 @@ def _draw_lines(chart: Lines, figure: Figure, axes: Axes) -> None:
     for series, style in zip(shown, line_styles(shown), strict=True):
         xs, ys = [point.x for point in series.points], [point.y for point in series.points]
         axes.errorbar(xs, ys, _whiskers(series.points), fmt="none", color=style["color"], lw=0.8)
-        handles += axes.plot(xs, ys, **style)
+        handles += axes.plot(xs, ys, **style, markevery=1 + len(xs) // 40)
     points = [point for series in shown for point in series.points]
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(_spaced_ticks(sorted({point.x for point in points if point.x > 0}), chart.x[1]))
+    if chart.x[1] == "step":
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    else:
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(_spaced_ticks(sorted({p.x for p in points if p.x > 0}), chart.x[1]))
     heights = [point.y for point in points if point.y > 0] or [1]
     # The axis takes in the whiskers, unless one is so long that it would flatten the lines.
     ends = heights + [end for point in points for end in (point.low, point.high) if end]
@@ -154,9 +159,11 @@ def _draw_bars(chart: Bars, figure: Figure, axes: Axes) -> None:
     if chart.parts:
         widths = np.array(chart.parts[:MOST_SERIES]).T / scale
         starts = widths.cumsum(axis=0) - widths
-        for width, start, colour in zip(widths, starts, PART_COLOURS, strict=True):
+        for width, start, colour in zip(widths, starts, PART_COLOURS, strict=False):
             handles.append(axes.barh(rows, width, thickness, start, color=colour))
-        _add_legend(figure, handles, [_PART_NAMES.get(part, part) for part in PARTS])
+        _add_legend(
+            figure, handles, [_PART_NAMES.get(part, part) for part in JOB_PARTS[: len(handles)]]
+        )
     elif bars:
         points = [series.points[0] for series in bars]
         axes.barh(
@@ -212,6 +219,21 @@ def _draw_matrix(chart: Matrix, figure: Figure, axes: Axes) -> None:
     figure.colorbar(mesh, label=unit, location="bottom", fraction=0.15 / height, pad=0.1 / height)
 
 
+def _draw_heat_map(chart: HeatMap, figure: Figure, axes: Axes) -> None:
+    grid = np.array(chart.seconds)
+    unit, scale = time_unit(float(grid.max()))
+    steps = chart.first_step + chart.steps_per_bin * np.arange(grid.shape[1] + 1.0) - 0.5
+    rows = np.arange(len(grid) + 1)
+    mesh = axes.pcolormesh(steps, rows, grid / scale, cmap="cividis", vmin=0, rasterized=True)
+    labelled = range(0, len(grid), -(-len(grid) // 16))
+    axes.set_yticks([row + 0.5 for row in labelled], [chart.names[row] for row in labelled])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    _label_axis(axes.xaxis, "step", "step", length=3.5)
+    figure.set_figheight(1.6 + 0.22 * max(len(labelled), 4))
+    figure.colorbar(mesh, label=f"lateness, {unit}", location="bottom", aspect=40)
+
+
 def draw(chart: Chart) -> str:
     """Returns the chart as an `<svg>` element that can stand in an HTML page."""
     text = io.StringIO()
@@ -225,6 +247,8 @@ def draw(chart: Chart) -> str:
             _draw_lines(chart, figure, axes)
         elif isinstance(chart, Bars):
             _draw_bars(chart, figure, axes)
+        elif isinstance(chart, HeatMap):
+            _draw_heat_map(chart, figure, axes)
         else:
             _draw_matrix(chart, figure, axes)
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))

@@ -25,9 +25,9 @@ def render(result: Result, reports: Sequence[ReportSpec]) -> list[Part]:
     return [*parts[1:], *render_findings(result, reports)]
 
 
-def show(parts: list[Part]) -> None:
-    """Prints the parts on standard output."""
+def show(parts: list[Part], stderr: bool = False) -> None:
+    """Prints the parts on standard output, or on standard error."""
     # A table is never squeezed to fit the terminal: a number cut short is another number.
-    console = Console(highlight=False, width=10_000)
+    console = Console(highlight=False, width=10_000, stderr=stderr)
     for part in parts:
         console.print(part)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradwire.results.comparison import Comparison, alpha_for_best_of, compare, least_ratio
 from gradwire.results.environment import environment_of
-from gradwire.results.schema import LIMIT, Measurement, Result
+from gradwire.results.schema import LIMIT, WATCH, Measurement, Result
 from gradwire.results.sections import is_search_trial
 from gradwire.results.settings import settings_of
 from gradwire.results.statistics import launch_medians
@@ -49,9 +49,16 @@ class ResultDiff:
 
     @property
     def fewest_launches(self) -> int:
-        """Returns the smallest number of launches behind any row that is judged."""
+        """Returns the smallest number of launches behind any row that is judged.
+
+        A watched job cannot be launched again, so it counts as having enough.
+        """
         rows = [row for each in self.gated for row in (each.old, each.new)]
-        return min((len(launch_medians(row.samples)) for row in rows), default=0)
+        counts = [
+            FEWEST_LAUNCHES if r.benchmark == WATCH else len(launch_medians(r.samples))
+            for r in rows
+        ]
+        return min(counts, default=0)
 
     def slower_than(self, allowed: float) -> list[Match]:
         """Returns the matches that are clearly slower now, by more than the share `allowed`.

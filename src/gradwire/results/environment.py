@@ -8,7 +8,8 @@ from typing import TypedDict
 
 import msgspec
 
-from gradwire.results.schema import Amount, Count, Positive, Rate, Result
+from gradwire.results.numbers import Amount, Count, Positive, Rate
+from gradwire.results.schema import Result
 
 
 class RankFacts(msgspec.Struct, kw_only=True):
@@ -52,7 +53,7 @@ class Emulation(msgspec.Struct):
     link_bytes_per_second: list[Rate] = []
 
 
-class Job(msgspec.Struct):
+class LoggedJob(msgspec.Struct):
     """Holds the hosts and the transport of one run in an imported log."""
 
     hosts: list[str] = []
@@ -77,7 +78,7 @@ class Environment(msgspec.Struct, kw_only=True):
     link_ports: Positive = 1
     emulated: Emulation | None = None
     profiled: bool = False
-    jobs: list[Job] = []
+    jobs: list[LoggedJob] = []
 
     def name_of_host(self, host: int) -> str:
         return self.hosts[host] if host < len(self.hosts) else f"host {host}"

@@ -3,13 +3,16 @@
 import contextlib
 import os
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gradwire.errors import UsageError
 from gradwire.results.environment import WorkloadFacts, environment_of
-from gradwire.results.schema import FORMAT, Result
+from gradwire.results.job import Job
+from gradwire.results.schema import FORMAT, WATCH, Interval, Measurement, Result
 from gradwire.results.settings import Settings
 from gradwire.system.files import LARGEST_JSON, read_versioned
 from gradwire.units import printable
@@ -56,18 +59,48 @@ def _escaped(value: Any, depth: int = 0) -> Any:
     return [_escaped(each, depth + 1) for each in value] if isinstance(value, list) else value
 
 
-def load_for_display(path: Path) -> Result:
-    """Reads a result for a report, a comparison or a prediction.
+def _step_row(job: Job) -> Measurement:
+    """Returns a watched job's step as a row, so that it is reported and compared like any other."""
+    samples = [[[seconds] for seconds in job.timeline.step_seconds if 1e-15 <= seconds <= 1e15]]
+    seconds = Interval(median(each for (each,) in samples[0])) if samples[0] else None
+    return Measurement(
+        benchmark=WATCH,
+        backend="job",
+        ranks=job.world_size,
+        hosts=0,
+        bytes=0,
+        settings=Settings(model="one step", data="own").to_dict(),
+        status="ok" if seconds else "skipped",
+        reason=None if seconds else "too few steps",
+        seconds=seconds,
+        samples=samples if seconds else [],
+    )
+
+
+def for_display(result: Result) -> Result:
+    """Returns the result as a report, a comparison or a prediction reads it.
 
     No name in it can move a terminal's cursor, or start a new line of a report. A setting that
     is null is left out, as it means the same as one that is absent.
     """
-    result = load_result(path)
-    result.environment, result.workload = _escaped(result.environment), _escaped(result.workload)
-    for row in result.measurements:
+    rows = [replace(row) for row in result.measurements]
+    for row in rows:
         for name in ("benchmark", "backend", "settings", "reason", "path", "ddp_options"):
             setattr(row, name, _escaped(getattr(row, name)))
         row.settings = {name: each for name, each in row.settings.items() if each is not None}
         if row.status != "ok":
             row.seconds = None
-    return result
+    attempts = msgspec.to_builtins([result.job, *result.earlier_attempts])
+    job, *earlier = msgspec.convert(_escaped(attempts), list[Job | None])
+    return replace(
+        result,
+        environment=_escaped(result.environment),
+        workload=_escaped(result.workload),
+        measurements=[*rows, _step_row(job)] if job else rows,
+        job=job,
+        earlier_attempts=earlier,
+    )
+
+
+def load_for_display(path: Path) -> Result:
+    return for_display(load_result(path))

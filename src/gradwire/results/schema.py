@@ -1,22 +1,19 @@
 """Defines the result format. A field that one release wrote must load in every later one."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
+
+from gradwire.results.job import Job
+from gradwire.results.numbers import Amount, Count, Positive, Rate, Seconds
 
 FORMAT = 1
 LIMIT = "limit"  # the backend of the rows that hold the hardware limit
 # The backends of `transfer` and `matmul` that are not in comm/.
 LOCAL, TF_GRPC = "local", "tf-grpc"
+WATCH = "watch"  # the benchmark of the row that stands for a watched job in reports
 PARTS = ("data", "compute", "transfer", "waiting", "optimizer")
 
-# The bounds keep out NaN and infinity too.
-Seconds = Annotated[float, msgspec.Meta(ge=1e-15, le=1e15)]
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
-# Bytes a second.
-Rate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e30)]
 Samples = list[list[list[Seconds]]]
 
 
@@ -110,6 +107,9 @@ class Result(msgspec.Struct, kw_only=True):
     measurements: list[Measurement]
     # The findings when the file was written. Reports work them out afresh from the measurements.
     findings: list[Finding] = []
+    # For `watch`: the job's last attempt, and those before an elastic restart.
+    job: Job | None = None
+    earlier_attempts: list[Job] = []
 
 
 def has_failed(result: Result) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gradwire.results.schema import Measurement, Result
+from gradwire.results.schema import WATCH, Measurement, Result
 from gradwire.results.settings import settings_of
 
 # The last stage of a tuning run.
@@ -35,6 +35,8 @@ def _key(row: Measurement) -> tuple[object, ...]:
     settings = settings_of(row)
     if row.predicted:
         return ("prediction",) if row.prediction and settings.strategy else ("other",)
+    if row.benchmark == WATCH:
+        return (WATCH,)
     if not row.bytes or row.benchmark in ("prediction", "imported", "links", "tuning"):
         return ("other",)
     if row.statistic == "mean_rank":

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from gradwire.results.environment import Emulation
-from gradwire.results.schema import Count, Measurement, Positive, Rate
+from gradwire.results.numbers import Count, Positive, Rate
+from gradwire.results.schema import WATCH, Measurement
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -77,7 +78,7 @@ def settings_of(row: Measurement) -> Settings:
 def measures_bandwidth(row: Measurement) -> bool:
     """Returns whether the row's time is mostly that of moving its bytes, so that it has a rate."""
     settings = settings_of(row)
-    return not (settings.strategy or settings.num_features or row.benchmark == "latency")
+    return not (settings.strategy or settings.num_features or row.benchmark in ("latency", WATCH))
 
 
 def may_be_all_to_all(row: Measurement) -> bool:

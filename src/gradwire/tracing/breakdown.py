@@ -1,35 +1,67 @@
-"""Breaks a step's time into data, compute, transfer, waiting and optimizer."""
+"""Breaks a step's time into data, compute, transfer, waiting, optimizer and other."""
 
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
 from statistics import median
 
+from gradwire.results.job import JOB_PARTS
 from gradwire.results.schema import PARTS
-from gradwire.tracing.trace import StepTrace
+from gradwire.tracing.trace import Collective, StepTrace
+
+# A collective's group and number, which are the same on all ranks.
+CallKey = tuple[str, int | None]
 
 
-def _parts_of_one_step(ranks: tuple[StepTrace, ...]) -> list[dict[str, float]]:
-    """Returns each rank's seconds in each part.
+def _blocked_seconds(calls: list[Collective]) -> dict[CallKey, float]:
+    """Returns for how long each collective held up a rank, in its call and in any wait for it."""
+    blocked: dict[CallKey, float] = defaultdict(float)
+    for index, call in enumerate(calls):
+        number = index if call.sequence is None else call.sequence
+        blocked[call.group, number] += max(call.end - call.start, 0)
+    return blocked
+
+
+def _own_parts(trace: StepTrace, calls: list[Collective]) -> dict[str, float]:
+    """Returns the seconds of each kind of phase, less those of the collectives inside it."""
+    starts = [call.start for call in calls]
+    totals = [0.0, *accumulate(call.end - call.start for call in calls)]
+    parts = dict.fromkeys(JOB_PARTS, 0.0)
+    for kind, start, end in trace.phases:
+        blocked = totals[bisect_left(starts, end)] - totals[bisect_left(starts, start)]
+        parts[kind] += max(end - start - blocked, 0)
+    return parts
+
+
+def split_step(ranks: Sequence[StepTrace]) -> tuple[list[dict[str, float]], dict[CallKey, float]]:
+    """Returns each rank's seconds in each part of one step, and each collective's transfer.
 
     The rank that came last to a collective spent the least time in it. That much is transfer, and
-    whatever more another rank spent there is waiting.
+    whatever more another rank spent there is waiting. So the ranks' clocks need not agree.
     """
-    blocking = [[call for call in trace.collectives if call.blocking] for trace in ranks]
-    matched = zip(*blocking, strict=False)
-    transfer = sum(min(call.end - call.start for call in calls) for calls in matched)
+    calls = [
+        sorted((call for call in trace.collectives if call.blocking), key=lambda call: call.start)
+        for trace in ranks
+    ]
+    blocked = [*map(_blocked_seconds, calls)]
+    transfers: dict[CallKey, float] = {}
+    for own in blocked:
+        for key, seconds in own.items():
+            transfers[key] = min(seconds, transfers.get(key, seconds))
     by_rank = []
-    for trace, calls in zip(ranks, blocking, strict=True):
-        parts = dict.fromkeys(PARTS, 0.0)
-        parts["transfer"] = transfer
-        parts["waiting"] = max(0.0, sum(call.end - call.start for call in calls) - transfer)
-        for kind, start, end in trace.phases:
-            blocked = sum(call.end - call.start for call in calls if start <= call.start < end)
-            parts[kind] += end - start - blocked
+    for trace, own_calls, own in zip(ranks, calls, blocked, strict=True):
+        parts = _own_parts(trace, own_calls)
+        parts["transfer"] = sum(transfers[key] for key in own)
+        parts["waiting"] = max(sum(own.values()) - parts["transfer"], 0)
+        parts["other"] = max(trace.seconds - sum(parts.values()), 0)
         by_rank.append(parts)
-    return by_rank
+    return by_rank, transfers
 
 
 def step_parts(traces: list[list[StepTrace]]) -> list[dict[str, float]]:
     """Returns each rank's median seconds in each part, from traces by rank and step."""
-    steps = [_parts_of_one_step(ranks) for ranks in zip(*traces, strict=True)]
+    steps = [split_step(ranks)[0] for ranks in zip(*traces, strict=True)]
     return [
         {part: median(step[rank][part] for step in steps) for part in PARTS}
         for rank in range(len(traces))

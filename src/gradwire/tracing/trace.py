@@ -1,9 +1,12 @@
 """Defines the timeline of one step on one rank, which every analysis of a step reads."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from gradwire.results.numbers import Amount, Count
+
+Time = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
 PhaseKind = Literal["data", "compute", "optimizer"]
 
 
@@ -11,19 +14,28 @@ class Phase(NamedTuple):
     """Marks a stretch of the rank's own work. A kind may occur several times in one step."""
 
     kind: PhaseKind
-    start: float
-    end: float
+    start: Time
+    end: Time
 
 
 class Collective(NamedTuple):
     """Marks a collective call, or a wait for calls that were started earlier."""
 
     op: str
-    start: float
-    end: float
+    start: Time
+    end: Time
     # Whether the step waited for it. If not, it ran on another thread, beside the compute.
     blocking: bool = True
-    bytes: int | None = None
+    # One rank's input. A wait has none.
+    bytes: Count | None = None
+    # These identify the call on all ranks. Without a number, calls are matched by their order.
+    group: str = ""
+    sequence: int | None = None
+    # The line of the user's code, and who made the call, as in `CollectiveSummary.role`.
+    site: str = ""
+    role: str = "other"
+    # How many backward passes the step had begun by then.
+    backward_pass: int = 0
 
 
 class StepTrace(msgspec.Struct, kw_only=True):
@@ -32,6 +44,16 @@ class StepTrace(msgspec.Struct, kw_only=True):
     # The command or tool that recorded it.
     source: str
     rank: int
-    step: int
+    step: Count
     phases: list[Phase] = []
     collectives: list[Collective] = []
+    # When the step began on the rank's own clock, and its length. Without a length, a step has no
+    # time outside its phases.
+    start: Time = 0
+    seconds: Amount = 0
+    backward_passes: int = 0
+    gc_pauses: list[tuple[Time, Time]] = []
+    # The line at which the rank was seen most often, which says something only for a long step.
+    site: str = ""
+    # What ended the step, as in `Job.boundary`.
+    boundary: str = "optimizer"

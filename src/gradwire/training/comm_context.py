@@ -24,12 +24,16 @@ from gradwire.comm.host_discovery import find_hosts
 from gradwire.errors import GradwireError, RankError, UnavailableError, UsageError
 from gradwire.system import network
 from gradwire.tracing.recorder import StepRecorder
+from gradwire.tracing.watched import watched_rank
 from gradwire.training.checks.call_order import CallChecker, OutOfSyncError
 from gradwire.training.tensors import broadcast_coalesced
 
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 32 * 2**20
+# The operation and one rank's bytes, as `gradwire watch` lists a job's collective calls.
+Traffic = tuple[str, int]
+_CHECK = ("check", 0)
 
 
 def from_process_group(group: dist.ProcessGroup | None) -> Group:
@@ -136,18 +140,25 @@ class CommContext:
         """Returns a communicator for the ranks of this host. The first use is a collective call."""
         return self.subgroup(self.hosts[host_of(self.hosts, self.group.rank)])
 
-    def run(self, what: str, job: Callable[[], T]) -> T:
+    def run(self, what: str, job: Callable[[], T], traffic: Traffic = _CHECK) -> T:
         """Runs `job`, which makes collective calls. A failure in it reaches all ranks."""
         self.started += 1
         try:
             self.blocked = True
-            return self._execute(what, job)
+            return self._execute(what, job, traffic)
         finally:
             self.blocked = False
 
-    def _execute(self, what: str, job: Callable[[], T]) -> T:
+    def _watched(self, op: str, nbytes: int | None) -> contextlib.AbstractContextManager[object]:
+        """Returns a context that `gradwire watch` records as a collective, if it is running."""
+        if (rank := watched_rank()) is None:
+            return contextlib.nullcontext()
+        members = [*map(self.group.name_of, range(self.group.size))]
+        return rank.own_collective(op, members, nbytes)  # type: ignore[no-any-return]
+
+    def _execute(self, what: str, job: Callable[[], T], traffic: Traffic = _CHECK) -> T:
         try:
-            with self.recorder.collective(what):
+            with self.recorder.collective(what), self._watched(*traffic):
                 if self._checker is None:
                     return without_autograd(job)
                 with self._checker.around(what, follows=True):
@@ -186,12 +197,12 @@ class CommContext:
         else:
             self.compare(call)
 
-    def start(self, what: str, job: Callable[[], None]) -> None:
+    def start(self, what: str, job: Callable[[], None], traffic: Traffic = _CHECK) -> None:
         """Runs `job`, in the background if `overlaps` is set. Call `finish` before `run`."""
         if self._thread:
-            self._submit(partial(self._execute, what, job))
+            self._submit(partial(self._execute, what, job, traffic))
         else:
-            self.run(what, job)
+            self.run(what, job, traffic)
 
     def _submit(self, job: Callable[[], object]) -> None:
         """Queues `job` on the background thread. It is skipped if an earlier job has failed."""
@@ -212,7 +223,7 @@ class CommContext:
         if last_job:
             try:
                 self.blocked = True
-                with self.recorder.collective("the last buckets"):
+                with self.recorder.collective("the last buckets"), self._watched("wait", None):
                     last_job.result()
             finally:
                 self.blocked = False
@@ -222,7 +233,8 @@ class CommContext:
         if not tensors or self.comm.size == 1:
             return
         job = partial(broadcast_coalesced, self.comm, tensors, 0, _BROADCAST_BYTES)
-        self.run(f"broadcast({sum(each.nbytes for each in tensors)} bytes)", job)
+        nbytes = sum(each.nbytes for each in tensors)
+        self.run(f"broadcast({nbytes} bytes)", job, ("broadcast", nbytes))
 
     def close(self) -> None:
         while self._comms:

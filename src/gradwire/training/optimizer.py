@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from gradwire.comm.group import Group
 from gradwire.errors import UsageError
+from gradwire.tracing.watched import watched_rank
 from gradwire.training.checks.deadlock import DeadlockWatchdog
 from gradwire.training.checks.replicas import ReplicaChecker
 from gradwire.training.checks.wrapping import all_parameters, check_alike, checked_parameters
@@ -138,6 +139,8 @@ class DistributedOptimizer(Optimizer):
     @_disable_dynamo
     def _begin_step(self, has_closure: bool) -> bool:
         """Prepares a step. Returns whether a closure delays the check of edited weights."""
+        if rank := watched_rank():
+            rank.log.optimizer_begins(id(self))
         self._checked = self._weights_checked = False
         self._new_state |= len(self._strategy.local_state()) != self._state_entries
         return has_closure and self._checker.weights_were_edited()
@@ -177,6 +180,8 @@ class DistributedOptimizer(Optimizer):
         # Optimizer states that differ between the ranks show only in the weights after a step.
         if new_state or not self._weights_checked:
             checker.check_weights(in_full=new_state or edited)
+        if rank := watched_rank():
+            rank.log.optimizer_ends(id(self))
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -30,7 +30,7 @@ def survey(
     launches: flags.Launches = 1,
     rank_flags: flags.RankFlags,
 ) -> int:
-    """Start here: run every benchmark briefly, and write a report.
+    """Run every benchmark briefly on your model, and write a report.
 
     It checks the machine first. The result goes to --out, by default survey-DATE-TIME.json, and the
     report goes beside it as an HTML page.

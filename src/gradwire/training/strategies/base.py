@@ -58,6 +58,9 @@ class Round:
 class Strategy(ABC):
     """Hooks the parameters and runs the rounds. A subclass reduces buckets and updates weights."""
 
+    # The collective that averages a bucket, by the name that reports use.
+    reduction = "allreduce"
+
     def __init__(
         self,
         context: CommContext,
@@ -257,7 +260,8 @@ class Strategy(ABC):
             self._flags[index] = gradient is not None
         round_.sent += 1
         job = without_autograd(partial(self._make_job, bucket, gradients))
-        self.context.start(f"bucket({bucket})", job)
+        nbytes = sum(self.parameters[index].nbytes for index in gradients)
+        self.context.start(f"bucket({bucket})", job, (self.reduction, nbytes))
         if self.context.overlaps and any(map(self._has_other_hooks, gradients)):
             self.context.finish()
 

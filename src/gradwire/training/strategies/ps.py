@@ -46,6 +46,8 @@ def _overlap_problem(named: dict[str, Tensor]) -> str | None:
 class ParameterServer(Strategy):
     """Averages and updates each piece of the weights on one rank, and then all-gathers them."""
 
+    reduction = "reduce_scatter"
+
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
@@ -62,6 +64,7 @@ class ParameterServer(Strategy):
         self._shards.sort(key=lambda shard: min(shard.tensors), reverse=True)
         self._last_shard = {t: i for i, shard in enumerate(self._shards) for t in shard.tensors}
         self._wire = plan.wire_dtype
+        self._own_bytes = sum(each.nbytes for each in self.parameters) // context.comm.size
         self._last_gradients: dict[int, Tensor | None] = {}
         self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._owned = [pair for shard in self._shards for pair in shard.owned]
@@ -218,7 +221,7 @@ class ParameterServer(Strategy):
         check(True)
         initializing = self._is_initializing_step()
         self._sharded.step(self._has_mean())
-        self.context.run("step", self._hand_back)
+        self.context.run("step", self._hand_back, ("allgather", self._own_bytes))
         if initializing:
             self.consolidate()
         return loss

@@ -1,0 +1,175 @@
+"""Works out which ranks a stalled job waits for, and whether they are busy or disagree.
+
+Every rank numbers the collectives that it starts in each group. A rank whose number is higher than
+another member's waits for that member. Ranks whose calls differ at the same number disagree.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradwire.results.job import RankState, Stall
+from gradwire.units import counted, format_seconds, name_ranks
+from gradwire.watch.attempt import Attempt
+from gradwire.watch.messages import Call, Report
+
+# In these operations every rank must give the same size and type.
+_SAME_INPUT = ("allreduce", "broadcast", "reduce", "reduce_scatter", "allgather", "send", "recv")
+_MOST_NAMED, _MOST_STATES, _MOST_FRAMES = 3, 16, 12
+_UNEVEN_FIX = (
+    "If the ranks have different numbers of batches, use a DistributedSampler, or DDP's join(). "
+    "Otherwise make every rank take the same branch, with tensors of the same size and type."
+)
+
+# Each rank's recent calls in one group, by their number.
+_Calls = dict[int, dict[int, Call]]
+
+
+def _describe(call: Call) -> str:
+    return f"{call.op}{f' of {call.what}' * bool(call.what)}{f' at {call.site}' * bool(call.site)}"
+
+
+def _calls_by_group(attempt: Attempt) -> dict[str, _Calls]:
+    """Returns the calls of each member that has reported, in each group that has been used."""
+    groups: dict[str, _Calls] = {}
+    reports = {rank: each for rank, each in attempt.latest.items() if each.status != "lost"}
+    for rank, report in reports.items():
+        for call in report.calls:
+            if call.group not in groups:
+                known = filter(reports.__contains__, attempt.members(call.group))
+                groups[call.group] = {member: {} for member in known}
+            groups[call.group].setdefault(rank, {})[call.sequence] = call
+    return groups
+
+
+def _signature(call: Call) -> tuple[str, str]:
+    """Returns what has to be the same in all ranks' calls."""
+    return call.op.replace("recv", "send"), call.what if call.op in _SAME_INPUT else ""
+
+
+def _first_disagreement(calls: _Calls) -> dict[int, Call] | None:
+    """Returns each rank's call at the first number at which they differ."""
+    for number in sorted({number for own in calls.values() for number in own}):
+        made = {rank: own[number] for rank, own in calls.items() if number in own}
+        if len({*map(_signature, made.values())}) > 1:
+            return made
+    return None
+
+
+def _odd_ones_out(made: dict[int, Call], calls: _Calls) -> list[int]:
+    """Returns the ranks in the minority, or at a tie those whose call is new to them."""
+
+    def support(rank: int) -> tuple[int, int]:
+        agreeing = sum(_signature(each) == _signature(made[rank]) for each in made.values())
+        return agreeing, sum(each[2:] == made[rank][2:] for each in calls[rank].values())
+
+    most = max(map(support, made))
+    usual = {_signature(made[rank]) for rank in made if support(rank) == most}
+    return [rank for rank in made if _signature(made[rank]) not in usual] or [*made]
+
+
+def _who_waits(attempt: Attempt, groups: dict[str, _Calls]) -> tuple[dict[int, Call], set[int]]:
+    """Returns the call that each waiting rank is in, and the ranks that have yet to make one."""
+    waiting, awaited = {}, set()
+    for calls in groups.values():
+        latest = {rank: max(own, default=0) for rank, own in calls.items()}
+        lowest = min(latest.values())
+        for rank, own in calls.items():
+            call = own[min(n for n in own if n > lowest)] if latest[rank] > lowest else None
+            # A send or a receive is often started long before its partner.
+            if call and (call.op not in ("send", "recv") or attempt.latest[rank].blocked):
+                waiting[rank] = call
+                awaited |= {other for other in calls if latest[other] == lowest}
+    return waiting, awaited
+
+
+def _doing(report: Report | None, waits_in: Call | None) -> str:
+    """Returns what a rank is doing, as the end of a sentence that starts with the rank."""
+    if report is None:
+        return "has not reported: it was not started, has not imported torch, or its host is lost"
+    at = f" at {report.site}" * bool(report.site)
+    if report.status == "lost":
+        return "no longer reports: its host is lost, or cannot reach the job's store"
+    if report.status == "stopped":
+        where = f"; it was last seen{at}" if at else ""
+        return f"is stopped, as by SIGSTOP or a debugger{where}"
+    if waits_in:
+        return f"waits in {_describe(waits_in)}"
+    if report.process.stage == "joining":
+        return f"waits in init_process_group{at}"
+    if report.is_done:
+        verb = "finished" if report.process.stage == "finished" else "ended"
+        return f"has {verb}, after {counted(report.step_count, 'step')}"
+    if report.blocked:
+        return f"waits for a collective that all ranks have started{at}"
+    return f"is stuck in native code{at}" if report.status == "silent" else f"is busy{at}"
+
+
+def _stack_lines(report: Report | None) -> list[str]:
+    """Returns the innermost frames, and all of the user's own, with the innermost last."""
+    frames = enumerate(report.stack if report and not report.is_done else [])
+    kept = [frame for depth, frame in frames if depth < _MOST_FRAMES // 2 or frame.is_user]
+    return [f"{each.file}:{each.line} in {each.function}" for each in kept[:_MOST_FRAMES]][::-1]
+
+
+def _states(attempt: Attempt, waiting: dict[int, Call], at_fault: list[int]) -> list[RankState]:
+    """Groups the ranks that are in the same place, with those at fault first."""
+    groups: defaultdict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+    for rank in sorted(range(attempt.world_size), key=lambda rank: rank not in at_fault):
+        report = attempt.latest.get(rank)
+        stack = [] if rank in waiting and rank not in at_fault else _stack_lines(report)
+        groups[_doing(report, waiting.get(rank)), tuple(stack)].append(rank)
+    states = [
+        RankState(ranks=r, doing=doing, stack=[*stack]) for (doing, stack), r in groups.items()
+    ]
+    return states[:_MOST_STATES]
+
+
+def _sentences(states: list[RankState]) -> Iterator[str]:
+    for state in states[:_MOST_NAMED]:
+        who = name_ranks(state.ranks)
+        yield f"{'Each of ' + who if len(state.ranks) > 1 else who.capitalize()} {state.doing}."
+
+
+def diagnose(attempt: Attempt, seconds: float) -> Stall:
+    """Returns the diagnosis of a job that has made no progress for `seconds`."""
+    reports, groups = attempt.latest, _calls_by_group(attempt)
+    stalled = f"The job has made no progress for {format_seconds(seconds)}."
+
+    def stall(opening: str, fix: str, at_fault: list[int], is_mismatch: bool = False) -> Stall:
+        states = _states(attempt, waiting, at_fault)
+        return Stall(
+            is_mismatch=is_mismatch,
+            at_fault=tuple(sorted(at_fault)),
+            message=" ".join([opening, *_sentences(states)]),
+            fix=fix,
+            states=states,
+        )
+
+    for calls in groups.values():
+        if waiting := _first_disagreement(calls) or {}:
+            opening = "The ranks disagree on which collective to call."
+            return stall(opening, _UNEVEN_FIX, _odd_ones_out(waiting, calls), is_mismatch=True)
+    waiting, awaited = _who_waits(attempt, groups)
+    absent = [rank for rank in range(attempt.world_size) if rank not in reports]
+    absent += [rank for rank, each in reports.items() if each.status == "lost"]
+    if stopped := [rank for rank, each in reports.items() if each.status == "stopped"]:
+        return stall(stalled, "Continue it with SIGCONT, and find out what stopped it.", stopped)
+    if any(each.process.stage == "joining" for each in reports.values()):
+        late = [rank for rank, each in reports.items() if each.process.stage == "loading"]
+        fix = (
+            "Check that as many ranks were started as WORLD_SIZE says, and that all can reach "
+            "MASTER_ADDR and each other. `gradwire doctor` tests that."
+        )
+        return stall(f"The job has not finished starting. {stalled}", fix, late or absent)
+    at_fault = sorted(awaited - waiting.keys())
+    if at_fault and all(reports[rank].process.stage == "finished" for rank in at_fault):
+        opening = "Some ranks have finished, while the others call a collective."
+        return stall(opening, _UNEVEN_FIX, at_fault, is_mismatch=True)
+    if waiting and not at_fault:
+        opening = "The ranks wait for each other in different process groups."
+        fix = "Make all ranks call their collectives in the same order."
+        return stall(opening, fix, sorted(waiting), is_mismatch=True)
+    fix = (
+        "See where in the stacks the time goes. If it is meant to take so long, raise --hang-after."
+    )
+    return stall(stalled, fix, at_fault or absent)

@@ -1,0 +1,288 @@
+"""Hooks the recorder into torch: collectives, waits, backward passes, optimizers and data loaders.
+
+Every hook calls torch's own function with the same arguments, and returns what that returns.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.optim import optimizer as optimizers
+from torch.utils.data import dataloader
+
+from .call_sites import site_and_role
+from .guard import guarded
+from .rank import Rank, launcher_rank
+from .step_log import CallId
+
+# The name that reports use for each operator, and the argument that holds one rank's input. DDP
+# calls its process group from C++, so the dispatcher is the one place that sees every collective.
+_OPERATORS = {
+    "allreduce_": ("allreduce", 0),
+    "allreduce_coalesced_": ("allreduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("barrier", None),
+    "allgather_": ("allgather", 1),
+    "allgather_coalesced_": ("allgather", 1),
+    "_allgather_base_": ("allgather", 1),
+    "allgather_into_tensor_coalesced_": ("allgather", 1),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "reduce_": ("reduce", 0),
+    "gather_": ("gather", 1),
+    "gather_into_tensor_": ("gather", 1),
+    "scatter_": ("scatter", 0),
+    "alltoall_": ("alltoall", 1),
+    "alltoall_base_": ("alltoall", 1),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+}
+_BELOW_OBSERVERS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_META = torch._C.DispatchKey.Meta
+
+# The recorder of this process. A forked child gets a new one.
+rank: Rank
+# A library's kernels are removed when it is collected.
+_libraries: list[torch.library.Library] = []
+_forward_hook: Any = None
+_job_compiles = False
+
+
+def _untraced(function: Any, with_callees: bool = True) -> Any:
+    """Keeps torch.compile from tracing `function`, and unless told otherwise, all that it calls."""
+    skip, default = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(skip, skip if with_callees else default)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[[Any], None]) -> Any:
+    """Makes `owner.name` call `before` first, and `after` with what that returned, if anything."""
+    original = getattr(owner, name)
+    _untraced(before), _untraced(after)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # The compiler traces through a wrapper that it meets, and must find nothing else in it.
+        token = None if torch.compiler.is_dynamo_compiling() else before(args, kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if token is not None:
+                after(token)
+
+    setattr(owner, name, _untraced(wrapper, with_callees=False))
+    return wrapper
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [t for each in value for t in _tensors(each)] if isinstance(value, list) else [value]
+
+
+@guarded
+def _describe_call(op: str, inputs: Any, boxed_group: Any, peer: int | None) -> tuple[CallId, int]:
+    """Returns the identity of a collective that is about to start, and the bytes of its input."""
+    tensors = _tensors(inputs)
+    count, width = sum(each.numel() for each in tensors), tensors[0].itemsize if tensors else 0
+    what = f"{count} x {str(tensors[0].dtype)[6:]}" if tensors and not tensors[0].is_sparse else ""
+    key = rank.group_key(dist.ProcessGroup.unbox(boxed_group), op, peer)
+    role = "model" if op in ("send", "recv", "alltoall") else ""
+    return rank.begin_call(op, key, what, role), 0 if tensors and not what else count * width
+
+
+def _kernel(name: str, op: str, inputs_at: int | None) -> Callable[..., Any]:
+    """Returns a kernel that records an operator's call, and passes it on to torch's own."""
+    operator = getattr(torch.ops.c10d, name).default
+    group_at = [each.name for each in operator._schema.arguments].index("process_group")
+    has_peer = name in ("send", "recv_")
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        keys = keys & _BELOW_OBSERVERS
+        inputs, peer = [] if inputs_at is None else args[inputs_at], args[2] if has_peer else None
+        # The compiler calls operators with meta tensors.
+        described = None if keys.has(_META) else _describe_call(op, inputs, args[group_at], peer)
+        if described is None:
+            return operator.redispatch(keys, *args)
+        log = rank.log
+        start = log.block()
+        try:
+            return operator.redispatch(keys, *args)
+        finally:
+            log.launched(op, described[1], described[0], start)
+
+    return _untraced(kernel)  # type: ignore[no-any-return]
+
+
+def _wait_tensor_kernel(keys: Any, tensor: torch.Tensor) -> Any:
+    """Records the wait for a functional collective, which happens in C++."""
+    start = None if keys.has(_META) else rank.log.block()
+    try:
+        wait = torch.ops._c10d_functional.wait_tensor.default
+        return wait.redispatch(keys & _BELOW_OBSERVERS, tensor)
+    finally:
+        if start is not None:
+            rank.log.waited(start)
+
+
+def _hook_wait(work_class: Any) -> None:
+    """Times the `wait` method of a class of works."""
+    original = work_class.wait
+
+    # torch takes any other name or signature for an override, which it would call without end.
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        start = rank.log.block()
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            if start is not None:
+                rank.log.waited(start)
+
+    wait.__dict__["_torchdynamo_disable"] = True
+    work_class.wait = _untraced(wait)
+
+
+@guarded
+def _hook_collectives() -> None:
+    """Registers the kernels, once. A process that joins no group never pays for them."""
+    if _libraries:
+        return
+    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
+    for name, (op, inputs_at) in _OPERATORS.items():
+        if hasattr(torch.ops.c10d, name):
+            _libraries[0].impl(
+                name, _kernel(name, op, inputs_at), "BackendSelect", with_keyset=True
+            )
+    kernel = _untraced(_wait_tensor_kernel)
+    _libraries[1].impl("wait_tensor", kernel, "BackendSelect", with_keyset=True)
+    # A backend that is written in Python has works of its own.
+    works = [dist.Work]
+    for work in works:
+        works += work.__subclasses__()
+        if "wait" in vars(work):
+            _hook_wait(work)
+    # DDP broadcasts its buffers before each forward pass, and waits for that in C++.
+    _wrap(dist, "_broadcast_coalesced", lambda *_: rank.log.block(), lambda at: rank.log.waited(at))
+
+
+@guarded
+def _before_init(_: object, kwargs: dict[str, Any]) -> bool:
+    place = kwargs.get("rank", -1), kwargs.get("world_size", -1)
+    is_given = all(type(each) is int for each in place) and 0 <= place[0] < place[1]
+    # Without either, the rank is known only once the group is made.
+    if is_given or launcher_rank():
+        rank.announce("joining", place if is_given else None)
+    return True
+
+
+def _after_init(_: object) -> None:
+    if dist.is_initialized():
+        rank.joined()
+        _hook_collectives()
+
+
+def _before_destroy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if next(iter([*args, *kwargs.values()]), None) in (None, dist.group.WORLD):
+        rank.finish()
+
+
+@guarded
+def _before_backward(*_: object) -> bool | None:
+    if not rank.log.enter("compute"):
+        return None
+    rank.log.backward_site = site_and_role(sys._getframe())[0]
+    return True
+
+
+@guarded
+def _watch_for_forward() -> None:
+    """Has the next module's call mark the start of a forward pass. Later calls cost nothing."""
+    global _forward_hook
+    # torch.compile warns about global hooks, and recompiles when they change.
+    if _forward_hook is None and not _job_compiles:
+        _forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(_on_forward)
+
+
+def _stop_watching_for_forward() -> None:
+    global _forward_hook
+    hook, _forward_hook = _forward_hook, None
+    if hook:
+        hook.remove()
+
+
+def _on_forward(*_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and rank.log.forward_begins() is not False:
+        _stop_watching_for_forward()
+
+
+def _before_compile(*_: object) -> None:
+    global _job_compiles
+    _job_compiles = True
+    _stop_watching_for_forward()
+
+
+def _before_step(optimizer: Any, *_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        rank.note_optimizer(optimizer)
+        rank.log.optimizer_begins(id(optimizer))
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        rank.log.optimizer_ends(id(optimizer))
+
+
+def _before_exit(args: tuple[Any, ...], _: object) -> None:
+    rank.exit_code = args[0] if args else None
+
+
+def _new_rank() -> None:
+    global rank
+    rank = Rank(os.environ["GRADWIRE_WATCH"], _watch_for_forward)
+
+
+def _after_fork() -> None:
+    rank.detach()
+    os.environ.setdefault("GRADWIRE_WATCH", rank._folder)
+    _new_rank()
+
+
+def attach() -> None:
+    """Installs the hooks. It is called once, right after torch has been imported."""
+    _new_rank()
+    os.register_at_fork(after_in_child=guarded(_after_fork))
+
+    def nothing(_: object) -> None:
+        pass
+
+    def leave(_: object) -> None:
+        rank.log.leave()
+
+    for name, before, after in (
+        ("init_process_group", _before_init, _after_init),
+        ("destroy_process_group", _before_destroy, nothing),
+    ):
+        original, wrapper = getattr(dist, name), _wrap(dist, name, before, after)
+        for module in (dist.distributed_c10d, dist.device_mesh):
+            if getattr(module, name, None) is original:
+                setattr(module, name, wrapper)
+    _wrap(torch.autograd, "_engine_run_backward", _before_backward, leave)
+    for owner, name in (
+        (dataloader.DataLoader, "__iter__"),
+        (dataloader._BaseDataLoaderIter, "__next__"),
+    ):
+        _wrap(owner, name, lambda *_: rank.log.enter("data") or None, leave)
+    _wrap(optimizers.Optimizer, "__init__", lambda *_: rank.log.use_boundary("optimizer"), nothing)
+    optimizers.register_optimizer_step_pre_hook(_untraced(_before_step))
+    optimizers.register_optimizer_step_post_hook(_untraced(_after_step))
+    _wrap(torch, "compile", _before_compile, nothing)
+    _wrap(sys, "exit", _before_exit, nothing)
+    # A rank that hangs before it joins the group can be shown only if it reports from now on.
+    if launcher_rank():
+        rank.announce("loading")

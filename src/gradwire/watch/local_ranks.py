@@ -1,0 +1,152 @@
+"""Receives the reports of this host's ranks, and looks into any rank that makes no progress."""
+
+import contextlib
+import ctypes
+import re
+import selectors
+import socket
+import time
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from gradwire.system.files import read_or_empty
+from gradwire.watch.messages import Call, Frame, Report
+
+# A rank is looked into once it has made no progress, or sent no report, for this long.
+QUIET_SECONDS = 1.0
+_decode = msgspec.json.Decoder(Report).decode
+
+
+@dataclass
+class _Connection:
+    """Holds what has arrived from one process."""
+
+    received: bytearray = field(default_factory=bytearray)
+    latest: Report | None = None
+    heard: float = 0
+    progressed: float = 0
+    owed_reply: bool = False
+
+
+def _parse_dump(text: str, thread: int) -> list[Frame]:
+    """Returns one thread's stack from the text that `faulthandler` writes."""
+    dump = text.rpartition(f"0x{thread:016x} (most recent call first):\n")[2].partition("\n\n")[0]
+    return [
+        Frame(file, int(line), function, not re.search(r"/lib/python|-packages/|^<", file))
+        for file, line, function in re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', dump)
+        if "gradwire_recorder" not in file
+    ]
+
+
+class LocalRanks:
+    """Listens on a Unix socket in `folder`, where ranks also keep their recent calls."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._listener = socket.create_server(
+            str(folder / "socket"),
+            family=socket.AF_UNIX,
+            backlog=1024,
+        )
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._connections: dict[socket.socket, _Connection] = {}
+
+    @property
+    def pids(self) -> list[int]:
+        """Returns the process IDs of the ranks that are still connected."""
+        return [each.latest.process.pid for each in self._connections.values() if each.latest]
+
+    def receive(self, seconds: float) -> list[Report]:
+        """Returns the reports that arrive within `seconds`, and some on ranks that send none."""
+        reports = []
+        for key, _ in self._selector.select(seconds):
+            if key.fileobj is self._listener:
+                peer = self._listener.accept()[0]
+                self._connections[peer] = _Connection()
+                self._selector.register(peer, selectors.EVENT_READ)
+            else:
+                assert isinstance(key.fileobj, socket.socket)
+                reports += self._read(key.fileobj)
+        for connection in self._connections.values():
+            if connection.latest and time.monotonic() > connection.heard + QUIET_SECONDS:
+                connection.heard = time.monotonic()
+                reports.append(self._report_on_silent(connection.latest))
+        return reports
+
+    def _read(self, peer: socket.socket) -> list[Report]:
+        connection, data = self._connections[peer], b""
+        with contextlib.suppress(OSError):
+            data = peer.recv(2**22)
+        if not data:
+            self._selector.unregister(peer)
+            peer.close()
+            latest = self._connections.pop(peer).latest
+            return [self._with_calls(replace(latest, steps=[], status="ended"))] if latest else []
+        connection.received += data
+        if b"\n" not in data:
+            return []
+        *lines, connection.received = connection.received.split(b"\n")
+        reports, now = [], time.monotonic()
+        for line in lines:
+            try:
+                # A file's name may not be valid UTF-8, which JSON would carry as a lone surrogate.
+                report = _decode(re.sub(rb"(?<!\\ud[89ab]..)\\udc[89a-f].", b"?", line))
+            except msgspec.DecodeError as error:
+                warnings.warn(f"a report of the recorder was dropped: {error}", stacklevel=1)
+                continue
+            if not connection.latest or connection.latest.progress != report.progress:
+                connection.progressed = now
+            is_quiet = now > connection.progressed + QUIET_SECONDS / 2
+            connection.latest, connection.heard = report, now
+            connection.owed_reply |= report.awaits_reply
+            reports.append(self._with_calls(report) if is_quiet or report.is_done else report)
+        return reports
+
+    def _with_calls(self, report: Report) -> Report:
+        """Adds the collectives that the rank started last, in the order of their numbers."""
+        lines = read_or_empty(self._folder / f"{report.process.id}.calls").splitlines()
+        rows = [line.strip("\0 ").split("\t") for line in lines]
+        calls = [
+            Call(row[0], int(row[1]), *[*row[2:], "", ""][:3])
+            for row in rows
+            if len(row) > 2 and row[1].isdecimal()
+        ]
+        return replace(report, calls=sorted(calls))
+
+    def _report_on_silent(self, latest: Report) -> Report:
+        """Returns the state of a rank that has stopped reporting: it is stopped, or has the GIL."""
+        process, report = latest.process, self._with_calls(replace(latest, steps=[]))
+        with contextlib.suppress(psutil.Error):
+            stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            if psutil.Process(process.pid).status() in stopped:
+                return replace(report, status="stopped")
+        file = self._folder / f"{process.id}.stacks"
+        # Python removes the signal's handler as it exits, and the signal would then kill it.
+        if process.dump_signal and process.reporter_thread and not latest.is_done:
+            file.write_bytes(b"")
+            with contextlib.suppress(AttributeError):  # glibc has had this call since 2.30
+                ctypes.CDLL(None).tgkill(process.pid, process.reporter_thread, process.dump_signal)
+                time.sleep(0.05)
+        stack = _parse_dump(read_or_empty(file), latest.thread)
+        sites = [f"{Path(frame.file).name}:{frame.line}" for frame in stack if frame.is_user]
+        site = next(iter(sites), report.site)
+        return replace(report, status="silent", stack=stack or report.stack, site=site)
+
+    def release(self) -> None:
+        """Tells the ranks that have finished that their last steps have been passed on."""
+        for peer, connection in self._connections.items():
+            if connection.owed_reply:
+                connection.owed_reply = False
+                with contextlib.suppress(OSError):
+                    peer.send(b"\n")
+
+    def close(self) -> None:
+        for peer in (*self._connections, self._listener):
+            peer.close()
+        self._selector.close()

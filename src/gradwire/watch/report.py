@@ -1,0 +1,167 @@
+"""Shows a watched job as tables and charts: each rank's step, the collectives, and any hang."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+from rich.table import Table
+from rich.text import Text
+
+from gradwire.render.charts import Bars, Chart, ChartInput, HeatMap, Lines, Point, Series
+from gradwire.render.findings import findings
+from gradwire.render.spec import ReportSpec
+from gradwire.render.tables import Part, add_row, new_table
+from gradwire.results.environment import environment_of
+from gradwire.results.job import JOB_PARTS, Job, RankSummary, Stall
+from gradwire.results.schema import Finding, Result
+from gradwire.results.sections import Section
+from gradwire.tracing.findings import job_findings
+from gradwire.units import (
+    counted,
+    figures,
+    format_rate,
+    format_seconds,
+    format_size,
+    name_ranks,
+    printable,
+)
+
+# These keep the report to one screen. The result file has every rank and every collective.
+_MOST_RANKS, _MOST_COLLECTIVES = 8, 6
+_BOUNDARY_NOTES = {
+    "backward": "The job has no optimizer, so each backward pass counts as a step.",
+    "collective": "The job does not train, so a step ends when the same collective comes again.",
+}
+
+
+def _time(seconds: float) -> str:
+    return format_seconds(seconds) if seconds >= 5e-6 else "-"
+
+
+def _heading(job: Job, result: Result) -> str:
+    machine = environment_of(result)
+    hosts = counted(len(machine.hosts), "emulated host" if machine.emulated else "host")
+    link = f" with links of {format_rate(machine.link)}" if machine.link else ""
+    backend = f", over {job.backend}" * bool(job.backend)
+    steps = counted(job.steps, "step")
+    if job.measured_steps:
+        steps += f"; the means are of the {job.measured_steps:,} after the warm-up"
+    return f"Watched job: {counted(job.world_size, 'rank')} on {hosts}{link}{backend}\n{steps}\n"
+
+
+def _shown_ranks(job: Job, most: int) -> list[RankSummary]:
+    """Returns all ranks, or if there are many, those that wait least and those that wait most."""
+    ranks = sorted(job.ranks, key=lambda each: each.breakdown.get("waiting", 0))
+    ranks = ranks[: most - 2] + ranks[most - 2 :][-2:]
+    return sorted(ranks, key=lambda each: each.rank)
+
+
+def _breakdown_table(job: Job) -> Table:
+    titles = ["data", "compute", "exposed\ntransfer", "waiting\nfor others", "optimizer", "other"]
+    table = new_table(["rank", "host", "step", *titles], left=2)
+    for each in _shown_ranks(job, _MOST_RANKS):
+        times = [each.step_seconds, *(each.breakdown.get(part, 0) for part in JOB_PARTS)]
+        add_row(table, [str(each.rank), each.host, *map(_time, times)])
+    return table
+
+
+def _collective_table(job: Job) -> Table:
+    titles = ["collective", "line", "ranks", "calls\nper step", "bytes\nper step"]
+    table = new_table(titles + ["exposed\ntransfer"] * (not job.on_gpu), left=2)
+    for each in job.collectives[:_MOST_COLLECTIVES]:
+        name = each.op + " (model parallel)" * (each.role == "model")
+        calls = (
+            figures(each.calls_per_step)
+            if each.calls_per_step % 1
+            else f"{each.calls_per_step:,.0f}"
+        )
+        cells = [str(each.group_size), calls, format_size(round(each.bytes_per_step))]
+        add_row(
+            table, [name, each.site, *cells, *[_time(each.transfer_seconds)] * (not job.on_gpu)]
+        )
+    return table
+
+
+def render_states(stall: Stall) -> list[Part]:
+    """Returns where each rank was during a hang, with the stacks of those that others wait for."""
+    parts: list[Part] = []
+    for state in stall.states:
+        lines = [f"{name_ranks(state.ranks)}: {state.doing}", *(f"    {at}" for at in state.stack)]
+        parts.append(Text("\n".join(map(printable, lines))))
+    return parts
+
+
+def _notes(job: Job, result: Result) -> Iterator[str]:
+    if job.measured_steps and job.on_gpu:
+        yield "These are the host's times, which on a GPU are those of launching work."
+    if job.steps and job.boundary in _BOUNDARY_NOTES:
+        yield _BOUNDARY_NOTES[job.boundary]
+    if len(job.ranks) > _MOST_RANKS:
+        yield f"Of {len(job.ranks):,} ranks, the table has those that wait least and most."
+    if (more := len(job.collectives) - _MOST_COLLECTIVES) > 0:
+        yield f"The result file lists {counted(more, 'more collective')}."
+    if job.partial_steps:
+        yield (
+            f"Some ranks' records are missing for {job.partial_steps:,} of these steps. There the "
+            "transfer is an upper bound, as it may include waiting for those ranks."
+        )
+    if job.crowded and job.measured_steps:
+        yield "The ranks have more threads than cores, so only large delays are blamed on a rank."
+    for number, earlier in enumerate(result.earlier_attempts, start=1):
+        step = f" of {format_seconds(earlier.step_seconds)}" * bool(earlier.step_seconds)
+        yield f"Attempt {number} ended after {counted(earlier.steps, 'step')}{step}."
+    if result.earlier_attempts:
+        yield f"The figures above are of attempt {len(result.earlier_attempts) + 1}."
+
+
+def _findings(section: Section) -> Iterator[Finding]:
+    """Yields the findings of the last attempt, and then the hangs that ended earlier ones."""
+    result, machine = section.result, environment_of(section.result)
+    yield from job_findings(result.job, machine) if result.job else ()
+    for number, earlier in enumerate(result.earlier_attempts, start=1):
+        if earlier.stall:
+            found = job_findings(earlier, machine)[0]
+            yield replace(found, message=f"In attempt {number}: {found.message}")
+
+
+def render_job(result: Result) -> list[Part]:
+    """Returns the heading, the tables, the ranks' states during a hang, and the notes."""
+    job = result.job
+    if job is None:
+        return [Text("Watched job\nThe result does not describe the job.")]
+    parts: list[Part] = [Text(_heading(job, result))]
+    if job.measured_steps:
+        parts += [_breakdown_table(job), Text()]
+    if job.collectives:
+        parts += [_collective_table(job), Text()]
+    parts += [*(render_states(job.stall) if job.stall else ()), *map(Text, _notes(job, result))]
+    if result.complete and not findings(result, [REPORT]):
+        parts.append(Text("Nothing found: no rank, loader or collective holds the job up.", "bold"))
+    return parts
+
+
+def _charts(_: str, group: ChartInput) -> Iterator[Chart]:
+    """Yields each rank's breakdown, the step time over the run, and a map of who was late when."""
+    jobs = [(source, s.result.job) for source, s in group if s.result.job and s.result.job.ranks]
+    bars, parts, lines = [], [], []
+    for source, job in jobs:
+        for each in _shown_ranks(job, max(16 // len(jobs), 4)):
+            name = ", ".join(filter(None, [f"rank {each.rank}", source]))
+            bars.append(Series(name, job.backend, [Point(0, each.step_seconds)]))
+            parts.append([each.breakdown.get(part, 0) for part in JOB_PARTS])
+        line = job.timeline
+        times = enumerate(line.step_seconds)
+        points = [Point(line.first_step + 1 + n * line.steps_per_bin, y) for n, y in times]
+        lines += [Series(source or "mean over ranks", job.backend, points)] * bool(points)
+    clock = ", on the host's clock" * any(job.on_gpu for _, job in jobs)
+    yield Bars(f"Where each rank's step goes{clock}", bars, parts)
+    if lines:
+        yield Lines(f"Step time over the run{clock}", ("step", "step"), ("time", "seconds"), lines)
+    for source, job in jobs:
+        line, names = job.timeline, [f"rank {each.rank}" for each in job.ranks]
+        is_grid = [*map(len, line.lateness)] == [len(line.step_seconds)] * len(names)
+        if len(names) > 1 and line.step_seconds and is_grid and not job.on_gpu:
+            title = ", ".join(filter(None, ["How long the others waited for each rank", source]))
+            yield HeatMap(title, names, line.first_step + 1, line.steps_per_bin, line.lateness)
+
+
+REPORT = ReportSpec(kind="watch", tables=render_job, charts=_charts, findings=_findings)

@@ -1,0 +1,109 @@
+"""Tests that a watched command gets its arguments, signals and exit status as without `watch`."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from support import COLD_GRADWIRE, eventually, running
+from watching import PYTHON, named, run, watch
+
+from gradwire import load_result
+
+LOOP = """
+import atexit, os, signal, sys, time, torch
+atexit.register(lambda: open("saved", "w"))
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+open("pid", "w").write(str(os.getpid()))
+for step in range(int(sys.argv[1])):
+    model(torch.ones(2)).sum().backward()
+    print(step)
+    optimizer.step()
+    time.sleep(0.01)
+"""
+COUNTS_SIGNALS = """
+import signal, time
+seen = []
+signal.signal(signal.SIGINT, lambda *_: seen.append(time.time()))
+print("ready", flush=True)
+while not seen or time.time() < seen[0] + 1.5:
+    time.sleep(0.05)
+print(len(seen))
+"""
+
+
+def test_the_arguments_and_the_users_sitecustomize_are_untouched(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'own'")
+    code = "import sys, sitecustomize; print(sitecustomize.MARK, ascii(sys.argv[1:]), sys.path)"
+    words = [PYTHON, "-c", code, "--batch_size", "", "--", "--out=a", "-h", os.fsdecode(b"\xff")]
+    process, result = watch(tmp_path, "", *words, PYTHONPATH=str(tmp_path))
+    assert process.stdout == run(tmp_path, *words, PYTHONPATH=str(tmp_path)).stdout
+    assert process.stdout.startswith("own ['--batch_size', ''")
+    assert (named(result.findings), result.job) == ([("no-ranks", [])], None)
+    assert "batch_size" not in (tmp_path / "job.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [("exit 3", 3), ("exit 130", 130), ("kill -9 $$", -9)]
+)
+@pytest.mark.parametrize("flags", ["", "--ranks 2"])
+def test_the_exit_status_is_the_commands(script, status, flags, tmp_path):
+    assert watch(tmp_path, flags, "sh", "-c", script)[0].returncode == status
+
+
+def test_an_isolated_python_is_explained(tmp_path):
+    assert "under -I" in watch(tmp_path, "", PYTHON, "-I", "-c", "")[0].stderr.partition(". ")[2]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_job_once(send):
+    words = [COLD_GRADWIRE, "watch", "--", PYTHON, "-c", COUNTS_SIGNALS]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout.readline() == b"ready\n"
+        send(process.pid, signal.SIGINT)
+        assert (process.communicate(timeout=60)[0], process.returncode) == (b"1\n", 0)
+
+
+def test_the_result_is_rewritten_as_the_job_runs_and_survives_sigterm(tmp_path):
+    out = tmp_path / "job.json"
+    words = [COLD_GRADWIRE, "watch", "--out", out, "--", PYTHON, "-c", LOOP, "1000000"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        try:
+            steps = eventually(lambda: out.exists() and load_result(out).job.measured_steps, 120)
+        finally:
+            process.terminate()
+        assert process.wait(60) == 7
+    assert (tmp_path / "saved").exists()
+    assert load_result(out).job.measured_steps >= steps
+
+
+def test_steps_ends_the_job_without_its_exit_handlers(tmp_path):
+    process, result = watch(tmp_path, "--steps 15", PYTHON, "-c", LOOP, "1000000")
+    assert (process.returncode, result.job.steps, result.complete) == (0, 15, True)
+    assert process.stdout.split() == [str(step) for step in range(15)]
+    assert not (tmp_path / "saved").exists()
+
+
+def test_the_job_outlives_a_watch_that_is_killed(tmp_path):
+    out = tmp_path / "job.json"
+    words = [COLD_GRADWIRE, "watch", "--out", out, "--", PYTHON, "-c", LOOP, "500"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        words, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes
+    ) as process:
+        eventually(out.exists, 120)
+        job = psutil.Process(int((tmp_path / "pid").read_text()))
+        process.kill()
+        output, errors = process.communicate(timeout=120)
+    eventually(lambda: not running(job))
+    assert (output.split()[-1], errors.count("is no longer recorded")) == ("499", 1)
+
+
+def test_a_fault_in_the_recorder_costs_one_warning(tmp_path):
+    breaks = "import torch, sys; sys.modules['gradwire_recorder.hooks'].rank.log._open = None\n"
+    process = run(tmp_path, COLD_GRADWIRE, "watch", "--", PYTHON, "-c", breaks + LOOP, "5")
+    assert (process.returncode, process.stdout.split()) == (0, [*"01234"])
+    assert process.stderr.count("is no longer recorded") == 1

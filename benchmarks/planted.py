@@ -59,7 +59,7 @@ class Batches(Dataset):
             time.sleep(10 * DELAY)
         rows = len(self.inputs) // 4
         if self.cause == "uneven-work":
-            rows = random.choice([rows // 2, 3 * rows])
+            rows = random.choice([rows // 2, 3 * rows // 2])
         return self.inputs[:rows]
 
 

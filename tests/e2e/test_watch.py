@@ -1,6 +1,7 @@
 """Tests that `watch` follows real jobs under each launcher and framework, and finds faults."""
 
 import json
+import re
 import runpy
 
 import pytest
@@ -27,8 +28,9 @@ def assert_follows_the_slow_loader(process, result):
     assert "its data loader" in result.findings[ids.index("straggler")].message
     for rank in job.ranks:
         assert sum(rank.breakdown.values()) == pytest.approx(rank.step_seconds)
-    # Sleeping takes at least as long as asked, however busy the machine is.
-    assert job.ranks[1].breakdown["data"] >= 0.09
+    # Sleeping takes at least as long as asked, however busy the machine is. Some loaders read
+    # ahead, and so load nothing in their last step.
+    assert job.ranks[1].breakdown["data"] >= 0.07
     assert job.ranks[0].breakdown["waiting"] > job.ranks[1].breakdown["waiting"]
     return {(each.op, each.site): each for each in job.collectives}
 
@@ -41,7 +43,10 @@ def test_ddp_under_torchrun_has_the_same_output_and_weights(tmp_path):
     assert gradients.bytes_per_step == 4 * (8 * 32 + 32 + 32 + 1)
     plain = run(tmp_path, *TORCHRUN, FRAMEWORKS, "ddp")
     assert sorted(process.stdout.splitlines()) == sorted(plain.stdout.splitlines()) != []
-    assert process.stderr.startswith(plain.stderr + "\nWatched job: 2 ranks on 1 host")
+    own, report = process.stderr.split("\nWatched job: 2 ranks on 1 host")
+    # torch's log lines have times and process IDs, and repeat while it retries a connection.
+    assert {*re.sub(r"\d", "", own).splitlines()} == {*re.sub(r"\d", "", plain.stderr).splitlines()}
+    assert "The other ranks wait for rank 1" in report
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     last_steps = [each for each in events if each["name"] == "step 12"]

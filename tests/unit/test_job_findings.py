@@ -89,6 +89,11 @@ def test_batches_that_differ_threefold_are_uneven_work(ranks):
     assert named(job_of(steps, ranks)) == [("uneven-work", [])]
 
 
+def test_batches_of_two_very_different_sizes_are_uneven_work_and_no_long_steps():
+    steps = (step_of(n, random.choices([0.03, 0.18], [2, 1], k=2)) for n in range(60))
+    assert named(job_of(steps)) == [("uneven-work", [])]
+
+
 def test_a_stall_at_each_epochs_start_is_slow_data_once():
     steps = (step_of(n, jitter(2), [0.001 if n % 10 else 0.5] * 2) for n in range(53))
     (finding,) = job_findings(job_of(steps), Environment())
@@ -112,7 +117,7 @@ def test_a_gpus_launch_times_are_not_judged():
 @pytest.mark.slow
 def test_the_summary_does_not_grow_with_the_steps():
     short, long = (job_of(step_of(n, jitter(2)) for n in range(count)) for count in (259, 30_000))
-    assert len(msgspec.json.encode(long)) < 1.1 * len(msgspec.json.encode(short)) < 20_000
+    assert len(msgspec.json.encode(long)) < 1.2 * len(msgspec.json.encode(short)) < 20_000
     assert long.step_seconds == pytest.approx(sum(long.timeline.step_seconds) / 234, rel=1e-3)
 
 

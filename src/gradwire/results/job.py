@@ -20,7 +20,7 @@ class RankSummary(msgspec.Struct, kw_only=True):
     step_seconds: Amount = 0
     breakdown: dict[str, Amount] = {}
     device: dict[str, Amount] | None = None
-    # In how many steps it was late, and by how much in each part. Long steps are left out.
+    # In how many steps it was late, and by how much in each part. Rare stalls are left out.
     late_steps: Count = 0
     late_seconds: Amount = 0
     late_parts: dict[str, Amount] = {}

@@ -13,7 +13,7 @@ from gradwire.units import counted, format_rate, format_seconds, format_size, na
 # Times are judged from this many steps after the warm-up.
 FEWEST_STEPS = 8
 # Each is the share of the step from which a cause is reported.
-_DATA, _EXPOSED, _WAITING, _LONG, _RARE = 0.2, 0.2, 0.1, 0.1, 0.05
+_DATA, _EXPOSED, _WAITING, _LONG, _RARE = 0.2, 0.2, 0.08, 0.1, 0.05
 # Ranks that take turns at the cores are late by chance, so their shares are this many times larger.
 _CROWDED = 3
 _LEAST_SECONDS = 1e-3
@@ -82,7 +82,7 @@ def _late_ranks(job: Job) -> Iterator[Finding]:
         return
     late = [each for each in job.ranks if each.late_steps >= max(0.1 * job.measured_steps, 2)]
     seconds = min(job.mean_part("waiting"), sum(each.late_seconds for each in late))
-    often = sum(each.late_steps for each in late) >= 0.5 * job.measured_steps
+    often = sum(each.late_steps for each in late) >= 0.3 * job.measured_steps
     if len(late) < 2 or not often or seconds < _WAITING * scale:
         return
     part = _main_part(late)
@@ -308,11 +308,12 @@ def job_findings(job: Job, machine: Environment) -> list[Finding]:
     if doubt := _why_times_say_nothing(job):
         found += [doubt] * (job.stall is None)
     else:
-        found += [*_late_ranks(job), *_slow_data(job), *_gc_pauses(job)]
+        late = [*_late_ranks(job)]
+        found += [*late, *_slow_data(job), *_gc_pauses(job)]
         found += [*_slow_link(job, machine), *_exposed_communication(job)]
-        found += [
-            each for cause in job.long_steps if cause.count for each in _long_steps(job, cause)
-        ]
+        for cause in job.long_steps:
+            if cause.count and not (late and cause.part == "compute"):  # that is lateness too
+                found += _long_steps(job, cause)
     order = ("error", "warning", "info")
     found.sort(key=lambda each: (order.index(each.severity), -(each.seconds or 0)))
     if stall := job.stall:

@@ -171,7 +171,8 @@ class JobSummary:
         on_time = by_waiting[3 * len(by_waiting) // 4]
         lateness = {r: max(on_time["waiting"] - each["waiting"], 0) for r, each in parts.items()}
         self._bins.add(seconds, lateness)
-        if self._add_if_long(traces, seconds, parts, max(pauses.values())):
+        # Batches of very different sizes make long steps too, and those are uneven work.
+        if self._add_if_long(traces, seconds, parts, max(pauses.values())) not in (None, "compute"):
             return
         for rank, late in lateness.items():
             late -= pauses[rank]  # garbage collection has a finding of its own
@@ -184,14 +185,14 @@ class JobSummary:
 
     def _add_if_long(
         self, traces: list[StepTrace], seconds: float, parts: dict[int, Parts], paused: float
-    ) -> bool:
-        """Records the cause of a step that took far longer than usual, and returns if it did."""
+    ) -> str | None:
+        """Records the cause of a step that took far longer than usual, and returns its part."""
         usual = median(each for each, _ in self._latest) if self._latest else seconds
         lost = seconds - usual
         if seconds < _LONG_FACTOR * usual or lost < _LEAST_LONG_SECONDS:
-            return False
+            return None
         if paused >= lost / 2:
-            return True
+            return "other"
         growth = {
             (rank, part): own[part] - median(earlier)
             for rank, own in parts.items()
@@ -209,7 +210,7 @@ class JobSummary:
         cause.count += 1
         cause.lost_seconds += lost
         cause.site = next(each.site for each in traces if each.rank == slowest) or cause.site
-        return True
+        return part
 
     def as_job(self, source: str, hosts: dict[int, str]) -> Job:
         """Returns the means so far. `hosts` names the host of each rank that is to be listed."""

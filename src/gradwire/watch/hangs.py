@@ -6,6 +6,7 @@ another member's waits for that member. Ranks whose calls differ at the same num
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 
 from gradwire.results.job import RankState, Stall
 from gradwire.units import counted, format_seconds, name_ranks
@@ -105,9 +106,10 @@ def _doing(report: Report | None, waits_in: Call | None) -> str:
 
 
 def _stack_lines(report: Report | None) -> list[str]:
-    """Returns the innermost frames, and all of the user's own, with the innermost last."""
-    frames = enumerate(report.stack if report and not report.is_done else [])
-    kept = [frame for depth, frame in frames if depth < _MOST_FRAMES // 2 or frame.is_user]
+    """Returns the innermost frames, and then only the user's own, with the innermost last."""
+    stack = report.stack if report and not report.is_done else []
+    inner = [*takewhile(lambda frame: not frame.is_user, stack)][: _MOST_FRAMES // 2]
+    kept = inner + [frame for frame in stack if frame.is_user]
     return [f"{each.file}:{each.line} in {each.function}" for each in kept[:_MOST_FRAMES]][::-1]
 
 

@@ -28,7 +28,8 @@ class Relay:
         self._place: tuple[tuple[str, int], str] | None = None
         self._retry_at = self._poll_at = 0.0
         self._name, self._sent = "", 0
-        self._unsent: deque[bytes] = deque()
+        # Each encoded report, and whether it has steps.
+        self._unsent: deque[tuple[bytes, bool]] = deque()
         self._unsent_bytes = 0
         self._read: Counter[str] = Counter()
         self._receiver_state, self._receiver_heard = b"", -float("inf")
@@ -42,8 +43,8 @@ class Relay:
 
     @property
     def has_delivered(self) -> bool:
-        """Returns whether there has been a receiver, and every report has gone to the store."""
-        return bool(self._receiver_state) and not self._unsent
+        """Returns whether there has been a receiver, and every step has gone to the store."""
+        return bool(self._receiver_state) and not any(has_steps for _, has_steps in self._unsent)
 
     def connect(self, address: tuple[str, int], attempt: str) -> None:
         """Connects to the store of this attempt of the job, unless that was tried just now."""
@@ -59,10 +60,10 @@ class Relay:
         """Queues reports for rank 0's host, and sends all that the store can take."""
         for report in reports:
             if len(line := msgspec.json.encode(report) + b"\n") <= LARGEST_VALUE:
-                self._unsent.append(line)
+                self._unsent.append((line, bool(report.steps)))
                 self._unsent_bytes += len(line)
         while self._unsent_bytes > _MOST_UNSENT_BYTES:
-            self._unsent_bytes -= len(self._unsent.popleft())
+            self._unsent_bytes -= len(self._unsent.popleft()[0])
         try:
             if self._store:
                 self._send(self._store)
@@ -79,8 +80,8 @@ class Relay:
             self.stop_status = int(status) if status.isdigit() else None
         while self._unsent and not store.has(f"{self._name}/{self._sent - _MOST_UNREAD_KEYS}"):
             batch = bytearray()
-            while self._unsent and len(batch) + len(self._unsent[0]) <= LARGEST_VALUE:
-                batch += self._unsent.popleft()
+            while self._unsent and len(batch) + len(self._unsent[0][0]) <= LARGEST_VALUE:
+                batch += self._unsent.popleft()[0]
             self._unsent_bytes -= len(batch)
             store.set(f"{self._name}/{self._sent}", bytes(batch))
             self._sent += 1

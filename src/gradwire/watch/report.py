@@ -91,6 +91,8 @@ def render_states(stall: Stall) -> list[Part]:
 
 
 def _notes(job: Job, result: Result) -> Iterator[str]:
+    if not result.complete:
+        yield "The job failed, was interrupted or is still running. These are its steps so far."
     if job.measured_steps and job.on_gpu:
         yield "These are the host's times, which on a GPU are those of launching work."
     if job.steps and job.boundary in _BOUNDARY_NOTES:

@@ -7,7 +7,7 @@ the parameters. Only short tensors are packed.
 import zlib
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -64,7 +64,6 @@ class ParameterServer(Strategy):
         self._shards.sort(key=lambda shard: min(shard.tensors), reverse=True)
         self._last_shard = {t: i for i, shard in enumerate(self._shards) for t in shard.tensors}
         self._wire = plan.wire_dtype
-        self._own_bytes = sum(each.nbytes for each in self.parameters) // context.comm.size
         self._last_gradients: dict[int, Tensor | None] = {}
         self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._owned = [pair for shard in self._shards for pair in shard.owned]
@@ -225,6 +224,10 @@ class ParameterServer(Strategy):
         if initializing:
             self.consolidate()
         return loss
+
+    @cached_property
+    def _own_bytes(self) -> int:
+        return sum(each.nbytes for each in self.parameters) // self.context.comm.size
 
     def _is_initializing_step(self) -> bool:
         """Returns whether this looks like the step with which `get_state_dict` creates a new state.

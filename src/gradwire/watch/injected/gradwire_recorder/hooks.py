@@ -63,6 +63,15 @@ def _untraced(function: Any, with_callees: bool = True) -> Any:
     return function
 
 
+def _outside_graphs(function: Any) -> Any:
+    """Makes compiled code call `function` as it is, which ends the graph there.
+
+    That is only for places where the graph ends anyway, such as an optimizer's step.
+    """
+    function.__dict__["_torchdynamo_disable"] = True
+    return _untraced(function)
+
+
 def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[[Any], None]) -> Any:
     """Makes `owner.name` call `before` first, and `after` with what that returned, if anything."""
     original = getattr(owner, name)
@@ -144,8 +153,7 @@ def _hook_wait(work_class: Any) -> None:
             if start is not None:
                 rank.log.waited(start)
 
-    wait.__dict__["_torchdynamo_disable"] = True
-    work_class.wait = _untraced(wait)
+    work_class.wait = _outside_graphs(wait)
 
 
 @guarded
@@ -228,14 +236,12 @@ def _before_compile(*_: object) -> None:
 
 
 def _before_step(optimizer: Any, *_: object) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        rank.note_optimizer(optimizer)
-        rank.log.optimizer_begins(id(optimizer))
+    rank.note_optimizer(optimizer)
+    rank.log.optimizer_begins(id(optimizer))
 
 
 def _after_step(optimizer: Any, *_: object) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        rank.log.optimizer_ends(id(optimizer))
+    rank.log.optimizer_ends(id(optimizer))
 
 
 def _before_exit(args: tuple[Any, ...], _: object) -> None:
@@ -279,8 +285,8 @@ def attach() -> None:
     ):
         _wrap(owner, name, lambda *_: rank.log.enter("data") or None, leave)
     _wrap(optimizers.Optimizer, "__init__", lambda *_: rank.log.use_boundary("optimizer"), nothing)
-    optimizers.register_optimizer_step_pre_hook(_untraced(_before_step))
-    optimizers.register_optimizer_step_post_hook(_untraced(_after_step))
+    optimizers.register_optimizer_step_pre_hook(_outside_graphs(_before_step))
+    optimizers.register_optimizer_step_post_hook(_outside_graphs(_after_step))
     _wrap(torch, "compile", _before_compile, nothing)
     _wrap(sys, "exit", _before_exit, nothing)
     # A rank that hangs before it joins the group can be shown only if it reports from now on.

@@ -46,6 +46,8 @@ def _child_calls(group, hosts):
     _join(group, hosts)
     comm, tensor = join_engine(group.with_prefix("own")), torch.full((4,), 100.0)
     tcp = connect("tcp", group.with_prefix("tcp"))
+    # torch holds a lock while it first uses an operator, and a fork at that moment would copy it.
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
     if group.rank == 1:
         dist.recv(torch.zeros(1), 0)
     pending = dist.all_reduce(torch.ones(1), async_op=True)

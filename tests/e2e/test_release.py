@@ -61,11 +61,22 @@ def _holds(loaded, stored):
 
 def test_results_of_format_1_open_whole(tmp_path):
     files = sorted(RELEASED.glob("result-1-*.json"))
-    assert len(files) == 3
+    assert len(files) == 4
     for file in files:
         loaded = json.loads(msgspec.json.encode(gradwire.load_result(file)))
         assert _holds(loaded, json.loads(file.read_text()))
     assert command("report", *files, "--out", tmp_path / "a.md")[0] == 0
+
+
+def test_records_of_format_1_merge(tmp_path):
+    assert command("import", RELEASED, "--out", tmp_path / "a.json")[0] == 0
+    merged = gradwire.load_result(tmp_path / "a.json")
+    assert (merged.job.steps, merged.findings[0].id, merged.findings[0].ranks) == (
+        12,
+        "straggler",
+        (1,),
+    )
+    assert merged.job.ranks[1].breakdown["data"] > 0.1
 
 
 def test_a_plan_of_format_1_opens():

@@ -49,6 +49,11 @@ def test_a_mismatch_is_named_although_the_job_dies_at_once(fault, said, tmp_path
     assert said in process.stderr
 
 
+def test_a_rank_that_exits_with_an_error_is_no_mismatch(tmp_path):
+    process, result = watch(tmp_path, "--ranks 2", PYTHON, STALLS, "exits")
+    assert (process.returncode != 0, result.job.stall) == (True, None)
+
+
 def test_a_rank_that_raises_is_neither_a_hang_nor_a_mismatch(tmp_path):
     process, result = watch(tmp_path, "--ranks 2", PYTHON, STALLS, "raises")
     assert (process.returncode, "ValueError: a bad batch" in process.stderr) == (1, True)

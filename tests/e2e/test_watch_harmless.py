@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -107,3 +108,33 @@ def test_a_fault_in_the_recorder_costs_one_warning(tmp_path):
     process = run(tmp_path, COLD_GRADWIRE, "watch", "--", PYTHON, "-c", breaks + LOOP, "5")
     assert (process.returncode, process.stdout.split()) == (0, [*"01234"])
     assert process.stderr.count("is no longer recorded") == 1
+
+
+def test_a_signal_during_garbage_collection_still_raises_in_the_job(tmp_path):
+    collects = """
+import gc
+objects = [[] for _ in range(300_000)]
+signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+for _ in range(5):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        gc.collect(), time.sleep(2)
+    except ZeroDivisionError:
+        print("raised")
+"""
+    process, _ = watch(tmp_path, "", PYTHON, "-c", LOOP + collects, "2")
+    assert (process.stdout.count("raised"), "ignored" in process.stderr) == (5, False)
+
+
+def test_suspending_the_job_together_with_watch_is_no_hang(tmp_path):
+    out = tmp_path / "job.json"
+    flags = ["--out", out, "--hang-after", "5s", "--exit-on-hang"]
+    words = [COLD_GRADWIRE, "watch", *flags, "--", PYTHON, "-c", LOOP, "600"]
+    options = {"cwd": tmp_path, "stdout": subprocess.DEVNULL, "start_new_session": True}
+    with subprocess.Popen(words, **options) as process:
+        eventually(out.exists, 120)
+        os.killpg(process.pid, signal.SIGSTOP)
+        time.sleep(7)
+        os.killpg(process.pid, signal.SIGCONT)
+        assert process.wait(120) == 0
+    assert load_result(out).job.stall is None

@@ -32,5 +32,7 @@ for step in range(20):
             break
         elif fault == "raises":
             raise ValueError("a bad batch")
+        elif fault == "exits":
+            exit(3)
     dist.all_reduce(tensor)  # reduces
 dist.destroy_process_group()

@@ -165,3 +165,11 @@ def test_a_row_that_says_nothing_of_the_link_is_not_fitted(doubt):
         return fit_to([made(row)]).links
 
     assert (len(links()), links(**doubt)) == (1, {})
+
+
+def test_the_result_counts_the_models_parameters(tmp_path):
+    assert (
+        command("predict", "--params", "125M", "--link", "1gbit", "--out", tmp_path / "a.json")[0]
+        == 0
+    )
+    assert load_result(tmp_path / "a.json").workload["parameters"] == 125_000_000

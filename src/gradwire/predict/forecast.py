@@ -263,4 +263,5 @@ def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
         for strategy in scenario.strategies
     ]
     notes = [*model_notes, *dict.fromkeys(_assumptions(scenario))]
-    return Result(complete=True, workload={"notes": notes}, measurements=rows)
+    workload = {"parameters": sum(scenario.model.counts), "notes": notes}
+    return Result(complete=True, workload=workload, measurements=rows)

@@ -7,7 +7,7 @@ from typing import Any
 from gradwire.results.job import Job
 from gradwire.results.schema import Result
 from gradwire.watch.attempt import Attempt
-from gradwire.watch.messages import Report
+from gradwire.watch.messages import Process, Report
 
 _MOST_EARLIER_ATTEMPTS = 20
 
@@ -31,9 +31,22 @@ class Collector:
         known = attempt.latest.get(process.rank)
         if (known and known.process.id == process.id) or process.id in self._retired:
             return False
-        # A launcher, or a rank's helper, inherits a rank's variables and never gets further.
-        is_rank = process.stage != "loading" or process.restarts != attempt.restarts
-        return is_rank and attempt.is_followed_by(process)
+        if process.stage != "loading" and self._is_helper(process, attempt):
+            self._retired.append(process.id)  # it stays a helper once its rank has finished
+        return not self._is_helper(process, attempt) and attempt.is_followed_by(process)
+
+    @staticmethod
+    def _is_helper(process: Process, attempt: Attempt) -> bool:
+        """Returns whether a new process has only inherited the variables of a rank or a task.
+
+        A launcher never gets past importing torch. A rank's child may train, but joins no group.
+        """
+        if process.stage == "loading":
+            restarted = (len(process.restarts), process.restarts)
+            return restarted <= (len(attempt.restarts), attempt.restarts)
+        known = attempt.latest.get(process.rank)
+        is_taken = known is not None and known.process.stage != "loading" and not known.is_done
+        return is_taken and process.stage != "joining" and not process.backend
 
     def add(self, report: Report) -> None:
         process = report.process
@@ -45,14 +58,12 @@ class Collector:
             self.attempt = Attempt(process)
         assert self.attempt
         known = self.attempt.latest.get(process.rank)
-        if known is None or known.process.id != process.id:
-            is_helper = process.stage == "loading" and known and known.process.stage != "loading"
-            if is_helper or process.id in self._retired or self.attempt.is_followed_by(process):
-                return
-        advanced = not known or (report.progress, report.step_count) != (
-            known.progress,
-            known.step_count,
-        )
+        # A process that is not in the attempt yet takes a place only if that is free.
+        is_new = known is None or known.process.id != process.id
+        if is_new and (process.id in self._retired or self.attempt.is_followed_by(process)):
+            return
+        counts = report.progress, report.step_count
+        advanced = not known or counts != (known.progress, known.step_count)
         began = known and known.process.stage != process.stage and not report.is_done
         if (advanced or began) and process.stage != "loading":
             self.last_progress = time.monotonic()

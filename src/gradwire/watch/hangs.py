@@ -97,6 +97,8 @@ def _doing(report: Report | None, waits_in: Call | None) -> str:
         return f"waits in {_describe(waits_in)}"
     if report.process.stage == "joining":
         return f"waits in init_process_group{at}"
+    if report.process.leaving and report.can_hang:
+        return f"waits in destroy_process_group{at}"
     if report.is_done:
         verb = "finished" if report.process.stage == "finished" else "ended"
         return f"has {verb}, after {counted(report.step_count, 'step')}"
@@ -107,7 +109,7 @@ def _doing(report: Report | None, waits_in: Call | None) -> str:
 
 def _stack_lines(report: Report | None) -> list[str]:
     """Returns the innermost frames, and then only the user's own, with the innermost last."""
-    stack = report.stack if report and not report.is_done else []
+    stack = report.stack if report and (report.can_hang or not report.is_done) else []
     inner = [*takewhile(lambda frame: not frame.is_user, stack)][: _MOST_FRAMES // 2]
     kept = inner + [frame for frame in stack if frame.is_user]
     return [f"{each.file}:{each.line} in {each.function}" for each in kept[:_MOST_FRAMES]][::-1]
@@ -166,7 +168,8 @@ def diagnose(attempt: Attempt, seconds: float) -> Stall:
     at_fault = sorted(awaited - waiting.keys())
     if at_fault and all(reports[rank].process.stage == "finished" for rank in at_fault):
         opening = "Some ranks have finished, while the others call a collective."
-        return stall(opening, _UNEVEN_FIX, at_fault, is_mismatch=True)
+        fix = f"If they printed an error, that is the cause. {_UNEVEN_FIX}"
+        return stall(opening, fix, at_fault, is_mismatch=True)
     if waiting and not at_fault:
         opening = "The ranks wait for each other in different process groups."
         fix = "Make all ranks call their collectives in the same order."

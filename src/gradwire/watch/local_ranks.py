@@ -146,6 +146,13 @@ class LocalRanks:
                 with contextlib.suppress(OSError):
                     peer.send(b"\n")
 
+    def resume(self, process_id: str) -> None:
+        """Lets a process go on that has paused for `--steps`."""
+        for peer, connection in self._connections.items():
+            if connection.latest and connection.latest.process.id == process_id:
+                with contextlib.suppress(OSError):
+                    peer.send(b"\n", socket.MSG_DONTWAIT)
+
     def close(self) -> None:
         for peer in (*self._connections, self._listener):
             peer.close()

@@ -18,6 +18,8 @@ class Process(msgspec.Struct, kw_only=True):
     world_size: Positive
     # "loading" is before init_process_group, and "joining" inside it. "paused" is after --steps.
     stage: Literal["loading", "joining", "running", "paused", "finished", "failed"]
+    # Whether it is inside destroy_process_group, by when its stage is "finished".
+    leaving: bool = False
     restarts: str = "0"
     backend: str = ""
     # The host and the port of the job's TCPStore.
@@ -79,3 +81,9 @@ class Report(msgspec.Struct, kw_only=True):
     def is_done(self) -> bool:
         """Returns whether the rank will take no more steps."""
         return self.status == "ended" or self.process.stage in ("finished", "failed")
+
+    @property
+    def can_hang(self) -> bool:
+        """Returns whether the rank is alive, and anywhere from joining its group to leaving it."""
+        is_member = self.process.stage in ("joining", "running") or self.process.leaving
+        return is_member and self.status != "ended"

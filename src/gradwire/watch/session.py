@@ -26,6 +26,8 @@ _LAST_STEP_SECONDS = 10
 _LOCAL_START_SECONDS = 2
 # A rank on another host is lost if nothing is heard of it for this long.
 _LOST_SECONDS = 4
+# A turn of the loop that takes this long was suspended. Waits for the store take less.
+_SUSPENDED_SECONDS = 5
 # A job that is interrupted after this long without progress is taken to have hung.
 _INTERRUPTED_STALL_SECONDS = 10
 
@@ -54,6 +56,7 @@ class Session:
         self._suspicion: Stall | None = None
         self._first_to_end: int | None = None
         self._heard: dict[int, float] = {}
+        self._awake_at = time.monotonic()
 
     @property
     def is_receiver(self) -> bool:
@@ -64,6 +67,7 @@ class Session:
         """Follows the job to its end, and returns the status that `watch` is to exit with."""
         while (status := self.job.poll()) is None:
             self._take_reports(0.1)
+            self._skip_suspension()
             if (status := self._check_job()) is not None:
                 if self.is_receiver and self.has_other_hosts:
                     self.relay.receive(stop_status=status)
@@ -82,6 +86,15 @@ class Session:
         if self.collector.attempt:
             self.collector.attempt.analyse(without_absent=True)
         return status
+
+    def _skip_suspension(self) -> None:
+        """Restarts the clocks after `watch` itself was stopped, as with the job by Ctrl-Z."""
+        now = time.monotonic()
+        if now > self._awake_at + _SUSPENDED_SECONDS:
+            self._heard = dict.fromkeys(self._heard, now)
+            if self._stall_began is None:
+                self.collector.last_progress = now
+        self._awake_at = now
 
     @property
     def has_other_hosts(self) -> bool:
@@ -116,6 +129,8 @@ class Session:
         self.collector.add(report)
         assert self.collector.attempt
         known = self.collector.attempt.latest.get(process.rank)
+        if process.stage == "paused" and not (known and known.process.id == process.id):
+            self.local.resume(process.id)  # --steps counts no helper's steps
         if known and known.process.id == process.id:
             if is_local:
                 self.local_ranks.add(process.rank)
@@ -145,7 +160,7 @@ class Session:
             # The other hosts wait for the word, since their end could make rank 0's launcher fail.
             all_paused = stages.count("paused") >= expected and not self.relay.has_receiver
             return 0 if all_paused or now > self._first_paused + _LAST_STEP_SECONDS else None
-        self._check_progress(attempt, is_active=bool({"joining", "running"} & {*stages}))
+        self._check_progress(attempt, any(each.can_hang for each in attempt.latest.values()))
         is_hung = attempt.stall is not None and self._stall_began is not None
         return 1 if is_hung and self.exit_on_hang else None
 

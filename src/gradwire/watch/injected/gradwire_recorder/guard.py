@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,6 +27,15 @@ def stop_recording(reason: object) -> None:
             os.write(2, message.encode(errors="replace"))
 
 
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Returns whether the job's own handler raised it, which can run in the middle of our code."""
+    handlers = {
+        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
+    }
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(code in handlers or is_user_file(code.co_filename) for code in codes)
+
+
 def guarded(function: F) -> F:
     """Makes an exception in `function` stop the recording. From then on, it returns None."""
 
@@ -36,9 +46,7 @@ def guarded(function: F) -> F:
         try:
             return function(*args)
         except Exception as error:
-            # The user's signal handler can run, and raise, in the middle of our code.
-            frames = traceback.walk_tb(error.__traceback__)
-            if any(is_user_file(frame.f_code.co_filename) for frame, _ in frames):
+            if _is_from_signal_handler(error):
                 raise
             stop_recording(error)
             return None

@@ -3,6 +3,7 @@
 Every hook calls torch's own function with the same arguments, and returns what that returns.
 """
 
+import _sitebuiltins
 import functools
 import os
 import sys
@@ -96,14 +97,16 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 @guarded
-def _describe_call(op: str, inputs: Any, boxed_group: Any, peer: int | None) -> tuple[CallId, int]:
+def _describe_call(name: str, inputs: Any, group: Any, peer: int | None) -> tuple[CallId, int]:
     """Returns the identity of a collective that is about to start, and the bytes of its input."""
-    tensors = _tensors(inputs)
+    op, tensors = _OPERATORS[name][0], [each for each in _tensors(inputs) if not each.is_sparse]
     count, width = sum(each.numel() for each in tensors), tensors[0].itemsize if tensors else 0
-    what = f"{count} x {str(tensors[0].dtype)[6:]}" if tensors and not tensors[0].is_sparse else ""
-    key = rank.group_key(dist.ProcessGroup.unbox(boxed_group), op, peer)
+    # NCCL can gather a list of tensors whose sizes differ between the ranks.
+    may_differ = not tensors or (name == "allgather_" and not tensors[0].is_cpu)
+    what = "" if may_differ else f"{count} x {str(tensors[0].dtype).removeprefix('torch.')}"
+    key = rank.group_key(dist.ProcessGroup.unbox(group), op, peer)
     role = "model" if op in ("send", "recv", "alltoall") else ""
-    return rank.begin_call(op, key, what, role), 0 if tensors and not what else count * width
+    return rank.begin_call(op, key, what, role), count * width
 
 
 def _kernel(name: str, op: str, inputs_at: int | None) -> Callable[..., Any]:
@@ -116,7 +119,7 @@ def _kernel(name: str, op: str, inputs_at: int | None) -> Callable[..., Any]:
         keys = keys & _BELOW_OBSERVERS
         inputs, peer = [] if inputs_at is None else args[inputs_at], args[2] if has_peer else None
         # The compiler calls operators with meta tensors.
-        described = None if keys.has(_META) else _describe_call(op, inputs, args[group_at], peer)
+        described = None if keys.has(_META) else _describe_call(name, inputs, args[group_at], peer)
         if described is None:
             return operator.redispatch(keys, *args)
         log = rank.log
@@ -195,9 +198,16 @@ def _after_init(_: object) -> None:
         _hook_collectives()
 
 
-def _before_destroy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if next(iter([*args, *kwargs.values()]), None) in (None, dist.group.WORLD):
-        rank.finish()
+def _before_destroy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+    if next(iter([*args, *kwargs.values()]), None) not in (None, dist.group.WORLD):
+        return None
+    rank.process["leaving"] = True
+    rank.finish()
+    return True
+
+
+def _after_destroy(_: object) -> None:
+    rank.process["leaving"] = False
 
 
 @guarded
@@ -272,7 +282,7 @@ def attach() -> None:
 
     for name, before, after in (
         ("init_process_group", _before_init, _after_init),
-        ("destroy_process_group", _before_destroy, nothing),
+        ("destroy_process_group", _before_destroy, _after_destroy),
     ):
         original, wrapper = getattr(dist, name), _wrap(dist, name, before, after)
         for module in (dist.distributed_c10d, dist.device_mesh):
@@ -289,6 +299,7 @@ def attach() -> None:
     optimizers.register_optimizer_step_post_hook(_outside_graphs(_after_step))
     _wrap(torch, "compile", _before_compile, nothing)
     _wrap(sys, "exit", _before_exit, nothing)
+    _wrap(_sitebuiltins.Quitter, "__call__", lambda args, _: _before_exit(args[1:], None), nothing)
     # A rank that hangs before it joins the group can be shown only if it reports from now on.
     if launcher_rank():
         rank.announce("loading")

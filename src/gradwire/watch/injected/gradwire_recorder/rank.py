@@ -28,6 +28,7 @@ _LAUNCHERS = (
 )
 # These exchange gradients without torch.distributed, where the recorder cannot see it.
 _OTHER_LIBRARIES = ("horovod", "mpi4py.MPI", "deepspeed", "torch_xla", "bagua", "torchft")
+_MOST_SET_UP_CALLS = 2000
 
 
 def launcher_rank() -> tuple[int, int] | None:
@@ -74,7 +75,7 @@ class Rank:
         self.process.setdefault("store", _named_store())
         if self._reporter is None:
             self._reporter = Reporter(self._folder, self.log, self.process)
-            gc.callbacks.append(self.log.garbage_collection)
+            gc.callbacks.append(self.log.gc_callback)
             atexit.register(self.finish)
             if util := sys.modules.get("multiprocessing.util"):  # its forks skip atexit
                 util.Finalize(None, self.finish, exitpriority=0)
@@ -103,7 +104,7 @@ class Rank:
         """Releases a forked child's copy of the connection, so that its parent's end is seen."""
         if self._reporter:
             self._reporter.socket.close()
-            gc.callbacks.remove(self.log.garbage_collection)
+            gc.callbacks.remove(self.log.gc_callback)
 
     @guarded
     def note_optimizer(self, optimizer: Any) -> None:
@@ -125,7 +126,11 @@ class Rank:
                 self.process["cores"] = sorted(os.sched_getaffinity(0))
         if self.process["stage"] == "loading":  # it trains without a process group
             self.announce("running")
-        if self._reporter and self.log.steps == self._last_step:
+        # Before the optimizer exists, a short loop of bare collectives may only be set-up.
+        log = self.log
+        is_sure = log.boundary != "collective" or log.has_worked or log.steps >= _MOST_SET_UP_CALLS
+        if self._reporter and is_sure and 0 < self._last_step <= log.steps:
+            self._last_step = 0
             self._reporter.pause()
 
     def _group(self, key: str, members: list[int]) -> str:

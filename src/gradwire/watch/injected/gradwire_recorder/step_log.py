@@ -7,6 +7,7 @@ from the host's clock alone, and no device is ever synchronised.
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +18,7 @@ from .guard import guarded
 BOUNDARIES = ("collective", "backward", "optimizer")
 # These bound the memory. Whatever a step has beyond them counts as its "other" time.
 _MOST_EVENTS, _MOST_UNSENT_STEPS = 5000, 2000
-_SHORTEST_GC_PAUSE = 1e-3
+_SHORTEST_GC_PAUSE, _LEAST_WORK_SECONDS = 1e-3, 5e-3
 
 # A collective's group, its sequence number there, its line, its role, and its backward pass.
 CallId = tuple[str, int, str, str, int]
@@ -42,7 +43,14 @@ class StepLog:
         self._open: list[str] = []
         self._since = perf_counter()
         self._forward_start: float | None = None
-        self._gc_start = 0.0
+        # A signal's handler would run inside a callback that is written in Python, where the
+        # collector drops its exception. So this one is built from C functions. It stamps the time
+        # once for each of its two arguments, at a collection's start and again at its end.
+        self._gc_stamps: deque[float] = deque(maxlen=8 * _MOST_EVENTS)
+        stamping = map(bool, map(self._gc_stamps.append, iter(perf_counter, None)))
+        self.gc_callback: Any = partial(max, key=partial(next, stamping))
+        # Whether a step has done more than call collectives, which setting up a job does too.
+        self.has_worked = False
         self._optimizer = self._other_optimizer = self._stepping = 0
         self._first_site: str | None = None
         self._begin_step(self._since)
@@ -51,7 +59,6 @@ class StepLog:
         self._start, self._backward_passes = now, 0
         self._phases: list[tuple[str, float, float]] = []
         self._calls: list[list[Any]] = []
-        self._gc_pauses: list[tuple[float, float]] = []
         self._unwaited: list[CallId] = []
         # The user's line at each moment that the reporter looked.
         self.sampled_sites: deque[str] = deque(maxlen=64)
@@ -67,11 +74,14 @@ class StepLog:
             "seconds": now - self._start,
             "phases": self._phases,
             "collectives": self._calls,
-            "gc_pauses": self._gc_pauses,
+            "gc_pauses": self._take_gc_pauses(),
             "backward_passes": self._backward_passes,
             "site": max(sites, key=sites.count, default=""),
             "boundary": self.boundary,
         }
+        if self.steps and not self.has_worked:
+            blocked = sum(end - start for _, start, end, *_ in self._calls)
+            self.has_worked = now - self._start - blocked > _LEAST_WORK_SECONDS
         self.finished.append(step)
         self.steps += 1
         self._begin_step(now)
@@ -204,11 +214,8 @@ class StepLog:
             start, end = max(start - self._start, 0), end - self._start
             self._calls.append([op, start, end, blocking, nbytes, *call])
 
-    @guarded
-    def garbage_collection(self, phase: str, _: object) -> None:
-        """Records a pause of the garbage collector, which stops every Python thread."""
-        now = perf_counter()
-        if phase == "start":
-            self._gc_start = now
-        elif now - self._gc_start > _SHORTEST_GC_PAUSE and len(self._gc_pauses) < _MOST_EVENTS:
-            self._gc_pauses.append((self._gc_start - self._start, now - self._start))
+    def _take_gc_pauses(self) -> list[tuple[float, float]]:
+        """Returns the collector's long pauses in this step. They stop every Python thread."""
+        stamps = [self._gc_stamps.popleft() for _ in range(len(self._gc_stamps) // 4 * 4)]
+        spans = zip(stamps[1::4], stamps[2::4], strict=True)
+        return [(a - self._start, b - self._start) for a, b in spans if b - a > _SHORTEST_GC_PAUSE]

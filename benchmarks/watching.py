@@ -1,12 +1,13 @@
 """Measures how often `gradwire watch` names a planted cause, and what it costs the job.
 
-python benchmarks/watching.py causes|overhead [FOLDER]
+python benchmarks/watching.py delays|faults|overhead [FOLDER]
 """
 
 import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median, stdev
 
@@ -14,12 +15,15 @@ from planted import CAUSES, DELAY
 from runs import parse_arguments, print_table, run_gradwire
 
 import gradwire
-from gradwire.results.environment import environment_of
+from gradwire.results.environment import Environment, environment_of
 from gradwire.results.schema import Finding
 from gradwire.tracing.findings import job_findings
 
 PLANTED = Path(__file__).with_name("planted.py")
 RUNS = int(os.getenv("RUNS", "20"))
+# The first section has the causes that hold up a step outside its collectives.
+DELAYS = ["healthy", *[*CAUSES][:6], "gc-pauses"]
+FAULTS = [*(cause for cause in CAUSES if cause not in DELAYS), "slow-link"]
 # A step of about 50 ms with 10 collectives: DDP's one bucket, and nine of the script's own.
 TIMED_JOB = """
 import time, torch, torch.distributed as dist
@@ -43,19 +47,29 @@ dist.destroy_process_group()
 """
 
 
+def findings_on_a_slow_link(out: Path) -> list[Finding]:
+    """Runs the job on a link of 1 Gbit/s, and judges it as if that were sold as 10 Gbit/s."""
+    job = [sys.executable, PLANTED, "exposed-communication", "--width=1000000", "--steps=15"]
+    run_gradwire("watch --emulate-hosts 2 --link 1gbit --out", out, "--", *job)
+    return job_findings(gradwire.load_result(out).job, Environment(link_bytes_per_second=1.25e9))
+
+
 def findings_of_runs(cause: str, folder: Path) -> list[list[Finding]]:
     """Runs the job with this cause `RUNS` times, and returns each run's findings."""
     out = folder / f"{cause}.json"
+    if cause == "slow-link":
+        return [findings_on_a_slow_link(out) for _ in range(RUNS)]
     run_gradwire("watch --hang-after 2s --out", out, "--", sys.executable, PLANTED, *[cause] * RUNS)
     result = gradwire.load_result(out)
     jobs = [*result.earlier_attempts, result.job]
     return [job_findings(job, environment_of(result)) for job in jobs]
 
 
-def causes(folder: Path) -> None:
+def causes(names: list[str], folder: Path) -> None:
     """Prints how often each cause was named with the right ranks, and what else was reported."""
-    lines = []
-    for cause, expected in {"healthy": None, **CAUSES}.items():
+    lines, delay = [], ""
+    for cause in names:
+        expected = {**CAUSES, "slow-link": ("slow-link", [])}.get(cause)
         runs = findings_of_runs(cause, folder)
         named = [[e for e in run if (e.id, [*e.ranks]) == expected] for run in runs]
         others = [
@@ -69,7 +83,8 @@ def causes(folder: Path) -> None:
             errors = [abs(found[0].seconds / DELAY - 1) for found in named if found]
             delay = f"median error of {median(errors):.0%}, and at worst {max(errors):.0%}"
     print_table(["Planted cause", "Named, with the right ranks", "Runs with other warnings"], lines)
-    print(f"The straggler's delay of {DELAY * 1e3:g} ms was measured with a {delay}.")
+    if delay:
+        print(f"The straggler's delay of {DELAY * 1e3:g} ms was measured with a {delay}.")
 
 
 def overhead(folder: Path) -> None:
@@ -96,7 +111,9 @@ def overhead(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    section, folder = parse_arguments(["causes", "overhead"])
+    sections = {"delays": partial(causes, DELAYS), "faults": partial(causes, FAULTS)}
+    sections["overhead"] = overhead
+    section, folder = parse_arguments(sections)
     start = time.monotonic()
-    {"causes": causes, "overhead": overhead}[section](folder)
+    sections[section](folder)
     print(f"That took {time.monotonic() - start:.0f} s.")

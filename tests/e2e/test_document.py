@@ -169,7 +169,8 @@ def test_the_series_of_a_chart_differ_in_colour(browser, page, width):
     )
     for title, line_colours, part_colours, bar_colours in charts:
         colours = line_colours + (part_colours or bar_colours)
-        assert colours or title.startswith("Host to host")
+        # A heat map has a scale in place of series.
+        assert colours or title.startswith(("Host to host", "How long the others waited"))
         assert len(set(colours)) == len(colours), title
 
 

@@ -80,6 +80,7 @@ class Net(nn.Module):
 def train(cause: str, options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     rank, rows = dist.get_rank(), 16 if options.sleep else 2048
+    rows //= 16 if cause == "exposed-communication" and not options.sleep else 1
     torch.manual_seed(rank)
     random.seed(rank + os.getpid())
     width = options.width if cause == "exposed-communication" else 1

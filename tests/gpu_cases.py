@@ -145,6 +145,31 @@ class Cases:
             statuses = {each.status for each in load_result(flags[-1]).measurements}
             assert statuses == {"ok"}, done.stdout
 
+    def _watch(self, ranks):
+        """Checks that `watch` profiles the device, and that `import` reads a real trace of it."""
+        job = [sys.executable, Path(__file__).parent / "jobs/profiled.py", "--device", self._device]
+        watch = ["watch", "--ranks", str(ranks), "--out", "job.json", "--", *job]
+        variables = os.environ | {"GRADWIRE_WATCH_PROFILE": "always"}
+        with tempfile.TemporaryDirectory() as folder:
+            for words in (
+                [*watch, "--profile-from", "12"],
+                ["import", "traces", "--out", "job.json"],
+            ):
+                command = [sys.executable, "-m", "gradwire", *words]
+                done = subprocess.run(
+                    command,
+                    cwd=folder,
+                    env=variables,
+                    capture_output=True,
+                    text=True,
+                    timeout=self._seconds,
+                )
+                assert done.returncode == 0, done.stderr
+                found = load_result(Path(folder, "job.json")).job
+                assert found.profiled, done.stdout + done.stderr
+                assert (found.ranks[0].device is not None) == (self._device == "cuda")
+                assert ranks == 1 or found.ranks[1].breakdown["data"] >= 0.09
+
     def __iter__(self):
         alone = "nccl" if self._device == "cuda" else "gloo"
         for ranks, backend, where in ((1, alone, "1 rank"), (2, "gloo", "2 ranks of one device")):
@@ -154,6 +179,7 @@ class Cases:
             for strategy in OURS:
                 run = partial(self._strategy, ranks, backend, strategy)
                 yield Case(f"{on}: the strategy {strategy} against one process", run)
+            yield Case(f"{on}: watch and import profile the device", partial(self._watch, ranks))
         yield Case("DDP on the backend gradwire, 2 ranks", partial(self._call, 2, train_with_ddp))
         yield Case("DistributedSGD resumes from a checkpoint", self._resume)
         for words in (

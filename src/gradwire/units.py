@@ -126,13 +126,32 @@ def parse_percentage(text: str) -> float:
     return float(number) / 100
 
 
-def parse_parameters(text: str) -> int:
-    """Returns the number of parameters in text such as `7e9`, `7B` or `125M`."""
+def parse_parameters(text: str, what: str = "parameters") -> int:
+    """Returns the number of parameters or tokens in text such as `7e9`, `7B` or `125M`."""
     number, unit = _split_quantity(text)
     count = number * {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}.get(unit, 0)
     if not 1 <= count <= MOST_PARAMETERS or count != int(count):
-        raise UsageError(f"{text!r} is not a number of parameters; write it like 7e9, 7B or 125M")
+        raise UsageError(f"{text!r} is not a number of {what}; write it like 7e9, 7B or 125M")
     return int(count)
+
+
+def parse_flops(text: str) -> float:
+    """Returns the operations a second in text such as `989e12`, `989T` or `989 TFLOPS`."""
+    number, unit = _split_quantity(text)
+    prefix = re.sub(r"flop(?:s|/s)?$", "", unit)
+    rate = float(number) * {"": 1, "g": 1e9, "t": 1e12, "p": 1e15}.get(prefix, 0)
+    if not 1e6 <= rate <= 1e21:
+        raise UsageError(f"{text!r} is not a device's FLOP/s; write it like 989e12 or 989TFLOPS")
+    return rate
+
+
+def parse_share(text: str) -> float:
+    """Returns the share in text such as `40%` or `0.4`."""
+    number, unit = _split_quantity(text.strip().removesuffix("%"))
+    share = float(number) / (100 if text.strip().endswith("%") else 1)
+    if unit or not 1e-4 <= share <= 1:
+        raise UsageError(f"{text!r} is not a share of the whole; write it like 40% or 0.4")
+    return share
 
 
 def parse_rate(text: str) -> float:

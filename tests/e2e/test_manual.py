@@ -9,9 +9,12 @@ import subprocess
 import sys
 
 import pytest
+from made_traces import MadeUpJob, write_json
 from made_up import command
 from support import PRIVATE_NETWORK, ROOT
+from test_flight_recorder import dump
 from test_import import OSU, nccl
+from test_nccl_info import host_lines
 
 from gradwire import Plan
 from gradwire.launch.local.supervisor_client import SupervisorClient
@@ -72,6 +75,11 @@ def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_pat
     Plan().save("plan.json")
     (tmp_path / "train.py").write_text(OWN)
     (tmp_path / "all_reduce.log").write_text(nccl())
+    MadeUpJob().write(tmp_path / "traces")
+    assert command("import", "traces", "--hosts", 2, "--out", "job.json")[0] == 0
+    (tmp_path / "dumps").mkdir()
+    write_json(dump(0, []), tmp_path / "dumps/trace_0")
+    (tmp_path / "slurm-1234.out").write_text("\n".join(host_lines(0)))
     (tmp_path / "osu.log").write_text(OSU)
     (tmp_path / "build").symlink_to(ROOT / "build")
     line = re.sub(r"hf:\S+", "mlp", line).replace("import --", "import osu.log --")
@@ -114,6 +122,13 @@ def test_the_examples_with_no_loop_and_of_results(tmp_path):
     out = python(OWN + blocks("python", "training")[-1] + blocks("python", "results")[0], tmp_path)
     assert (out.count("{'loss': "), "gloo {" in out) == (1000, True)
     assert (tmp_path / "run.ckpt").exists()
+
+
+def test_the_example_of_profiling_gives_a_trace_of_ten_steps(tmp_path):
+    start = f"{OWN}\nmodule, loader = build_model(), loader_for(1) * 20\n"
+    start += "train_on = lambda batch: loss(module, batch).backward()\n"
+    python(start + blocks("python", "importing")[0], tmp_path)
+    assert "\n10 steps\n" in command("import", tmp_path / "traces")[1]
 
 
 def test_links_lead_somewhere():

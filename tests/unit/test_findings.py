@@ -232,7 +232,10 @@ def test_a_finding_has_an_id_the_ranks_at_fault_and_its_cost(rows, expected):
         ("import many_ports_degraded.log --link 32x100gbit", ["slow-link"]),
         ("import many_ports_healthy.log --link 32x100gbit", []),
         ("import nccl_segfault.log", ["incomplete-run"]),
-        ("predict --params 1B --link 100mbit --compute-ms 10 --hosts 2", ["one-host-faster"]),
+        (
+            "predict --params 1B --link 100mbit --compute-ms 10 --hosts 2",
+            ["one-host-faster", "recommendation"],
+        ),
     ],
 )
 def test_a_command_writes_the_findings_that_it_prints(line, ids, tmp_path, monkeypatch):

@@ -314,8 +314,9 @@ def test_what_cannot_be_imported_says_why_and_writes_nothing(text, said, tmp_pat
 def test_the_log_is_not_replaced_and_a_huge_one_is_refused(tmp_path):
     assert "would replace the input" in imported(nccl(), tmp_path, "--out", tmp_path / "log")[2]
     with (tmp_path / "log").open("w") as file:
-        file.truncate(2**40)
-    assert "larger than 64 MiB" in command("import", tmp_path / "log")[2]
+        for size, limit in ((2**33, "64 MiB"), (2**40, "16 GiB")):
+            file.truncate(size)
+            assert f"larger than {limit}" in command("import", tmp_path / "log")[2]
 
 
 @given(st.sampled_from([nccl(SIZES[::6]), nccl(SIZES[::6], layout="2019"), OSU]), st.data())

@@ -89,6 +89,20 @@ def test_batches_that_differ_threefold_are_uneven_work(ranks):
     assert named(job_of(steps, ranks)) == [("uneven-work", [])]
 
 
+def test_a_little_waiting_is_uneven_work_only_if_the_batches_differ():
+    def steps(differ):
+        for number in range(60):
+            work = random.sample([0.08, 0.1], 2)
+            traces = step_of(number, work)
+            for trace, seconds in zip(traces, work, strict=True):
+                trace.batch_elements = round(1000 * seconds) if differ else 100
+            yield traces
+
+    assert named(job_of(steps(differ=False))) == []
+    (finding,) = job_findings(job_of(steps(differ=True)), Environment())
+    assert (finding.id, "11% larger than their mean" in finding.message) == ("uneven-work", True)
+
+
 def test_batches_of_two_very_different_sizes_are_uneven_work_and_no_long_steps():
     steps = (step_of(n, random.choices([0.03, 0.18], [2, 1], k=2)) for n in range(60))
     assert named(job_of(steps)) == [("uneven-work", [])]
@@ -117,7 +131,7 @@ def test_a_gpus_launch_times_are_not_judged():
 @pytest.mark.slow
 def test_the_summary_does_not_grow_with_the_steps():
     short, long = (job_of(step_of(n, jitter(2)) for n in range(count)) for count in (259, 30_000))
-    assert len(msgspec.json.encode(long)) < 1.2 * len(msgspec.json.encode(short)) < 20_000
+    assert len(msgspec.json.encode(long)) < 1.2 * len(msgspec.json.encode(short)) < 70_000
     assert long.step_seconds == pytest.approx(sum(long.timeline.step_seconds) / 234, rel=1e-3)
 
 

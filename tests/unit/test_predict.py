@@ -48,6 +48,7 @@ def test_the_bytes_of_each_strategy(predict):
     del found["zero"]
     ring = 2 * 31 / 32
     expected = {"ps": 1.5, "allreduce": 1.5, "simple": 48, "ddp": ring, "fsdp": 1.5 * ring}
+    expected["hsdp"] = 1.5
     assert found == pytest.approx(expected)
     assert {row.benchmark for row in rows.values()} == {"exchange"}
 
@@ -56,6 +57,7 @@ def test_state_per_rank(predict):
     rows, _ = predict("--params 7B --dtype bf16 --hosts 8 --ranks-per-host 8 --link 8x400gbit")
     found = {strategy: row.prediction.state_bytes / 7e9 for (strategy, _), row in rows.items()}
     sharded = 4 + 12 / 64
+    assert found.pop("hsdp") == 16 / 8
     assert found == pytest.approx(
         {"ddp": 16, "allreduce": 16, "simple": 16, "ps": sharded, "zero": sharded, "fsdp": 16 / 64}
     )
@@ -173,3 +175,53 @@ def test_the_result_counts_the_models_parameters(tmp_path):
         == 0
     )
     assert load_result(tmp_path / "a.json").workload["parameters"] == 125_000_000
+
+
+LLM = "--params 7e9 --dtype bf16 --device cuda --ranks-per-host 8 --latency 0"
+
+
+def test_tokens_give_the_compute_of_a_step(predict):
+    flags = f"{LLM} --hosts 1 --tokens-per-step 8192 --peak-flops 312TFLOPS --utilization 50%"
+    for accumulate in (1, 4):
+        rows, out = predict(f"{flags} --accumulate {accumulate}")
+        assert rows["ddp", 1].seconds.median == pytest.approx(6 * 7e9 * 8192 / 156e12)
+    assert "Each rank's 8,192 tokens take 2.21 s a step" in out
+    assert (
+        "both --tokens-per-step and --peak-flops"
+        in command("predict", *LLM.split(), "--peak-flops", "1e15")[2]
+    )
+
+
+def test_hybrid_sharding_divides_the_state_in_a_host_and_crosses_once(predict):
+    rows, _ = predict(f"{LLM} --hosts 4 --link 8gbit --accumulate 3")
+    assert rows["hsdp", 4].prediction.state_bytes == 16 * 7e9 / 8
+    assert rows["hsdp", 4].exchange_seconds == pytest.approx(14 * 2 * 3 / 4)
+
+
+def test_a_plan_that_does_not_fit_is_marked_and_never_chosen(predict):
+    flags = f"{LLM} --hosts 1,2 --link 100gbit --compute-ms 20000"
+    assert "Recommendation: on 2 hosts, use ddp." in predict(flags)[1]
+    rows, out = predict(f"{flags} --memory 20GB")
+    assert {name for (name, hosts), row in rows.items() if row.prediction.fits} == {"fsdp", "hsdp"}
+    assert "ddp * does not fit 112.0 GB" in out
+    assert "Recommendation: on 2 hosts, use hsdp." in out.splitlines()[-1]
+    assert "No plan fits on 2 hosts: the smallest has 7.0 GB" in predict(f"{flags} --memory 1GB")[1]
+
+
+def test_ddp_has_a_row_with_the_wire_type_beside_the_stock_one(tmp_path):
+    flags = "--params 25e6 --hosts 2 --link 1gbit --latency 0 --strategy ddp --wire-dtype bf16"
+    _, out, _ = command("predict", *flags.split(), "--out", tmp_path / "p")
+    rows = load_result(tmp_path / "p").measurements
+    assert {row.settings.get("wire_dtype"): row.seconds.median for row in rows} == pytest.approx(
+        {None: 0.8, "bfloat16": 0.4}
+    )
+    assert "use ddp with bfloat16 on the wire, which is lossy" in out
+
+
+def test_the_accumulation_for_90_percent_is_the_least_that_reaches_it(predict):
+    flags = f"{SLOW} --link 1gbit --strategy ddp"
+    needed = int(re.search(r"accumulate (\d+) micro-batches", predict(flags)[1])[1])
+    for count, reaches in ((needed, True), (needed - 1, False)):
+        row = predict(f"{flags} --accumulate {count}")[0]["ddp", 2]
+        assert (row.prediction.alone_seconds / row.seconds.median >= 0.9) == reaches
+    assert "No accumulation gives it" in predict(f"{SLOW} --link 1gbit --strategy fsdp")[1]

@@ -10,24 +10,28 @@ from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
 from gradwire.results.schema import has_failed
 
-_Count = Annotated[int | None, flags.count_option(max=10**7, help="Give this if the log lacks it.")]
+_Count = Annotated[
+    int | None, flags.count_option(max=10**7, help="Give this if the files lack it.")
+]
 
 
 def _find_records(paths: list[Path | None]) -> list[Path]:
-    """Returns the files of `watch` that the paths name, or none if there is only one log."""
+    """Returns the records of `watch` that the paths name. They are not mixed with other files."""
     from gradwire.watch.records import SUFFIX
 
-    records = []
+    records, others = [], []
     for path in paths:
         if path and os.path.isdir(path) and (found := sorted(path.glob(f"*{SUFFIX}"))):  # noqa: PTH112
             records += found
         elif path and path.name.endswith(SUFFIX):
             records.append(path)
-        elif len(paths) > 1:
-            raise UsageError(
-                f"{path or '-'} is not named *{SUFFIX}, and only the records of `watch` can be "
-                "merged; import one log at a time"
-            )
+        else:
+            others.append(path or "-")
+    if records and others:
+        raise UsageError(
+            f"{others[0]} is not named *{SUFFIX}, so it cannot be merged with the records of "
+            "`watch`; import one kind of file at a time"
+        )
     return records
 
 
@@ -36,8 +40,8 @@ def import_(
         list[str] | None,
         Argument(
             metavar="[FILE]...",
-            help="Read this log; - is standard input. Or merge these records of `watch`, or all "
-            "in this folder.",
+            help="Read these files, folders or tar archives, which may be gzipped; - is standard "
+            "input.",
         ),
     ] = None,
     *,
@@ -53,20 +57,24 @@ def import_(
     ] = None,
     out: flags.Out = None,
 ) -> int:
-    """Judge a log of nccl-tests or OSU, or merge the records of watch."""
+    """Diagnose profiler traces, flight-recorder dumps or logs.
+
+    It reads the traces of torch.profiler, the dumps of torch's flight recorder, logs written with
+    NCCL_DEBUG=INFO, the output of nccl-tests or OSU, and the records of `watch`.
+    """
     from gradwire.cli.reports import save_and_show
-    from gradwire.importers.logs import import_log
+    from gradwire.importers.files import import_files
     from gradwire.watch.records import merge_records
 
     if ranks and hosts and hosts > ranks:
         raise UsageError(f"{ranks} ranks cannot be on {hosts} hosts; --ranks is all of them")
     paths = [None if name == "-" else Path(name) for name in log or ["-"]]
     records = _find_records(paths)
-    if not records and paths[0] is None and os.isatty(0):
+    if not records and None in paths and os.isatty(0):
         raise UsageError("there is no log to read; name a file, or pipe one in")
-    inputs = records or [paths[0] or Path("/dev/stdin")]
+    inputs = records or [path or Path("/dev/stdin") for path in paths]
     (out,) = outputs.checked_outputs({"--out": out}, inputs=inputs)
-    result = merge_records(records) if records else import_log(paths[0], ranks, hosts)
+    result = merge_records(records) if records else import_files(paths, ranks, hosts, bool(link))
     if link or not records:
         rate, ports = link or parsing.Link()
         result.environment |= {"link_bytes_per_second": rate, "link_ports": ports}

@@ -1,5 +1,6 @@
 """Defines the command `gradwire predict` and its flags."""
 
+import math
 import os
 from collections.abc import Sequence
 from itertools import chain
@@ -17,10 +18,13 @@ from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import PREDICTED, STRATEGIES
 from gradwire.units import (
     DTYPE_BYTES,
+    format_seconds,
     parse_counts,
     parse_dtype,
+    parse_flops,
     parse_latency,
     parse_parameters,
+    parse_share,
     parse_size,
 )
 
@@ -71,6 +75,17 @@ def _from_results(results: list[Result]) -> _ModelShapes:
     raise UsageError("there is no model to predict for; give --model, or --params as in 7e9")
 
 
+def _compute_from_tokens(
+    model: _ModelShapes, tokens: int, peak_flops: float, utilization: float
+) -> tuple[float, str]:
+    """Returns the seconds of a step's forward and backward passes, and a note that explains it."""
+    seconds = 6 * sum(map(math.prod, model.shapes)) * tokens / (peak_flops * utilization)
+    return seconds, (
+        f"Each rank's {tokens:,} tokens take {format_seconds(seconds)} a step, at 6 FLOPs for each "
+        f"parameter and token, and {utilization:.0%} of {peak_flops / 1e12:g} TFLOP/s."
+    )
+
+
 def _parse_paths(text: str) -> list[Path]:
     """Parses a list of files, unless the whole text names one file with a comma in its name."""
     # Path.is_file would raise an error for a list that is longer than a file's name can be.
@@ -83,8 +98,10 @@ def predict(
     params: int | None = Option(
         None, metavar="N", parser=parse_parameters, help="Use N parameters, as in 7e9 or 125M."
     ),
-    hosts: Sequence[int] = flags.list_option(
-        "1,2,8,64", parser=parse_counts, help="Predict for this many hosts, or sweep 1..4096."
+    hosts: Sequence[int] | None = flags.list_option(
+        None,
+        parser=parse_counts,
+        help="Predict for this many hosts, or sweep 1..4096; by default 1,2,8,64, or a job's own.",
     ),
     ranks_per_host: int | None = flags.count_option(
         None, max=4096, help="Each host has N ranks; by default as in --from, or 1."
@@ -107,24 +124,51 @@ def predict(
     compute_ms: float | None = Option(
         None, metavar="MS", min=1e-3, max=10**9, help="Forward plus backward takes this long."
     ),
+    tokens_per_step: int | None = Option(
+        None,
+        metavar="N",
+        parser=lambda text: parse_parameters(text, "tokens"),
+        help="One rank trains on N tokens in a step. With --peak-flops, this gives the compute.",
+    ),
+    peak_flops: float | None = Option(
+        None, metavar="RATE", parser=parse_flops, help="One device's peak FLOP/s, as in 989e12."
+    ),
+    utilization: float | None = Option(
+        None, metavar="SHARE", parser=parse_share, help="The share of that peak; by default 40%."
+    ),
+    memory: int | None = Option(
+        None,
+        metavar="SIZE",
+        parser=parse_size,
+        help="Each device has this much memory, as in 80GiB. Plans that need more are marked.",
+    ),
     from_files: Annotated[
         list[Any] | None,  # a list of paths for each time that the flag is given
         Option(
             "--from",
             metavar="FILES",
             parser=_parse_paths,
-            help="Take the model, compute and link from these results, as in a.json,b.json.",
+            help="Replay this watched or imported job. Or take the model, compute and link from "
+            "these benchmarks' results, as in a.json,b.json.",
         ),
     ] = None,
+    without_straggler: Annotated[
+        bool,
+        Option("--without-straggler", help="Replay the job as if its late ranks were on time."),
+    ] = False,
     dtype: str | None = Option(
         None,
         metavar="TYPE",
         parser=parse_dtype,
         help="The gradients have this type; by default the model's, or float32.",
     ),
-    accumulate: int = flags.count_option(1, max=10**6, help="A step has N micro-batches."),
-    strategy: Sequence[str] = flags.list_option(
-        ",".join(PREDICTED), parser=parsing.strategies_among(PREDICTED), help="Show only these."
+    accumulate: int | None = flags.count_option(
+        None, max=10**6, help="A step has N micro-batches; by default 1, or a job's own."
+    ),
+    strategy: Sequence[str] | None = flags.list_option(
+        None,
+        parser=parsing.strategies_among(PREDICTED),
+        help=f"Show only these, of {', '.join(PREDICTED)}.",
     ),
     bucket_bytes: int | None = Option(
         None,
@@ -136,7 +180,7 @@ def predict(
         None,
         metavar="TYPE",
         parser=lambda text: None if text == "none" else Plan(wire_dtype=text).wire_dtype,
-        help="Gradwire's own strategies send gradients as this type: float16 or bfloat16.",
+        help="Send gradients as this type: float16 or bfloat16. Stock DDP keeps a row too.",
     ),
     device: Annotated[
         flags.DeviceKind | None,
@@ -144,28 +188,55 @@ def predict(
     ] = None,
     out: flags.Out = None,
 ) -> int:
-    """Predict step times on hosts and links that you do not have.
+    """Predict step times on other hosts and links, or with another plan.
 
-    Choose the model with --model, --params or --from. Step times also need the compute time of one
-    micro-batch, from --compute-ms or --from; without it, only the communication is predicted.
+    With --from and a watched or imported job, it replays that job's real steps with your changes.
+
+    Otherwise choose the model with --model, --params or --from. Step times also need the compute,
+    from --compute-ms, --tokens-per-step or --from; without it, only communication is predicted.
     """
     from gradwire.cli.reports import save_and_show
     from gradwire.predict.fitting import fit_to
     from gradwire.predict.forecast import Scenario, forecast
+    from gradwire.predict.replay import Change
     from gradwire.predict.simulator import Model
+    from gradwire.predict.what_if import what_if
     from gradwire.results.loading import load_for_display
 
     if model and params:
         raise UsageError("--model and --params both choose the model; give one of them")
-    if max(hosts) > _MOST_HOSTS:
+    if max(hosts or [1]) > _MOST_HOSTS:
         raise UsageError(f"--hosts goes up to {_MOST_HOSTS:,}; ask for fewer")
-    if wire_dtype:
-        parsing.require_strategy_with("wire_dtype", strategy)
-    if bucket_bytes is not None and not (model or params):
-        raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
     paths = [*chain.from_iterable(from_files or [])]
     (out,) = outputs.checked_outputs({"--out": out}, model, inputs=paths)
     results = [*map(load_for_display, paths)]
+    rate, ports = link or parsing.Link()
+    if any(result.job for result in results):
+        for_models = {
+            "--model": model, "--params": params, "--compute-ms": compute_ms, "--memory": memory,
+            "--tokens-per-step": tokens_per_step, "--peak-flops": peak_flops, "--dtype": dtype,
+            "--utilization": utilization, "--strategy": strategy, "--device": device,
+            "a second file in --from": results[1:],
+        }  # fmt: skip
+        if unused := next((name for name, value in for_models.items() if value), None):
+            raise UsageError(f"a job is replayed from its own steps alone; leave out {unused}")
+        change = Change(
+            ranks_per_host=ranks_per_host,
+            link=rate,
+            ports=ports,
+            latency=latency,
+            bucket_bytes=bucket_bytes,
+            wire_dtype=wire_dtype,
+            accumulate=accumulate,
+        )
+        save_and_show(what_if(results[0], change, hosts, without_straggler), out)
+        return 0
+    if without_straggler:
+        raise UsageError("--without-straggler needs a job; give --from a result of watch or import")
+    if wire_dtype and strategy and "ddp" not in strategy:
+        parsing.require_strategy_with("wire_dtype", strategy)
+    if bucket_bytes is not None and not (model or params):
+        raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
     found = (
         _from_count(params) if params else _from_name(model) if model else _from_results(results)
     )
@@ -173,7 +244,15 @@ def predict(
     if "float" not in dtype:
         raise UsageError(f"gradients are not {dtype}; use --dtype float32 or bfloat16")
     fit = fit_to(results)
-    rate, ports = link or parsing.Link()
+    ranks_per_host, accumulate = ranks_per_host or fit.ranks_per_host, accumulate or 1
+    # With one rank on each host, hybrid sharding is the same as DDP.
+    strategy = strategy or [name for name in PREDICTED if name != "hsdp" or ranks_per_host > 1]
+    compute, notes = compute_ms and compute_ms / 1e3, found.notes
+    if tokens_per_step or peak_flops or utilization:
+        if compute or not (tokens_per_step and peak_flops):
+            raise UsageError("give either --compute-ms, or both --tokens-per-step and --peak-flops")
+        seconds, note = _compute_from_tokens(found, tokens_per_step, peak_flops, utilization or 0.4)
+        compute, notes = seconds / accumulate, (*notes, note)
     scenario = Scenario(
         model=Model(
             found.shapes, DTYPE_BYTES[dtype], bucket_bytes, DTYPE_BYTES[wire_dtype or dtype]
@@ -187,13 +266,14 @@ def predict(
             wire_dtype=wire_dtype,
         ),
         strategies=[STRATEGIES[name] for name in strategy],
-        hosts=hosts,
-        ranks_per_host=ranks_per_host or fit.ranks_per_host,
+        hosts=hosts or (1, 2, 8, 64),
+        ranks_per_host=ranks_per_host,
         fit=fit,
         link=rate,
         ports=ports,
         latency=latency,
-        compute=compute_ms and compute_ms / 1e3,
+        compute=compute,
+        memory=memory,
     )
-    save_and_show(forecast(scenario, found.notes), out)
+    save_and_show(forecast(scenario, notes), out)
     return 0

@@ -4,7 +4,9 @@ import pkgutil
 from pathlib import Path
 
 from gradwire.benchmarks.registry import BENCHMARKS
+from gradwire.importers.nccl_info.report import REPORT as NCCL_LOG
 from gradwire.importers.report import REPORT as IMPORTED
+from gradwire.predict.replay_report import REPORT as REPLAYED
 from gradwire.predict.report import REPORT as PREDICTED
 from gradwire.render.findings import all_findings
 from gradwire.render.spec import ReportSpec
@@ -17,14 +19,16 @@ from gradwire.watch.report import REPORT as WATCHED
 REPORTS: list[ReportSpec] = [
     *(pkgutil.resolve_name(spec.report) for spec in BENCHMARKS if spec.report),
     IMPORTED,
+    NCCL_LOG,
     WATCHED,
     PREDICTED,
+    REPLAYED,
 ]
 
 
 def save_and_show(result: Result, out: Path | None) -> None:
     """Writes the result with its findings to `out`, if there is one, and prints its tables."""
-    shown = for_display(result) if result.job else result
+    shown = for_display(result) if result.job or "nccl" in result.environment else result
     if out:
         result.findings = all_findings(shown, REPORTS)
         save_json(result, out)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 from gradwire.errors import UsageError
 from gradwire.importers.crashes import crash_lines, describe_crash
@@ -13,12 +12,26 @@ from gradwire.importers.osu import read_osu
 from gradwire.importers.rccl_json import read_rccl_json
 from gradwire.importers.runs import Log, as_result
 from gradwire.results.schema import Result
-from gradwire.system.files import parse_json, read_at_most
+from gradwire.system.files import parse_json
+from gradwire.units import format_size
 
-_MOST_BYTES = 64 * 2**20
-_FIX = "give the output of nccl-tests, rccl-tests or an OSU benchmark, with its header"
+MOST_LOG_BYTES = 64 * 2**20
+_FIX = (
+    "give the output of nccl-tests, rccl-tests or an OSU benchmark, with its header, or a profiler "
+    "trace, a flight-recorder dump or a log with NCCL_DEBUG=INFO"
+)
 # Text with none of these words is refused without being split into lines.
 _RUN_KEYWORDS = ("algbw", "algBw", "AlgBw", "Algbw", "nThread", "Collective test", "OSU", "Test ")
+
+
+class NoRowsError(UsageError):
+    """Says that a log has no table of a benchmark."""
+
+
+def too_large_for_a_log(name: str) -> UsageError:
+    return UsageError(
+        f"cannot read {name}: it is larger than {format_size(MOST_LOG_BYTES)}; {_FIX}"
+    )
 
 
 def _read_text(text: str, log: Log) -> None:
@@ -59,11 +72,5 @@ def parse_log(data: bytes, name: str, ranks: int | None, hosts: int | None) -> R
         advice = f". {notes}" if notes else f"; {_FIX}."
         if (log.runs or log.broken) and re.search(r"[0-9],[0-9]", text):
             advice += " If its numbers have commas, write them as the tool did: 1024 and 11.50."
-        raise UsageError(f"{name} has no rows that can be imported{advice}")
+        raise NoRowsError(f"{name} has no rows that can be imported{advice}")
     return result
-
-
-def import_log(path: Path | None, ranks: int | None, hosts: int | None) -> Result:
-    """Reads the log in a file, or on standard input if `path` is None."""
-    data = read_at_most(path, _MOST_BYTES, f"{_FIX}, less any NCCL INFO lines if it is too large")
-    return parse_log(data, str(path or "standard input"), ranks, hosts)

@@ -1,11 +1,15 @@
-"""Finds the predictions in which more hosts would be slower than one."""
+"""Draws conclusions from predictions: where one host is faster than many, and what to choose."""
 
 from collections.abc import Iterator
 
 from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
 from gradwire.results.settings import settings_of
-from gradwire.units import counted, format_rate, format_seconds, times
+from gradwire.training.strategies.registry import strategy_of
+from gradwire.units import counted, format_rate, format_seconds, format_size, times
+
+# A simpler strategy is preferred unless another is predicted to be faster by more than this.
+_LEAST_GAIN = 0.03
 
 
 def _throughput(row: Measurement) -> float:
@@ -13,9 +17,18 @@ def _throughput(row: Measurement) -> float:
     return row.ranks / row.seconds.median
 
 
-def prediction_findings(section: Section) -> Iterator[Finding]:
+def _fits(row: Measurement) -> bool:
+    return bool(row.prediction and row.prediction.fits is not False)
+
+
+def _one_host_faster(section: Section) -> Iterator[Finding]:
     """Yields a finding for the fewest hosts on which even the best strategy loses to one host."""
     steps = [row for row in section.timed if row.benchmark == "train" and row.hosts > 1]
+    # One host is no choice for a model that fits only on several.
+    alone = [row for row in section.result.measurements if row.hosts == 1]
+    if not any(map(_fits, alone)) and not all(map(_fits, section.timed)):
+        return
+    steps = [*filter(_fits, steps)]
     for hosts in sorted({row.hosts for row in steps}):
         best = max((row for row in steps if row.hosts == hosts), key=_throughput)
         link, prediction = settings_of(best).link_bytes_per_second, best.prediction
@@ -38,3 +51,78 @@ def prediction_findings(section: Section) -> Iterator[Finding]:
             fix=f"{counted(hosts, 'host')} would be faster {remedy}with more compute in a step.",
         )
         return
+
+
+def _simplest_of_the_fastest(rows: list[Measurement]) -> Measurement:
+    """Returns the row to choose. Of those that are about as fast, it takes the least change."""
+
+    def change(row: Measurement) -> tuple[bool, bool, bool, float]:
+        settings, is_ours = settings_of(row), strategy_of(row).kind == "ours"
+        return bool(settings.wire_dtype), settings.strategy != "ddp", is_ours, -_throughput(row)
+
+    best = max(map(_throughput, rows))
+    return min((row for row in rows if _throughput(row) * (1 + _LEAST_GAIN) >= best), key=change)
+
+
+def _for_efficiency(row: Measurement) -> str:
+    """Returns a sentence on what the row needs for 90% efficiency."""
+    prediction = row.prediction
+    assert prediction
+    if row.benchmark != "train":
+        needed = format_seconds(prediction.needed_compute_seconds or 0)
+        return f"For 90% efficiency, a micro-batch needs {needed} of compute."
+    if prediction.needed_accumulate is None:
+        return (
+            "No accumulation gives it 90% efficiency; that takes larger micro-batches or a faster "
+            "link."
+        )
+    if prediction.needed_accumulate == 1:
+        return "It needs no accumulation for 90% efficiency."
+    return (
+        f"For 90% efficiency, accumulate {prediction.needed_accumulate:,} micro-batches in a step."
+    )
+
+
+def _recommendation(section: Section) -> Iterator[Finding]:
+    """Yields the plan to choose on the most hosts that were asked for."""
+    hosts = max(row.hosts for row in section.result.measurements)
+    rows = [row for row in section.timed if row.hosts == hosts and row.prediction]
+    # An earlier release did not work out what the recommendation needs.
+    if not rows or (
+        rows[0].benchmark == "train"
+        and rows[0].prediction
+        and rows[0].prediction.needed_accumulate == 0
+    ):
+        return
+    if not (fitting := [*filter(_fits, rows)]):
+        least = min(row.prediction.state_bytes for row in rows if row.prediction)
+        yield Finding(
+            id="does-not-fit",
+            message=f"No plan fits on {counted(hosts, 'host')}: the smallest has "
+            f"{format_size(least)} of state on each rank.",
+            fix="Use more ranks with fsdp, or add tensor or pipeline parallelism.",
+        )
+        return
+    best = _simplest_of_the_fastest(fitting)
+    settings, prediction = settings_of(best), best.prediction
+    assert best.seconds
+    assert prediction
+    wire = f" with {settings.wire_dtype} on the wire, which is lossy" * bool(settings.wire_dtype)
+    seconds = format_seconds(best.seconds.median)
+    outcome = f"A step has {seconds} of transfer"
+    if prediction.alone_seconds:
+        efficiency = prediction.alone_seconds / best.seconds.median
+        outcome = f"A step takes {seconds}, at {efficiency:.0%} efficiency"
+    yield Finding(
+        id="recommendation",
+        severity="info",
+        message=f"Recommendation: on {counted(hosts, 'host')}, use {settings.strategy}{wire}. "
+        f"{outcome}, with {format_size(prediction.state_bytes)} of state on each rank.",
+        fix=_for_efficiency(best),
+    )
+
+
+def prediction_findings(section: Section) -> Iterator[Finding]:
+    """Yields any reason to stay on one host, and last of all one recommendation."""
+    yield from _one_host_faster(section)
+    yield from _recommendation(section)

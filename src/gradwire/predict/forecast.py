@@ -1,6 +1,7 @@
 """Predicts a row for each strategy and number of hosts, and lists the assumptions made."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +15,11 @@ from gradwire.predict.simulator import Cluster, Model, Work, simulate
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.results.settings import Settings
 from gradwire.training.strategies.spec import StrategySpec, Traffic
-from gradwire.units import counted, format_rate, format_seconds
+from gradwire.units import counted, format_rate, format_seconds, format_size
 
 # The scaling efficiency for which the needed compute is given, and the default latency.
 EFFICIENT, _LATENCY = 0.9, 50e-6
+_MOST_ACCUMULATED = 4096
 # Bytes a second. Few CPUs push more than this through sockets.
 _FASTEST_SOCKETS = 25e9 / 8
 
@@ -48,6 +50,8 @@ class Scenario:
     ports: int
     latency: float | None
     compute: float | None
+    # The bytes of memory on each rank's device.
+    memory: int | None = None
 
     @property
     def measured(self) -> Compute | None:
@@ -118,8 +122,10 @@ class Scenario:
 def _prediction(scenario: Scenario, strategy: StrategySpec, cluster: Cluster) -> Prediction:
     """Returns the figures that go beside a step's time, such as the break-even link."""
     model, work = scenario.model, scenario.work
+    state = model.state_bytes(strategy, cluster)
     common: dict[str, Any] = {
-        "state_bytes": model.state_bytes(strategy, cluster.ranks),
+        "state_bytes": state,
+        "fits": None if scenario.memory is None else state <= scenario.memory,
         "extrapolated": scenario.extrapolated(cluster.backend, cluster.hosts),
     }
     if work is None:
@@ -136,7 +142,13 @@ def _prediction(scenario: Scenario, strategy: StrategySpec, cluster: Cluster) ->
         step = simulate(strategy, model, work, cluster._replace(rate=link * share))
         return step.seconds <= cluster.hosts * one
 
+    def is_efficient_with(accumulate: int) -> bool:
+        tried = work._replace(accumulate=accumulate)
+        return tried.alone >= EFFICIENT * simulate(strategy, model, tried, cluster).seconds
+
+    needed = bisect_left(range(1, _MOST_ACCUMULATED + 1), True, key=is_efficient_with) + 1
     return Prediction(
+        needed_accumulate=needed if needed <= _MOST_ACCUMULATED else None,
         alone_seconds=work.alone,
         exposed_seconds=simulate(strategy, model, work, cluster).exposed,
         break_even_bytes_per_second=_threshold(beats_one_host, 1, 1e18)
@@ -218,7 +230,7 @@ def _describe_tree(scenario: Scenario, backend: str) -> Iterator[str]:
 
 def _describe_compute(scenario: Scenario) -> Iterator[str]:
     if scenario.compute is not None:
-        yield "--compute-ms leaves out the optimizer's own time, which ps, zero and fsdp divide."
+        yield "That compute leaves out the optimizer's own time, which sharding divides."
     elif found := scenario.measured:
         batch = f" at a batch of {found.batch}" if found.batch else ""
         ranks = counted(found.ranks_per_host, "rank")
@@ -244,6 +256,11 @@ def _assumptions(scenario: Scenario) -> Iterator[str]:
             "--from an all-reduce on one host."
         )
     yield from _describe_compute(scenario)
+    if scenario.memory:
+        yield (
+            f"A plan fits if its state is within {format_size(scenario.memory)}. Activations need "
+            "more, so take them off --memory."
+        )
 
 
 def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
@@ -257,11 +274,12 @@ def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
             "one host's figures say nothing about a network; give --link, or --from a result "
             "that sent 1 MiB or more between hosts"
         )
-    rows = [
-        _row(scenario, strategy, hosts)
-        for hosts in scenario.hosts
-        for strategy in scenario.strategies
-    ]
+    strategies = []
+    for strategy in scenario.strategies:
+        strategies.append(strategy)
+        if strategy.name == "ddp" and scenario.settings.wire_dtype:  # with its compression hook
+            strategies.append(replace(strategy, options=(*strategy.options, "wire_dtype")))
+    rows = [_row(scenario, strategy, hosts) for hosts in scenario.hosts for strategy in strategies]
     notes = [*model_notes, *dict.fromkeys(_assumptions(scenario))]
     workload = {"parameters": sum(scenario.model.counts), "notes": notes}
     return Result(complete=True, workload=workload, measurements=rows)

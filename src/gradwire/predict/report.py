@@ -24,6 +24,12 @@ def _cells(row: Measurement, with_compute: bool) -> list[str]:
     prediction, step = row.prediction, row.seconds.median if row.seconds else None
     assert prediction
     transfer, state = _time(row.exchange_seconds), format_size(prediction.state_bytes)
+    if prediction.fits is False:
+        return (
+            ["does not fit", "", state]
+            if not with_compute
+            else ["does not fit", "", "", "", state, ""]
+        )
     if not with_compute:
         return [transfer, _time(prediction.needed_compute_seconds), state]
     needed = prediction.break_even_bytes_per_second
@@ -71,7 +77,7 @@ def render_prediction(result: Result) -> list[Part]:
     if not with_compute:
         notes.append(
             "The compute is forward plus backward for one micro-batch. Give yours with "
-            "--compute-ms for step times."
+            "--compute-ms, or --tokens-per-step and --peak-flops, for step times."
         )
     return [Text(_heading(result)), table, Text(), *map(Text, notes)]
 

@@ -20,7 +20,7 @@ from gradwire.training.shards import LANES, SHARD_BYTES, length_of, split_shards
 from gradwire.training.strategies.spec import StrategySpec
 
 # The backward pass does two multiplications for each one of the forward pass.
-_BACKWARD_SHARE = 2 / 3
+BACKWARD_SHARE = 2 / 3
 # More shards than this change nothing but the time that the answer takes.
 _MOST_SHARDS = 2000
 
@@ -95,22 +95,23 @@ class Model:
         by_rank = sorted(loads, key=lambda each: each[1])
         return np.array([load * self.width for load, _ in by_rank], dtype=float)
 
-    def optimizer_share(self, strategy: StrategySpec, ranks: int) -> float:
+    def optimizer_share(self, strategy: StrategySpec, cluster: "Cluster") -> float:
         """Returns the largest share of the optimizer's state and work that any rank has."""
+        in_host = strategy.shards == "everything in a host"
+        ranks = cluster.ranks_per_host if in_host else cluster.ranks
         if strategy.shards == "optimizer by tensor":
             return float(self.owned_bytes(ranks).max()) / self.bytes
         return 1 if strategy.shards == "nothing" else 1 / ranks
 
-    def state_bytes(self, strategy: StrategySpec, ranks: int) -> int:
+    def state_bytes(self, strategy: StrategySpec, cluster: "Cluster") -> int:
         """Returns the bytes of weights, gradients and Adam's two moments on one rank.
 
         16-bit weights have a float32 master copy too.
         """
-        plain = 2.0 * self.width
+        share = self.optimizer_share(strategy, cluster)
+        plain = 2 * self.width * (share if strategy.shards.startswith("everything") else 1)
         optimizer = 12 if self.width == 2 else 2 * self.width
-        if strategy.shards == "everything":
-            plain /= ranks
-        return round(sum(self.counts) * (plain + optimizer * self.optimizer_share(strategy, ranks)))
+        return round(sum(self.counts) * (plain + optimizer * share))
 
 
 class Work(NamedTuple):
@@ -174,7 +175,7 @@ def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     """
     sizes, ready = model.buckets
     each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
-    backward = work.compute * _BACKWARD_SHARE
+    backward = work.compute * BACKWARD_SHARE
     # With time reversed, gathering ahead of the forward pass is like sending behind a backward one.
     forward_wait = _exposed_seconds((ready - 1) * (work.compute - backward), each)
     backward_wait = max(
@@ -183,6 +184,18 @@ def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     exposed = work.accumulate * (forward_wait + float(backward_wait))
     own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
     return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
+
+
+def _simulate_hsdp(model: Model, work: Work, cluster: Cluster) -> Step:
+    """Simulates hybrid sharding: FSDP inside each host, and one all-reduce a step between them."""
+    inside = _simulate_fsdp(model, work, cluster._replace(hosts=1))
+    sizes, ready = model.buckets
+    # Each rank of a host all-reduces its own shard, so the link carries the whole model once.
+    costs = cluster._replace(ranks_per_host=1).seconds(sizes, bus_factor(cluster.hosts), 2)
+    exposed = _exposed_seconds((ready - 1) * work.compute * BACKWARD_SHARE, costs)
+    return Step(
+        inside.seconds + exposed, inside.transfer + float(costs.sum()), inside.exposed + exposed
+    )
 
 
 def _broadcast_seconds(model: Model, cluster: Cluster) -> float:
@@ -202,6 +215,8 @@ def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster)
         return Step(work.alone, 0, 0)
     if strategy.traffic == "fsdp":
         return _simulate_fsdp(model, work, cluster)
+    if strategy.traffic == "hsdp":
+        return _simulate_hsdp(model, work, cluster)
     sizes, ready = model.shards if strategy.traffic == "sharded" else model.buckets
     wire_ratio = model.wire_width / model.width if "wire_dtype" in strategy.options else 1
     crossing = crossing_factor(strategy.traffic, cluster.backend, cluster.ranks, cluster.hosts)
@@ -220,8 +235,8 @@ def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster)
     # Inside one host the engine works in place, on the cores that would otherwise compute.
     overlaps = strategy.overlaps and (cluster.hosts > 1 or cluster.backend != "gradwire")
     exposed = (
-        _exposed_seconds((ready - 1) * work.compute * _BACKWARD_SHARE * overlaps, costs)
+        _exposed_seconds((ready - 1) * work.compute * BACKWARD_SHARE * overlaps, costs)
         + weights_seconds
     )
-    own = work.alone - work.optimizer * (1 - model.optimizer_share(strategy, cluster.ranks))
+    own = work.alone - work.optimizer * (1 - model.optimizer_share(strategy, cluster))
     return Step(own + exposed, float(costs.sum()) + weights_seconds, exposed)

@@ -58,7 +58,7 @@ def _changed_parts(old: Job, new: Job) -> list[Part]:
         "The parts are means over the ranks. Each job ran once, so the interval assumes that runs "
         f"differ by {LAUNCH_NOISE:.0%}."
     ]
-    if old.on_gpu or new.on_gpu:
+    if old.has_only_launch_times or new.has_only_launch_times:
         lines.append("On a GPU, the parts show only where the host waited.")
     elif abs(total) >= LAUNCH_NOISE * old.step_seconds:
         lines.insert(0, f"The part that {'grew' if total > 0 else 'shrank'} most is {most}.")

@@ -24,8 +24,9 @@ def all_findings(result: Result, reports: Sequence[ReportSpec]) -> list[Finding]
         message = f"{failed} of {len(result.measurements)} cases FAILED."
         fix = "Each one's row gives the reason."
         about_run.append(Finding(id="failed-cases", severity="error", message=message, fix=fix))
-    # An imported log says in its own findings how its runs ended.
-    if not result.complete and "failures" not in result.workload:
+    # An imported log or dump says in its own findings how its job ended.
+    is_dump = result.job is not None and result.job.source == "flight-recorder"
+    if not (result.complete or is_dump or "failures" in result.workload):
         message, fix = "The run did not finish.", "Run it again before you rely on its figures."
         about_run.append(Finding(id="incomplete-run", severity="error", message=message, fix=fix))
     return about_run + findings(result, reports)

@@ -18,7 +18,10 @@ def scaling_chart(subject: str, group: ChartInput) -> Iterator[Chart]:
     points: dict[tuple[str, str], list[Point]] = {}
     baselines: dict[str, float] = {}
     for source, section in group:
-        rows = sorted(section.timed, key=lambda row: row.ranks)
+        fitting = (
+            row for row in section.timed if not row.prediction or row.prediction.fits is not False
+        )
+        rows = sorted(fitting, key=lambda row: row.ranks)
         none = next((row for row in rows if strategy_of(row).is_unsynchronised_baseline), None)
         for row in rows:
             label = series_label(source, row, "predicted" * row.predicted)

@@ -9,7 +9,7 @@ from gradwire.render.charts import Chart, ChartInput
 from gradwire.render.tables import Part, add_row, case_name, interval, new_table
 from gradwire.results.ranking import Entry, name_of
 from gradwire.results.schema import Finding, Result
-from gradwire.results.sections import Section, sections
+from gradwire.results.sections import NCCL_LOG, Section, sections
 from gradwire.results.settings import Settings, settings_of
 from gradwire.units import format_seconds
 
@@ -56,3 +56,5 @@ def reported_sections(
         report = by_kind.get(section.kind, _PLAIN)
         fits = all(report.accepts(settings_of(row)) for row in section.result.measurements)
         yield section, report if fits else _PLAIN
+    if result.environment.get("nccl") and NCCL_LOG in by_kind:
+        yield Section(NCCL_LOG, result), by_kind[NCCL_LOG]

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 import msgspec
 
+from gradwire.results.nccl_log import NcclLog
 from gradwire.results.numbers import Amount, Count, Positive, Rate
 from gradwire.results.schema import Result
 
@@ -79,6 +80,7 @@ class Environment(msgspec.Struct, kw_only=True):
     emulated: Emulation | None = None
     profiled: bool = False
     jobs: list[LoggedJob] = []
+    nccl: NcclLog | None = None
 
     def name_of_host(self, host: int) -> str:
         return self.hosts[host] if host < len(self.hosts) else f"host {host}"

@@ -10,6 +10,7 @@ from gradwire.results.numbers import Amount, Count, Positive
 # The parts of a step. `OWN_PARTS` are those in which a rank depends on no other.
 JOB_PARTS = ("data", "compute", "transfer", "waiting", "optimizer", "other")
 OWN_PARTS = ("data", "compute", "optimizer", "other")
+DEVICE_TOTALS = ("span", "compute", "communication", "overlap", "idle")
 
 
 class RankSummary(msgspec.Struct, kw_only=True):
@@ -19,7 +20,12 @@ class RankSummary(msgspec.Struct, kw_only=True):
     host: str = ""
     step_seconds: Amount = 0
     breakdown: dict[str, Amount] = {}
+    # The totals of its GPU over all that was profiled: each of `DEVICE_TOTALS`.
     device: dict[str, Amount] | None = None
+    # From a profiler: how long its collectives ran, hidden behind compute or not, and how much of
+    # that was waiting for other ranks.
+    communication_seconds: Amount = 0
+    communication_waiting_seconds: Amount = 0
     # In how many steps it was late, and by how much in each part. Rare stalls are left out.
     late_steps: Count = 0
     late_seconds: Amount = 0
@@ -41,6 +47,8 @@ class CollectiveSummary(msgspec.Struct, kw_only=True):
     role: str = "other"
     small_calls_per_step: Amount = 0
     transfer_seconds: Amount = 0
+    # From a profiler: the whole transfer, including what compute hid.
+    duration_seconds: Amount = 0
 
 
 class LongSteps(msgspec.Struct, kw_only=True):
@@ -85,6 +93,44 @@ class Stall(msgspec.Struct, kw_only=True):
     states: list[RankState] = []
 
 
+class ReplayCall(msgspec.Struct, array_like=True, frozen=True):
+    """Holds one collective of all ranks, in a step that is kept for `predict`."""
+
+    op: str
+    # One rank's input, and the bytes of an element of it, or 0 if that is not known.
+    bytes: Count
+    element_bytes: Count
+    role: str
+    backward_pass: Count
+    # How long its transfer took.
+    seconds: Amount
+
+
+class ReplayRank(msgspec.Struct, kw_only=True):
+    """Holds a rank's own work in one step, on a clock that stops while collectives hold it up."""
+
+    rank: Count
+    # How long after the earliest rank it began the step.
+    start: Amount = 0
+    # For each of the step's calls: when the rank starts it, and when it needs the result.
+    launches: list[Amount]
+    waits: list[Amount]
+    seconds: Amount
+    # The part of `seconds` that a further micro-batch would repeat: data, forward and backward.
+    batch_seconds: Amount
+
+
+class ReplayStep(msgspec.Struct, kw_only=True):
+    """Holds one real step, in the form in which `predict` replays it."""
+
+    seconds: Amount
+    backward_passes: Count
+    calls: list[ReplayCall]
+    ranks: list[ReplayRank]
+    # The mean time for which the calls that are not replayed, those of smaller groups, held it up.
+    fixed_seconds: Amount = 0
+
+
 class Job(msgspec.Struct, kw_only=True):
     """Holds all that was seen of one attempt of a job."""
 
@@ -96,11 +142,17 @@ class Job(msgspec.Struct, kw_only=True):
     # The steps after the warm-up, and how many of them lacked some rank's record.
     measured_steps: Count = 0
     partial_steps: Count = 0
-    # What ended a step: an "optimizer", a "backward" pass, or a "collective" that came again.
+    # What ended a step: an "optimizer", a "backward" pass, a "collective" that came again, the
+    # "profiler" with its step(), or the end of the "trace".
     boundary: str = "optimizer"
     backend: str = ""
-    # On a GPU, times on the host's clock are those of launching work.
     on_gpu: bool = False
+    # Whether a profiler gave the times, and not the host's clock.
+    profiled: bool = False
+    # A trace may lack the collectives' sizes, which are then given as 0.
+    has_sizes: bool = True
+    # The number of hosts, where the ranks' hosts do not show it. 0 if it is not known.
+    hosts: Count = 0
     # Whether some host's ranks have more threads than cores.
     crowded: bool = False
     # None if the job has no backward pass, or may exchange gradients through another library.
@@ -108,11 +160,28 @@ class Job(msgspec.Struct, kw_only=True):
     # How often the same gradients are reduced for one update, and what all but the last time cost.
     reductions_per_update: Amount = 0
     repeated_seconds: Amount = 0
+    # The largest of the ranks' batches over their mean. None if their sizes are not known.
+    batch_imbalance: Amount | None = None
     # What garbage collection adds to a step.
     gc_seconds: Amount = 0
     long_steps: list[LongSteps] = []
     timeline: Timeline = msgspec.field(default_factory=Timeline)
     stall: Stall | None = None
+    # Steps from all over the run, for `predict`.
+    replay: list[ReplayStep] = []
+
+    @property
+    def has_only_launch_times(self) -> bool:
+        """Returns whether the times are from the host's clock, which says little about a GPU."""
+        return self.on_gpu and not self.profiled
+
+    @property
+    def host_count(self) -> int:
+        """Returns the number of hosts, or 0 if it is not known."""
+        names = {each.host for each in self.ranks}
+        return self.hosts or (
+            len(names) if all(names) and len(self.ranks) == self.world_size else 0
+        )
 
     @property
     def step_seconds(self) -> float:

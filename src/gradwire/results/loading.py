@@ -90,8 +90,11 @@ def for_display(result: Result) -> Result:
         row.settings = {name: each for name, each in row.settings.items() if each is not None}
         if row.status != "ok":
             row.seconds = None
-    attempts = msgspec.to_builtins([result.job, *result.earlier_attempts])
-    job, *earlier = msgspec.convert(_escaped(attempts), list[Job | None])
+    # The steps that are kept for replays are many, and no text of theirs is shown.
+    jobs = [job and replace(job, replay=[]) for job in (result.job, *result.earlier_attempts)]
+    job, *earlier = msgspec.convert(_escaped(msgspec.to_builtins(jobs)), list[Job | None])
+    if job and result.job:
+        job.replay = result.job.replay
     return replace(
         result,
         environment=_escaped(result.environment),

@@ -1,6 +1,6 @@
 """Defines the result format. A field that one release wrote must load in every later one."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -39,6 +39,13 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     needed_compute_seconds: Amount | None = None
     # What lies beyond the measurements: any of `hosts`, `ranks_per_host` and `link`.
     extrapolated: list[str] = []
+    # Whether the state fits in a device's memory. None if that was not given.
+    fits: bool | None = None
+    # The micro-batches in a step for 90% efficiency. 0 if unknown, and None if none would do.
+    needed_accumulate: Count | None = 0
+    # For a replayed job: its real step, and by what share a replay of it as it was missed that.
+    measured_seconds: Amount | None = None
+    replay_error: Annotated[float, msgspec.Meta(ge=-1, le=1e30)] | None = None
 
 
 class Measurement(msgspec.Struct, kw_only=True):

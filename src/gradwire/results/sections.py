@@ -9,12 +9,14 @@ from gradwire.results.settings import settings_of
 
 # The last stage of a tuning run.
 CONFIRMATION = "confirmation"
+# The section that shows an NCCL log, which has no rows of its own.
+NCCL_LOG = "nccl-log"
 
 
 class Section(NamedTuple):
     """Holds the rows that belong in one table."""
 
-    # The rows' benchmark, or else "prediction", "imported", "links", "tuning" or "other".
+    # The rows' benchmark, or else a kind such as "prediction", "imported", "links" or "other".
     kind: str
     # The result with these rows alone.
     result: Result
@@ -33,11 +35,20 @@ def is_search_trial(row: Measurement) -> bool:
 def _key(row: Measurement) -> tuple[object, ...]:
     """Returns the kind of the row's section, followed by what all rows of that section share."""
     settings = settings_of(row)
+    if row.predicted and settings.change:
+        return ("replay",)
     if row.predicted:
         return ("prediction",) if row.prediction and settings.strategy else ("other",)
     if row.benchmark == WATCH:
         return (WATCH,)
-    if not row.bytes or row.benchmark in ("prediction", "imported", "links", "tuning"):
+    if not row.bytes or row.benchmark in (
+        "prediction",
+        "replay",
+        "imported",
+        "links",
+        "tuning",
+        NCCL_LOG,
+    ):
         return ("other",)
     if row.statistic == "mean_rank":
         return ("imported", row.backend, row.benchmark, row.ranks, row.hosts, settings.run)

@@ -52,6 +52,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     stage: str = ""
     accumulate: Count = 0
     link_bytes_per_second: Rate | None = None
+    # For a replayed job: what was changed, in words.
+    change: str = ""
 
     # Imported logs.
     tool: str = ""

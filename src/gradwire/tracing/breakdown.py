@@ -1,5 +1,6 @@
 """Breaks a step's time into data, compute, transfer, waiting, optimizer and other."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
@@ -57,6 +58,54 @@ def split_step(ranks: Sequence[StepTrace]) -> tuple[list[dict[str, float]], dict
         parts["other"] = max(trace.seconds - sum(parts.values()), 0)
         by_rank.append(parts)
     return by_rank, transfers
+
+
+def transfer_durations(ranks: Sequence[StepTrace]) -> dict[CallKey, float]:
+    """Returns the whole transfer of each profiled collective, whether or not compute hid it.
+
+    That is its shortest duration on any rank. Time in which two calls of a group were both under
+    way counts once, so that bytes over seconds is the rate of the link.
+    """
+    shortest: dict[CallKey, float] = {}
+    ends: dict[CallKey, tuple[int, float]] = {}
+    for trace in ranks:
+        for call in trace.collectives:
+            if call.ran:
+                key, seconds = (call.group, call.sequence), max(call.ran[1] - call.ran[0], 0)
+                shortest[key] = min(seconds, shortest.get(key, seconds))
+                ends.setdefault(key, (trace.rank, call.ran[1]))
+    covered: dict[tuple[int, str], float] = {}
+    for key in sorted(ends, key=lambda key: ends[key][1] - shortest[key]):
+        rank, end = ends[key]
+        until = covered.get((rank, key[0]), end - shortest[key])
+        shortest[key] = min(shortest[key], max(end - until, 0))
+        covered[rank, key[0]] = max(until, end)
+    return shortest
+
+
+def communication_and_waiting(ranks: Sequence[StepTrace]) -> list[tuple[float, float]]:
+    """Returns for how long each rank's profiled collectives ran, and how much of that it waited.
+
+    Time in which several were under way counts once, and as transfer if any was transferring.
+    """
+    runs = [{(c.group, c.sequence): c.ran for c in each.collectives if c.ran} for each in ranks]
+    shortest: dict[CallKey, float] = {}
+    for own in runs:
+        for key, (start, end) in own.items():
+            shortest[key] = min(end - start, shortest.get(key, end - start))
+    found = []
+    for own in runs:
+        whole = _covered_seconds([*own.values()])
+        moving = _covered_seconds([(end - shortest[key], end) for key, (_, end) in own.items()])
+        found.append((whole, max(whole - moving, 0)))
+    return found
+
+
+def _covered_seconds(spans: list[tuple[float, float]]) -> float:
+    total, until = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, until = total + max(end - max(start, until), 0), max(until, end)
+    return total
 
 
 def step_parts(traces: list[list[StepTrace]]) -> list[dict[str, float]]:

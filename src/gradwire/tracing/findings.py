@@ -3,23 +3,29 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from gradwire.comm.algorithms.traffic import bus_factor, ports_in_use
 from gradwire.results.environment import Environment
 from gradwire.results.job import OWN_PARTS, CollectiveSummary, Job, LongSteps, RankSummary
 from gradwire.results.schema import Finding
-from gradwire.tracing.summary import LATE_SHARE, SMALL_BYTES, WARM_UP_STEPS
+from gradwire.tracing.bandwidth import bus_bytes, link_allowance
+from gradwire.tracing.summary import LATE_SHARE, WARM_UP_STEPS
+from gradwire.tracing.trace import SMALL_BYTES
 from gradwire.units import counted, format_rate, format_seconds, format_size, name_ranks
 
-# Times are judged from this many steps after the warm-up.
-FEWEST_STEPS = 8
+# Times are judged from this many steps after the warm-up. A profiler seldom records so many.
+FEWEST_STEPS, FEWEST_PROFILED_STEPS = 8, 3
 # Each is the share of the step from which a cause is reported.
-_DATA, _EXPOSED, _WAITING, _LONG, _RARE = 0.2, 0.2, 0.08, 0.1, 0.05
+_DATA, _EXPOSED, _LONG, _RARE = 0.2, 0.2, 0.1, 0.05
+# The same for waiting for a different rank each time, by whether the batches differ in size, may
+# differ, or are equal. The noise of a shared machine alone can cost 11%.
+_WAITING = {True: 0.08, None: 0.125, False: 0.2}
 # Ranks that take turns at the cores are late by chance, so their shares are this many times larger.
 _CROWDED = 3
 _LEAST_SECONDS = 1e-3
 # This many small calls in a step are reported whatever they cost here, and this many if they cost.
 _MANY_CALLS, _SEVERAL_CALLS = 20, 8
-_SLOW_LINK = 0.5
+_SLOW_LINK, _IDLE = 0.5, 0.4
+# Latency alone can explain a profiled call that is quicker than this.
+_LEAST_JUDGED_SECONDS = 2e-3
 
 _PART_NAMES = {
     "data": "its data loader",
@@ -49,8 +55,9 @@ def _main_part(ranks: list[RankSummary]) -> str:
     return max(OWN_PARTS, key=lambda part: sum(each.late_parts.get(part, 0) for each in ranks))
 
 
-def _stragglers(job: Job, least: float) -> list[RankSummary]:
+def stragglers(job: Job) -> list[RankSummary]:
     """Returns the ranks that are late in most steps, or else one that alone is late often."""
+    least = LATE_SHARE * job.step_seconds * (_CROWDED if job.crowded else 1)
     late = [each for each in job.ranks if each.late_seconds >= least]
     if usually := [each for each in late if each.late_steps >= 0.7 * job.measured_steps]:
         return usually
@@ -65,7 +72,7 @@ def _late_ranks(job: Job) -> Iterator[Finding]:
     if any(each.op in ("send", "recv") and each.calls_per_step >= 1 for each in job.collectives):
         return
     scale = job.step_seconds * (_CROWDED if job.crowded else 1)
-    if late := _stragglers(job, LATE_SHARE * scale):
+    if late := stragglers(job):
         ranks, part = [each.rank for each in late], _main_part(late)
         hosts, seconds = {each.host for each in late}, max(each.late_seconds for each in late)
         on_host = len(hosts) == 1 < len({each.host for each in job.ranks})
@@ -83,9 +90,12 @@ def _late_ranks(job: Job) -> Iterator[Finding]:
     late = [each for each in job.ranks if each.late_steps >= max(0.1 * job.measured_steps, 2)]
     seconds = min(job.mean_part("waiting"), sum(each.late_seconds for each in late))
     often = sum(each.late_steps for each in late) >= 0.3 * job.measured_steps
-    if len(late) < 2 or not often or seconds < _WAITING * scale:
+    if len(late) < 2 or not often:
         return
-    part = _main_part(late)
+    part, imbalance = _main_part(late), job.batch_imbalance
+    batches_differ = None if imbalance is None else imbalance > 1.03
+    if seconds < _WAITING[part == "data" or batches_differ] * scale:
+        return
     message = (
         f"A different rank is late from step to step, because of {_PART_NAMES[part]}. Waiting for "
         f"the slowest costs {_cost(seconds, job)}."
@@ -95,6 +105,13 @@ def _late_ranks(job: Job) -> Iterator[Finding]:
         yield Finding(id="slow-data", seconds=seconds, message=message, fix=fix)
     else:
         fix = "Give all ranks batches of about the same size and length in each step."
+        if imbalance and batches_differ:
+            message += f" A step's largest batch is {imbalance - 1:.0%} larger than their mean."
+        elif imbalance:
+            fix = (
+                "The batches are of one size, so look for work that depends on their content, and "
+                "for other load on the hosts."
+            )
         yield Finding(id="uneven-work", seconds=seconds, message=message, fix=fix)
 
 
@@ -172,16 +189,22 @@ def _gc_pauses(job: Job) -> Iterator[Finding]:
 
 def _small_calls(job: Job) -> list[CollectiveSummary]:
     """Returns the user's own collectives that are mostly small, if a step has many of them."""
-    own = [each for each in job.collectives if each.role == "other"]
+    own = [each for each in job.collectives if each.role == "other" and job.has_sizes]
     small = [each for each in own if each.small_calls_per_step >= 0.5 * each.calls_per_step]
     calls = sum(each.small_calls_per_step for each in small)
     costly = sum(each.transfer_seconds for each in small) >= _RARE * job.step_seconds
-    return small if calls >= (_SEVERAL_CALLS if costly and not job.on_gpu else _MANY_CALLS) else []
+    return (
+        small
+        if calls >= (_SEVERAL_CALLS if costly and not job.has_only_launch_times else _MANY_CALLS)
+        else []
+    )
 
 
 def _small_collectives(job: Job) -> Iterator[Finding]:
     if small := _small_calls(job):
-        seconds = None if job.on_gpu else sum(each.transfer_seconds for each in small)
+        seconds = (
+            None if job.has_only_launch_times else sum(each.transfer_seconds for each in small)
+        )
         most = max(small, key=lambda each: each.small_calls_per_step)
         yield Finding(
             id="small-collectives",
@@ -205,8 +228,9 @@ def _gradient_sync(job: Job) -> Iterator[Finding]:
             fix="Wrap the model in DistributedDataParallel, and call the wrapper, not its .module. "
             "If you use no_sync(), leave it before the last backward pass of a step.",
         )
-    if job.reductions_per_update >= 1.5 and job.boundary == "optimizer" and job.world_size > 1:
-        seconds = None if job.on_gpu else job.repeated_seconds
+    has_updates = job.boundary in ("optimizer", "profiler")
+    if job.reductions_per_update >= 1.5 and has_updates and job.world_size > 1:
+        seconds = None if job.has_only_launch_times else job.repeated_seconds
         fix = "Run all but the last micro-batch, forward and backward, under model.no_sync()."
         if any(each.role == "fsdp" for each in job.collectives):
             fix = (
@@ -237,61 +261,104 @@ def _exposed_communication(job: Job) -> Iterator[Finding]:
         return
     most = max(rest, key=lambda each: (each.transfer_seconds, each.bytes_per_step))
     fixes = ["a larger batch, or several micro-batches a step under no_sync()"]
-    if len({each.host for each in job.ranks}) > 1:
+    if job.host_count != 1 or job.on_gpu:
         fixes[:0] = ["DDP's bf16_compress_hook"] * (most.role == "ddp")
     elif "gloo" in job.backend and most.role != "optimizer":
         fixes.insert(0, 'the backend "gradwire" in place of "gloo" (after import gradwire.backend)')
     if most.role == "other" and most.op == "allreduce":
         fixes.insert(0, "DistributedDataParallel, which sends gradients during the backward pass")
+    moved = f", which moves {format_size(round(most.bytes_per_step))} a step" * job.has_sizes
+    doubt = " Some of it may be waiting for the ranks that are missing." * bool(job.partial_steps)
     yield Finding(
         id="exposed-communication",
         seconds=seconds,
         message=f"Communication that does not overlap with compute takes {_cost(seconds, job)}. "
-        f"The largest share is {most.op}{_at(most.site)}, which moves "
-        f"{format_size(round(most.bytes_per_step))} a step.",
+        f"The largest share is {most.op}{_at(most.site)}{moved}.{doubt}",
         fix=f"Use {'; or '.join(fixes)}.",
     )
 
 
 def _slow_link(job: Job, machine: Environment) -> Iterator[Finding]:
-    """Yields a link that is slow even if all of the bytes crossed it while the step waited."""
-    hosts = len({each.host for each in job.ranks})
-    everyone = [each for each in job.collectives if each.group_size == job.world_size]
-    large = [each for each in everyone if each.bytes_per_step >= 2**20 * each.calls_per_step]
-    seconds = sum(each.transfer_seconds for each in large)
-    if hosts < 2 or not machine.link or job.partial_steps or seconds < _LONG * job.step_seconds:
+    """Yields a link from which the large collectives get far less than its rate.
+
+    Without a profiler, all of their bytes are taken to have crossed it while the step waited.
+    """
+    large = [
+        each
+        for each in job.collectives
+        if link_allowance(each, job, machine)
+        and each.bytes_per_step >= 2**20 * each.calls_per_step
+        and (
+            not job.profiled or each.duration_seconds >= _LEAST_JUDGED_SECONDS * each.calls_per_step
+        )
+    ]
+    exposed = sum(each.transfer_seconds for each in large)
+    if not exposed or job.partial_steps or exposed < _LONG * job.step_seconds:
         return
-    # A ring over all ranks sends the most. An all-gather's input is one rank's share of it.
-    sent = sum(
-        each.bytes_per_step
-        * (each.group_size if each.op == "allgather" else 1)
-        * bus_factor(each.group_size, each.op)
-        for each in large
-    )
-    link = machine.link * ports_in_use(machine.link_ports, job.world_size / hosts)
-    if sent / seconds < _SLOW_LINK * link:
+    seconds = sum(each.duration_seconds for each in large) if job.profiled else exposed
+    sent, link = sum(map(bus_bytes, large)), link_allowance(large[0], job, machine)
+    if link and sent / seconds < _SLOW_LINK * link:
+        lost = min(seconds - sent / link, exposed)
+        check = "the transport in NCCL's log (NCCL_DEBUG=INFO), which `gradwire import` reads"
+        if "nccl" not in job.backend:
+            check = "that GLOO_SOCKET_IFNAME names the fast interface"
         yield Finding(
             id="slow-link",
-            seconds=seconds - sent / link,
-            message=f"The job gets at most {format_rate(sent / seconds)} from a link of "
-            f"{format_rate(link)}. That costs {_cost(seconds - sent / link, job)}.",
-            fix="Check that GLOO_SOCKET_IFNAME names the fast interface, and test each link with "
-            "`gradwire doctor`.",
+            seconds=lost,
+            message=f"The job gets {'at most ' * (not job.profiled)}{format_rate(sent / seconds)} "
+            f"from a link of {format_rate(link)}. That costs {_cost(lost, job)}.",
+            fix=f"Check {check}, and test each link with `gradwire doctor`.",
         )
+
+
+def _idle_gpus(job: Job) -> Iterator[Finding]:
+    """Yields GPUs that all have nothing to do for much of the step, and not for lack of data."""
+    totals = [each.device for each in job.ranks if each.device and each.device.get("span")]
+    share = min((each.get("idle", 0) / each["span"] for each in totals), default=0)
+    seconds = share * job.step_seconds - job.mean_part("data")
+    if seconds >= _IDLE * job.step_seconds:
+        yield Finding(
+            id="idle-gpu",
+            seconds=seconds,
+            message=f"The GPU waits for the host to launch work for {_cost(seconds, job)}. The "
+            "profiler slows the host, so it waits less in other steps.",
+            fix="Use a larger batch, torch.compile or CUDA graphs, and avoid .item() in the step.",
+        )
+
+
+def _too_few_profiled_steps(job: Job) -> tuple[str, str]:
+    """Returns what a trace of one or two steps does show, and how to get more steps."""
+    message = f"The trace has {counted(job.measured_steps, 'step')}, too few to blame a rank."
+    most = max(job.ranks, key=lambda each: each.communication_waiting_seconds, default=None)
+    if most and most.communication_waiting_seconds > 0.75 * most.communication_seconds:
+        share = most.communication_waiting_seconds / most.communication_seconds
+        message += (
+            f" {share:.0%} of rank {most.rank}'s communication is waiting for other ranks, which "
+            "a faster network would not shorten."
+        )
+    return message, "Profile with schedule(wait=5, warmup=2, active=10), and call prof.step()."
 
 
 def _why_times_say_nothing(job: Job) -> Finding | None:
     """Returns why the job's times cannot be judged, if they cannot."""
     bins = job.timeline.step_seconds
-    if job.measured_steps < FEWEST_STEPS or not job.step_seconds:
+    fewest = FEWEST_PROFILED_STEPS if job.profiled else FEWEST_STEPS
+    if job.has_only_launch_times and job.measured_steps:
+        message = (
+            "The job runs on GPUs, and none of their work was profiled. The host's clock shows "
+            "only when work is launched, so only the findings that need no times are given."
+        )
+        fix = (
+            "Let it run for 12 steps at least. If it uses torch.profiler itself, give those traces "
+            "to `gradwire import`."
+            if job.source == "watch"
+            else "Add ProfilerActivity.CUDA to the profiler's activities."
+        )
+    elif job.source == "profiler" and job.measured_steps < fewest:
+        message, fix = _too_few_profiled_steps(job)
+    elif job.measured_steps < fewest or not job.step_seconds:
         message = f"The job took {counted(job.steps, 'step')}, which is too few to judge its speed."
         fix = f"Let it run for {WARM_UP_STEPS + FEWEST_STEPS} steps at least, and better for 50."
-    elif job.on_gpu:
-        message = (
-            "The job runs on GPUs, where the host's clock shows only when work is launched. So "
-            "its speed is not judged, and only the findings that need no times are given."
-        )
-        fix = "Use torch.profiler for the time that the GPUs spend."
     elif bins and fmean(bins) < _LEAST_SECONDS / 2:
         message = "A step takes under 0.5 ms, so the recorder itself is much of its time."
         fix = "Watch the job with its real model and batch size."
@@ -306,10 +373,10 @@ def job_findings(job: Job, machine: Environment) -> list[Finding]:
     if job.measured_steps >= 2 and job.step_seconds:
         found += [*_gradient_sync(job), *_small_collectives(job)]
     if doubt := _why_times_say_nothing(job):
-        found += [doubt] * (job.stall is None)
+        found += [doubt] * (job.stall is None and job.source != "flight-recorder")
     else:
         late = [*_late_ranks(job)]
-        found += [*late, *_slow_data(job), *_gc_pauses(job)]
+        found += [*late, *_slow_data(job), *_gc_pauses(job), *_idle_gpus(job)]
         found += [*_slow_link(job, machine), *_exposed_communication(job)]
         for cause in job.long_steps:
             if cause.count and not (late and cause.part == "compute"):  # that is lateness too

@@ -41,7 +41,10 @@ def repeated_reductions(
     counts: Counter[tuple[int, int]] = Counter()
     wasted = 0.0
     for calls in passes.values():
-        nbytes = sum(call.bytes or 0 for call in calls if call.role != "other")
+        # A trace may lack the sizes, and then the number of calls has to do.
+        nbytes = sum(
+            call.bytes or 1 for call in calls if call.role != "other" and call.bytes is not None
+        )
         by_hand = sum(call.bytes or 0 for call in calls if call.role == "other")
         if not nbytes and _could_be_gradients(by_hand, parameter_bytes, 1 / 4):
             nbytes = by_hand

@@ -14,15 +14,19 @@ from gradwire.results.job import (
     RankSummary,
     Timeline,
 )
-from gradwire.tracing.breakdown import CallKey, split_step
+from gradwire.tracing.breakdown import (
+    CallKey,
+    communication_and_waiting,
+    split_step,
+    transfer_durations,
+)
 from gradwire.tracing.gradients import exchanges_gradients, repeated_reductions
-from gradwire.tracing.trace import StepTrace
+from gradwire.tracing.replay_steps import StepSample
+from gradwire.tracing.trace import SMALL_BYTES, StepTrace
 
 # The first step includes setting the job up. DDP rebuilds its buckets in the second, and
 # torch.compile often compiles once more.
 WARM_UP_STEPS = 3
-# A call of at most this many bytes costs its latency, and next to nothing for its size.
-SMALL_BYTES = 64 * 1024
 # A rank is late if the others wait for it for this share of the step, and for this long.
 LATE_SHARE, _LEAST_LATE_SECONDS = 0.1, 2e-3
 # A step is long if it takes this many times the median of the latest ones, and this much more.
@@ -44,6 +48,8 @@ class _RankTotals:
     late_parts: Parts = field(default_factory=lambda: dict.fromkeys(OWN_PARTS, 0.0))
     gc_seconds: float = 0
     gc_pauses: int = 0
+    communication: float = 0
+    communication_waiting: float = 0
 
 
 @dataclass
@@ -56,6 +62,7 @@ class _CallTotals:
     small_calls: int = 0
     bytes: int = 0
     transfer: float = 0
+    duration: float = 0
 
 
 class _Bins:
@@ -88,14 +95,18 @@ class _Bins:
 class JobSummary:
     """Takes each step of all ranks together, and keeps only sums."""
 
-    def __init__(self, world_size: int, group_size: Callable[[str], int]) -> None:
+    def __init__(
+        self, world_size: int, group_size: Callable[[str], int], warm_up: int = WARM_UP_STEPS
+    ) -> None:
         """`group_size` gives the number of ranks in the group of a traced collective."""
-        self._world_size, self._group_size = world_size, group_size
+        self._world_size, self._group_size, self._warm_up = world_size, group_size, warm_up
+        self._sample = StepSample(lambda group: group_size(group) == world_size)
         self.parameter_bytes = 0
         self._steps = self._partial_steps = self._reductions = 0
         self._last_step = -1
         self._first_step: int | None = None
         self._repeated_seconds = self._gc_seconds = 0.0
+        self._imbalance, self._sized_steps = 0.0, 0
         self._exchanges_gradients: bool | None = None
         self._ranks: defaultdict[int, _RankTotals] = defaultdict(_RankTotals)
         self._calls: dict[tuple[str, int, str], _CallTotals] = {}
@@ -108,22 +119,26 @@ class JobSummary:
         step, seconds = traces[0].step, fmean(trace.seconds for trace in traces)
         split, transfers = split_step(traces)
         parts = {trace.rank: each for trace, each in zip(traces, split, strict=True)}
-        if step >= WARM_UP_STEPS:
+        if step >= self._warm_up:
             pauses = self._add_ranks(traces, parts)
             self._add_calls(traces, transfers)
             # A rank that runs behind the others may deliver a step after it was counted.
             if step > self._last_step:
                 self._add_step(traces, seconds, parts, pauses, transfers)
-        if step > max(self._last_step, 0):
+                self._sample.offer(traces, split)
+        # The first step of all sets the job up, and is no measure of a usual one.
+        if step > max(self._last_step, min(self._warm_up - 1, 0)):
             self._latest.append((seconds, parts))
             self._last_step = step
 
     def _add_ranks(self, traces: list[StepTrace], parts: dict[int, Parts]) -> dict[int, float]:
         """Adds each rank's parts, and returns the seconds for which it collected garbage."""
         pauses = {}
-        for trace in traces:
+        for trace, (whole, waiting) in zip(traces, communication_and_waiting(traces), strict=True):
             totals = self._ranks[trace.rank]
             totals.steps += 1
+            totals.communication += whole
+            totals.communication_waiting += waiting
             for part, value in parts[trace.rank].items():
                 totals.parts[part] += value
             long = [end - at for at, end in trace.gc_pauses if end - at >= _LEAST_GC_SECONDS]
@@ -133,6 +148,7 @@ class JobSummary:
         return pauses
 
     def _add_calls(self, traces: list[StepTrace], transfers: dict[CallKey, float]) -> None:
+        durations = transfer_durations(traces)
         for trace in traces:
             for call in trace.collectives:
                 if call.bytes is None:  # a wait for an earlier call
@@ -146,6 +162,7 @@ class JobSummary:
                 totals.small_calls += call.bytes <= SMALL_BYTES
                 totals.bytes += call.bytes
                 totals.transfer += transfers.get((call.group, call.sequence), 0)
+                totals.duration += durations.get((call.group, call.sequence), 0)
 
     def _add_step(
         self,
@@ -161,6 +178,9 @@ class JobSummary:
         self._steps += 1
         self._partial_steps += len(traces) < self._world_size
         self._gc_seconds += max(pauses.values())
+        if all(sizes := [trace.batch_elements for trace in traces]):
+            self._imbalance += max(sizes) / fmean(sizes)
+            self._sized_steps += 1
         if first.backward_passes and not self._exchanges_gradients:
             self._exchanges_gradients = exchanges_gradients(first, self.parameter_bytes)
         count, wasted = repeated_reductions(first, self.parameter_bytes, transfers)
@@ -225,8 +245,10 @@ class JobSummary:
             exchanges_gradients=self._exchanges_gradients,
             reductions_per_update=self._reductions / steps,
             repeated_seconds=self._repeated_seconds / steps,
+            batch_imbalance=self._imbalance / self._sized_steps if self._sized_steps else None,
             gc_seconds=self._gc_seconds / steps,
             long_steps=sorted(self._long.values(), key=lambda each: -each.lost_seconds),
+            replay=[*self._sample.steps],
             timeline=Timeline(
                 first_step=self._first_step or 0,
                 steps_per_bin=self._bins.width,
@@ -248,6 +270,8 @@ class JobSummary:
             late_parts={part: max(value, 0) / steps for part, value in totals.late_parts.items()},
             gc_seconds=totals.gc_seconds / steps,
             gc_pauses=totals.gc_pauses,
+            communication_seconds=totals.communication / steps,
+            communication_waiting_seconds=totals.communication_waiting / steps,
         )
 
     def _collective_summaries(self) -> list[CollectiveSummary]:
@@ -264,6 +288,7 @@ class JobSummary:
                 small_calls_per_step=totals.small_calls / count,
                 bytes_per_step=totals.bytes / count,
                 transfer_seconds=totals.transfer / count,
+                duration_seconds=totals.duration / count,
             )
             found.append(summary)
         return sorted(found, key=lambda each: -each.transfer_seconds)

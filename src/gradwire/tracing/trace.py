@@ -7,6 +7,8 @@ import msgspec
 from gradwire.results.numbers import Amount, Count
 
 Time = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
+# A call of at most this many bytes costs its latency, and next to nothing for its size.
+SMALL_BYTES = 64 * 1024
 PhaseKind = Literal["data", "compute", "optimizer"]
 
 
@@ -36,6 +38,10 @@ class Collective(NamedTuple):
     role: str = "other"
     # How many backward passes the step had begun by then.
     backward_pass: int = 0
+    # The bytes of an element of the input, or 0 if that is not known.
+    element_bytes: Count = 0
+    # From a profiler: when the communication itself began and ended.
+    ran: tuple[Time, Time] | None = None
 
 
 class StepTrace(msgspec.Struct, kw_only=True):
@@ -52,6 +58,8 @@ class StepTrace(msgspec.Struct, kw_only=True):
     start: Time = 0
     seconds: Amount = 0
     backward_passes: int = 0
+    # The elements of the tensors that its loaders gave, or 0 if that is not known.
+    batch_elements: Count = 0
     gc_pauses: list[tuple[Time, Time]] = []
     # The line at which the rank was seen most often, which says something only for a long step.
     site: str = ""

@@ -5,14 +5,11 @@ from collections import defaultdict, deque
 from msgspec.structs import replace
 
 from gradwire.results.job import Job, Stall
-from gradwire.tracing.summary import JobSummary
 from gradwire.tracing.trace import StepTrace
 from gradwire.watch.messages import Process, Report
+from gradwire.watch.step_matcher import StepMatcher
 
 _BOUNDARIES = ("collective", "backward", "optimizer")
-# With this many steps waiting, ranks that have sent none are given up on; and with this many, also
-# those that are merely behind.
-_WAITING_FOR_ABSENT, _WAITING_FOR_SLOW = 300, 1000
 # The latest steps are kept for --trace-file and for the records, up to this many events in all.
 _MOST_RECENT_EVENTS = 200_000
 
@@ -35,9 +32,11 @@ class Attempt:
     def _restart_steps(self, boundary: str) -> None:
         """Forgets all steps, since the ranks have found a better sign of where one ends."""
         self._boundary = boundary
-        self._summary = JobSummary(self.world_size, lambda group: len(self.members(group)))
-        self._waiting: defaultdict[int, list[StepTrace]] = defaultdict(list)
-        self._newest: dict[int, int] = {}
+        self._steps = StepMatcher(self.world_size, lambda group: len(self.members(group)))
+        # A profiled step's group has more after its name, which tells its calls apart.
+        self._profiled = StepMatcher(
+            self.world_size, lambda group: len(self.members(group.partition("|")[0]))
+        )
         self.recent: deque[StepTrace] = deque()
         self._recent_events = 0
 
@@ -66,25 +65,20 @@ class Attempt:
             if trace.boundary in _BOUNDARIES[_BOUNDARIES.index(self._boundary) + 1 :]:
                 self._restart_steps(trace.boundary)
             if trace.boundary == self._boundary:
-                self._waiting[trace.step].append(trace)
-                self._newest[process.rank] = trace.step
+                (self._profiled if trace.source == "profiler" else self._steps).add(trace)
                 self.recent.append(trace)
                 self._recent_events += _events(trace)
         while self._recent_events > _MOST_RECENT_EVENTS:
             self._recent_events -= _events(self.recent.popleft())
         if report.steps:
-            self._summary.parameter_bytes = process.parameter_bytes
-            self.analyse(without_absent=len(self._waiting) > _WAITING_FOR_ABSENT)
+            for matcher in (self._steps, self._profiled):
+                matcher.summary.parameter_bytes = process.parameter_bytes
+            self.analyse(without_absent=False)
 
     def analyse(self, without_absent: bool) -> None:
         """Analyses the steps that all ranks have sent, or all ranks that have sent any."""
-        ready = -1
-        if without_absent or len(self._newest) == self.world_size:
-            ready = min(self._newest.values(), default=-1)
-        for step in sorted(self._waiting):
-            if step > ready and len(self._waiting) <= _WAITING_FOR_SLOW:
-                break
-            self._summary.add(sorted(self._waiting.pop(step), key=lambda trace: trace.rank))
+        self._steps.analyse(without_absent)
+        self._profiled.analyse(without_absent)
 
     def _is_crowded(self, emulated: bool) -> bool:
         """Returns whether any host's ranks have more threads than cores."""
@@ -97,11 +91,30 @@ class Attempt:
             for ranks in hosts.values()
         )
 
+    def _with_profiled_times(self, job: Job, hosts: dict[int, str]) -> Job:
+        """Returns the job with the parts of its profiled steps, if it has any."""
+        ranks = {rank: host for rank, host in hosts.items() if rank in self._profiled.newest}
+        profiled = self._profiled.summary.as_job("watch", ranks)
+        if not profiled.measured_steps:
+            return job
+        for each in profiled.ranks:
+            each.device = self.latest[each.rank].device or None
+        # Over many steps the host keeps pace with its GPU, so its step times hold.
+        timeline = replace(job.timeline, lateness=[])
+        return replace(
+            profiled,
+            profiled=True,
+            timeline=timeline,
+            exchanges_gradients=job.exchanges_gradients,
+            batch_imbalance=job.batch_imbalance,
+        )
+
     def as_job(self, emulated: bool) -> Job:
         """Returns what has been seen so far. `emulated` says that all hosts are one machine."""
         processes = [report.process for report in self.latest.values()]
-        hosts = {each.rank: each.host for each in processes if each.rank in self._newest}
-        job = self._summary.as_job("watch", hosts)
+        hosts = {each.rank: each.host for each in processes if each.rank in self._steps.newest}
+        job = self._with_profiled_times(self._steps.summary.as_job("watch", hosts), hosts)
+        job.hosts = len({each.host for each in processes})
         job.steps = max((report.step_count for report in self.latest.values()), default=0)
         job.boundary, job.stall, job.crowded = (
             self._boundary,

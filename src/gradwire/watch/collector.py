@@ -4,6 +4,8 @@ import time
 from collections import deque
 from typing import Any
 
+from msgspec.structs import replace
+
 from gradwire.results.job import Job
 from gradwire.results.schema import Result
 from gradwire.watch.attempt import Attempt
@@ -54,7 +56,7 @@ class Collector:
             if self.attempt and self.attempt.has_started:
                 self._retired.extend(each.process.id for each in self.attempt.latest.values())
                 self.attempt.analyse(without_absent=True)
-                self._earlier.append(self._job(self.attempt))
+                self._earlier.append(replace(self._job(self.attempt), replay=[]))
             self.attempt = Attempt(process)
         assert self.attempt
         known = self.attempt.latest.get(process.rank)

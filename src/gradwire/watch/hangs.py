@@ -4,22 +4,18 @@ Every rank numbers the collectives that it starts in each group. A rank whose nu
 another member's waits for that member. Ranks whose calls differ at the same number disagree.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from gradwire.results.job import RankState, Stall
-from gradwire.units import counted, format_seconds, name_ranks
+from gradwire.results.job import Stall
+from gradwire.tracing.stalls import UNEVEN_FIX, stall_of
+from gradwire.units import counted, format_seconds
 from gradwire.watch.attempt import Attempt
 from gradwire.watch.messages import Call, Report
 
 # In these operations every rank must give the same size and type.
 _SAME_INPUT = ("allreduce", "broadcast", "reduce", "reduce_scatter", "allgather", "send", "recv")
-_MOST_NAMED, _MOST_STATES, _MOST_FRAMES = 3, 16, 12
-_UNEVEN_FIX = (
-    "If the ranks have different numbers of batches, use a DistributedSampler, or DDP's join(). "
-    "Otherwise make every rank take the same branch, with tensors of the same size and type."
-)
+_MOST_FRAMES = 12
 
 # Each rank's recent calls in one group, by their number.
 _Calls = dict[int, dict[int, Call]]
@@ -115,23 +111,14 @@ def _stack_lines(report: Report | None) -> list[str]:
     return [f"{each.file}:{each.line} in {each.function}" for each in kept[:_MOST_FRAMES]][::-1]
 
 
-def _states(attempt: Attempt, waiting: dict[int, Call], at_fault: list[int]) -> list[RankState]:
-    """Groups the ranks that are in the same place, with those at fault first."""
-    groups: defaultdict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+def _states(
+    attempt: Attempt, waiting: dict[int, Call], at_fault: list[int]
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yields each rank, what it is doing and its stack, with those at fault first."""
     for rank in sorted(range(attempt.world_size), key=lambda rank: rank not in at_fault):
         report = attempt.latest.get(rank)
         stack = [] if rank in waiting and rank not in at_fault else _stack_lines(report)
-        groups[_doing(report, waiting.get(rank)), tuple(stack)].append(rank)
-    states = [
-        RankState(ranks=r, doing=doing, stack=[*stack]) for (doing, stack), r in groups.items()
-    ]
-    return states[:_MOST_STATES]
-
-
-def _sentences(states: list[RankState]) -> Iterator[str]:
-    for state in states[:_MOST_NAMED]:
-        who = name_ranks(state.ranks)
-        yield f"{'Each of ' + who if len(state.ranks) > 1 else who.capitalize()} {state.doing}."
+        yield rank, _doing(report, waiting.get(rank)), stack
 
 
 def diagnose(attempt: Attempt, seconds: float) -> Stall:
@@ -140,19 +127,12 @@ def diagnose(attempt: Attempt, seconds: float) -> Stall:
     stalled = f"The job has made no progress for {format_seconds(seconds)}."
 
     def stall(opening: str, fix: str, at_fault: list[int], is_mismatch: bool = False) -> Stall:
-        states = _states(attempt, waiting, at_fault)
-        return Stall(
-            is_mismatch=is_mismatch,
-            at_fault=tuple(sorted(at_fault)),
-            message=" ".join([opening, *_sentences(states)]),
-            fix=fix,
-            states=states,
-        )
+        return stall_of(opening, fix, at_fault, _states(attempt, waiting, at_fault), is_mismatch)
 
     for calls in groups.values():
         if waiting := _first_disagreement(calls) or {}:
             opening = "The ranks disagree on which collective to call."
-            return stall(opening, _UNEVEN_FIX, _odd_ones_out(waiting, calls), is_mismatch=True)
+            return stall(opening, UNEVEN_FIX, _odd_ones_out(waiting, calls), is_mismatch=True)
     waiting, awaited = _who_waits(attempt, groups)
     absent = [rank for rank in range(attempt.world_size) if rank not in reports]
     absent += [rank for rank, each in reports.items() if each.status == "lost"]
@@ -168,7 +148,7 @@ def diagnose(attempt: Attempt, seconds: float) -> Stall:
     at_fault = sorted(awaited - waiting.keys())
     if at_fault and all(reports[rank].process.stage == "finished" for rank in at_fault):
         opening = "Some ranks have finished, while the others call a collective."
-        fix = f"If they printed an error, that is the cause. {_UNEVEN_FIX}"
+        fix = f"If they printed an error, that is the cause. {UNEVEN_FIX}"
         return stall(opening, fix, at_fault, is_mismatch=True)
     if waiting and not at_fault:
         opening = "The ranks wait for each other in different process groups."

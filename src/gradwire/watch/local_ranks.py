@@ -14,6 +14,7 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from gradwire.errors import UsageError
 from gradwire.system.files import read_or_empty
 from gradwire.watch.messages import Call, Frame, Report
 
@@ -41,6 +42,28 @@ def _parse_dump(text: str, thread: int) -> list[Frame]:
         for file, line, function in re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', dump)
         if "gradwire_recorder" not in file
     ]
+
+
+def _add_profile(report: Report, file: Path) -> None:
+    """Adds a profile's steps and device totals to its rank's report, and removes the file."""
+    from gradwire.importers.profiler.steps import keep_sends_apart, read_rank_trace
+    from gradwire.importers.sources import open_sources
+
+    try:
+        (trace,) = map(read_rank_trace, open_sources(file, is_named=True))
+    except UsageError as error:
+        warnings.warn(f"a profile of the job was dropped: {error}", stacklevel=1)
+        return
+    finally:
+        file.unlink(missing_ok=True)
+    # Without the GPU's events, as where CUPTI is not allowed, it has only the times of launches.
+    if trace.boundary == "profiler" and (trace.device or not report.process.on_gpu):
+        for step in trace.steps:
+            step.rank = report.process.rank
+            keep_sends_apart(step)
+        report.steps += trace.steps
+        totals = trace.device or {}
+        report.device = {name: report.device.get(name, 0) + each for name, each in totals.items()}
 
 
 class LocalRanks:
@@ -100,6 +123,9 @@ class LocalRanks:
             except msgspec.DecodeError as error:
                 warnings.warn(f"a report of the recorder was dropped: {error}", stacklevel=1)
                 continue
+            report.device = connection.latest.device if connection.latest else {}
+            while report.profiles:
+                _add_profile(report, self._folder / Path(report.profiles.pop(0)).name)
             if not connection.latest or connection.latest.progress != report.progress:
                 connection.progressed = now
             is_quiet = now > connection.progressed + QUIET_SECONDS / 2

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gradwire.results.numbers import Count, Positive
+from gradwire.results.numbers import Amount, Count, Positive
 from gradwire.tracing.trace import StepTrace
 
 
@@ -72,10 +72,14 @@ class Report(msgspec.Struct, kw_only=True):
     site: str = ""
     stack: list[Frame] = []
     awaits_reply: bool = False
+    # The files of the profiles that it has saved since its last report.
+    profiles: list[str] = []
     # `watch` adds these on the rank's host. "silent" is a process that holds the GIL, and
     # "lost" is one on a host that no longer reports.
     status: Literal["running", "silent", "stopped", "ended", "lost"] = "running"
     calls: list[Call] = []
+    # The totals of its GPU, over all of its profiles.
+    device: dict[str, Amount] = {}
 
     @property
     def is_done(self) -> bool:

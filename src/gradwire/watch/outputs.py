@@ -95,7 +95,10 @@ class Outputs:
             return
         if session.is_receiver:
             result = session.collector.result(complete=False)
-            result.findings = findings(for_display(result), [REPORT])
+            shown = for_display(result)
+            if shown.job:  # replaying the steps for each finding would take time from the job
+                shown.job.replay = []
+            result.findings = findings(shown, [REPORT])
             self._write(result, self.out)
         # A host that is lost altogether leaves only what it has written by then.
         if not session.has_other_hosts:
@@ -116,7 +119,10 @@ class Outputs:
         if session.is_receiver:
             self._report(result)
             if self.trace_file:
-                self._write(job_trace([*attempt.recent]), self.trace_file)
+                self._write(
+                    job_trace([each for each in attempt.recent if each.source == "watch"]),
+                    self.trace_file,
+                )
             heard = [each for each in attempt.latest.values() if each.is_done or status == 0]
             delivered = len(heard) == attempt.world_size
         else:

@@ -1,23 +1,33 @@
-"""Shows a watched job as tables and charts: each rank's step, the collectives, and any hang."""
+"""Shows a watched or imported job: each rank's step, the collectives, and any hang."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.predict.gains import with_gains
 from gradwire.render.charts import Bars, Chart, ChartInput, HeatMap, Lines, Point, Series
 from gradwire.render.findings import findings
 from gradwire.render.spec import ReportSpec
-from gradwire.render.tables import Part, add_row, new_table
-from gradwire.results.environment import environment_of
-from gradwire.results.job import JOB_PARTS, Job, RankSummary, Stall
+from gradwire.render.tables import Part, add_row, new_table, percent
+from gradwire.results.environment import Environment, environment_of
+from gradwire.results.job import (
+    DEVICE_TOTALS,
+    JOB_PARTS,
+    CollectiveSummary,
+    Job,
+    RankSummary,
+    Stall,
+)
 from gradwire.results.schema import Finding, Result
 from gradwire.results.sections import Section
+from gradwire.tracing.bandwidth import bus_bytes, link_allowance
 from gradwire.tracing.findings import job_findings
 from gradwire.units import (
     counted,
     figures,
+    format_gigabytes,
     format_rate,
     format_seconds,
     format_size,
@@ -27,6 +37,11 @@ from gradwire.units import (
 
 # These keep the report to one screen. The result file has every rank and every collective.
 _MOST_RANKS, _MOST_COLLECTIVES = 8, 6
+_TITLES = {
+    "watch": "Watched job",
+    "profiler": "Profiled job",
+    "flight-recorder": "Flight-recorder dumps",
+}
 _BOUNDARY_NOTES = {
     "backward": "The job has no optimizer, so each backward pass counts as a step.",
     "collective": "The job does not train, so a step ends when the same collective comes again.",
@@ -39,13 +54,23 @@ def _time(seconds: float) -> str:
 
 def _heading(job: Job, result: Result) -> str:
     machine = environment_of(result)
-    hosts = counted(len(machine.hosts), "emulated host" if machine.emulated else "host")
+    hosts = job.host_count or len(machine.hosts) * (job.source == "watch")
+    place = f" on {counted(hosts, 'emulated host' if machine.emulated else 'host')}" * bool(hosts)
     link = f" with links of {format_rate(machine.link)}" if machine.link else ""
     backend = f", over {job.backend}" * bool(job.backend)
+    title = (
+        f"{_TITLES.get(job.source, 'Job')}: "
+        f"{counted(job.world_size, 'rank')}{place}{link}{backend}\n"
+    )
+    if job.source == "flight-recorder":
+        return title
     steps = counted(job.steps, "step")
-    if job.measured_steps:
-        steps += f"; the means are of the {job.measured_steps:,} after the warm-up"
-    return f"Watched job: {counted(job.world_size, 'rank')} on {hosts}{link}{backend}\n{steps}\n"
+    if 0 < job.measured_steps < job.steps:
+        which = (
+            "that were profiled" if job.profiled and job.source == "watch" else "after the warm-up"
+        )
+        steps += f"; the means are of the {job.measured_steps:,} {which}"
+    return f"{title}{steps}\n"
 
 
 def _shown_ranks(job: Job, most: int) -> list[RankSummary]:
@@ -64,20 +89,74 @@ def _breakdown_table(job: Job) -> Table:
     return table
 
 
-def _collective_table(job: Job) -> Table:
-    titles = ["collective", "line", "ranks", "calls\nper step", "bytes\nper step"]
-    table = new_table(titles + ["exposed\ntransfer"] * (not job.on_gpu), left=2)
-    for each in job.collectives[:_MOST_COLLECTIVES]:
-        name = each.op + " (model parallel)" * (each.role == "model")
-        calls = (
-            figures(each.calls_per_step)
-            if each.calls_per_step % 1
-            else f"{each.calls_per_step:,.0f}"
+def _profile_table(job: Job) -> Table:
+    """Returns each rank's device totals, and how much of its communication is waiting."""
+    names = DEVICE_TOTALS if any(each.device for each in job.ranks) else ()
+    titles = ["communication\nin a step", "of which\nwaiting"]
+    table = new_table(
+        ["rank", *(f"GPU in all:\n{name}" if name == "span" else name for name in names), *titles],
+        left=1,
+    )
+    for each in _shown_ranks(job, _MOST_RANKS):
+        whole, totals = each.communication_seconds, each.device or {}
+        # A rank's own trace cannot show what it waited for.
+        waiting = (
+            percent(each.communication_waiting_seconds / whole)
+            if whole and len(job.ranks) > 1
+            else "-"
         )
-        cells = [str(each.group_size), calls, format_size(round(each.bytes_per_step))]
         add_row(
-            table, [name, each.site, *cells, *[_time(each.transfer_seconds)] * (not job.on_gpu)]
+            table,
+            [
+                str(each.rank),
+                *(_time(totals.get(name, 0)) for name in names),
+                _time(whole),
+                waiting,
+            ],
         )
+    return table
+
+
+def _collective_table(job: Job, machine: Environment) -> Table:
+    def calls(each: CollectiveSummary) -> str:
+        count = each.calls_per_step
+        return figures(count) if count % 1 else f"{count:,.0f}"
+
+    def size(each: CollectiveSummary) -> str:
+        is_known = job.has_sizes or each.bytes_per_step
+        return format_size(round(each.bytes_per_step)) if is_known else "-"
+
+    def busbw(each: CollectiveSummary) -> float | None:
+        is_large = each.small_calls_per_step < each.calls_per_step
+        return (
+            bus_bytes(each) / each.duration_seconds
+            if is_large and each.duration_seconds > 1e-9
+            else None
+        )
+
+    def of_link(each: CollectiveSummary) -> str:
+        rate, allowed = busbw(each), link_allowance(each, job, machine)
+        return percent(rate / allowed) if rate and allowed else "-"
+
+    columns: dict[str, Callable[[CollectiveSummary], str]] = {
+        "collective": lambda each: each.op + " (model parallel)" * (each.role == "model"),
+        "line" if job.source == "watch" else "called in": lambda each: each.site,
+        "ranks": lambda each: str(each.group_size),
+        "calls\nper step": calls,
+        "bytes\nper step": size,
+    }
+    if not job.has_only_launch_times:
+        columns["exposed\ntransfer"] = lambda each: _time(each.transfer_seconds)
+    if job.profiled:
+        columns["all\ntransfer"] = lambda each: _time(each.duration_seconds)
+        columns["busbw\nGB/s"] = lambda each: (
+            format_gigabytes(rate) if (rate := busbw(each)) else "-"
+        )
+    if job.profiled and machine.link:
+        columns["of the\nlink"] = of_link
+    table = new_table([*columns], left=2)
+    for each in job.collectives[:_MOST_COLLECTIVES]:
+        add_row(table, [cell(each) for cell in columns.values()])
     return table
 
 
@@ -91,9 +170,9 @@ def render_states(stall: Stall) -> list[Part]:
 
 
 def _notes(job: Job, result: Result) -> Iterator[str]:
-    if not result.complete:
+    if not result.complete and job.source == "watch":
         yield "The job failed, was interrupted or is still running. These are its steps so far."
-    if job.measured_steps and job.on_gpu:
+    if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]
@@ -101,11 +180,13 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
         yield f"Of {len(job.ranks):,} ranks, the table has those that wait least and most."
     if (more := len(job.collectives) - _MOST_COLLECTIVES) > 0:
         yield f"The result file lists {counted(more, 'more collective')}."
-    if job.partial_steps:
+    if job.partial_steps and job.collectives:
         yield (
-            f"Some ranks' records are missing for {job.partial_steps:,} of these steps. There the "
-            "transfer is an upper bound, as it may include waiting for those ranks."
+            f"Some ranks are missing in {job.partial_steps:,} of these steps. There the transfer "
+            f"is an upper bound{', and busbw a lower one' * job.profiled}, as it may include "
+            "waiting for those ranks."
         )
+    yield from result.workload.get("notes", [])
     if job.crowded and job.measured_steps:
         yield "The ranks have more threads than cores, so only large delays are blamed on a rank."
     for number, earlier in enumerate(result.earlier_attempts, start=1):
@@ -118,7 +199,8 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
 def _findings(section: Section) -> Iterator[Finding]:
     """Yields the findings of the last attempt, and then the hangs that ended earlier ones."""
     result, machine = section.result, environment_of(section.result)
-    yield from job_findings(result.job, machine) if result.job else ()
+    if job := result.job:
+        yield from with_gains(job_findings(job, machine), job, machine)
     for number, earlier in enumerate(result.earlier_attempts, start=1):
         if earlier.stall:
             found = job_findings(earlier, machine)[0]
@@ -133,11 +215,18 @@ def render_job(result: Result) -> list[Part]:
     parts: list[Part] = [Text(_heading(job, result))]
     if job.measured_steps:
         parts += [_breakdown_table(job), Text()]
+    if job.profiled and any(each.device or each.communication_seconds for each in job.ranks):
+        parts += [_profile_table(job), Text()]
     if job.collectives:
-        parts += [_collective_table(job), Text()]
+        parts += [_collective_table(job, environment_of(result)), Text()]
     parts += [*(render_states(job.stall) if job.stall else ()), *map(Text, _notes(job, result))]
     if result.complete and not findings(result, [REPORT]):
-        parts.append(Text("Nothing found: no rank, loader or collective holds the job up.", "bold"))
+        verdict = "no rank, loader or collective holds the job up"
+        if job.source == "flight-recorder":
+            verdict = "no rank that has a dump is in an unfinished collective"
+        elif len(job.ranks) < job.world_size:
+            verdict = "no loader or collective holds up the ranks that were seen"
+        parts.append(Text(f"Nothing found: {verdict}.", "bold"))
     return parts
 
 
@@ -154,14 +243,15 @@ def _charts(_: str, group: ChartInput) -> Iterator[Chart]:
         times = enumerate(line.step_seconds)
         points = [Point(line.first_step + 1 + n * line.steps_per_bin, y) for n, y in times]
         lines += [Series(source or "mean over ranks", job.backend, points)] * bool(points)
-    clock = ", on the host's clock" * any(job.on_gpu for _, job in jobs)
-    yield Bars(f"Where each rank's step goes{clock}", bars, parts)
+    clock = ", on the host's clock" * any(job.has_only_launch_times for _, job in jobs)
+    if bars:
+        yield Bars(f"Where each rank's step goes{clock}", bars, parts)
     if lines:
         yield Lines(f"Step time over the run{clock}", ("step", "step"), ("time", "seconds"), lines)
     for source, job in jobs:
         line, names = job.timeline, [f"rank {each.rank}" for each in job.ranks]
         is_grid = [*map(len, line.lateness)] == [len(line.step_seconds)] * len(names)
-        if len(names) > 1 and line.step_seconds and is_grid and not job.on_gpu:
+        if len(names) > 1 and line.step_seconds and is_grid and not job.has_only_launch_times:
             title = ", ".join(filter(None, ["How long the others waited for each rank", source]))
             yield HeatMap(title, names, line.first_step + 1, line.steps_per_bin, line.lateness)
 

@@ -94,7 +94,9 @@ def _logged_jobs(result: Result, machine: Environment) -> Iterator[Finding]:
             fix="Run it again once the cause is fixed, and import the whole log.",
         )
     jobs = [job for job in machine.jobs if job.hosts]
-    if any(job.nccl_transport == "Socket" and len(job.hosts) > 1 for job in jobs):
+    # NCCL's own lines say more, if they show that there were several hosts.
+    is_known = machine.nccl and machine.nccl.spans_hosts
+    if not is_known and any(job.nccl_transport == "Socket" and len(job.hosts) > 1 for job in jobs):
         yield Finding(
             id="slow-link",
             message="NCCL uses sockets between these hosts: its log says `Using network Socket`.",

@@ -49,6 +49,15 @@ _SPECS = [
         shards="everything",
     ),
     StrategySpec(
+        "hsdp",
+        None,
+        kind="torch",
+        options=("bucket_bytes",),
+        tunable=False,
+        traffic="hsdp",
+        shards="everything in a host",
+    ),
+    StrategySpec(
         "none", "gradwire.training.stepper:Stepper", kind="none", options=(), tunable=False
     ),
     StrategySpec(

@@ -18,6 +18,8 @@ Traffic = Literal[
     "allreduce+broadcast",
     # Each micro-batch all-gathers the weights twice, and reduce-scatters the gradients.
     "fsdp",
+    # As "fsdp" inside each host, and then each shard is all-reduced between the hosts.
+    "hsdp",
 ]
 
 
@@ -38,8 +40,10 @@ class StrategySpec:
     overlaps: bool = True
     traffic: Traffic = "allreduce"
     # What the ranks divide among them: the optimizer's state (evenly, or as whole tensors), or
-    # the weights and gradients too.
-    shards: Literal["nothing", "optimizer", "optimizer by tensor", "everything"] = "nothing"
+    # the weights and gradients too, among all ranks or among those of a host.
+    shards: Literal[
+        "nothing", "optimizer", "optimizer by tensor", "everything", "everything in a host"
+    ] = "nothing"
     # Whether one process does the work of all ranks, with all their cores.
     one_process: bool = False
     # For one of PyTorch's own: the line that a user writes besides DistributedDataParallel.

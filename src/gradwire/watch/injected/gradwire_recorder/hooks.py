@@ -5,8 +5,10 @@ Every hook calls torch's own function with the same arguments, and returns what 
 
 import _sitebuiltins
 import functools
+import itertools
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch.utils.data import dataloader
 
 from .call_sites import site_and_role
 from .guard import guarded
+from .profiling import call_annotation
 from .rank import Rank, launcher_rank
 from .step_log import CallId
 
@@ -47,6 +50,8 @@ _OPERATORS = {
 }
 _BELOW_OBSERVERS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _META = torch._C.DispatchKey.Meta
+_RESULT = object()
+_MOST_BATCH_PARTS = 64
 
 # The recorder of this process. A forked child gets a new one.
 rank: Rank
@@ -74,7 +79,10 @@ def _outside_graphs(function: Any) -> Any:
 
 
 def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[[Any], None]) -> Any:
-    """Makes `owner.name` call `before` first, and `after` with what that returned, if anything."""
+    """Makes `owner.name` call `before` first. Unless that returns None, `after` is called last.
+
+    `after` gets what `before` returned, or if that is `_RESULT`, what the function returned.
+    """
     original = getattr(owner, name)
     _untraced(before), _untraced(after)
 
@@ -82,11 +90,13 @@ def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[[An
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # The compiler traces through a wrapper that it meets, and must find nothing else in it.
         token = None if torch.compiler.is_dynamo_compiling() else before(args, kwargs)
+        result = None
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            return result
         finally:
             if token is not None:
-                after(token)
+                after(result if token is _RESULT else token)
 
     setattr(owner, name, _untraced(wrapper, with_callees=False))
     return wrapper
@@ -106,7 +116,7 @@ def _describe_call(name: str, inputs: Any, group: Any, peer: int | None) -> tupl
     what = "" if may_differ else f"{count} x {str(tensors[0].dtype).removeprefix('torch.')}"
     key = rank.group_key(dist.ProcessGroup.unbox(group), op, peer)
     role = "model" if op in ("send", "recv", "alltoall") else ""
-    return rank.begin_call(op, key, what, role), count * width
+    return rank.begin_call(op, key, what, role, width), count * width
 
 
 def _kernel(name: str, op: str, inputs_at: int | None) -> Callable[..., Any]:
@@ -125,7 +135,10 @@ def _kernel(name: str, op: str, inputs_at: int | None) -> Callable[..., Any]:
         log = rank.log
         start = log.block()
         try:
-            return operator.redispatch(keys, *args)
+            if not rank.profiler.is_running:
+                return operator.redispatch(keys, *args)
+            with call_annotation(op, *described):
+                return operator.redispatch(keys, *args)
         finally:
             log.launched(op, described[1], described[0], start)
 
@@ -219,6 +232,21 @@ def _before_backward(*_: object) -> bool | None:
 
 
 @guarded
+def _after_loading(batch: object) -> None:
+    """Counts the elements of a batch. It looks only into plain containers, and so runs no code."""
+    parts = [batch]
+    for part in itertools.islice(parts, _MOST_BATCH_PARTS):
+        if type(part) is torch.Tensor:
+            rank.log.batch_elements += part.numel()
+        elif type(part) in (list, tuple):
+            parts += part[:_MOST_BATCH_PARTS]  # type: ignore[index]
+        elif isinstance(part, dict | UserDict):
+            held = part if isinstance(part, dict) else vars(part).get("data", {})
+            parts += itertools.islice(dict.values(held), _MOST_BATCH_PARTS)
+    rank.log.leave()
+
+
+@guarded
 def _watch_for_forward() -> None:
     """Has the next module's call mark the start of a forward pass. Later calls cost nothing."""
     global _forward_hook
@@ -293,10 +321,18 @@ def attach() -> None:
         (dataloader.DataLoader, "__iter__"),
         (dataloader._BaseDataLoaderIter, "__next__"),
     ):
-        _wrap(owner, name, lambda *_: rank.log.enter("data") or None, leave)
+        _wrap(owner, name, lambda *_: _RESULT if rank.log.enter("data") else None, _after_loading)
     _wrap(optimizers.Optimizer, "__init__", lambda *_: rank.log.use_boundary("optimizer"), nothing)
     optimizers.register_optimizer_step_pre_hook(_outside_graphs(_before_step))
     optimizers.register_optimizer_step_post_hook(_outside_graphs(_after_step))
+    for user_of_profiler, name in (
+        (torch.profiler.profile, "__init__"),
+        (torch.autograd.profiler.profile, "__init__"),
+        (torch.autograd.profiler.emit_nvtx, "__init__"),
+        (torch.autograd.profiler.emit_itt, "__init__"),
+        (torch.cuda.CUDAGraph, "capture_begin"),
+    ):
+        _wrap(user_of_profiler, name, lambda *_: rank.profiler.stand_aside(), nothing)
     _wrap(torch, "compile", _before_compile, nothing)
     _wrap(sys, "exit", _before_exit, nothing)
     _wrap(_sitebuiltins.Quitter, "__call__", lambda args, _: _before_exit(args[1:], None), nothing)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from .call_sites import site_and_role
 from .guard import guarded
+from .profiling import StepProfiler
 from .reporter import Reporter
 from .step_log import CallId, StepLog
 
@@ -65,6 +66,11 @@ class Rank:
             "groups": {},
             "versions": {"python": sys.version.split()[0], "torch": str(torch.__version__)},
         }
+        self.profiler = StepProfiler(f"{folder}/{self.process['id']}", self._report_profile)
+
+    def _report_profile(self, path: str) -> None:
+        if self._reporter:
+            self._reporter.profiles.append(path)
 
     @guarded
     def announce(self, stage: str, place: tuple[int, int] | None = None) -> None:
@@ -98,10 +104,13 @@ class Rank:
         raised = sys.exc_info()[1] or getattr(sys, "last_value", None)
         code = raised.code if isinstance(raised, SystemExit) else raised or self.exit_code
         if self._reporter and self.process["pid"] == os.getpid():
+            self.profiler.stop(saves=False)
             self._reporter.finish(failed=bool(code))
 
     def detach(self) -> None:
         """Releases a forked child's copy of the connection, so that its parent's end is seen."""
+        if self.profiler.is_running:  # a loader's worker would record its operators for ever
+            torch._C._autograd._enable_record_function(False)
         if self._reporter:
             self._reporter.socket.close()
             gc.callbacks.remove(self.log.gc_callback)
@@ -126,6 +135,8 @@ class Rank:
                 self.process["cores"] = sorted(os.sched_getaffinity(0))
         if self.process["stage"] == "loading":  # it trains without a process group
             self.announce("running")
+        if self.log.boundary == "optimizer":
+            self.profiler.before_step(self.log.steps)
         # Before the optimizer exists, a short loop of bare collectives may only be set-up.
         log = self.log
         is_sure = log.boundary != "collective" or log.has_worked or log.steps >= _MOST_SET_UP_CALLS
@@ -153,11 +164,11 @@ class Rank:
         ends = [self.process["rank"], members[peer]][:: 1 if op == "send" else -1]
         return self._group(f"{name}:{ends[0]}>{ends[1]}", ends)
 
-    def begin_call(self, op: str, group: str, what: str, role: str = "") -> CallId:
+    def begin_call(self, op: str, group: str, what: str, role: str, width: int = 0) -> CallId:
         """Numbers a collective that is about to start, and writes it to the recent calls."""
         site, found_role = site_and_role(sys._getframe())
         self._sequences[group] += 1
-        call = self.log.identify(op, group, self._sequences[group], site, role or found_role)
+        call = self.log.identify(op, group, self._sequences[group], site, role or found_role, width)
         if self._reporter:
             self._reporter.record_call(group, call[1], op, what, call[2])
         return call

@@ -41,6 +41,8 @@ class Reporter:
         self._log, self._process = log, process
         self._lock = threading.RLock()
         self._progress = -1
+        # The profiles that have been saved, and not yet reported.
+        self.profiles: list[str] = []
         self._group_numbers: dict[str, int] = {}
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(_SEND_SECONDS)
@@ -81,6 +83,7 @@ class Reporter:
             report = {
                 "process": self._process,
                 "steps": [log.finished.popleft() for _ in range(len(log.finished))],
+                "profiles": [self.profiles.pop(0) for _ in range(len(self.profiles))],
                 "step_count": log.steps,
                 "progress": log.progress,
                 "blocked": log.blocked,

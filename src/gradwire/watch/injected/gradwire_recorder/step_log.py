@@ -20,8 +20,9 @@ BOUNDARIES = ("collective", "backward", "optimizer")
 _MOST_EVENTS, _MOST_UNSENT_STEPS = 5000, 2000
 _SHORTEST_GC_PAUSE, _LEAST_WORK_SECONDS = 1e-3, 5e-3
 
-# A collective's group, its sequence number there, its line, its role, and its backward pass.
-CallId = tuple[str, int, str, str, int]
+# A collective's group, its sequence number there, its line, its role, its backward pass, and the
+# bytes of one of its elements.
+CallId = tuple[str, int, str, str, int, int]
 
 
 class StepLog:
@@ -56,7 +57,7 @@ class StepLog:
         self._begin_step(self._since)
 
     def _begin_step(self, now: float) -> None:
-        self._start, self._backward_passes = now, 0
+        self._start, self._backward_passes, self.batch_elements = now, 0, 0
         self._phases: list[tuple[str, float, float]] = []
         self._calls: list[list[Any]] = []
         self._unwaited: list[CallId] = []
@@ -76,6 +77,7 @@ class StepLog:
             "collectives": self._calls,
             "gc_pauses": self._take_gc_pauses(),
             "backward_passes": self._backward_passes,
+            "batch_elements": self.batch_elements,
             "site": max(sites, key=sites.count, default=""),
             "boundary": self.boundary,
         }
@@ -140,7 +142,7 @@ class StepLog:
             return
         # DDP waits in C++, once the last gradient is ready, for all that it has started.
         last = self._unwaited[-1] if self._unwaited else None
-        if last and last[3:] == ("ddp", self._backward_passes):
+        if last and last[3:5] == ("ddp", self._backward_passes):
             self._add("wait", self._start + self._calls[-1][2], now, True, None, last)
             self._unwaited = [call for call in self._unwaited if call[3] != "ddp"]
         self.use_boundary("backward")
@@ -168,7 +170,9 @@ class StepLog:
         else:
             self._other_optimizer = self._other_optimizer or optimizer
 
-    def identify(self, op: str, group: str, sequence: int, site: str, role: str) -> CallId:
+    def identify(
+        self, op: str, group: str, sequence: int, site: str, role: str, width: int
+    ) -> CallId:
         """Returns the identity of a collective that is about to start, which may begin a step."""
         self.progress += 1
         # Broadcasts and barriers are also part of setting a job up.
@@ -177,7 +181,7 @@ class StepLog:
                 self._end_step()
             elif self._first_site is None or any(site == c[7] and c[4] for c in self._calls):
                 self._first_site = site
-        return group, sequence, site or self.backward_site, role, self._backward_passes
+        return group, sequence, site or self.backward_site, role, self._backward_passes, width
 
     def block(self) -> float | None:
         """Returns the time at which the loop blocks, or None if it has already, or is elsewhere."""

@@ -1,0 +1,121 @@
+"""Rewrites a kept step as it would be with other buckets, types, micro-batches or ranks."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from gradwire.predict.simulator import BACKWARD_SHARE
+from gradwire.results.job import ReplayCall, ReplayStep
+from gradwire.tracing.trace import SMALL_BYTES
+from gradwire.units import DTYPE_BYTES
+
+# More buckets than this change nothing but the time that the answer takes.
+_MOST_BUCKETS = 500
+
+
+def reduces_gradients(call: ReplayCall) -> bool:
+    is_reduction = call.op in ("allreduce", "reduce_scatter", "reduce") and call.role != "model"
+    return (
+        is_reduction
+        and call.backward_pass > 0
+        and (call.role != "other" or call.bytes > SMALL_BYTES)
+    )
+
+
+def is_bucket(call: ReplayCall) -> bool:
+    return call.role == "ddp" and reduces_gradients(call)
+
+
+def can_be_halved(call: ReplayCall) -> bool:
+    """Returns whether a call has gradients that a 16-bit type would make smaller."""
+    return reduces_gradients(call) and call.element_bytes not in (1, 2)
+
+
+def sending_seconds(call: ReplayCall, latency: float) -> float:
+    """Returns the part of a call's time that grows with its bytes. `latency` is a small call's."""
+    return 0 if call.bytes <= SMALL_BYTES else max(call.seconds - latency, call.seconds / 2)
+
+
+def _with_calls(step: ReplayStep, keeps: Callable[[ReplayCall], bool]) -> ReplayStep:
+    kept = [index for index, call in enumerate(step.calls) if keeps(call)]
+    ranks = [
+        replace(
+            rank, launches=[rank.launches[i] for i in kept], waits=[rank.waits[i] for i in kept]
+        )
+        for rank in step.ranks
+    ]
+    return replace(step, calls=[step.calls[index] for index in kept], ranks=ranks)
+
+
+def without_ranks(step: ReplayStep, late: tuple[int, ...]) -> ReplayStep:
+    """Returns the step as it would be if these ranks were as quick as the others."""
+    return replace(step, ranks=[each for each in step.ranks if each.rank not in late] or step.ranks)
+
+
+def with_wire_type(step: ReplayStep, dtype: str, latency: float) -> ReplayStep:
+    """Returns the step with its gradients sent as `dtype`. An unknown type is taken for float32."""
+
+    def narrowed(call: ReplayCall) -> ReplayCall:
+        share = DTYPE_BYTES[dtype] / (call.element_bytes or 4)
+        saved = (1 - share) * sending_seconds(call, latency)
+        return replace(call, bytes=round(call.bytes * share), seconds=call.seconds - saved)
+
+    return replace(step, calls=[narrowed(c) if can_be_halved(c) else c for c in step.calls])
+
+
+def reduced_once(step: ReplayStep) -> ReplayStep:
+    """Returns the step with all but its last backward pass under no_sync(). FSDP is left as is."""
+
+    def keeps(call: ReplayCall) -> bool:
+        is_early = call.backward_pass < step.backward_passes
+        return not (is_early and reduces_gradients(call) and call.role != "fsdp")
+
+    return _with_calls(step, keeps)
+
+
+def micro_batch(step: ReplayStep) -> ReplayStep:
+    """Returns what accumulating repeats: the data, both passes, and the calls that they need."""
+    step = _with_calls(step, lambda call: call.role in ("fsdp", "model"))
+    ranks = []
+    for rank in step.ranks:
+        end = rank.batch_seconds + step.fixed_seconds
+        launches, waits = (
+            [min(time, end) for time in each] for each in (rank.launches, rank.waits)
+        )
+        ranks.append(replace(rank, start=0, launches=launches, waits=waits, seconds=end))
+    return replace(step, ranks=ranks)
+
+
+def rebucketed(step: ReplayStep, bucket_bytes: int, latency: float) -> ReplayStep:
+    """Returns the step with DDP's gradients in buckets of another size.
+
+    Between two of the real buckets, gradients are taken to become ready at an even pace.
+    """
+    others = _with_calls(step, lambda call: not is_bucket(call))
+    calls, ranks = others.calls, others.ranks
+    for number in sorted({call.backward_pass for call in step.calls if is_bucket(call)}):
+        old = _with_calls(step, lambda call, n=number: is_bucket(call) and call.backward_pass == n)  # type: ignore[misc]
+        filled = np.cumsum([0, *(call.bytes for call in old.calls)])
+        size = max(bucket_bytes, math.ceil(filled[-1] / _MOST_BUCKETS))
+        ends = [*range(size, filled[-1], size), int(filled[-1])]
+        sending = sum(sending_seconds(call, latency) for call in old.calls)
+        fixed = (sum(call.seconds for call in old.calls) - sending) / len(old.calls)
+        calls += [
+            replace(old.calls[0], bytes=each, seconds=fixed + sending * each / (ends[-1] or 1))
+            for each in np.diff([0, *ends]).tolist()
+        ]
+        for rank, was in zip(ranks, old.ranks, strict=True):
+            backward = BACKWARD_SHARE * was.batch_seconds / max(step.backward_passes, 1)
+            began = min(max(was.launches[-1] - backward, 0), was.launches[0])
+            launches = np.interp(ends, filled, [began, *was.launches]).tolist()
+            rank.launches += launches
+            works_in_call = len(old.calls) > 1 and was.waits == was.launches
+            rank.waits += launches if works_in_call else [was.waits[-1]] * len(launches)
+    order = sorted(range(len(calls)), key=ranks[0].launches.__getitem__)
+    for rank in ranks:
+        rank.launches, rank.waits = (
+            [each[i] for i in order] for each in (rank.launches, rank.waits)
+        )
+    return replace(step, calls=[calls[index] for index in order], ranks=ranks)

@@ -1,0 +1,329 @@
+"""Tests `import` on profiler traces of a made-up GPU job, whose true times are known."""
+
+import gzip
+import io
+import json
+import subprocess
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_traces import MadeUpJob, imported, named, refusal, write_json
+from made_up import command
+from warm import REAL
+
+from gradwire.importers import sources
+from gradwire.importers.profiler.intervals import Intervals
+
+# A step has 16 ms forward and 32 ms backward. Of two all-reduces of 5 ms, only the last is exposed.
+HEALTHY = MadeUpJob()
+
+
+def without(trace, unwanted):
+    return {**trace, "traceEvents": [each for each in trace["traceEvents"] if not unwanted(each)]}
+
+
+def import_traces(folder, *traces, flags=()):
+    files = [write_json(each, folder / f"{n}.json") for n, each in enumerate(traces)]
+    return imported(folder, *files, *flags)
+
+
+def test_a_healthy_job_has_its_true_parts_totals_and_bandwidth(tmp_path):
+    result, out = imported(tmp_path, HEALTHY.write(tmp_path / "traces"))
+    job = result.job
+    assert (job.source, job.world_size, job.steps, result.findings) == ("profiler", 2, 4, [])
+    assert "Nothing found" in out
+    parts = {"data": 5e-4, "compute": 0.048, "transfer": 0.005, "waiting": 0, "optimizer": 0.001}
+    totals = {
+        "span": 0.2175,
+        "compute": 0.196,
+        "communication": 0.04,
+        "overlap": 0.02,
+        "idle": 0.0015,
+    }
+    for rank in job.ranks:
+        assert rank.breakdown == pytest.approx({**parts, "other": 0}, abs=5e-5)
+        assert rank.step_seconds == pytest.approx(0.0545, abs=5e-5)
+        assert rank.device == pytest.approx(totals, abs=5e-5)
+    (calls,) = job.collectives
+    assert (calls.op, calls.role, calls.site, calls.group_size) == (
+        "allreduce",
+        "ddp",
+        "backward()",
+        2,
+    )
+    assert (calls.calls_per_step, calls.bytes_per_step) == (2, 40e6)
+    assert "40.0 MB 5.00 ms 10.0 ms 4.00" in out
+
+
+def test_steps_are_the_gpus_own_when_the_host_runs_ahead(tmp_path):
+    job = imported(tmp_path, MadeUpJob(synchronises=False).write(tmp_path / "traces"))[0].job
+    assert job.step_seconds == pytest.approx(0.054, abs=2e-4)
+    # Only the first batch is loaded while the GPU has nothing to do.
+    assert job.mean_part("data") == pytest.approx(5e-4 / 4, abs=1e-5)
+    assert job.mean_part("transfer") == pytest.approx(0.005, abs=1e-5)
+
+
+def test_a_slow_gpu_is_named_and_the_network_is_not_blamed(tmp_path):
+    result, out = imported(tmp_path, MadeUpJob(ranks=4, slower={2: 1.5}).write(tmp_path / "traces"))
+    assert named(result) == [("straggler", [2])]
+    assert result.findings[0].seconds == pytest.approx(0.024, abs=1e-4)
+    assert "its forward and backward passes" in out
+    assert "1.44x as fast with no straggler" in out
+    first = result.job.ranks[0]
+    assert (first.breakdown["waiting"], first.breakdown["transfer"]) == pytest.approx(
+        (0.024, 0.005), abs=1e-4
+    )
+    assert first.communication_seconds - first.communication_waiting_seconds == pytest.approx(
+        0.01, abs=1e-4
+    )
+
+
+def test_one_step_blames_no_rank_but_shows_the_waiting(tmp_path):
+    result, out = imported(tmp_path, MadeUpJob(steps=1, slower={1: 4}).write(tmp_path / "traces"))
+    assert named(result) == [("inconclusive", [])]
+    assert "94% of rank 0's communication is waiting" in out
+
+
+@pytest.mark.parametrize(
+    ("link", "share", "slow"), [("10gbit", "80%", False), ("100gbit", "8%", True)]
+)
+def test_bandwidth_is_judged_by_the_link(tmp_path, link, share, slow):
+    traces = MadeUpJob(transfer=20_000).write(tmp_path / "traces")
+    result, out = imported(tmp_path, traces, "--link", link, "--hosts", 2)
+    assert f"1.00 {share}" in out
+    assert (("slow-link", []) in named(result)) == slow
+    assert "give --hosts to judge by --link" in imported(tmp_path, traces, "--link", link)[1]
+
+
+def test_with_ranks_missing_the_transfer_is_an_upper_bound_and_no_link_is_blamed(tmp_path):
+    job = MadeUpJob(ranks=16, slower={5: 2})
+    result, out = import_traces(tmp_path, job.trace(0), job.trace(3), flags=["--link", "8x400gbit"])
+    assert named(result) == [("exposed-communication", [])]
+    assert (result.job.world_size, [each.rank for each in result.job.ranks]) == (16, [0, 3])
+    for words in ("upper bound", "only ranks 0,3", "may be waiting for the ranks that are missing"):
+        assert words in out
+
+
+def test_a_gpu_that_waits_for_its_host_is_named(tmp_path):
+    job = MadeUpJob(ranks=1, forward=100, transfer=10, launch=2000)
+    assert named(import_traces(tmp_path, job.trace(0))[0]) == [("idle-gpu", [])]
+
+
+def test_work_that_was_launched_before_the_trace_is_not_counted(tmp_path):
+    trace = HEALTHY.trace(0)
+    kernel = next(each for each in trace["traceEvents"] if each["cat"] == "kernel")
+    expected = import_traces(tmp_path, trace)[0].job.ranks[0].device
+    trace["traceEvents"].append({**kernel, "ts": kernel["ts"] - 9000, "args": {"correlation": 1}})
+    assert import_traces(tmp_path, trace)[0].job.ranks[0].device == pytest.approx(expected)
+
+
+def as_torch_1_12(trace):
+    names = {"kernel": "Kernel", "cuda_runtime": "Runtime", "user_annotation": "cpu_op"}
+    trace = without(trace, lambda each: each["name"] in ("c10d::allreduce_", "record_param_comms"))
+    for each in trace["traceEvents"]:
+        each["tid"] = f"stream {each['tid']}" if each["cat"] == "kernel" else each["tid"]
+        each["cat"] = names.get(each["cat"], each["cat"])
+        each["args"] = {
+            k: v for k, v in each.get("args", {}).items() if k.startswith(("corr", "Input"))
+        }
+    return json.dumps(trace).encode()
+
+
+FORMS = {
+    "torch 1.12": as_torch_1_12,
+    "ROCm": lambda t: (
+        json.dumps(t)
+        .replace("ncclDevKernel_AllReduce", "rccl_main")
+        .replace("cudaL", "hipL")
+        .encode()
+    ),
+    "gzipped": lambda t: gzip.compress(json.dumps(t).encode()),
+    "events first": lambda t: json.dumps(dict(reversed(t.items())), indent=1).encode(),
+    "sorted and compact": lambda t: json.dumps(t, sort_keys=True, separators=(",", ":")).encode(),
+    "shuffled": lambda t: json.dumps({**t, "traceEvents": t["traceEvents"][::-1]}).encode(),
+    "Windows": lambda t: json.dumps(t, indent="\t").replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda t: json.dumps(t).encode("utf-16"),
+    "a stray byte": lambda t: json.dumps(t).encode().replace(b"ampere", b"amp\xff\x01re"),
+    "values that are not JSON": lambda t: (
+        json.dumps(t).replace('"queued": 0', '"a": inf, "b": ').encode()
+    ),
+    "gaps inside events": lambda t: (
+        json.dumps(t).replace('"queued": 0', '"a": [{}, {}], "b": "}, {"').encode()
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_trace_gives_the_same_job(tmp_path, monkeypatch, form):
+    expected = import_traces(tmp_path, HEALTHY.trace(0))[0].job
+    # The file is then read in many pieces, which end at any place in an event.
+    monkeypatch.setattr(sources, "_CHUNK_BYTES", 1237)
+    (tmp_path / "trace").write_bytes(FORMS[form](HEALTHY.trace(0)))
+    job = imported(tmp_path, tmp_path / "trace")[0].job
+    assert job.ranks[0].breakdown == pytest.approx(expected.ranks[0].breakdown, abs=1e-6)
+    assert job.ranks[0].device == pytest.approx(expected.ranks[0].device, abs=1e-6)
+    assert [(c.op, c.role, c.bytes_per_step) for c in job.collectives] == [
+        ("allreduce", "ddp", 40e6)
+    ]
+
+
+def archive_of(files, mode="w:gz"):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode=mode) as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_an_archive_is_read_in_place_and_other_files_are_left_out(tmp_path, mode):
+    files = {
+        "../a/0.json": json.dumps(HEALTHY.trace(0)).encode(),
+        "a/._0.json": b"\0\5\x16\7",
+        "a/1.json.gz": gzip.compress(json.dumps(HEALTHY.trace(1)).encode()),
+        "a/README": b"the traces",
+    }
+    (tmp_path / "a.tar").write_bytes(archive_of(files, mode))
+    result, out = imported(tmp_path, tmp_path / "a.tar")
+    assert result.job.ranks == imported(tmp_path, HEALTHY.write(tmp_path / "b"))[0].job.ranks
+    assert "Left out 1 file of another kind, such as README." in out
+
+
+def test_a_ranks_traces_of_several_cycles_are_joined(tmp_path):
+    later = json.loads(json.dumps(HEALTHY.trace(0)).replace("ProfilerStep#1", "ProfilerStep#5"))
+    job = import_traces(tmp_path, HEALTHY.trace(0), later)[0].job
+    assert (job.steps, job.ranks[0].device["compute"]) == (8, pytest.approx(2 * 0.196))
+
+
+def test_without_step_marks_the_optimizer_ends_a_step(tmp_path):
+    traces = (without(HEALTHY.trace(r), lambda e: "ProfilerStep" in e["name"]) for r in (0, 1))
+    result, out = import_traces(tmp_path, *traces)
+    assert (result.job.steps, result.job.step_seconds) == (4, pytest.approx(0.0545, abs=1e-4))
+    assert "call prof.step()" in out
+
+
+def test_without_sizes_there_is_no_bandwidth_and_no_finding_that_needs_them(tmp_path):
+    traces = [HEALTHY.trace(rank) for rank in (0, 1)]
+    for event in (*traces[0]["traceEvents"], *traces[1]["traceEvents"]):
+        event["args"] = {"correlation": event.get("args", {}).get("correlation")}
+    result, out = import_traces(tmp_path, *traces)
+    assert (result.findings, result.job.mean_part("transfer")) == (
+        [],
+        pytest.approx(0.005, abs=1e-5),
+    )
+    assert "record_shapes=True" in out
+    assert "record_shapes=True" in command("predict", "--from", tmp_path / ".result.json")[2]
+
+
+def test_without_the_gpus_events_no_launch_time_is_judged(tmp_path):
+    trace = without(HEALTHY.trace(0), lambda each: each["cat"] in ("kernel", "cuda_runtime"))
+    result, out = import_traces(tmp_path, trace)
+    assert (named(result), result.job.ranks[0].device) == ([("inconclusive", [])], None)
+    assert result.job.collectives[0].bytes_per_step == 40e6
+    assert "ProfilerActivity.CUDA" in out
+
+
+def test_an_unknown_rank_is_noted(tmp_path):
+    trace = {"traceEvents": HEALTHY.trace(1)["traceEvents"]}
+    assert "The rank is unknown, so 0.json is shown as rank 0" in import_traces(tmp_path, trace)[1]
+    result, _ = imported(tmp_path, write_json(trace, tmp_path / "rank-3.json"))
+    assert [each.rank for each in result.job.ranks] == [3]
+
+
+def test_imported_jobs_are_reported_and_compared(tmp_path):
+    for name, job in (("old", HEALTHY), ("new", MadeUpJob(transfer=15_000))):
+        assert (
+            command("import", job.write(tmp_path / name), "--out", tmp_path / f"{name}.json")[0]
+            == 0
+        )
+    _, out, _ = command("compare", tmp_path / "old.json", tmp_path / "new.json")
+    assert "The part that grew most is transfer." in out
+    assert command("report", tmp_path / "new.json", "--out", tmp_path / "a.md")[0] == 0
+    assert "Communication that does not overlap" in (tmp_path / "a.md").read_text()
+
+
+WHOLE = json.dumps(HEALTHY.trace(0)).encode()
+TAR = archive_of({"a.json": WHOLE, "b.json": json.dumps(HEALTHY.trace(1)).encode()}, "w")
+BAD_FILES = {
+    "cut": (WHOLE[:50_000], "truncated"),
+    "cut between events": (WHOLE[: WHOLE.rindex(b"}, {") + 1], "truncated"),
+    "cut gzip": (gzip.compress(WHOLE)[:-900], "truncated"),
+    "cut tar": (TAR[:100_000], "truncated"),
+    "tar cut between files": (TAR[: TAR.index(b"b.json") + 100], "truncated"),
+    "damaged": (WHOLE[:5000] + b'"' + WHOLE[5000:], "damaged"),
+    "execution trace": (b'{"schema": "1.1.0-chakra.0.0.4", "nodes": []}', "is an execution trace"),
+    "Chrome's own": (
+        b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 1}]}',
+        "none of torch",
+    ),
+    "wrong types": (b'{"traceEvents": [{"ts": []}]}', "not a trace of torch.profiler"),
+    "deep": (b'{"traceEvents": [{"a":' + b"[" * 10**6, "damaged"),
+    "zip": (b"PK\3\4" + bytes(100), "packed with zip"),
+    "impossible rank": (
+        WHOLE.replace(b'"rank": 0', b'"rank": 2'),
+        "rank 2 cannot be in a job of 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_refused_by_name(tmp_path, name):
+    data, cause = BAD_FILES[name]
+    (tmp_path / "bad.json").write_bytes(data)
+    message = refusal(tmp_path / "bad.json")
+    assert "bad.json" in message
+    assert cause in message
+
+
+def test_traces_of_different_runs_are_refused(tmp_path):
+    first, copy = (write_json(HEALTHY.trace(0), tmp_path / name) for name in "ab")
+    assert "both have step 10 of rank 0" in refusal(first, copy)
+    assert "a job of 2 ranks" in refusal(first, write_json(MadeUpJob(ranks=4).trace(1), copy))
+
+
+CAPPED = """
+import resource, sys
+from gradwire.importers.files import import_files
+import gradwire.cli.reports, psutil
+from gradwire.cli.main import main
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400 * 2**20, -1))
+try:
+    main()
+finally:
+    assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filler", [b" ", b"[", b"{},", b'{"cat":"cpu_op","ts":1,"dur":1},'])
+def test_a_decompression_bomb_is_refused_in_little_memory(tmp_path, filler):
+    piece = gzip.compress(filler * (2**24 // len(filler)))
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b'{"traceEvents": [') + piece * 256)
+    words = [REAL / "python", "-c", CAPPED, "import", tmp_path / "bomb.gz"]
+    run = subprocess.run(words, capture_output=True, text=True, timeout=100)
+    assert (run.returncode, "bomb.gz" in run.stderr, "Traceback" in run.stderr) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_a_trace_is_read_without_torch(tmp_path):
+    words = [REAL / "python", "-c", CAPPED, "import", HEALTHY.write(tmp_path)]
+    run = subprocess.run(words, capture_output=True, text=True, timeout=100)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)
+
+
+@given(SPANS, SPANS, st.integers(0, 30), st.integers(0, 30))
+def test_intervals_behave_as_sets(first, second, start, end):
+    def points(spans):
+        return {point for a, b in spans for point in range(int(a), int(b))}
+
+    a, b = (Intervals.of([s for s, _ in spans], [e for _, e in spans]) for spans in (first, second))
+    assert points(a | b) == points(first) | points(second)
+    assert points(a - b) == points(first) - points(second)
+    assert a.within(start, end).length == len(points(first) & points([(start, end)]))

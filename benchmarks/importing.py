@@ -7,6 +7,7 @@ totals, and is installed into build/hta the first time. TRACES names more folder
 compare on, separated by colons.
 """
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -15,7 +16,6 @@ import time
 from pathlib import Path
 from statistics import median
 
-import psutil
 from gpu_trace import MadeUpJob
 from runs import parse_arguments, print_table
 
@@ -33,7 +33,7 @@ ROUNDS = 3
 def measure(command: list[object]) -> tuple[float, int]:
     """Returns a command's seconds, and the most memory that any one of its processes held."""
     start = time.perf_counter()
-    process = psutil.Popen(
+    process = subprocess.Popen(
         [*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
@@ -78,7 +78,7 @@ def peer(folder: Path) -> None:
 
     for given in filter(None, os.getenv("TRACES", "").split(":")):
         compare(Path(given).name, Path(given))
-    for ranks, steps in ((1, 30), (1, 150), (8, 15)):
+    for ranks, steps in ((1, 30), (1, 90), (8, 15)):
         compare(
             f"made up, {ranks} rank{'s' * (ranks > 1)}", traces := made_up(folder, ranks, steps)
         )
@@ -97,4 +97,6 @@ def scaling(folder: Path) -> None:
 
 if __name__ == "__main__":
     section, folder = parse_arguments(["peer", "scaling"])
+    # pip has compiled HTA's files, but not those of a checkout.
+    compileall.compile_dir(HTA.parents[1] / "src", quiet=1)
     {"peer": peer, "scaling": scaling}[section](folder)

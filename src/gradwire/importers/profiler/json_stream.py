@@ -84,7 +84,7 @@ def _whole_events(text: str) -> tuple[list[Event], str]:
 
     What looks like the gap between two events may be inside one, and then decoding fails.
     """
-    gaps = [*_BETWEEN_EVENTS.finditer(text, max(len(text) - 2**16, 0))]
+    gaps = [*_BETWEEN_EVENTS.finditer(text, max(len(text) - 2**13, 0))]
     for gap in (gaps or [*_BETWEEN_EVENTS.finditer(text)])[: -_MOST_CUTS_TRIED - 1 : -1]:
         try:
             return _decoded(_decode_events, f"[{text[: gap.start() + 1]}]"), text[gap.end() :]

@@ -136,3 +136,10 @@ def test_without_a_store_each_host_keeps_records_that_import_merges(tmp_path):
     assert "transfer is an upper bound" in process.stderr
     assert command("import", records[0], tmp_path / "1", "--out", tmp_path / "all.json")[0] == 0
     assert_follows_the_slow_loader(process, load_result(tmp_path / "all.json"))
+
+
+def test_spawned_ranks_with_two_optimizers(tmp_path):
+    process, result = watch(tmp_path, "", PYTHON, FRAMEWORKS.with_name("spawned.py"))
+    assert (process.returncode, result.job.world_size, result.job.steps) == (0, 2, 12)
+    assert ("straggler", [1]) in named(result.findings)
+    assert result.job.reductions_per_update == 1

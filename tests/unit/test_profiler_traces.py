@@ -144,6 +144,9 @@ FORMS = {
     "sorted and compact": lambda t: json.dumps(t, sort_keys=True, separators=(",", ":")).encode(),
     "shuffled": lambda t: json.dumps({**t, "traceEvents": t["traceEvents"][::-1]}).encode(),
     "Windows": lambda t: json.dumps(t, indent="\t").replace("\n", "\r\n").encode("utf-8-sig"),
+    "counts with a point": lambda t: json.dumps(
+        json.loads(json.dumps(t), parse_int=float)
+    ).encode(),
     "UTF-16": lambda t: json.dumps(t).encode("utf-16"),
     "a stray byte": lambda t: json.dumps(t).encode().replace(b"ampere", b"amp\xff\x01re"),
     "values that are not JSON": lambda t: (

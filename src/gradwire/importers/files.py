@@ -40,7 +40,8 @@ def _kind_of(source: Source) -> _Kind:
         # A folder may hold other pickles, such as checkpoints.
         is_dump = source.is_named or re.search(rb"pg_config|pg_status|entries", source.head)
         return "flight-recorder dump" if is_dump else "log"
-    text = source.head_text.lstrip()
+    # A file in a code fence is then refused by the reader of its own kind.
+    text = source.head_text.lstrip().lstrip("`").removeprefix("json").lstrip()
     if not text.startswith("{"):
         return "log"
     if key := _KEY.search(text):

@@ -148,7 +148,9 @@ def _load(source: Source) -> _File:
 
 def _describe_input(entry: _Entry) -> str:
     with suppress(msgspec.ValidationError, TypeError, KeyError, IndexError):
-        shapes = msgspec.convert([shape[:16] for shape in entry.input_sizes[:64]], list[list[int]])
+        shapes = msgspec.convert(
+            [shape[:16] for shape in entry.input_sizes[:64]], list[list[int]], strict=False
+        )
         dtype = f" x {entry.input_dtypes[0][:40].lower()}" if entry.input_dtypes else ""
         if shapes and all(0 <= length < 2**62 for shape in shapes for length in shape):
             return f"{sum(map(math.prod, shapes))}{dtype}"

@@ -13,6 +13,7 @@ from gradwire.errors import UsageError
 from gradwire.importers.profiler.intervals import Intervals, Times
 from gradwire.importers.profiler.json_stream import Args, Event
 from gradwire.importers.torch_names import element_bytes
+from gradwire.results.numbers import Count
 
 # A trace of a gigabyte has about 3 million events, of which a few thousand are marks.
 _MOST_EVENTS, _MOST_MARKS = 50_000_000, 3_000_000
@@ -65,20 +66,28 @@ class Mark(NamedTuple):
     correlation: int = -1
 
 
+def _whole(value: object) -> int | None:
+    """Returns a count, also if a tool has written it back as text or with a decimal point."""
+    try:
+        return msgspec.convert(value, Count, strict=False)
+    except msgspec.ValidationError:
+        return None
+
+
 def _element_count(dims: object) -> int:
     """Returns the elements of a shape, or of a list of shapes."""
     if not isinstance(dims, list):
         return 0
-    if all(type(each) is int for each in dims):
-        return math.prod(dims[:64])
-    return sum(_element_count(each) for each in dims)
+    if any(isinstance(each, list) for each in dims):
+        return sum(map(_element_count, dims))
+    return math.prod(_whole(each) or 0 for each in dims[:64])
 
 
 def _details(args: Args | None) -> Details:
     if args is None:
         return Details()
-    count, width = args.elements, element_bytes(args.dtype)
-    if type(count) is not int:
+    count, width = _whole(args.elements), element_bytes(args.dtype)
+    if count is None:
         dims, types = msgspec.json.decode(args.dims), msgspec.json.decode(args.types)
         pairs = zip(dims, types, strict=False) if type(dims) is type(types) is list else ()
         tensors = [(_element_count(shape), element_bytes(name)) for shape, name in pairs]
@@ -89,7 +98,7 @@ def _details(args: Args | None) -> Details:
         bytes=count * width if width and 0 <= count < 2**56 else None,
         element_bytes=width,
         group=str(args.group or ""),
-        group_size=args.group_size if type(args.group_size) is int and args.group_size > 0 else 0,
+        group_size=_whole(args.group_size) or 0,
         group_description=str(args.group_description or ""),
     )
 

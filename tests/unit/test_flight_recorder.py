@@ -184,3 +184,19 @@ def test_a_dump_has_to_be_named_for_its_rank(tmp_path):
     files = [write_json(dump(0, []), tmp_path / name) for name in ("a_1", "b_1", "c")]
     assert "both named for rank 1" in refusal(*files[:2])
     assert "c does not show its rank" in refusal(*files[1:])
+    assert "c does not show its rank" in refusal(files[2])
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_a_rank_that_skips_a_groups_first_call_is_named(tmp_path, backend):
+    for rank in range(4):
+        entries = [
+            done("0", 1, backend=backend),
+            call("2" if rank > 1 else "0", 2 - (rank > 1), backend=backend),
+        ]
+        content = dump(rank, entries[: 1 if rank == 2 else 2])
+        content["pg_status"] = {str(rank): {"last_completed_collective": 1}}
+        (tmp_path / f"rank{rank}").mkdir()
+        (tmp_path / f"rank{rank}/trace.pkl").write_bytes(pickle.dumps(content))
+    assert named(imported(tmp_path, tmp_path, status=1)[0]) == [("hang", [2])]
+    assert "correct --ranks" in refusal(tmp_path, "--ranks", 2)

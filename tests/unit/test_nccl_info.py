@@ -69,6 +69,10 @@ FORMS = {
         f"2026-01-01T10:00:00Z 0: \x1b[36m{each}\x1b[0m" for each in lines
     ).encode(),
     "after a progress bar": lambda lines: "\n".join(f" 5%|#\r{each}" for each in lines).encode(),
+    "joined to unfinished lines": lambda lines: "\n".join(
+        "loss 0.53" * (number % 7 == 0) + each for number, each in enumerate(lines)
+    ).encode(),
+    "after a line of JSON": lambda lines: "\n".join(['{"entries": 1}', *lines]).encode(),
     "gzipped": lambda lines: gzip.compress("\n".join(lines).encode()),
 }
 
@@ -84,7 +88,9 @@ def test_a_folder_with_a_log_for_each_host_is_one_job(tmp_path):
     expected = import_lines(tmp_path, HEALTHY)[1]
     (tmp_path / "logs").mkdir()
     for host in range(3):
-        (tmp_path / f"logs/nccl.node{2 - host}").write_text("\n".join(host_lines(2 - host)))
+        (tmp_path / f"logs/nccl.node{2 - host}").write_text(
+            "pip\n" * 10**5 + "\n".join(host_lines(2 - host))
+        )
     assert imported(tmp_path, tmp_path / "logs")[1] == expected
 
 
@@ -166,3 +172,27 @@ def test_a_warning_of_healthy_jobs_is_only_a_remark_and_stays_text(tmp_path):
     )
     assert [each.severity for each in result.findings] == ["info"]
     assert "\\x07[red]" in out
+
+
+def test_a_flushed_transfer_does_not_hide_the_error_that_caused_it(tmp_path):
+    text = "NET/IB : Got completion from peer 10.0.0.1<4> with error {}, opcode 0"
+    result, out = import_lines(
+        tmp_path, [*HEALTHY, warning(0, 0, text.format(5)), warning(1, 1, text.format(12))]
+    )
+    assert (named(result), "Check the ports" in out) == ([("nccl-warning", [3])], True)
+
+
+@pytest.mark.parametrize(
+    ("start", "ranks"), [("node1:100:7 [0] int create(plugin_t**, int):208 ", [2]), ("", [])]
+)
+def test_no_warning_is_dropped_for_how_its_line_begins(tmp_path, start, ranks):
+    result, _ = import_lines(tmp_path, [*HEALTHY, f"{start}NCCL WARN NET/OFI Request failed"])
+    assert named(result) == [("nccl-warning", ranks)]
+
+
+def test_hosts_that_share_nvlink_do_not_use_their_sockets(tmp_path):
+    lines = [each for host in range(3) for each in host_lines(host, "Socket", direct="")]
+    result, out = import_lines(
+        tmp_path, [each.replace("NET/Socket", "P2P/MNNVL") for each in lines]
+    )
+    assert (result.findings, "P2P/CUMEM P2P/MNNVL" in out) == ([], True)

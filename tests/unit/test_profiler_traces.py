@@ -330,3 +330,54 @@ def test_intervals_behave_as_sets(first, second, start, end):
     assert points(a | b) == points(first) | points(second)
     assert points(a - b) == points(first) - points(second)
     assert a.within(start, end).length == len(points(first) & points([(start, end)]))
+
+
+def gloo_trace(rank, calls, subgroups=False):
+    """Returns four steps of 100 ms on a CPU. Each call is in the backward pass, and blocks."""
+    events = []
+    for step in range(4):
+
+        def add(name, start, end, tid=1, step=step, **args):
+            times = {"ts": 1e3 * (100 * step + start), "dur": 1e3 * (end - start)}
+            events.append(
+                {"ph": "X", "cat": "cpu_op", "name": name, "tid": tid, **times, "args": args}
+            )
+
+        add(f"ProfilerStep#{5 + step}", 0, 100)
+        add("autograd::engine::evaluate_function: Hook", 0, 100)
+        add("aten::mm", 1, calls[0][0] - 1)
+        for start, end, count in calls:
+            add("c10d::allreduce_", start, start + 0.1)
+            add(
+                "gloo:all_reduce",
+                start + 0.2,
+                end,
+                2,
+                **{"Input Dims": [[count]], "Input type": ["float"]},
+            )
+    groups = [{"pg_size": size} for size in (3, 2)[: 1 + subgroups]]
+    return {
+        "distributedInfo": {"rank": rank, "world_size": 3, "pg_config": groups},
+        "traceEvents": events,
+    }
+
+
+def test_on_cpus_a_wait_inside_an_operator_is_no_compute(tmp_path):
+    traces = (gloo_trace(rank, [(90 if rank == 1 else 30, 95, 10)]) for rank in range(3))
+    result, _ = import_traces(tmp_path, *traces)
+    assert named(result) == [("straggler", [1])]
+    assert result.job.ranks[0].breakdown["waiting"] == pytest.approx(0.06, abs=1e-4)
+
+
+def test_no_rank_is_blamed_where_the_calls_of_unnamed_groups_cannot_be_matched(tmp_path):
+    calls = [[(10, 95, 10)], [(10, 90, 10), (91, 95, 10)], [(85, 90, 10)]]
+    result, _ = import_traces(tmp_path, *(gloo_trace(r, calls[r], True) for r in range(3)))
+    assert named(result) == [("inconclusive", [])]
+
+
+def test_a_folder_may_hold_other_files_and_none_of_them_is_replaced(tmp_path):
+    HEALTHY.write(tmp_path)
+    write_json({"schemaVersion": 2, "entries": 100}, tmp_path / "config.json")
+    assert "would replace" in refusal(tmp_path, "--out", tmp_path / "rank0.pt.trace.json")
+    for _ in range(2):
+        assert command("import", tmp_path, "--out", tmp_path / "job.json")[0] == 0

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
 from gradwire.results.schema import has_failed
+from gradwire.system.files import real_path
 
 _Count = Annotated[
     int | None, flags.count_option(max=10**7, help="Give this if the files lack it.")
@@ -33,6 +34,14 @@ def _find_records(paths: list[Path | None]) -> list[Path]:
             "`watch`; import one kind of file at a time"
         )
     return records
+
+
+def _is_input_in_folder(out: Path, folders: list[Path]) -> bool:
+    """Returns whether `out` is a file in one of the folders, other than an earlier result."""
+    if not (out.exists() and {*map(real_path, folders)} & {*real_path(out).parents}):
+        return False
+    with out.open("rb") as file:
+        return file.read(10) != b'{"format":'
 
 
 def import_(
@@ -74,6 +83,8 @@ def import_(
         raise UsageError("there is no log to read; name a file, or pipe one in")
     inputs = records or [path or Path("/dev/stdin") for path in paths]
     (out,) = outputs.checked_outputs({"--out": out}, inputs=inputs)
+    if out and _is_input_in_folder(out, inputs):
+        raise UsageError(f"--out {out} would replace a file of the folder to import; name another")
     result = merge_records(records) if records else import_files(paths, ranks, hosts, bool(link))
     if link or not records:
         rate, ports = link or parsing.Link()

@@ -22,30 +22,24 @@ from gradwire.results.schema import Result
 from gradwire.units import counted, format_size, listed
 
 _Kind = Literal["profiler trace", "flight-recorder dump", "log", "execution trace"]
-# A JSON file is known by the first of these keys that it has.
-_KEYS: dict[str, _Kind] = {
-    **dict.fromkeys(
-        ("traceEvents", "schemaVersion", "deviceProperties", "distributedInfo"), "profiler trace"
-    ),
-    **dict.fromkeys(
-        ("entries", "pg_config", "pg_status", "comm_lib_version"), "flight-recorder dump"
-    ),
-}
-_KEY = re.compile(rf'"({"|".join(_KEYS)})"\s*:')
+# A file is known by the first of these keys that it has.
+_TRACE_KEYS = "traceEvents|deviceProperties|distributedInfo"
+_DUMP_KEYS = "pg_config|pg_status|comm_lib_version|nccl_comm_state|profiling_name|p2p_seq_id"
+_KEY = re.compile(rf'"(?:(?P<trace>{_TRACE_KEYS})|{_DUMP_KEYS})"\s*:')
 _KINDS_READ = "profiler traces, flight-recorder dumps or logs of NCCL"
 
 
 def _kind_of(source: Source) -> _Kind:
     if re.match(rb"\x80[\2-\5]", source.head):
         # A folder may hold other pickles, such as checkpoints.
-        is_dump = source.is_named or re.search(rb"pg_config|pg_status|entries", source.head)
+        is_dump = source.is_named or re.search(_DUMP_KEYS.encode(), source.head)
         return "flight-recorder dump" if is_dump else "log"
     # A file in a code fence is then refused by the reader of its own kind.
     text = source.head_text.lstrip().lstrip("`").removeprefix("json").lstrip()
     if not text.startswith("{"):
         return "log"
     if key := _KEY.search(text):
-        return _KEYS[key[1]]
+        return "profiler trace" if key["trace"] else "flight-recorder dump"
     return (
         "execution trace" if re.search(r'"schema"\s*:.*"nodes"\s*:', text[:2000], re.S) else "log"
     )
@@ -76,7 +70,7 @@ class _Found:
                 f"{source.name} is an execution trace, which has no times; give the trace that "
                 "torch.profiler's export_chrome_trace() writes"
             )
-        elif source.is_named or has_nccl_lines(source.head_text):
+        elif source.is_named or (kind == "log" and "\0" not in source.head_text.lstrip("\0")):
             self._add_log(source)
         else:
             self.skipped.append(source.name)
@@ -87,6 +81,9 @@ class _Found:
         chunks = source.text_chunks(already_read=data)
         first = next(chunks, "")
         is_of_nccl = has_nccl_lines(first)
+        if not (is_of_nccl or source.is_named):
+            self.skipped.append(source.name)
+            return
         if len(data) > MOST_LOG_BYTES and not is_of_nccl:
             raise too_large_for_a_log(source.name)
         if is_of_nccl:
@@ -97,8 +94,10 @@ class _Found:
             return
         try:
             self.tables[source.name] = parse_log(data, source.name, self.ranks, self.hosts)
-        except NoRowsError:
-            if not (is_of_nccl and self.nccl.has_lines):
+        except UsageError as error:
+            # A job's output need have no table, and may well begin with a line of JSON.
+            has_no_table = isinstance(error, NoRowsError) or first.lstrip().startswith(("{", "["))
+            if not (has_no_table and is_of_nccl and (self.nccl.has_lines or not source.is_named)):
                 raise
 
 

@@ -25,6 +25,8 @@ def _why_no_replay(job: Job) -> str:
             "its GPUs' work was not profiled; watch it for longer, or import a trace with CUDA's "
             "events"
         )
+    if job.unmatched:
+        return "its ranks' collectives cannot be matched; use `gradwire watch`"
     if not job.has_sizes:
         return "its collectives have no sizes; profile it with record_shapes=True"
     return "it has no whole step after the warm-up; watch or profile it for longer"

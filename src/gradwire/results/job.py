@@ -151,6 +151,8 @@ class Job(msgspec.Struct, kw_only=True):
     profiled: bool = False
     # A trace may lack the collectives' sizes, which are then given as 0.
     has_sizes: bool = True
+    # Whether a trace's calls could not be matched with the same calls on the other ranks.
+    unmatched: bool = False
     # The number of hosts, where the ranks' hosts do not show it. 0 if it is not known.
     hosts: Count = 0
     # Whether some host's ranks have more threads than cores.

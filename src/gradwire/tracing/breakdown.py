@@ -63,23 +63,24 @@ def split_step(ranks: Sequence[StepTrace]) -> tuple[list[dict[str, float]], dict
 def transfer_durations(ranks: Sequence[StepTrace]) -> dict[CallKey, float]:
     """Returns the whole transfer of each profiled collective, whether or not compute hid it.
 
-    That is its shortest duration on any rank. Time in which two calls of a group were both under
-    way counts once, so that bytes over seconds is the rate of the link.
+    That is its shortest duration on any rank. Time in which two calls of one operation were both
+    under way counts once, so that bytes over seconds is the rate of the link.
     """
     shortest: dict[CallKey, float] = {}
-    ends: dict[CallKey, tuple[int, float]] = {}
+    # When each call ended on one of its ranks, with that rank and the operation.
+    ends: dict[CallKey, tuple[float, tuple[int, str]]] = {}
     for trace in ranks:
         for call in trace.collectives:
             if call.ran:
                 key, seconds = (call.group, call.sequence), max(call.ran[1] - call.ran[0], 0)
                 shortest[key] = min(seconds, shortest.get(key, seconds))
-                ends.setdefault(key, (trace.rank, call.ran[1]))
+                ends.setdefault(key, (call.ran[1], (trace.rank, call.op)))
     covered: dict[tuple[int, str], float] = {}
-    for key in sorted(ends, key=lambda key: ends[key][1] - shortest[key]):
-        rank, end = ends[key]
-        until = covered.get((rank, key[0]), end - shortest[key])
+    for key in sorted(ends, key=lambda key: ends[key][0] - shortest[key]):
+        end, lane = ends[key]
+        until = covered.get(lane, end - shortest[key])
         shortest[key] = min(shortest[key], max(end - until, 0))
-        covered[rank, key[0]] = max(until, end)
+        covered[lane] = max(until, end)
     return shortest
 
 

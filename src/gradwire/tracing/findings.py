@@ -55,9 +55,15 @@ def _main_part(ranks: list[RankSummary]) -> str:
     return max(OWN_PARTS, key=lambda part: sum(each.late_parts.get(part, 0) for each in ranks))
 
 
+def _chance(job: Job) -> float:
+    """Returns how many times later than usual a rank has to be, where chance can make it late."""
+    is_short = not job.on_gpu and job.measured_steps < FEWEST_STEPS
+    return _CROWDED if job.crowded else 2 if is_short else 1
+
+
 def stragglers(job: Job) -> list[RankSummary]:
     """Returns the ranks that are late in most steps, or else one that alone is late often."""
-    least = LATE_SHARE * job.step_seconds * (_CROWDED if job.crowded else 1)
+    least = LATE_SHARE * job.step_seconds * _chance(job)
     late = [each for each in job.ranks if each.late_seconds >= least]
     if usually := [each for each in late if each.late_steps >= 0.7 * job.measured_steps]:
         return usually
@@ -71,7 +77,7 @@ def _late_ranks(job: Job) -> Iterator[Finding]:
     # The stages of a pipeline wait for each other by design.
     if any(each.op in ("send", "recv") and each.calls_per_step >= 1 for each in job.collectives):
         return
-    scale = job.step_seconds * (_CROWDED if job.crowded else 1)
+    scale = job.step_seconds * _chance(job)
     if late := stragglers(job):
         ranks, part = [each.rank for each in late], _main_part(late)
         hosts, seconds = {each.host for each in late}, max(each.late_seconds for each in late)
@@ -354,6 +360,12 @@ def _why_times_say_nothing(job: Job) -> Finding | None:
             if job.source == "watch"
             else "Add ProfilerActivity.CUDA to the profiler's activities."
         )
+    elif job.unmatched:
+        message = (
+            "The ranks make different calls, and the trace does not name their groups, so waiting "
+            "cannot be told from transfer."
+        )
+        fix = "Run the job under `gradwire watch`, which knows each call's group."
     elif job.source == "profiler" and job.measured_steps < fewest:
         message, fix = _too_few_profiled_steps(job)
     elif job.measured_steps < fewest or not job.step_seconds:

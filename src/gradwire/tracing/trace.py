@@ -9,6 +9,8 @@ from gradwire.results.numbers import Amount, Count
 Time = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
 # A call of at most this many bytes costs its latency, and next to nothing for its size.
 SMALL_BYTES = 64 * 1024
+# In these collectives every rank must give the same size and type.
+SAME_INPUT = ("allreduce", "broadcast", "reduce", "reduce_scatter", "allgather")
 PhaseKind = Literal["data", "compute", "optimizer"]
 
 

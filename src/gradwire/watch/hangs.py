@@ -9,12 +9,11 @@ from itertools import takewhile
 
 from gradwire.results.job import Stall
 from gradwire.tracing.stalls import UNEVEN_FIX, stall_of
+from gradwire.tracing.trace import SAME_INPUT
 from gradwire.units import counted, format_seconds
 from gradwire.watch.attempt import Attempt
 from gradwire.watch.messages import Call, Report
 
-# In these operations every rank must give the same size and type.
-_SAME_INPUT = ("allreduce", "broadcast", "reduce", "reduce_scatter", "allgather", "send", "recv")
 _MOST_FRAMES = 12
 
 # Each rank's recent calls in one group, by their number.
@@ -40,7 +39,11 @@ def _calls_by_group(attempt: Attempt) -> dict[str, _Calls]:
 
 def _signature(call: Call) -> tuple[str, str]:
     """Returns what has to be the same in all ranks' calls."""
-    return call.op.replace("recv", "send"), call.what if call.op in _SAME_INPUT else ""
+    return call.op.replace("recv", "send"), call.what if call.op in (
+        *SAME_INPUT,
+        "send",
+        "recv",
+    ) else ""
 
 
 def _first_disagreement(calls: _Calls) -> dict[int, Call] | None:

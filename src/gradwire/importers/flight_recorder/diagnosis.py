@@ -17,6 +17,7 @@ from gradwire.tracing.stalls import UNEVEN_FIX, stall_of
 from gradwire.units import counted, name_ranks
 
 _MOST_RANKS, _MOST_FRAMES = 10**6, 12
+_LOOK_AT_THE_RANKS = "Look at the log of each of those ranks, and at its stack with `py-spy dump`."
 _LIBRARY = re.compile(r"-packages/|/lib/python|^<|^\?|\.(?:cpp|c|h)$|^$")
 
 
@@ -25,9 +26,10 @@ def _by_rank(dumps: list[Dump]) -> dict[int, Dump]:
     found: dict[int, Dump] = {}
     for dump in dumps:
         name = Path(dump.name).name
-        numbers = re.findall(r"(?i)rank[-_]?(\d+)", name) or re.findall(r"\d+", name)
-        if not numbers and len(dumps) == 1:
-            return {0: dump}
+        named = r"(?i)rank[-_]?(\d+)"
+        numbers = (
+            re.findall(named, name) or re.findall(r"\d+", name) or re.findall(named, dump.name)
+        )
         if not numbers or int(numbers[-1]) >= _MOST_RANKS:
             raise UsageError(
                 f"{dump.name} does not show its rank; end its name with the rank, as in trace_3"
@@ -53,9 +55,10 @@ def _members(dumps: dict[int, Dump], given: int | None) -> tuple[int, dict[str, 
         if max(ranks, default=0) >= _MOST_RANKS:
             raise UsageError(f"{dump.name} lists ranks that no job can have; dump it again")
         listed[name] = max(listed.get(name, []), ranks, key=len)
-    size = max(
-        given or 0, 1 + max([*dumps, *(rank for ranks in listed.values() for rank in ranks)])
-    )
+    size = 1 + max([*dumps, *(rank for ranks in listed.values() for rank in ranks)])
+    if given and given < size:
+        raise UsageError(f"the dumps show {counted(size, 'rank')} at least; correct --ranks")
+    size = given or size
     # Gloo does not list a group's ranks, so those that have used it have to do.
     users: defaultdict[str, list[int]] = defaultdict(list)
     for rank, dump in dumps.items():
@@ -139,7 +142,7 @@ def _diagnose(graph: WaitGraph, size: int, size_is_known: bool) -> Stall | None:
     if 2 * len(graph.dumps) < size:
         roots = [rank for rank in roots if rank in graph.dumps] or roots
     if roots:
-        fix = "Look at the log of each of those ranks, and at its stack with `py-spy dump`."
+        fix = _LOOK_AT_THE_RANKS
         if (
             graph.left_behind | graph.not_started
             and "gloo" not in graph.dumps[min(graph.current)].backend
@@ -150,6 +153,14 @@ def _diagnose(graph: WaitGraph, size: int, size_is_known: bool) -> Stall | None:
         opening = "The ranks wait for each other in different calls."
         fix = "Make all ranks call their collectives in the same order."
         return stall(opening, fix, graph.deadlocked, True)
+    # Gloo's dumps cannot show that a rank belongs to a group which it has never used.
+    in_subgroup = any(call.group != "0" for call in graph.current.values())
+    if in_subgroup and (elsewhere := [rank for rank in range(size) if rank not in graph.current]):
+        opening = (
+            f"The job seems to wait for {name_ranks(elsewhere)}, as no other rank is outside a "
+            "collective."
+        )
+        return stall(opening, _LOOK_AT_THE_RANKS, elsewhere)
     opening = "Every rank that has a dump has reached the call that the others wait in."
     fix = "Check the network with `gradwire doctor`, and the ranks' logs for errors."
     if not size_is_known:

@@ -38,7 +38,7 @@ class _Entry(msgspec.Struct):
     collective_seq_id: int | None = None
     # Before torch 2.4, sends and collectives shared one count.
     seq_id: int = 0
-    p2p_seq_id: int = 0
+    pg_id: int = -1
     state: str = ""
     retired: bool = False
     input_sizes: Any = None
@@ -102,7 +102,7 @@ class Dump:
     descriptions: dict[str, str]
     # Each group's ranks as JSON. It is parsed only once for all ranks.
     members: dict[str, str]
-    # The number of the last call that it completed in each group, whichever that is.
+    # The number of the last call that it completed in each of the other groups, which are unnamed.
     completed: set[int]
 
 
@@ -211,11 +211,16 @@ def read_dump(source: Source) -> Dump:
     for order, entry in enumerate(file.entries):
         # Gloo files the default group under both names.
         by_group[entry.process_group[0] or "0"].append((order, entry))
+    named = {str(entries[0][1].pg_id) for entries in by_group.values()}
     return Dump(
         name=source.name,
         backend=file.entries[-1].profiling_name.partition(":")[0] if file.entries else "",
         calls={name: _group_calls(name, entries) for name, entries in by_group.items()},
         descriptions={name: entries[0][1].process_group[1] for name, entries in by_group.items()},
         members={name: sys.intern(group.ranks) for name, group in file.pg_config.items()},
-        completed={each.last_completed_collective for each in file.pg_status.values()},
+        completed={
+            each.last_completed_collective
+            for key, each in file.pg_status.items()
+            if key not in named
+        },
     )

@@ -9,13 +9,11 @@ from collections import Counter, defaultdict
 from functools import cached_property
 
 from gradwire.importers.flight_recorder.dumps import Call, Dump
-
-# In these operations every rank must give the same size and type.
-_SAME_INPUT = ("allreduce", "broadcast", "reduce", "reduce_scatter", "allgather")
+from gradwire.tracing.trace import SAME_INPUT
 
 
 def _signature(call: Call) -> tuple[str, str]:
-    return call.op, call.what if call.op in _SAME_INPUT else ""
+    return call.op, call.what if call.op in SAME_INPUT else ""
 
 
 class WaitGraph:
@@ -58,7 +56,10 @@ class WaitGraph:
         dump = self.dumps[rank]
         if call.group not in dump.calls:
             # A dump may hold only unfinished calls, and its counts do not name their groups.
-            return call.sequence in dump.completed and call.sequence - 1 not in dump.completed
+            # One that has yet to make a group's first call has no count for that group at all.
+            return call.sequence > 1 and dump.completed & {call.sequence - 1, call.sequence} == {
+                call.sequence
+            }
         same = [c for c in dump.calls[call.group] if c.sequence == call.sequence and c.peer is None]
         return self._last[rank, call.group] >= call.sequence and all(c.is_done for c in same)
 

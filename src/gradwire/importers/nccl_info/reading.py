@@ -1,20 +1,22 @@
 """Gathers the ranks, hosts, versions, transports and warnings from NCCL's lines in any log."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from gradwire.errors import UsageError
 from gradwire.results.nccl_log import NcclHost, NcclLog, NcclWarning
 
 _MOST_HOSTS, _MOST_WARNINGS, _LONGEST_TEXT = 100_000, 200, 300
+# The host, process and GPU of a line that does not show them.
+_NOBODY = "", "", "-1"
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 # Other ranks' output can break into a line, so a message also ends where the next one begins.
 _MARKER = re.compile(r"NCCL[ \xa0]+(INFO|WARN)[ \xa0]+")
 _SENDER = re.compile(
     r"(?:\[(\d{4}-\d\d-\d\d[ T][\d:.]{8,18})\]\s+)?"
     r"(?<![\w.-])([\w.-]{1,253}+)>?:(\d{1,9}+):\d{1,9}+\s+\[(-?\d{1,4})\]"
-    r"(?:\s+\S{1,200}:\d{1,9}(?:\s+\(\w{1,100}\))?)?\s*$"
+    r"(?:\s.{1,400}:\d{1,9}(?:\s+\(\w{1,100}\))?)?\s*$"
 )
 _FACT = re.compile(
     r"(?:Channel|Ring|CollNet) [^\n]{0,80}? via (?P<via>[^\n]{1,80})"
@@ -46,6 +48,8 @@ class NcclLogReader:
         # Each process's rank in its largest communicator, after that one's size.
         self._places: dict[tuple[str, str, str], tuple[int, int]] = {}
         self._warnings: dict[str, tuple[str, tuple[str, str, str], NcclWarning]] = {}
+        # How often each process ID has come with each host's name.
+        self._names: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._version = ""
         self.failure = ""
 
@@ -69,18 +73,29 @@ class NcclLogReader:
             self._version = version[1]
         if not self.failure and (fatal := _FATAL.search(text)):
             self.failure = fatal[0]
-        pieces = _MARKER.split(text)
+        pieces, lines = _MARKER.split(text), []
         for index in range(1, len(pieces), 2):
             message = " ".join(pieces[index + 1][:2000].partition("\n")[0].split())
-            fact = _FACT.match(message)
-            if not fact and pieces[index] == "INFO":
-                continue
-            if sender := _SENDER.search(pieces[index - 1][-600:].rpartition("\n")[2]):
-                process = sender[2], sender[3], sender[4]
-                if fact:
-                    self._add_fact(process, fact)
-                if pieces[index] == "WARN":
-                    self._add_warning(process, sender[1] or "", message)
+            fact, is_warning = _FACT.match(message), pieces[index] == "WARN"
+            if fact or is_warning:
+                sender = _SENDER.search(pieces[index - 1][-600:].rpartition("\n")[2])
+                lines.append((sender, fact, message * is_warning))
+        for sender, _, _ in lines:
+            if sender:
+                self._names[sender[3]][sender[2]] += 1
+        for sender, fact, warning in lines:
+            process = (self._host_name(sender), sender[3], sender[4]) if sender else _NOBODY
+            if fact and sender:
+                self._add_fact(process, fact)
+            if warning:
+                self._add_warning(process, (sender and sender[1]) or "", warning)
+
+    def _host_name(self, sender: re.Match[str]) -> str:
+        """Returns a line's host, without any unfinished line of the job's that it was joined to."""
+        name, counts = sender[2], self._names[sender[3]]
+        if name in self._hosts:
+            return name
+        return max((name[start:] for start in range(len(name))), key=counts.__getitem__)
 
     def _host(self, name: str) -> NcclHost:
         if name not in self._hosts:
@@ -118,8 +133,11 @@ class NcclLogReader:
             host.no_rdma_reason = host.no_rdma_reason or fact["no_rdma"]
 
     def _add_warning(self, process: tuple[str, str, str], time: str, text: str) -> None:
-        self._host(process[0])
-        kind = re.sub(r"0x\w+|\d+", "", text[:_LONGEST_TEXT])
+        if process != _NOBODY:
+            self._host(process[0])
+        # Addresses and sizes differ within a kind of warning, but the code of the error does not.
+        codes = re.findall(r"(?:error|status|failure)[ =:]+(\d{1,4})\b", text[:_LONGEST_TEXT])
+        kind = re.sub(r"0x\w+|\d+", "", text[:_LONGEST_TEXT]) + " ".join(codes[:1])
         warning = NcclWarning(host=process[0], gpu=int(process[2]), text=text[:_LONGEST_TEXT])
         if known := self._warnings.get(kind):
             warning.count = known[2].count = known[2].count + 1
@@ -151,8 +169,7 @@ class NcclLogReader:
             for process, place in sorted(self._places.items(), key=lambda each: each[1])
         }
         for _, process, warning in warnings:
-            warning.rank = (self._places.get(process) or by_process.get(process[:2]) or (0, None))[
-                1
-            ]
+            place = self._places.get(process) or by_process.get(process[:2])
+            warning.rank = place[1] if place else None
         hosts = sorted(self._hosts.values(), key=lambda host: min(ranks[host.name], default=size))
         return NcclLog(ranks=size, hosts=hosts, warnings=[each for _, _, each in warnings])

@@ -58,6 +58,12 @@ def _over_network(host: NcclHost) -> str:
     return ", ".join(each for each in host.transports if "NET" in each)
 
 
+def _between_hosts(host: NcclHost) -> str:
+    """Returns the transports that leave the host, or its network if it logged none."""
+    used = [each for each in host.transports if "NET" in each or "MNNVL" in each]
+    return ", ".join(used) or host.network
+
+
 def _names(hosts: list[NcclHost]) -> str:
     more = len(hosts) - _MOST_NAMES
     return listed([host.name for host in hosts[:_MOST_NAMES]] + [f"{more:,} more"] * (more > 0))
@@ -74,10 +80,8 @@ def render_nccl_log(result: Result) -> list[Part]:
     heading += f", of which {seen:,} are in the log," * (seen < log.ranks)
     rows: defaultdict[tuple[str, ...], list[NcclHost]] = defaultdict(list)
     for host in log.hosts:
-        inside = ", ".join(
-            each for each in host.transports if "NET" not in each or not log.spans_hosts
-        )
-        between = (_over_network(host) or host.network) * log.spans_hosts
+        between = _between_hosts(host) * log.spans_hosts
+        inside = ", ".join(each for each in host.transports if each not in between.split(", "))
         cells = inside, between, ", ".join(host.devices), host.driver_version, str(host.gpus)
         rows[tuple(cell or "-" for cell in cells)].append(host)
     titles = [
@@ -107,7 +111,7 @@ def render_nccl_log(result: Result) -> list[Part]:
 
 
 def _sockets(log: NcclLog) -> Iterator[Finding]:
-    hosts = [h for h in log.hosts if "Socket" in (_over_network(h) or h.network)]
+    hosts = [h for h in log.hosts if "Socket" in _between_hosts(h)]
     if not hosts or not (log.spans_hosts or any(map(_over_network, hosts))):
         return
     reason = next((f" Its log says `{h.no_rdma_reason}`." for h in hosts if h.no_rdma_reason), "")
@@ -148,6 +152,7 @@ def _first_warning(warnings: list[NcclWarning], has_failed: bool) -> Iterator[Fi
 
     first = min(warnings, key=doubt)
     who = f"{first.host}, GPU {first.gpu}" + f" (rank {first.rank})" * (first.rank is not None)
+    who = who if first.host else "a rank that it does not name"
     message = f"NCCL's first warning that matters is from {who}: `{first.text}`."
     fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, first.text))
     fix = next(fixes, "Mend that first, and run the job again.")

@@ -115,7 +115,9 @@ def _host_calls(events: TraceEvents) -> Iterator[Call]:
                 queued[found.op.replace("reduce_scatter", "allreduce")].append(call)
         elif waiting := queued[found.op.replace("reduce_scatter", "allreduce")]:
             latest = waiting.popleft()
-            latest.details, latest.ran = found._replace(op=latest.details.op), span
+            latest.details = found._replace(op=latest.details.op)
+            # Waking Gloo's thread is part of the call's time.
+            latest.ran = min(latest.returned, mark.start), mark.end
         elif (
             latest
             and latest.ran

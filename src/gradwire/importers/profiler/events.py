@@ -32,6 +32,7 @@ _HOST_KINDS = {
     "enumerate(DataLoader)": "data",
     "Optimizer.step#": "optimizer",
     "c10d::": "call",
+    "_c10d_functional::wait_tensor": "wait",
     "record_param_comms": "details",
     "nccl:": "nccl",
     "gloo:": "gloo",

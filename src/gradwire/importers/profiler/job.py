@@ -78,6 +78,22 @@ def _steps_by_number(ranks: dict[int, list[RankTrace]]) -> dict[int, list[StepTr
     return dict(sorted(steps.items()))
 
 
+def _has_unnamed_groups(job: Job, traces: list[RankTrace]) -> bool:
+    """Returns whether the job has smaller groups, and some call does not say which it used."""
+    sizes = (group.get("pg_size") for each in traces for group in each.distributed.pg_config)
+    has_subgroups = any(size != job.world_size for size in sizes)
+    return has_subgroups and not all(size for each in traces for size in each.group_sizes.values())
+
+
+def _calls_differ(ranks: list[StepTrace]) -> bool:
+    """Returns whether the ranks make different collective calls in a step."""
+    calls = (
+        {c.group for c in each.collectives if "|send|" not in c.group and "|recv|" not in c.group}
+        for each in ranks
+    )
+    return len({*map(frozenset, calls)}) > 1
+
+
 def _gaps(job: Job, traces: list[RankTrace]) -> Iterator[str]:
     """Yields what could not be worked out, each with what would supply it."""
     if job.boundary in _BOUNDARY_NOTES:
@@ -95,12 +111,7 @@ def _gaps(job: Job, traces: list[RankTrace]) -> Iterator[str]:
             "The trace has no operators, so the parts of a step cannot be told apart. Add "
             "ProfilerActivity.CPU to the profiler's activities."
         )
-    has_subgroups = any(
-        group.get("pg_size") != job.world_size
-        for each in traces
-        for group in each.distributed.pg_config
-    )
-    if has_subgroups and not all(size for each in traces for size in each.group_sizes.values()):
+    if _has_unnamed_groups(job, traces):
         yield (
             "The job has several process groups, and the trace does not say which one a collective "
             "used. Each is taken to be of all ranks, so its bandwidth may be wrong."
@@ -155,13 +166,15 @@ def job_from_traces(
     job.profiled = not any(each.lacks_device for each in traces)
     job.on_gpu = not job.profiled or any(each.device for each in traces)
     job.has_sizes = all(each.has_sizes for each in traces)
+    job.unmatched = _has_unnamed_groups(job, traces) and any(map(_calls_differ, steps.values()))
     job.hosts = _hosts(job, hosts, has_link, notes)
     # A profiler's step may be one micro-batch, or hold several updates of an unknown optimizer.
     if not all(any(p.kind == "optimizer" for p in step[0].phases) for step in steps.values()):
         job.reductions_per_update, job.exchanges_gradients = 0, job.exchanges_gradients or None
     if not job.exchanges_gradients and (job.collectives or not job.backend):
         job.exchanges_gradients = None
-    if not (job.has_sizes and job.profiled and all(each.has_operators for each in traces)):
+    is_timed = job.profiled and all(each.has_operators for each in traces)
+    if job.unmatched or not (job.has_sizes and is_timed):
         job.replay = []
     return Result(
         complete=True,

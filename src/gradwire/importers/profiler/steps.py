@@ -21,7 +21,7 @@ from gradwire.importers.profiler.events import TraceEvents
 from gradwire.importers.profiler.intervals import Intervals
 from gradwire.importers.profiler.json_stream import DistributedInfo, read_trace_file
 from gradwire.importers.sources import Source
-from gradwire.tracing.trace import Collective, Phase, PhaseKind, StepTrace
+from gradwire.tracing.trace import SAME_INPUT, Collective, Phase, PhaseKind, StepTrace
 
 _BACKWARD = ("backward", "gradient", "batch_norm")
 
@@ -95,6 +95,27 @@ def _backward_passes(events: TraceEvents) -> Intervals:
     return Intervals(functions.starts[np.r_[True, is_new]], functions.ends[np.r_[is_new, True]])
 
 
+def _busy_host(events: TraceEvents, calls: list[Call]) -> Intervals:
+    """Returns when the training loop's thread did its own work, in a trace without a GPU."""
+    loop = next((m.thread for k in ("step", "optimizer", "call") for m in events.marks[k]), None)
+    rows = np.concatenate([events.table(kind) for kind in ("operator", *_BACKWARD)])
+    rows = rows if loop is None else rows[rows[:, 2] == loop]
+    # An operator with a collective in it may spend its time waiting. Those inside it still count.
+    marks = np.sort(np.r_[events.table("call")[:, 0], events.table("wait")[:, 0]])
+    rows = rows[marks.searchsorted(rows[:, 0]) == marks.searchsorted(rows[:, 1])]
+    own = Intervals.of(rows[:, 0], rows[:, 1]) | events.times("call", "data", thread=loop)
+    inside = [call for call in calls if call.works_in_call]
+    return own - Intervals.of([c.called for c in inside], [c.returned for c in inside])
+
+
+def _kind_of_call(call: Call) -> str:
+    """Returns what a call has in common with the same call on the other ranks."""
+    details = call.details
+    # Where the group is unknown, the size tells the calls of different groups apart.
+    size = details.bytes if details.op in SAME_INPUT and not details.group else ""
+    return f"{details.group}|{details.op}|{size}"
+
+
 class _StepBuilder:
     """Holds a trace's timelines, and cuts steps out of them."""
 
@@ -108,15 +129,7 @@ class _StepBuilder:
         self.work = self.operators | self._data | self._optimizer | events.times("gloo", "call")
         self.work = self.work or device.busy
         # The times at which the rank did none of its own work.
-        if device.is_present:
-            self._idle = ~device.busy
-        else:
-            loop = next(
-                (m.thread for k in ("step", "optimizer", "call") for m in events.marks[k]), None
-            )
-            inside = [call.ran for call in self.calls if call.ran and call.works_in_call]
-            own = events.times("operator", "call", "data", *_BACKWARD, thread=loop)
-            self._idle = ~own | Intervals.of([a for a, _ in inside], [b for _, b in inside])
+        self._idle = ~(device.busy if device.is_present else _busy_host(events, self.calls))
 
     def _phases(self, window: _Window) -> list[Phase]:
         """Returns the step's phases. A forward pass begins where the phase before it ended."""
@@ -168,16 +181,16 @@ class _StepBuilder:
         """Returns the step's calls, each with the identity that it has on all ranks.
 
         Few traces number their calls, so the ranks' calls are matched by their order among those
-        of the same group and operation, if the ranks have as many of them.
+        of the same kind, if the ranks have as many of them.
         """
         calls = self.calls[
             bisect_left(self._called, window.start) : bisect_left(self._called, window.end)
         ]
-        counts, seen = Counter((c.details.group, c.details.op) for c in calls), Counter[str]()
+        counts, seen = Counter(map(_kind_of_call, calls)), Counter[str]()
         passes, found = self._passes.within(window.start, window.end).starts, []
         for call in calls:
-            details = call.details
-            group = f"{details.group}|{details.op}|{counts[details.group, details.op]}"
+            details, kind = call.details, _kind_of_call(call)
+            group = f"{kind}|{counts[kind]}"
             seen[group] += 1
             sizes[group] = 2 if details.op in ("send", "recv") else details.group_size
             # The call may wait for the work before it, and then in a queue of other calls.

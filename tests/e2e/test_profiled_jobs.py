@@ -49,6 +49,13 @@ def test_watch_profiles_a_few_steps_and_changes_nothing(tmp_path):
     assert "profiler" not in process.stderr.partition("Watched job")[0].lower()
 
 
+def test_no_profile_is_used_if_one_rank_has_its_own(tmp_path):
+    job = [*TORCHRUN, PROFILED, "--legacy-profiler-on-rank-1"]
+    process, result = watch(tmp_path, "", *job, GRADWIRE_WATCH_PROFILE="always")
+    assert (process.returncode, result.job.profiled) == (0, False)
+    assert ("straggler", [1]) in named(result)
+
+
 def test_the_dumps_of_a_hung_job_name_the_rank_and_the_line(tmp_path):
     run(tmp_path, *TORCHRUN, PROFILED, "--hang")
     for folder in ("json", "pickled"):

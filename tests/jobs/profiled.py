@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+import torch.autograd.profiler_legacy
 import torch.distributed as dist
 from torch.profiler import profile, schedule, tensorboard_trace_handler
 
@@ -15,6 +16,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--profile-from", type=int)
 parser.add_argument("--hang", action="store_true")
+parser.add_argument("--legacy-profiler-on-rank-1", action="store_true")
 options = parser.parse_args()
 alone_on_gpu = options.device == "cuda" and os.environ["WORLD_SIZE"] == "1"
 dist.init_process_group("nccl" if alone_on_gpu else "gloo")
@@ -52,7 +54,10 @@ def train(steps, profiler=None):
             profiler.step()
 
 
-train(options.profile_from or 14)
+train(6)
+with torch.autograd.profiler_legacy.profile(options.legacy_profiler_on_rank_1 and rank == 1):
+    pass
+train((options.profile_from or 14) - 6)
 with (
     profile(
         schedule=schedule(wait=2, warmup=1, active=6, repeat=1),

@@ -208,6 +208,11 @@ def test_a_plan_that_does_not_fit_is_marked_and_never_chosen(predict):
     assert "No plan fits on 2 hosts: the smallest has 7.0 GB" in predict(f"{flags} --memory 1GB")[1]
 
 
+def test_memory_decides_where_there_is_nothing_to_time(predict):
+    assert "on 1 host, use fsdp" in predict(f"{LLM} --hosts 1 --memory 20GB")[1]
+    assert "No plan fits" in predict(f"{LLM} --hosts 1 --memory 1GB")[1]
+
+
 def test_ddp_has_a_row_with_the_wire_type_beside_the_stock_one(tmp_path):
     flags = "--params 25e6 --hosts 2 --link 1gbit --latency 0 --strategy ddp --wire-dtype bf16"
     _, out, _ = command("predict", *flags.split(), "--out", tmp_path / "p")

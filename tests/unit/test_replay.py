@@ -55,6 +55,17 @@ def test_a_change_is_predicted_as_the_changed_job_runs(tmp_path, flags, changes)
     assert out.count("0.0%") == 2
 
 
+def test_small_buckets_each_pay_the_latency_and_halving_them_costs_nothing(tmp_path):
+    file = result_of(JOB, tmp_path, "--hosts", 2, "--link", "10gbit")
+
+    def seconds(flags):
+        return [*replayed(file, flags)[0].values()][1]
+
+    assert seconds("--bucket-bytes 20000 --latency 1ms") > 2000 * 2e-3
+    small = "--bucket-bytes 100KiB --link 100gbit"
+    assert seconds(f"{small} --wire-dtype float16") <= seconds(small)
+
+
 def test_accumulating_adds_the_data_and_both_passes(tmp_path):
     was, more = replayed(result_of(JOB, tmp_path), "--accumulate 3")[0].values()
     assert more - was == pytest.approx(2 * 0.0485, abs=1e-4)
@@ -139,10 +150,11 @@ def test_a_long_run_keeps_few_steps_and_still_replays_to_its_mean(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--link 1gbit", "add --hosts 2"),
+        ("--link 1gbit", "give --hosts 2"),
         ("--hosts 2", "give --link"),
         ("--params 1e9", "leave out --params"),
-        ("--bucket-bytes 0", "a size above 0"),
+        ("--bucket-bytes 1KiB", "give --bucket-bytes 16KiB or more"),
+        ("--latency 1ms", "no link or latency"),
     ],
 )
 def test_what_a_job_cannot_answer_is_refused(tmp_path, flags, words):

@@ -82,7 +82,9 @@ def _compute_from_tokens(
     seconds = 6 * sum(map(math.prod, model.shapes)) * tokens / (peak_flops * utilization)
     return seconds, (
         f"Each rank's {tokens:,} tokens take {format_seconds(seconds)} a step, at 6 FLOPs for each "
-        f"parameter and token, and {utilization:.0%} of {peak_flops / 1e12:g} TFLOP/s."
+        f"parameter and token, and {utilization:.0%} of {peak_flops / 1e12:g} TFLOP/s. To "
+        "accumulate more micro-batches of the same size, raise --tokens-per-step in proportion to "
+        "--accumulate."
     )
 
 

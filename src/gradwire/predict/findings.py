@@ -1,20 +1,22 @@
 """Draws conclusions from predictions: where one host is faster than many, and what to choose."""
 
+import math
 from collections.abc import Iterator
 
+from gradwire.render.tables import percent
 from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
 from gradwire.results.settings import settings_of
 from gradwire.training.strategies.registry import strategy_of
 from gradwire.units import counted, format_rate, format_seconds, format_size, times
 
-# A simpler strategy is preferred unless another is predicted to be faster by more than this.
-_LEAST_GAIN = 0.03
+# A simpler strategy is preferred unless another is faster by more than predictions often err.
+_LEAST_GAIN = 0.1
 
 
 def _throughput(row: Measurement) -> float:
-    assert row.seconds
-    return row.ranks / row.seconds.median
+    # A row has no time if there is neither compute nor any communication.
+    return row.ranks / row.seconds.median if row.seconds else math.inf
 
 
 def _fits(row: Measurement) -> bool:
@@ -68,6 +70,8 @@ def _for_efficiency(row: Measurement) -> str:
     """Returns a sentence on what the row needs for 90% efficiency."""
     prediction = row.prediction
     assert prediction
+    if not row.seconds:
+        return "Give the compute, or more hosts, to see what its speed would be."
     if row.benchmark != "train":
         needed = format_seconds(prediction.needed_compute_seconds or 0)
         return f"For 90% efficiency, a micro-batch needs {needed} of compute."
@@ -79,14 +83,15 @@ def _for_efficiency(row: Measurement) -> str:
     if prediction.needed_accumulate == 1:
         return "It needs no accumulation for 90% efficiency."
     return (
-        f"For 90% efficiency, accumulate {prediction.needed_accumulate:,} micro-batches in a step."
+        f"For 90% efficiency, accumulate {prediction.needed_accumulate:,} micro-batches of this "
+        "size in a step."
     )
 
 
 def _recommendation(section: Section) -> Iterator[Finding]:
     """Yields the plan to choose on the most hosts that were asked for."""
     hosts = max(row.hosts for row in section.result.measurements)
-    rows = [row for row in section.timed if row.hosts == hosts and row.prediction]
+    rows = [row for row in section.result.measurements if row.hosts == hosts and row.prediction]
     # An earlier release did not work out what the recommendation needs.
     if not rows or (
         rows[0].benchmark == "train"
@@ -105,20 +110,21 @@ def _recommendation(section: Section) -> Iterator[Finding]:
         return
     best = _simplest_of_the_fastest(fitting)
     settings, prediction = settings_of(best), best.prediction
-    assert best.seconds
     assert prediction
     wire = f" with {settings.wire_dtype} on the wire, which is lossy" * bool(settings.wire_dtype)
-    seconds = format_seconds(best.seconds.median)
-    outcome = f"A step has {seconds} of transfer"
-    if prediction.alone_seconds:
-        efficiency = prediction.alone_seconds / best.seconds.median
-        outcome = f"A step takes {seconds}, at {efficiency:.0%} efficiency"
+    outcome = "Nothing crosses a link"
+    if best.seconds and prediction.alone_seconds:
+        efficiency = percent(prediction.alone_seconds / best.seconds.median)
+        outcome = f"A step takes {format_seconds(best.seconds.median)}, at {efficiency} efficiency"
+    elif best.seconds:
+        outcome = f"A step has {format_seconds(best.seconds.median)} of transfer"
     yield Finding(
         id="recommendation",
         severity="info",
         message=f"Recommendation: on {counted(hosts, 'host')}, use {settings.strategy}{wire}. "
         f"{outcome}, with {format_size(prediction.state_bytes)} of state on each rank.",
-        fix=_for_efficiency(best),
+        fix=_for_efficiency(best)
+        + " Give --memory to rule out the plans that do not fit." * (prediction.fits is None),
     )
 
 

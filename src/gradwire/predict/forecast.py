@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gradwire.comm.algorithms.traffic import GPUS_PER_HOST, ports_in_use
+from gradwire.comm.algorithms.traffic import DEFAULT_LATENCY, GPUS_PER_HOST, ports_in_use
 from gradwire.errors import UsageError
 from gradwire.predict.fitting import Compute, Fit
 from gradwire.predict.simulator import Cluster, Model, Work, simulate
@@ -17,8 +17,8 @@ from gradwire.results.settings import Settings
 from gradwire.training.strategies.spec import StrategySpec, Traffic
 from gradwire.units import counted, format_rate, format_seconds, format_size
 
-# The scaling efficiency for which the needed compute is given, and the default latency.
-EFFICIENT, _LATENCY = 0.9, 50e-6
+# The scaling efficiency for which the needed compute is given.
+EFFICIENT = 0.9
 _MOST_ACCUMULATED = 4096
 # Bytes a second. Few CPUs push more than this through sockets.
 _FASTEST_SOCKETS = 25e9 / 8
@@ -98,7 +98,7 @@ class Scenario:
         """Returns the cluster to simulate for this backend and number of hosts."""
         fitted, latency = self.fit.link_for(backend), self.latency
         if latency is None:
-            latency = fitted.latency if fitted and fitted.latency else _LATENCY
+            latency = fitted.latency if fitted and fitted.latency else DEFAULT_LATENCY
         inside = self.fit.host_rates.get(backend, math.inf)
         rate = math.prod(self.rates(backend))
         return Cluster(hosts, self.ranks_per_host, backend, rate, inside, latency)
@@ -277,7 +277,8 @@ def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
     strategies = []
     for strategy in scenario.strategies:
         strategies.append(strategy)
-        if strategy.name == "ddp" and scenario.settings.wire_dtype:  # with its compression hook
+        # DDP gets a second row, with its compression hook.
+        if strategy.name == "ddp" and scenario.model.wire_width < scenario.model.width:
             strategies.append(replace(strategy, options=(*strategy.options, "wire_dtype")))
     rows = [_row(scenario, strategy, hosts) for hosts in scenario.hosts for strategy in strategies]
     notes = [*model_notes, *dict.fromkeys(_assumptions(scenario))]

@@ -10,22 +10,19 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-from gradwire.comm.algorithms.traffic import bus_factor, ports_in_use
+from gradwire.comm.algorithms.traffic import DEFAULT_LATENCY, bus_factor, ports_in_use
 from gradwire.predict.replay_changes import (
     micro_batch,
     rebucketed,
     reduced_once,
-    sending_seconds,
     with_wire_type,
     without_ranks,
 )
 from gradwire.results.environment import Environment
 from gradwire.results.job import Job, ReplayCall, ReplayStep
-from gradwire.tracing.trace import SMALL_BYTES
 
 # What is left of a link's rate after the headers of Ethernet, IP and TCP. RDMA loses about as much.
 PAYLOAD_SHARE = 1448 / 1514
-DEFAULT_LATENCY = 50e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +90,6 @@ class Replay:
             wire = _wire_seconds(self.link, self.ports, self.ranks_per_host)
         self._was = _Cluster(job.world_size, self.hosts, wire)
         self.micro_batches = median_low(step.backward_passes for step in self.steps)
-        small = [c.seconds for step in self.steps for c in step.calls if c.bytes <= SMALL_BYTES]
-        self._latency = median_low(small) if small else DEFAULT_LATENCY
         # What the kept steps missed of the mean step, such as a rare evaluation.
         self._not_kept = job.step_seconds - fmean(step.seconds for step in self.steps)
 
@@ -122,17 +117,15 @@ class Replay:
         """
         was = self._was
         if cluster == was:
-            return call.seconds
+            return call.latency + call.sending
         if cluster.ranks == 1:
             return 0
-        sending = sending_seconds(call, self._latency)
-        growth = self._bus_bytes(call, cluster.ranks) / (
-            self._bus_bytes(call, was.ranks) or math.inf
-        )
+        old_bytes = self._bus_bytes(call, was.ranks)
+        growth = self._bus_bytes(call, cluster.ranks) / old_bytes if old_bytes else 1
         hops = math.log2(cluster.ranks) / math.log2(max(was.ranks, 2))
-        on_old_link = (call.seconds - sending) * hops + sending * growth
+        on_old_link = call.latency * hops + call.sending * growth
         # The seconds that a byte spent on the old link, and will spend on the new one.
-        measured = sending / (self._crossing_bytes(call, was) or math.inf)
+        measured = call.sending / (self._crossing_bytes(call, was) or math.inf)
         old_wire = measured if was.wire is None else min(measured, was.wire)
         new_wire = old_wire if cluster.wire is None else cluster.wire
         if self._job.on_gpu and was.wire and measured and cluster.hosts == was.hosts:
@@ -168,9 +161,9 @@ class Replay:
         if change.without:
             steps = [without_ranks(step, change.without) for step in steps]
         if change.bucket_bytes:
-            steps = [rebucketed(step, change.bucket_bytes, self._latency) for step in steps]
+            steps = [rebucketed(step, change.bucket_bytes) for step in steps]
         if change.wire_dtype:
-            steps = [with_wire_type(step, change.wire_dtype, self._latency) for step in steps]
+            steps = [with_wire_type(step, change.wire_dtype) for step in steps]
         more = 0.0
         if change.accumulate:
             added = change.accumulate / max(self.micro_batches, 1) - 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import fmean
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,8 +12,7 @@ from gradwire.results.job import ReplayCall, ReplayStep
 from gradwire.tracing.trace import SMALL_BYTES
 from gradwire.units import DTYPE_BYTES
 
-# More buckets than this change nothing but the time that the answer takes.
-_MOST_BUCKETS = 500
+_MOST_BUCKETS = 4000
 
 
 def reduces_gradients(call: ReplayCall) -> bool:
@@ -33,11 +33,6 @@ def can_be_halved(call: ReplayCall) -> bool:
     return reduces_gradients(call) and call.element_bytes not in (1, 2)
 
 
-def sending_seconds(call: ReplayCall, latency: float) -> float:
-    """Returns the part of a call's time that grows with its bytes. `latency` is a small call's."""
-    return 0 if call.bytes <= SMALL_BYTES else max(call.seconds - latency, call.seconds / 2)
-
-
 def _with_calls(step: ReplayStep, keeps: Callable[[ReplayCall], bool]) -> ReplayStep:
     kept = [index for index, call in enumerate(step.calls) if keeps(call)]
     ranks = [
@@ -54,13 +49,12 @@ def without_ranks(step: ReplayStep, late: tuple[int, ...]) -> ReplayStep:
     return replace(step, ranks=[each for each in step.ranks if each.rank not in late] or step.ranks)
 
 
-def with_wire_type(step: ReplayStep, dtype: str, latency: float) -> ReplayStep:
+def with_wire_type(step: ReplayStep, dtype: str) -> ReplayStep:
     """Returns the step with its gradients sent as `dtype`. An unknown type is taken for float32."""
 
     def narrowed(call: ReplayCall) -> ReplayCall:
         share = DTYPE_BYTES[dtype] / (call.element_bytes or 4)
-        saved = (1 - share) * sending_seconds(call, latency)
-        return replace(call, bytes=round(call.bytes * share), seconds=call.seconds - saved)
+        return replace(call, bytes=round(call.bytes * share), sending=call.sending * share)
 
     return replace(step, calls=[narrowed(c) if can_be_halved(c) else c for c in step.calls])
 
@@ -88,7 +82,17 @@ def micro_batch(step: ReplayStep) -> ReplayStep:
     return replace(step, ranks=ranks)
 
 
-def rebucketed(step: ReplayStep, bucket_bytes: int, latency: float) -> ReplayStep:
+def _buckets_of_pass(step: ReplayStep, number: int) -> ReplayStep:
+    return _with_calls(step, lambda call: is_bucket(call) and call.backward_pass == number)
+
+
+def smallest_bucket(steps: list[ReplayStep]) -> int:
+    """Returns the smallest size of a bucket for which a replay is still quick."""
+    most = max(sum(call.bytes for call in step.calls if is_bucket(call)) for step in steps)
+    return 1 << math.ceil(math.log2(max(most / _MOST_BUCKETS, 1)))
+
+
+def rebucketed(step: ReplayStep, bucket_bytes: int) -> ReplayStep:
     """Returns the step with DDP's gradients in buckets of another size.
 
     Between two of the real buckets, gradients are taken to become ready at an even pace.
@@ -96,14 +100,13 @@ def rebucketed(step: ReplayStep, bucket_bytes: int, latency: float) -> ReplaySte
     others = _with_calls(step, lambda call: not is_bucket(call))
     calls, ranks = others.calls, others.ranks
     for number in sorted({call.backward_pass for call in step.calls if is_bucket(call)}):
-        old = _with_calls(step, lambda call, n=number: is_bucket(call) and call.backward_pass == n)  # type: ignore[misc]
+        old = _buckets_of_pass(step, number)
         filled = np.cumsum([0, *(call.bytes for call in old.calls)])
-        size = max(bucket_bytes, math.ceil(filled[-1] / _MOST_BUCKETS))
-        ends = [*range(size, filled[-1], size), int(filled[-1])]
-        sending = sum(sending_seconds(call, latency) for call in old.calls)
-        fixed = (sum(call.seconds for call in old.calls) - sending) / len(old.calls)
+        ends = [*range(bucket_bytes, filled[-1], bucket_bytes), int(filled[-1])]
+        per_byte = sum(call.sending for call in old.calls) / (ends[-1] or 1)
+        latency = fmean(call.latency for call in old.calls)
         calls += [
-            replace(old.calls[0], bytes=each, seconds=fixed + sending * each / (ends[-1] or 1))
+            replace(old.calls[0], bytes=each, latency=latency, sending=per_byte * each)
             for each in np.diff([0, *ends]).tolist()
         ]
         for rank, was in zip(ranks, old.ranks, strict=True):

@@ -6,12 +6,17 @@ from statistics import fmean
 
 from gradwire.errors import UsageError
 from gradwire.predict.replay import Change, Replay, can_replay
-from gradwire.predict.replay_changes import can_be_halved, is_bucket, reduces_gradients
+from gradwire.predict.replay_changes import (
+    can_be_halved,
+    is_bucket,
+    reduces_gradients,
+    smallest_bucket,
+)
 from gradwire.results.environment import environment_of
 from gradwire.results.job import Job
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.results.settings import Settings
-from gradwire.tracing.findings import stragglers
+from gradwire.tracing.findings.own_work import stragglers
 from gradwire.units import counted, format_rate, format_seconds, format_size, name_ranks
 
 AS_IT_WAS = "as it was"
@@ -29,6 +34,8 @@ def _why_no_replay(job: Job) -> str:
         return "its ranks' collectives cannot be matched; use `gradwire watch`"
     if not job.has_sizes:
         return "its collectives have no sizes; profile it with record_shapes=True"
+    if job.measured_steps:
+        return "its ranks do not make the same collective calls in a step, or were not timed"
     return "it has no whole step after the warm-up; watch or profile it for longer"
 
 
@@ -38,16 +45,23 @@ def _late_ranks(job: Job) -> tuple[int, ...]:
     return tuple(each.rank for each in late)
 
 
+def _has_fsdp(replay: Replay) -> bool:
+    return any(call.role == "fsdp" for step in replay.steps for call in step.calls)
+
+
 def _check(change: Change, replay: Replay, job: Job) -> None:
     """Refuses a change that this job's steps cannot answer."""
     calls = [call for step in replay.steps for call in step.calls]
     hosts = change.hosts or replay.hosts
-    if change.bucket_bytes == 0:
-        raise UsageError(
-            "a job's steps do not show its tensors; give --bucket-bytes a size above 0"
-        )
-    if change.bucket_bytes and not any(map(is_bucket, calls)):
+    if change.bucket_bytes is not None and not any(map(is_bucket, calls)):
         raise UsageError("the job has no buckets of DDP; leave out --bucket-bytes")
+    if change.bucket_bytes is not None and change.bucket_bytes < (
+        least := smallest_bucket(replay.steps)
+    ):
+        raise UsageError(
+            "that makes too many buckets; give --bucket-bytes "
+            f"{format_size(least).replace(' ', '')} or more"
+        )
     if change.wire_dtype and not any(map(can_be_halved, calls)):
         raise UsageError("the job sends no gradients of over 16 bits; leave out --wire-dtype")
     if change.accumulate and not replay.micro_batches:
@@ -74,7 +88,8 @@ def _describe(change: Change, replay: Replay) -> str:
         change.latency and f"{format_seconds(change.latency)} more latency",
         change.bucket_bytes and f"buckets of {format_size(change.bucket_bytes)}",
         change.wire_dtype and f"{change.wire_dtype} on the wire (lossy)",
-        change.accumulate and f"{counted(change.accumulate, 'micro-batch')}, reduced once",
+        change.accumulate
+        and counted(change.accumulate, "micro-batch") + ", reduced once" * (not _has_fsdp(replay)),
         change.without and f"{name_ranks(change.without)} on time",
     ]
     return ", ".join(word for word in words if isinstance(word, str)) or AS_IT_WAS
@@ -88,7 +103,11 @@ def _usual_changes(replay: Replay, job: Job) -> Iterator[Change]:
     if replay.link and calls:
         yield Change(link=2 * replay.link, ports=replay.ports)
     if any(map(is_bucket, calls)):
-        yield from (Change(bucket_bytes=size * 2**20) for size in (4, 100))
+        yield from (
+            Change(bucket_bytes=size)
+            for size in (4 * 2**20, 100 * 2**20)
+            if size >= smallest_bucket(replay.steps)
+        )
     if any(map(can_be_halved, calls)):
         yield Change(wire_dtype="bfloat16")
     if replay.micro_batches and any(map(reduces_gradients, calls)):
@@ -134,7 +153,7 @@ def _assumptions(changes: list[Change], replay: Replay, job: Job) -> Iterator[st
     moves = any(change.link or change.hosts or change.ranks_per_host for change in changes)
     if moves and not job.host_count:
         yield "The job is taken to have run on one host. If it did not, import it with --hosts."
-    if any(change.link for change in changes) and replay.link_is_unknown:
+    if moves and replay.link_is_unknown:
         yield (
             "The job's own link is not known, so it is taken to have been the limit. Give it to "
             "`watch` or `import` with --link."
@@ -144,6 +163,11 @@ def _assumptions(changes: list[Change], replay: Replay, job: Job) -> Iterator[st
             "Each rank keeps its batch. More ranks also wait longer for their slowest, which is "
             "left out."
         )
+    clusters = [*map(replay.cluster_for, changes)]
+    if replay.ranks_per_host == 1 and any(each.ranks > each.hosts for each in clusters):
+        yield "The job had one rank on each host, so what several would send inside it is left out."
+    elif replay.hosts > 1 and any(each.ranks > each.hosts == 1 for each in clusters):
+        yield "On one host, a collective is taken to cost only what it did besides the link."
     if any(change.bucket_bytes for change in changes):
         yield "Buckets are cut at any byte, whereas DDP keeps each tensor whole."
     if any(change.wire_dtype for change in changes):
@@ -157,7 +181,7 @@ def _assumptions(changes: list[Change], replay: Replay, job: Job) -> Iterator[st
             f"Sends, receives and the collectives of smaller groups take {format_seconds(fixed)} a "
             "step, and stay as they were."
         )
-    if moves and any(call.role == "fsdp" for step in replay.steps for call in step.calls):
+    if moves and _has_fsdp(replay):
         yield "A gather that compute hid is taken to be needed last, which flatters a slower link."
 
 
@@ -170,11 +194,9 @@ def what_if(
     if not can_replay(job):
         raise UsageError(f"the job cannot be replayed: {_why_no_replay(job)}")
     replay = Replay(job, environment_of(result))
-    if asked.link and max(hosts or [replay.hosts]) == 1:
-        raise UsageError(
-            "the job is taken to have one host, which has no link; add --hosts 2, or if it had "
-            "more, import it with --hosts"
-        )
+    if (asked.link or asked.latency) and max(hosts or [replay.hosts]) == 1:
+        unsure = ", or if the job had more, import it with --hosts" * (not job.host_count)
+        raise UsageError(f"one host has no link or latency; give --hosts 2{unsure}")
     asked = replace(asked, without=_late_ranks(job) if without_straggler else ())
     changes = [replace(asked, hosts=count) for count in hosts] if hosts else [asked]
     for change in changes:

@@ -102,8 +102,9 @@ class ReplayCall(msgspec.Struct, array_like=True, frozen=True):
     element_bytes: Count
     role: str
     backward_pass: Count
-    # How long its transfer took.
-    seconds: Amount
+    # Its transfer: the part that any call takes, and the part that grows with its bytes.
+    latency: Amount
+    sending: Amount
 
 
 class ReplayRank(msgspec.Struct, kw_only=True):

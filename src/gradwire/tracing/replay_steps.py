@@ -7,12 +7,13 @@ work, at which the rank starts each collective and needs its result, and each co
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import NamedTuple
 
+from gradwire.comm.algorithms.traffic import DEFAULT_LATENCY
 from gradwire.results.job import ReplayCall, ReplayRank, ReplayStep
 from gradwire.tracing.breakdown import CallKey, transfer_durations
-from gradwire.tracing.trace import Collective, StepTrace
+from gradwire.tracing.trace import SMALL_BYTES, Collective, StepTrace
 
 # These bound the result's size. An event is one call on one rank.
 _MOST_STEPS, _MOST_EVENTS, _MOST_RANKS = 128, 12_000, 8
@@ -120,6 +121,23 @@ def _transfers_from_stalls(ranks: Sequence[_RankCalls]) -> list[float]:
     return seconds
 
 
+def _replay_calls(calls: list[Collective], transfers: list[float]) -> list[ReplayCall]:
+    """Returns the calls with their transfers split up. A small call's time is all latency."""
+    pairs = [*zip(calls, transfers, strict=True)]
+    small = [seconds for call, seconds in pairs if (call.bytes or 0) <= SMALL_BYTES]
+    usual, found = median_low(small or [DEFAULT_LATENCY]), []
+    for call, seconds in pairs:
+        nbytes = call.bytes or 0
+        latency = seconds if nbytes <= SMALL_BYTES else min(usual, seconds / 2)
+        times = round(latency, 8), round(seconds - latency, 8)
+        found.append(
+            ReplayCall(
+                call.op, nbytes, call.element_bytes, call.role, max(call.backward_pass, 0), *times
+            )
+        )
+    return found
+
+
 def replay_step(
     traces: Sequence[StepTrace], parts: Sequence[dict[str, float]], is_world: Callable[[str], bool]
 ) -> ReplayStep | None:
@@ -146,17 +164,7 @@ def replay_step(
     return ReplayStep(
         seconds=fmean(own.trace.seconds for own in ranks),
         backward_passes=max(traces[0].backward_passes, 0),
-        calls=[
-            ReplayCall(
-                c.op,
-                c.bytes or 0,
-                c.element_bytes,
-                c.role,
-                max(c.backward_pass, 0),
-                round(seconds, 8),
-            )
-            for c, seconds in zip(calls, transfers, strict=True)
-        ],
+        calls=_replay_calls(calls, transfers),
         ranks=[*map(_own_work, ranks, _starts(ranks), (parts[index] for index in kept))],
         fixed_seconds=fmean(
             sum(

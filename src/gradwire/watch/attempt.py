@@ -92,10 +92,10 @@ class Attempt:
         )
 
     def _with_profiled_times(self, job: Job, hosts: dict[int, str]) -> Job:
-        """Returns the job with the parts of its profiled steps, if it has any."""
-        ranks = {rank: host for rank, host in hosts.items() if rank in self._profiled.newest}
-        profiled = self._profiled.summary.as_job("watch", ranks)
-        if not profiled.measured_steps:
+        """Returns the job with the parts of its profiled steps, if every rank has some."""
+        profiled = self._profiled.summary.as_job("watch", hosts)
+        # A rank that runs a profiler of its own has none, and may well be the one at fault.
+        if not profiled.measured_steps or hosts.keys() - self._profiled.newest.keys():
             return job
         for each in profiled.ranks:
             each.device = self.latest[each.rank].device or None

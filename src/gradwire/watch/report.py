@@ -1,6 +1,7 @@
 """Shows a watched or imported job: each rank's step, the collectives, and any hang."""
 
 from collections.abc import Callable, Iterator
+from statistics import fmean
 
 from msgspec.structs import replace
 from rich.table import Table
@@ -174,6 +175,12 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
         yield "The job failed, was interrupted or is still running. These are its steps so far."
     if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
+    if job.profiled and job.source == "watch" and (bins := job.timeline.step_seconds):
+        yield (
+            f"Over the whole run a step took {format_seconds(fmean(bins))}, which includes any "
+            "rare "
+            "long steps, and saving the profiles."
+        )
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]
     if len(job.ranks) > _MOST_RANKS:

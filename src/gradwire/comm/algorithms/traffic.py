@@ -7,6 +7,8 @@ from gradwire.comm.algorithms.steps import steps_of
 
 # Neither a log nor a flag says how many GPUs share a host's ports. Hosts seldom have more.
 GPUS_PER_HOST = 8
+# The seconds that a message takes between two hosts, where nothing has measured that.
+DEFAULT_LATENCY = 50e-6
 # Listing the messages of an algorithm takes time in proportion to the square of the ranks.
 _MAX_RANKS_LISTED = 512
 _SHARDED_COLLECTIVES = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")

@@ -11,7 +11,7 @@ from gradwire.errors import UsageError
 from gradwire.importers.profiler.steps import RankTrace, keep_sends_apart
 from gradwire.results.job import Job
 from gradwire.results.schema import Result
-from gradwire.tracing.findings import FEWEST_PROFILED_STEPS
+from gradwire.tracing.findings.common import FEWEST_PROFILED_STEPS
 from gradwire.tracing.summary import WARM_UP_STEPS, JobSummary
 from gradwire.tracing.trace import StepTrace
 from gradwire.units import counted, name_ranks

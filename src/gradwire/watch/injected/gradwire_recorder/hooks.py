@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
+from torch.autograd import profiler, profiler_legacy
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
@@ -282,6 +283,12 @@ def _after_step(optimizer: Any, *_: object) -> None:
     rank.log.optimizer_ends(id(optimizer))
 
 
+@guarded
+def _before_profiling(args: tuple[Any, ...], _: object) -> None:
+    if getattr(args[0], "enabled", True):
+        rank.profiler.stand_aside()
+
+
 def _before_exit(args: tuple[Any, ...], _: object) -> None:
     rank.exit_code = args[0] if args else None
 
@@ -294,7 +301,10 @@ def _new_rank() -> None:
 def _after_fork() -> None:
     rank.detach()
     os.environ.setdefault("GRADWIRE_WATCH", rank._folder)
+    was_profiling = rank.profiler.is_running
     _new_rank()
+    if was_profiling:
+        rank.profiler.mute()
 
 
 def attach() -> None:
@@ -327,12 +337,13 @@ def attach() -> None:
     optimizers.register_optimizer_step_post_hook(_outside_graphs(_after_step))
     for user_of_profiler, name in (
         (torch.profiler.profile, "__init__"),
-        (torch.autograd.profiler.profile, "__init__"),
-        (torch.autograd.profiler.emit_nvtx, "__init__"),
-        (torch.autograd.profiler.emit_itt, "__init__"),
+        (profiler.profile, "_prepare_trace"),
+        (profiler_legacy.profile, "__enter__"),
+        (profiler.emit_nvtx, "__enter__"),
+        (profiler.emit_itt, "__enter__"),
         (torch.cuda.CUDAGraph, "capture_begin"),
     ):
-        _wrap(user_of_profiler, name, lambda *_: rank.profiler.stand_aside(), nothing)
+        _wrap(user_of_profiler, name, _before_profiling, nothing)
     _wrap(torch, "compile", _before_compile, nothing)
     _wrap(sys, "exit", _before_exit, nothing)
     _wrap(_sitebuiltins.Quitter, "__call__", lambda args, _: _before_exit(args[1:], None), nothing)

@@ -5,6 +5,7 @@ The device is never synchronised. The last profiled step may thus be unfinished,
 
 import os
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -43,14 +44,23 @@ class StepProfiler:
         self._stands_aside = self._mode == "never" or any(map(os.getenv, _OTHER_TOOLS))
         self._began: int | None = None
         self._step_mark: Any = None
-        self._is_starting = False
+        self._is_starting = self._is_muted = self._is_taken_over = False
+        self._thread = 0
 
     @property
     def is_running(self) -> bool:
         return self._began is not None
 
+    def mute(self) -> None:
+        """Keeps a profile that cannot be ended, as in a forked child, from growing for ever."""
+        self._is_muted = self._stands_aside = True
+        torch._C._autograd._enable_record_function(False)
+
     def stand_aside(self) -> None:
-        """Ends our profile for good, because the job makes one, or captures a CUDA graph."""
+        """Ends our profile for good, as when the job makes one, or captures a CUDA graph."""
+        if self._is_muted:
+            self._is_muted = False
+            torch._C._autograd._enable_record_function(True)
         if not self._is_starting:
             self._stands_aside = True
             self.stop(saves=False)
@@ -61,6 +71,10 @@ class StepProfiler:
         if self._began is None:
             if step in _FIRST_STARTS or (step and step % _LATER_INTERVAL == 0):
                 self._start(step)
+        elif self._is_taken_over:
+            # Another thread's profiler has taken the session over. Ending ours now would crash.
+            self._began = None
+            self.mute()
         elif 0 < step - self._began <= _MARKED_STEPS:
             self._step_mark = profiler.record_function(f"ProfilerStep#{step}").__enter__()
         elif step - self._began != _MARKED_STEPS + 1:
@@ -77,7 +91,7 @@ class StepProfiler:
         self._is_starting = True
         try:
             profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True).__enter__()
-            self._began = step
+            self._began, self._thread = step, threading.get_ident()
         finally:
             self._is_starting = False
             if is_ours:
@@ -90,6 +104,9 @@ class StepProfiler:
 
     def stop(self, saves: bool) -> None:
         """Ends the profile, if there is one. torch's own way to do so would synchronise."""
+        self._is_taken_over |= self.is_running and self._thread != threading.get_ident()
+        if self._is_taken_over:
+            return
         began, self._began = self._began, None
         if began is None or not torch._C._autograd._profiler_enabled():
             return

@@ -109,8 +109,6 @@ class Rank:
 
     def detach(self) -> None:
         """Releases a forked child's copy of the connection, so that its parent's end is seen."""
-        if self.profiler.is_running:  # a loader's worker would record its operators for ever
-            torch._C._autograd._enable_record_function(False)
         if self._reporter:
             self._reporter.socket.close()
             gc.callbacks.remove(self.log.gc_callback)
@@ -175,6 +173,8 @@ class Rank:
 
     @guarded
     def _begin_own_call(self, op: str, members: list[int]) -> CallId:
+        # A profile would not show these calls, and so would take their time for compute.
+        self.profiler.stand_aside()
         # The background thread's calls have an order of their own.
         in_background = threading.current_thread().name.startswith("gradwire")
         key = self._group(f"gradwire:{members[0]}:{len(members)}:{in_background}", members)

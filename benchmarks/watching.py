@@ -34,7 +34,7 @@ times = []
 for inputs in torch.utils.data.DataLoader([torch.randn(64, 256)] * 160, batch_size=None):
     times.append(time.perf_counter())
     optimizer.zero_grad()
-    loss, until = model(inputs).square().mean(), time.thread_time() + 0.035
+    loss, until = model(inputs).square().mean(), time.thread_time() + 0.041
     while time.thread_time() < until:  # the same work however fast the machine is just now
         inputs @ inputs.T
     loss.backward()

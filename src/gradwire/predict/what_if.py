@@ -34,6 +34,8 @@ def _why_no_replay(job: Job) -> str:
         return "its ranks' collectives cannot be matched; use `gradwire watch`"
     if not job.has_sizes:
         return "its collectives have no sizes; profile it with record_shapes=True"
+    if job.measured_steps and job.source == "watch":
+        return "`watch` has not ended, or the ranks do not make the same collective calls"
     if job.measured_steps:
         return "its ranks do not make the same collective calls in a step, or were not timed"
     return "it has no whole step after the warm-up; watch or profile it for longer"

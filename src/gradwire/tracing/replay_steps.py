@@ -6,7 +6,9 @@ work, at which the rank starts each collective and needs its result, and each co
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from operator import itemgetter
 from statistics import fmean, median_low
 from typing import NamedTuple
 
@@ -15,8 +17,8 @@ from gradwire.results.job import ReplayCall, ReplayRank, ReplayStep
 from gradwire.tracing.breakdown import CallKey, transfer_durations
 from gradwire.tracing.trace import SMALL_BYTES, Collective, StepTrace
 
-# These bound the result's size. An event is one call on one rank.
-_MOST_STEPS, _MOST_EVENTS, _MOST_RANKS = 128, 12_000, 8
+# These bound the result's size. An event is one call or one wait on one rank.
+_MOST_STEPS, _MOST_EVENTS, _MOST_RANKS = 128, 24_000, 8
 # A rank may leave these before the others have come.
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
@@ -177,6 +179,14 @@ def replay_step(
     )
 
 
+class _Kept(NamedTuple):
+    """Holds a kept step. It is converted only when needed, as that takes time from the job."""
+
+    draw: float
+    events: int
+    converted: Callable[[], ReplayStep | None]
+
+
 class StepSample:
     """Keeps steps from all over a run, and thins them out whenever there are too many."""
 
@@ -184,20 +194,27 @@ class StepSample:
         """`is_world` says whether a group has all ranks."""
         self._is_world = is_world
         self._share = 1.0
-        self._offered = 0
-        self._draws: list[float] = []
-        self.steps: list[ReplayStep] = []
+        self._offered = self._events = 0
+        self._kept: list[_Kept] = []
 
     def offer(self, traces: Sequence[StepTrace], parts: Sequence[dict[str, float]]) -> None:
         """Keeps the step if it is its turn. `parts` are its ranks' parts."""
         # Multiples of the golden ratio spread evenly, and never fall in step with an epoch.
         draw, self._offered = self._offered * 0.6180339887498949 % 1, self._offered + 1
-        if draw >= self._share or not (step := replay_step(traces, parts, self._is_world)):
+        if draw >= self._share:
             return
-        self.steps.append(step)
-        self._draws.append(draw)
-        events = sum(len(each.calls) * len(each.ranks) for each in self.steps)
-        if len(self.steps) > _MOST_STEPS or (events > _MOST_EVENTS and len(self.steps) > 1):
-            self._share = max(self._draws)
-            index = self._draws.index(self._share)
-            del self.steps[index], self._draws[index]
+        convert: Callable[[], ReplayStep | None] = partial(
+            replay_step, traces, parts, self._is_world
+        )
+        if len(traces) > _MOST_RANKS:  # all of their traces would take too much memory
+            convert = partial(lambda step: step, convert())
+        events = len(traces[0].collectives) * min(len(traces), _MOST_RANKS)
+        self._kept.append(_Kept(draw, events, convert))
+        self._events += events
+        if len(self._kept) > _MOST_STEPS or (self._events > _MOST_EVENTS and len(self._kept) > 1):
+            self._kept.sort(key=itemgetter(0))
+            self._share, events, _ = self._kept.pop()
+            self._events -= events
+
+    def steps(self) -> list[ReplayStep]:
+        return [step for each in self._kept if (step := each.converted())]

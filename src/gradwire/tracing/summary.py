@@ -121,7 +121,8 @@ class JobSummary:
         parts = {trace.rank: each for trace, each in zip(traces, split, strict=True)}
         if step >= self._warm_up:
             pauses = self._add_ranks(traces, parts)
-            self._add_calls(traces, transfers)
+            durations = self._add_profiled(traces) if traces[0].source == "profiler" else {}
+            self._add_calls(traces, transfers, durations)
             # A rank that runs behind the others may deliver a step after it was counted.
             if step > self._last_step:
                 self._add_step(traces, seconds, parts, pauses, transfers)
@@ -134,11 +135,9 @@ class JobSummary:
     def _add_ranks(self, traces: list[StepTrace], parts: dict[int, Parts]) -> dict[int, float]:
         """Adds each rank's parts, and returns the seconds for which it collected garbage."""
         pauses = {}
-        for trace, (whole, waiting) in zip(traces, communication_and_waiting(traces), strict=True):
+        for trace in traces:
             totals = self._ranks[trace.rank]
             totals.steps += 1
-            totals.communication += whole
-            totals.communication_waiting += waiting
             for part, value in parts[trace.rank].items():
                 totals.parts[part] += value
             long = [end - at for at, end in trace.gc_pauses if end - at >= _LEAST_GC_SECONDS]
@@ -147,8 +146,19 @@ class JobSummary:
             totals.gc_pauses += len(long)
         return pauses
 
-    def _add_calls(self, traces: list[StepTrace], transfers: dict[CallKey, float]) -> None:
-        durations = transfer_durations(traces)
+    def _add_profiled(self, traces: list[StepTrace]) -> dict[CallKey, float]:
+        """Adds how long each rank's collectives ran, and returns each one's whole transfer."""
+        for trace, (whole, waiting) in zip(traces, communication_and_waiting(traces), strict=True):
+            self._ranks[trace.rank].communication += whole
+            self._ranks[trace.rank].communication_waiting += waiting
+        return transfer_durations(traces)
+
+    def _add_calls(
+        self,
+        traces: list[StepTrace],
+        transfers: dict[CallKey, float],
+        durations: dict[CallKey, float],
+    ) -> None:
         for trace in traces:
             for call in trace.collectives:
                 if call.bytes is None:  # a wait for an earlier call
@@ -156,7 +166,7 @@ class JobSummary:
                 key = call.op, self._group_size(call.group), call.site
                 if key not in self._calls and len(self._calls) >= _MOST_KINDS:
                     key = *key[:2], "other lines"
-                totals = self._calls.setdefault(key, _CallTotals(call.role))
+                totals = self._calls.get(key) or self._calls.setdefault(key, _CallTotals(call.role))
                 totals.ranks.add(trace.rank)
                 totals.calls += 1
                 totals.small_calls += call.bytes <= SMALL_BYTES
@@ -232,7 +242,7 @@ class JobSummary:
         cause.site = next(each.site for each in traces if each.rank == slowest) or cause.site
         return part
 
-    def as_job(self, source: str, hosts: dict[int, str]) -> Job:
+    def as_job(self, source: str, hosts: dict[int, str], with_replay: bool = True) -> Job:
         """Returns the means so far. `hosts` names the host of each rank that is to be listed."""
         steps, ranks = max(self._steps, 1), sorted(hosts)
         return Job(
@@ -248,7 +258,7 @@ class JobSummary:
             batch_imbalance=self._imbalance / self._sized_steps if self._sized_steps else None,
             gc_seconds=self._gc_seconds / steps,
             long_steps=sorted(self._long.values(), key=lambda each: -each.lost_seconds),
-            replay=[*self._sample.steps],
+            replay=self._sample.steps() if with_replay else [],
             timeline=Timeline(
                 first_step=self._first_step or 0,
                 steps_per_bin=self._bins.width,

@@ -91,9 +91,9 @@ class Attempt:
             for ranks in hosts.values()
         )
 
-    def _with_profiled_times(self, job: Job, hosts: dict[int, str]) -> Job:
+    def _with_profiled_times(self, job: Job, hosts: dict[int, str], with_replay: bool) -> Job:
         """Returns the job with the parts of its profiled steps, if every rank has some."""
-        profiled = self._profiled.summary.as_job("watch", hosts)
+        profiled = self._profiled.summary.as_job("watch", hosts, with_replay)
         # A rank that runs a profiler of its own has none, and may well be the one at fault.
         if not profiled.measured_steps or hosts.keys() - self._profiled.newest.keys():
             return job
@@ -109,11 +109,13 @@ class Attempt:
             batch_imbalance=job.batch_imbalance,
         )
 
-    def as_job(self, emulated: bool) -> Job:
+    def as_job(self, emulated: bool, with_replay: bool) -> Job:
         """Returns what has been seen so far. `emulated` says that all hosts are one machine."""
         processes = [report.process for report in self.latest.values()]
         hosts = {each.rank: each.host for each in processes if each.rank in self._steps.newest}
-        job = self._with_profiled_times(self._steps.summary.as_job("watch", hosts), hosts)
+        job = self._with_profiled_times(
+            self._steps.summary.as_job("watch", hosts, with_replay), hosts, with_replay
+        )
         job.hosts = len({each.host for each in processes})
         job.steps = max((report.step_count for report in self.latest.values()), default=0)
         job.boundary, job.stall, job.crowded = (

@@ -4,8 +4,6 @@ import time
 from collections import deque
 from typing import Any
 
-from msgspec.structs import replace
-
 from gradwire.results.job import Job
 from gradwire.results.schema import Result
 from gradwire.watch.attempt import Attempt
@@ -56,7 +54,7 @@ class Collector:
             if self.attempt and self.attempt.has_started:
                 self._retired.extend(each.process.id for each in self.attempt.latest.values())
                 self.attempt.analyse(without_absent=True)
-                self._earlier.append(replace(self._job(self.attempt), replay=[]))
+                self._earlier.append(self._job(self.attempt, with_replay=False))
             self.attempt = Attempt(process)
         assert self.attempt
         known = self.attempt.latest.get(process.rank)
@@ -71,10 +69,10 @@ class Collector:
             self.last_progress = time.monotonic()
         self.attempt.add(report)
 
-    def _job(self, attempt: Attempt) -> Job:
-        return attempt.as_job(emulated="emulated" in self._environment)
+    def _job(self, attempt: Attempt, with_replay: bool) -> Job:
+        return attempt.as_job("emulated" in self._environment, with_replay)
 
-    def result(self, complete: bool) -> Result:
+    def result(self, complete: bool, with_replay: bool = True) -> Result:
         """Returns the result so far, without its findings."""
         result = Result(complete=complete, environment=dict(self._environment), measurements=[])
         if self.attempt and self.attempt.has_started:
@@ -84,5 +82,8 @@ class Collector:
                 **self._environment.get("versions", {}),
                 **processes[0].versions,
             }
-            result.job, result.earlier_attempts = self._job(self.attempt), [*self._earlier]
+            result.job, result.earlier_attempts = (
+                self._job(self.attempt, with_replay),
+                [*self._earlier],
+            )
         return result

@@ -1,5 +1,6 @@
 """Defines the command `gradwire watch` and its flags."""
 
+import os
 import shutil
 import sys
 import traceback
@@ -15,7 +16,7 @@ from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
 from gradwire.units import link_ports, parse_duration, parse_rate
 
-_MOST_LOCAL_RANKS = 1024
+_MOST_LOCAL_RANKS, _NICENESS = 1024, 10
 
 
 def _hosts_and_links(
@@ -104,6 +105,8 @@ def watch(
         local = stack.enter_context(closing(LocalRanks(folder)))
         started = launcher_command(Layout(hosts, rates), command) if hosts else command
         job = stack.enter_context(closing(JobProcess(started, job_environment(folder, steps))))
+        # Where the ranks fill all cores, the analysis should use the moments that they idle.
+        os.nice(_NICENESS)
         session: Session = Session(
             job=job,
             local=local,

@@ -81,7 +81,7 @@ class Outputs:
         hung = attempt.stall and not attempt.stall.resumed and not attempt.stall.is_mismatch
         records = Records(
             complete=complete,
-            environment=session.collector.result(complete).environment,
+            environment=session.collector.result(complete, with_replay=False).environment,
             stalled_seconds=time.monotonic() - session.collector.last_progress if hung else None,
             reports=reports_of(attempt, session.local_ranks),
         )
@@ -94,11 +94,9 @@ class Outputs:
         if not (self.out and attempt and attempt.has_started and session.local_ranks):
             return
         if session.is_receiver:
-            result = session.collector.result(complete=False)
-            shown = for_display(result)
-            if shown.job:  # replaying the steps for each finding would take time from the job
-                shown.job.replay = []
-            result.findings = findings(shown, [REPORT])
+            # Preparing steps for replays would take time from the job.
+            result = session.collector.result(complete=False, with_replay=False)
+            result.findings = findings(for_display(result), [REPORT])
             self._write(result, self.out)
         # A host that is lost altogether leaves only what it has written by then.
         if not session.has_other_hosts:

@@ -38,10 +38,10 @@ def is_user_file(name: str) -> bool:
 
 
 @functools.lru_cache(4096)
-def _describe_file(name: str) -> tuple[bool, str, str]:
-    """Returns whether the file is the user's, its name without a folder, and the role it shows."""
+def _describe_file(name: str) -> tuple[bool, str, str, bool]:
+    """Returns whether a file is the user's, its base name, the role it shows, and if it is ours."""
     role = next((role for mark, role in _ROLES.items() if mark in name), "")
-    return is_user_file(name), name.rpartition("/")[2], role
+    return is_user_file(name), name.rpartition("/")[2], role, name.startswith(_HERE)
 
 
 def site_and_role(frame: FrameType | None) -> tuple[str, str]:
@@ -51,13 +51,13 @@ def site_and_role(frame: FrameType | None) -> tuple[str, str]:
     """
     role, in_recorder = "", True
     while frame:
-        is_user, name, shown_role = _describe_file(frame.f_code.co_filename)
+        is_user, name, shown_role, is_ours = _describe_file(frame.f_code.co_filename)
         if is_user:
             # The user's own autograd function or hook is known by what called it.
             caller = frame.f_back.f_code.co_filename if frame.f_back else ""
             return f"{name}:{frame.f_lineno}", role or _describe_file(caller)[2] or "other"
         role = role or shown_role
-        in_recorder = in_recorder and frame.f_code.co_filename.startswith(_HERE)
+        in_recorder = in_recorder and is_ours
         frame = frame.f_back
     return "", role or ("ddp" if in_recorder else "other")
 

@@ -104,17 +104,30 @@ def _wrap(owner: Any, name: str, before: Callable[..., Any], after: Callable[[An
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [t for each in value for t in _tensors(each)] if isinstance(value, list) else [value]
+    """Returns an operator's input, which is a tensor, a list of them or a list of such lists."""
+    if not isinstance(value, list):
+        return [value]
+    return [t for each in value for t in each] if value and isinstance(value[0], list) else value
+
+
+@functools.lru_cache(4096)
+def _describe_input(count: int, dtype: torch.dtype) -> str:
+    return f"{count} x {str(dtype).removeprefix('torch.')}"
 
 
 @guarded
 def _describe_call(name: str, inputs: Any, group: Any, peer: int | None) -> tuple[CallId, int]:
     """Returns the identity of a collective that is about to start, and the bytes of its input."""
-    op, tensors = _OPERATORS[name][0], [each for each in _tensors(inputs) if not each.is_sparse]
-    count, width = sum(each.numel() for each in tensors), tensors[0].itemsize if tensors else 0
-    # NCCL can gather a list of tensors whose sizes differ between the ranks.
-    may_differ = not tensors or (name == "allgather_" and not tensors[0].is_cpu)
-    what = "" if may_differ else f"{count} x {str(tensors[0].dtype).removeprefix('torch.')}"
+    op, count, first = _OPERATORS[name][0], 0, None
+    for tensor in _tensors(inputs):
+        if not tensor.is_sparse:
+            count, first = count + tensor.numel(), tensor if first is None else first
+    what, width = "", 0
+    if first is not None:
+        dtype = first.dtype
+        # NCCL can gather a list of tensors whose sizes differ between the ranks.
+        may_differ = name == "allgather_" and not first.is_cpu
+        what, width = "" if may_differ else _describe_input(count, dtype), dtype.itemsize
     key = rank.group_key(dist.ProcessGroup.unbox(group), op, peer)
     role = "model" if op in ("send", "recv", "alltoall") else ""
     return rank.begin_call(op, key, what, role, width), count * width

@@ -31,7 +31,8 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(sources module collectives kernels_portable point_to_point segment step_barrier waiter)
+set(sources module collectives kernels_portable point_to_point segment step_barrier tcp_collectives
+    tcp_mesh waiter)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND sources kernels_avx2)
   set_source_files_properties(csrc/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mprfchw")

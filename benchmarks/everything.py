@@ -31,6 +31,7 @@ def script(name: str, section: str) -> list[object]:
 PARTS = [
     Part("sums", 5, script("figures", "sums")),
     Part("hosts", 2, script("figures", "hosts")),
+    Part("fast-links", 5, script("figures", "fast-links")),
     Part("fetching", 4, script("figures", "fetching")),
     Part("peers", 7, [*PRIVATE_NETWORK, sys.executable, HERE / "peers.py"]),
     Part("backend", 7, [*PRIVATE_NETWORK, sys.executable, *TORCHRUN, HERE / "backend.py"]),

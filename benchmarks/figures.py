@@ -135,6 +135,31 @@ def all_reduce_across_hosts(folder: Path) -> None:
     print(f"gradwire's error against float64 is {errors[0]}, and in float16 {errors[1]}.\n")
 
 
+def fast_links(folder: Path) -> None:
+    """Prints all-reduce times and training steps on emulated hosts with fast links."""
+    sizes = "1KiB,16KiB,128KiB,1MiB,16MiB,64MiB,256MiB"
+    line = f"allreduce {BACKENDS} --emulate-hosts 2"
+    runs = measure_sizes(folder / "unshaped.json", f"{line} --sizes {sizes} --budget 40s")
+    titled = {format_size(size): rows for size, rows in runs.items()}
+    shaped = f"{line} --sizes 64MiB --link 10gbit --budget 12s"
+    titled["64 MiB at 10 Gbit/s"] = measure_one_size(folder / "10gbit.json", shaped)
+    for hosts in ("2,2", "3", "4", "8", "3,1"):
+        line = f"allreduce --backend gradwire,gloo --emulate-hosts {hosts} --budget 10s"
+        runs = measure_sizes(folder / f"hosts-{hosts}.json", f"{line} --sizes 1KiB,1MiB,16MiB")
+        titled |= {f"{format_size(size)}, hosts {hosts}": rows for size, rows in runs.items()}
+    names = ["gradwire", "gloo", "MPICH", "limit"]
+    pairs = [("gloo", "gradwire"), ("MPICH", "gradwire")]
+    lines = [
+        [title, *map(partial(time_cell, rows), names), *(ratio_cell(rows, *p) for p in pairs)]
+        for title, rows in titled.items()
+    ]
+    print_table(["", *names, *(" / ".join(pair) for pair in pairs)], lines)
+    line = "train --model mlp --batch-size 64 --strategy ps,allreduce,ddp --emulate-hosts 2"
+    rows = measure_one_size(folder / "mlp.json", f"{line} --link 10gbit")
+    names = ["ps", "allreduce", "ddp", "none"]
+    print_columns({"A step of mlp": rows}, names, [("ddp", "ps"), ("ddp", "allreduce")])
+
+
 def fetching(folder: Path) -> None:
     """Prints how long each backend takes to fetch a tensor, and compares tcp with iperf3."""
     rows = measure_one_size(folder / "transfer.json", "transfer")
@@ -217,6 +242,7 @@ def survey(folder: Path) -> None:
 SECTIONS = {
     "sums": all_reduce_on_one_host,
     "hosts": all_reduce_across_hosts,
+    "fast-links": fast_links,
     "fetching": fetching,
     "backend-hosts": lambda _: backend_across_hosts(),
     "training": training,

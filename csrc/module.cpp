@@ -1,15 +1,18 @@
 // Exposes the core to Python as gradwire._core, which src/gradwire/_core.pyi documents.
 //
 // Tensors arrive as addresses, so nothing here links against torch, and nothing here can check
-// them. comm/backends/engine.py is the only user of `Group`, and validates every tensor first.
+// them. engine.py and tcp_mesh.py in comm/backends are its only users, and check every tensor first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "collectives.hpp"
 #include "point_to_point.hpp"
+#include "tcp_collectives.hpp"
 
 namespace nb = nanobind;
 using namespace gradwire;
@@ -29,6 +32,20 @@ std::vector<char*> ptr(const std::vector<uintptr_t>& addresses) {
   std::vector<char*> pointers;
   for (uintptr_t address : addresses) pointers.push_back(ptr(address));
   return pointers;
+}
+
+// Runs one collective with the GIL released. It refuses a second one at the same time, because the
+// two would have no order that the ranks could agree on.
+template <class Body>
+auto run_alone(std::atomic<bool>& busy, Body body) {
+  nb::gil_scoped_release release;
+  if (busy.exchange(true, std::memory_order_acquire))
+    throw Error(ErrorKind::usage, "two collectives at once on one group; give each thread its own");
+  struct Done {
+    std::atomic<bool>& busy;
+    ~Done() { busy.store(false, std::memory_order_release); }
+  } done{busy};
+  return body();
 }
 
 // Holds one rank's side of a group: its shared memory, its collectives and its messages.
@@ -53,20 +70,12 @@ class Group {
     p2p->stop();
   }
 
-  // Runs one collective with the GIL released. It refuses a second one at the same time, because
-  // the two would have no order that the ranks could agree on.
   template <class Body>
   auto run(Body body) {
-    nb::gil_scoped_release release;
-    if (busy_.exchange(true, std::memory_order_acquire))
-      throw Error(ErrorKind::usage,
-                  "two collectives at once on one group; give each thread its own");
-    struct Done {
-      std::atomic<bool>& busy;
-      ~Done() { busy.store(false, std::memory_order_release); }
-    } done{busy_};
-    waiter.require_open();
-    return body(collectives_);
+    return run_alone(busy_, [&] {
+      waiter.require_open();
+      return body(collectives_);
+    });
   }
 
   const Kernels& kernels;
@@ -78,6 +87,49 @@ class Group {
   Collectives collectives_;
   std::atomic<bool> busy_{false};
 };
+
+// Holds one rank's connections to other hosts, and the collectives on them.
+class Mesh {
+ public:
+  using Names = std::vector<std::string>;
+
+  Mesh(int rank, const std::vector<int>& sockets, Names names, Names hosts, size_t small_bytes)
+      : tcp(std::make_unique<TcpMesh>(rank, sockets, std::move(names), std::move(hosts),
+                                      best_kernels(), raise_if_interrupted)),
+        collectives_(*tcp, small_bytes) {}
+
+  ~Mesh() {
+    // A forked child leaks the object, whose destructor would join a thread that fork did not copy.
+    if (getpid() != pid_) static_cast<void>(tcp.release());
+  }
+
+  void close() {
+    if (getpid() == pid_) tcp->close();
+  }
+
+  template <class Body>
+  auto run(Body body) {
+    return run_alone(busy_, [&] { return body(collectives_); });
+  }
+
+  std::unique_ptr<TcpMesh> tcp;
+
+ private:
+  TcpCollectives collectives_;
+  const pid_t pid_ = getpid();
+  std::atomic<bool> busy_{false};
+};
+
+using MessageTuple = std::tuple<int, size_t, size_t>;
+using StepTuples = std::vector<std::tuple<MessageTuple, MessageTuple, bool>>;
+
+std::vector<Step> to_steps(const StepTuples& tuples) {
+  auto message = [](auto... fields) { return Step::Message{fields...}; };
+  std::vector<Step> steps;
+  for (const auto& [send, receive, adds] : tuples)
+    steps.push_back({std::apply(message, send), std::apply(message, receive), adds});
+  return steps;
+}
 
 // Raises an `Error` in Python, as the class of gradwire.errors that its kind selects.
 void translate_error(const std::exception_ptr& thrown, void*) {
@@ -164,4 +216,43 @@ NB_MODULE(_core, m) {
            Unlocked())
       .def("wait", [](Group& g, Request& r, double timeout) { g.p2p->wait(r, timeout); },
            Unlocked());
+
+  nb::class_<Transfer>(m, "Transfer").def_prop_ro("done", [](Transfer& t) { return t.done.load(); });
+
+  nb::class_<Schedule>(m, "Schedule")
+      .def("__init__", [](Schedule* self, size_t count, size_t segment, const StepTuples& steps,
+                          const StepTuples& last_steps) {
+        new (self) Schedule{count, segment, to_steps(steps), to_steps(last_steps)};
+      });
+
+  nb::class_<Mesh>(m, "Mesh")
+      .def(nb::init<int, const std::vector<int>&, Mesh::Names, Mesh::Names, size_t>())
+      .def("close", &Mesh::close, Unlocked())
+      .def("abort",
+           [](Mesh& mesh, bool timed_out, const std::string& reason) {
+             mesh.tcp->abort({timed_out ? ErrorKind::timeout : ErrorKind::rank, reason});
+           },
+           Unlocked())
+      .def("set_in_background", [](Mesh& mesh, bool on) { mesh.tcp->in_background = on; })
+      .def("agree",
+           [](Mesh& mesh, const std::string& call, double timeout) {
+             return mesh.run([&](auto& c) { return c.agree(call, timeout); });
+           })
+      .def("all_reduce",
+           [](Mesh& mesh, const std::string& call, const Schedule& schedule, uintptr_t data,
+              int type, int op, double timeout) {
+             return mesh.run([&](auto& c) {
+               return c.all_reduce(call, schedule, ptr(data), Type(type), Op(op), timeout);
+             });
+           })
+      .def("post",
+           [](Mesh& mesh, int kind, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
+             return mesh.tcp->post(RequestKind(kind), peer, {tag, count, Type(type)}, ptr(data));
+           },
+           Unlocked())
+      .def("wait", [](Mesh& mesh, std::shared_ptr<Transfer> transfer, double timeout) {
+        const Transfers one{transfer};
+        nb::gil_scoped_release release;
+        mesh.tcp->wait(one, timeout, transfer->kind == RequestKind::send ? "send" : "recv");
+      });
 }

@@ -198,7 +198,10 @@ void run(int size, size_t chunk, const Kernels& kernels, int rounds) {
 
 }  // namespace
 
+void check_tcp();
+
 int main() {
+  check_tcp();
   for (int size : {1, 2, 3, 5}) {
     run(size, 2048, kPortable, 1500);
     run(size, 8192, best_kernels(), 1500);

@@ -1,8 +1,10 @@
-"""Declares the types of the C++ core in csrc/, which moves tensors between the ranks of one host.
+"""Declares the types of the C++ core in csrc/, which moves tensors between ranks.
 
 Tensors are passed as raw addresses, which the core cannot check. `count` is in elements, and
 `type`, `op` and `kind` are positions in the lists below.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,3 +89,54 @@ class Group:
 
     def wait(self, request: Request, timeout: float, /) -> None:
         """Blocks until `request` is done, and raises if nothing moves for `timeout` seconds."""
+
+class Transfer:
+    """Tracks one send or receive of a `Mesh`."""
+
+    @property
+    def done(self) -> bool: ...
+
+# A step's send and its receive, each as a peer, a start and a stop; and whether the receive adds.
+_Step = tuple[tuple[int, int, int], tuple[int, int, int], bool]
+
+class Schedule:
+    """Holds one rank's steps in an all-reduce of `count` elements, in segments of `segment`."""
+
+    def __init__(
+        self, count: int, segment: int, steps: Sequence[_Step], last_steps: Sequence[_Step], /
+    ) -> None: ...
+
+class Mesh:
+    """Holds one rank's TCP connections to the ranks of other hosts.
+
+    Blocking calls release the GIL. A collective needs a connection to every other rank.
+    """
+
+    def __init__(
+        self, rank: int, sockets: list[int], names: list[str], hosts: list[str], small_bytes: int, /
+    ) -> None:
+        """Takes ownership of `sockets`, which has one for each rank, or -1 for one of this host.
+
+        `names` and `hosts` are for errors. An all-reduce of up to `small_bytes` takes one step.
+        """
+
+    def close(self) -> None: ...
+    def abort(self, timed_out: bool, reason: str, /) -> None:
+        """Fails the mesh from any thread, and ends its connections."""
+
+    def set_in_background(self, in_background: bool, /) -> None:
+        """Says whether calls come from a background thread, which sleeps as soon as it waits."""
+
+    def agree(self, call: str, timeout: float, /) -> bool:
+        """Returns whether all ranks give the same `call`. They all get the same answer."""
+
+    def all_reduce(
+        self, call: str, schedule: Schedule, data: int, type: int, op: int, timeout: float, /
+    ) -> bool:
+        """Does `agree`, and reduces `data` in place if they do. `op` must not be an average."""
+
+    def post(self, kind: int, data: int, count: int, type: int, peer: int, tag: int, /) -> Transfer:
+        """Starts a send or receive. `data` must stay alive until it is done or `close` returns."""
+
+    def wait(self, transfer: Transfer, timeout: float, /) -> None:
+        """Blocks until `transfer` is done, and raises if nothing moves for `timeout` seconds."""

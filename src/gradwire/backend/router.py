@@ -124,7 +124,10 @@ class Router:
             if self._checker is None:
                 step.function(*step.arguments)
             else:
-                with self._checker.around(step.describe()):
+                assert isinstance(self.comm, HierarchicalComm)
+                itself = step.name == "all_reduce" and self.comm.checks_all_reduce(*step.arguments)
+                call_text = step.name if itself else step.describe()
+                with self._checker.around(call_text, checks_itself=itself):
                     step.function(*step.arguments)
         for tensor, copy in call.copies:
             copy_back(tensor, copy)

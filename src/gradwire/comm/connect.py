@@ -2,16 +2,20 @@
 
 import importlib.util
 import pkgutil
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
+from gradwire.comm.backends.gloo import Gloo
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.comm.base import Comm
+from gradwire.comm.forking import sockets_closed_in_children
 from gradwire.comm.group import Group
+from gradwire.comm.mesh_setup import connect_hosts
 from gradwire.comm.store import StoreAllGather
 from gradwire.errors import UnavailableError
 from gradwire.system.files import read_or_empty
@@ -19,6 +23,7 @@ from gradwire.system.imports import missing
 
 if TYPE_CHECKING:  # the engine needs the C++ core, which may be missing
     from gradwire.comm.backends.engine import Engine
+    from gradwire.comm.backends.tcp_mesh import TcpMesh
 
 
 def core_missing() -> str | None:
@@ -42,13 +47,29 @@ def _join_host(group: Group) -> "tuple[Engine, list[list[int]]]":
     return join_host(group)
 
 
+def _join_hosts(group: Group, hosts: list[list[int]]) -> "TcpMesh | Gloo":
+    """Connects the ranks of different hosts, or if any two cannot connect, has all use Gloo."""
+    from gradwire.comm.backends.tcp_mesh import TcpMesh  # this import fails without the core
+
+    try:
+        with sockets_closed_in_children():
+            return TcpMesh(group, connect_hosts(group.with_prefix("mesh"), hosts))
+    except UnavailableError as error:
+        if group.rank == 0:
+            message = f"between hosts, the gradwire backend falls back to Gloo: {error}"
+            warnings.warn(message, stacklevel=1)
+    return Gloo(group.with_prefix("gloo"))
+
+
 def join_engine(group: Group) -> "Engine | HierarchicalComm":
     """Connects the `gradwire` backend, on one host or several. All ranks must call it.
 
     If one rank cannot use the engine, all raise UnavailableError.
     """
     engine, hosts = _join_host(group)
-    return engine if len(hosts) == 1 else HierarchicalComm(group, engine, hosts)
+    if len(hosts) == 1:
+        return engine
+    return HierarchicalComm(group, engine, hosts, _join_hosts(group, hosts))
 
 
 def engine_problem(group: Group) -> str | None:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 
-import torch
 from torch.distributed import DistError
 
 from gradwire.comm.backends.hierarchical import HierarchicalComm
@@ -13,7 +12,6 @@ from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
 from gradwire.errors import MismatchError, RankError, UsageError, WaitTimeoutError
 
-_CALL_BYTES = 128
 _GRACE_SECONDS = 0.2
 # The store may be on a host that has died without closing its sockets.
 _STORE_SECONDS = 1.0
@@ -29,10 +27,13 @@ class CollectiveChecker:
         self._busy = False
 
     @contextlib.contextmanager
-    def around(self, call: str, follows: bool = False) -> Iterator[None]:
+    def around(
+        self, call: str, follows: bool = False, checks_itself: bool = False
+    ) -> Iterator[None]:
         """Runs the block only if all ranks make this `call`, and aborts the group if it fails.
 
         A call that always `follows` the one before reuses that one's check, and saves a round trip.
+        So does a block that `checks_itself`.
         """
         if self._comm.forked:
             raise forked_child_error()
@@ -49,7 +50,8 @@ class CollectiveChecker:
             self._busy = True
             if not follows:
                 self._mismatch = None
-                self._check_same_call(call)
+                if not checks_itself:
+                    self._comm.require_same_call(call)
             yield
         except MismatchError as error:
             self._mismatch = error
@@ -62,24 +64,6 @@ class CollectiveChecker:
             raise self._failure from None
         finally:
             self._busy = False
-
-    def _check_same_call(self, call: str) -> None:
-        """Raises MismatchError unless every rank describes its call by the same text.
-
-        Gloo cannot be left to notice: it ends the process over a message that is too long, and
-        accepts one that is too short.
-        """
-        group = self._group
-        own = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.uint8)
-        calls = torch.empty(group.size, _CALL_BYTES, dtype=torch.uint8)
-        self._comm.all_gather(calls, own)
-        for rank, row in enumerate(calls.numpy()):
-            if (theirs := row.tobytes().decode().rstrip()) != call:
-                raise MismatchError(
-                    f"the ranks disagree: rank {group.name_of(group.rank)} called {call} but rank "
-                    f"{group.name_of(rank)} called {theirs}; every rank must make the same calls "
-                    "in the same order"
-                )
 
     def _root_cause(self, operation: str, error: BaseException) -> RankError:
         """Returns the error to raise for `error`, which is the first that any rank has reported.

@@ -22,9 +22,9 @@ from gradwire.system.cgroup import free_memory
 
 # The numbers by which the core knows each dtype, reduction and kind of transfer.
 TYPES = {getattr(torch, name): code for code, name in enumerate(TYPE_NAMES)}
-_OPS = {name: code for code, name in enumerate(OPS)}
-_SUM = _OPS["sum"]
-_MOTIONS = {name: code for code, name in enumerate(REQUEST_KINDS)}
+OP_CODES = {name: code for code, name in enumerate(OPS)}
+_SUM = OP_CODES["sum"]
+REQUEST_CODES = {name: code for code, name in enumerate(REQUEST_KINDS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
 _CHUNK_BYTES = 128 * 1024
@@ -72,7 +72,7 @@ class Engine(Comm):
         super().__init__(group)
         self.rank, self.size = members.index(group.rank), len(members)
         # Swapping in an object that raises saves every call a check of the group's state.
-        self._core: CoreGroup | _Unusable = core
+        self._core: CoreGroup | Unusable = core
         # The core's helper thread reads and writes these, even if their handles are dropped.
         self._in_flight: dict[Request, Tensor] = {}
         self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
@@ -80,7 +80,7 @@ class Engine(Comm):
 
     def after_fork(self) -> None:
         """Makes a forked child's copy refuse every call."""
-        self._core = _Unusable(forked=True)
+        self._core = Unusable(forked=True)
 
     def path(self, dtype: torch.dtype) -> str:
         return f"shared memory, {self._core.instructions}"
@@ -118,7 +118,7 @@ class Engine(Comm):
         return torch.from_numpy(pages).view(dtype)[:count]
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
-        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), _OPS[op])
+        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), OP_CODES[op])
 
     def sum_unchecked(self, tensor: Tensor, code: int) -> None:
         """Sums a contiguous CPU tensor in place. `code` is its entry in `TYPES`."""
@@ -135,11 +135,11 @@ class Engine(Comm):
 
     def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
         starts, code = self._share_addresses(whole), _dtype_code(share)
-        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, _OPS[op])
+        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
         starts, code = [part.data_ptr() for part in parts], _dtype_code(share)
-        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, _OPS[op])
+        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
         starts = self._share_addresses(whole)
@@ -162,21 +162,21 @@ class Engine(Comm):
     def _post(self, kind: str, tensor: Tensor, peer: int, tag: int) -> Handle:
         """Starts a transfer, and keeps its tensor alive until it has been waited for."""
         code, count = _dtype_code(tensor), tensor.numel()
-        request = self._core.post(_MOTIONS[kind], tensor.data_ptr(), count, code, peer, tag)
+        request = self._core.post(REQUEST_CODES[kind], tensor.data_ptr(), count, code, peer, tag)
         if not request.done:
             self._in_flight[request] = tensor
         return _Transfer(self, request)
 
     def close(self) -> None:
-        if isinstance(self._core, _Unusable):
+        if isinstance(self._core, Unusable):
             return
         self._finalizer()
         # Dropping the core unmaps its memory, once any call on another thread has returned.
-        self._core = _Unusable(forked=False)
+        self._core = Unusable(forked=False)
 
 
 @dataclass(frozen=True)
-class _Unusable:
+class Unusable:
     """Stands in for the core after `close` or in a forked child, and raises on any use."""
 
     forked: bool

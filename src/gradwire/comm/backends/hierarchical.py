@@ -1,4 +1,4 @@
-"""Implements the `gradwire` backend on several hosts: the engine inside each, and Gloo between.
+"""Implements the `gradwire` backend on several hosts: the engine inside each, and TCP between.
 
 In every collective, a byte crosses to a host once, however many ranks are there.
 """
@@ -19,28 +19,32 @@ from gradwire.comm.group import Group, host_of
 from gradwire.comm.run_steps import COMBINE, run_steps
 from gradwire.comm.tensors import flat_view, split_evenly
 from gradwire.comm.two_level import TwoLevelAllReduce
-from gradwire.errors import RankError
+from gradwire.errors import MismatchError, RankError
 
 if TYPE_CHECKING:  # the engine needs the C++ core, which may be missing
     from gradwire.comm.backends.engine import Engine
+    from gradwire.comm.backends.tcp_mesh import TcpMesh
 
 # This tag differs from those of users and of the algorithms.
 _TAG = 16383
 # Collectives that are finished later have their own tag, so that no other call takes their
 # messages.
 _STARTED_TAG = 16382
+_CALL_BYTES = 128
 # A broadcast moves in pieces, so that a host passes one on while the next arrives.
 _PIECE_BYTES = 4 * 2**20
 
 
 class HierarchicalComm(LibraryComm):
-    """Combines this host's engine with Gloo, which reaches the other hosts.
+    """Combines this host's engine with the TCP mesh or with Gloo, which reach the other hosts.
 
     In an all-gather or a reduce-scatter, each rank has one proxy on every other host. The proxy
     receives that rank's share for its whole host, or sends it the host's partial sum.
     """
 
-    def __init__(self, group: Group, engine: "Engine", hosts: list[list[int]]) -> None:
+    def __init__(
+        self, group: Group, engine: "Engine", hosts: list[list[int]], between: "TcpMesh | Gloo"
+    ) -> None:
         super().__init__(group)
         self._engine, self._hosts = engine, hosts
         self._local_ranks = hosts[host_of(hosts, self.rank)]
@@ -51,7 +55,9 @@ class HierarchicalComm(LibraryComm):
             for host in hosts
             if host is not self._local_ranks
         ]
-        self._gloo = Gloo(group.with_prefix("gloo"))
+        self._between, self._name_of = between, group.name_of
+        # With one rank on each host, the core runs a whole all-reduce by itself.
+        self._mesh = None if isinstance(between, Gloo) or len(hosts) < self.size else between
         self.set_timeout(group.timeout)
         # Why this rank aborted, if it has.
         self.failure: RankError | None = None
@@ -68,24 +74,52 @@ class HierarchicalComm(LibraryComm):
             raise forked_child_error()
 
     def path(self, dtype: torch.dtype) -> str:
-        return f"{self._engine.path(dtype)}; between hosts, Gloo's {self._gloo.path(torch.uint8)}"
+        owner = "Gloo's " * isinstance(self._between, Gloo)
+        return (
+            f"{self._engine.path(dtype)}; between hosts, {owner}{self._between.path(torch.uint8)}"
+        )
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         return self._engine.allocate(count, dtype)
 
     def barrier(self) -> None:
-        self._gloo.barrier()
-        self._engine.barrier()  # Gloo releases the ranks up to milliseconds apart
+        self.require_same_call("barrier")
+        self._engine.barrier()  # the other hosts' answers come up to milliseconds apart
+
+    def require_same_call(self, call: str) -> None:
+        """Raises MismatchError on all ranks, unless all describe their call by the same text."""
+        self._refuse_forked_child()
+        if not (self._mesh and self._mesh.agree(call)):
+            self._compare_calls(call)
+
+    def _compare_calls(self, call: str) -> None:
+        """Gathers all ranks' descriptions, and raises with the first that differs from `call`."""
+        own = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.uint8)
+        calls = torch.empty(self.size, _CALL_BYTES, dtype=torch.uint8)
+        self.all_gather(calls, own)
+        for rank, row in enumerate(calls.numpy()):
+            if (theirs := row.tobytes().decode().rstrip()) != call:
+                raise MismatchError(
+                    f"the ranks disagree: rank {self._name_of(self.rank)} called {call} but rank "
+                    f"{self._name_of(rank)} called {theirs}; every rank must make the same calls "
+                    "in the same order"
+                )
+
+    def checks_all_reduce(self, tensor: Tensor, op: Op) -> bool:
+        """Returns whether this all-reduce includes `require_same_call`, in its first message."""
+        return self._mesh is not None and op != "avg" and self._mesh.can_reduce(tensor)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        # The engine waits longer than Gloo. A late rank of this host may only be waiting for
+        # The engine waits longer than the network. A late rank of this host may only be waiting for
         # another host, and then its own timeout names the rank that is really late.
         self._engine.set_timeout(seconds + 1)
-        self._gloo.set_timeout(seconds)
+        self._between.set_timeout(seconds)
 
     def set_in_background(self, beside: bool) -> None:
         self._engine.set_in_background(beside)
+        if not isinstance(self._between, Gloo):
+            self._between.set_in_background(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group. Any thread may call it.
@@ -95,13 +129,24 @@ class HierarchicalComm(LibraryComm):
         if self.failure is None and not self.forked:
             self.failure = error
             self._engine.abort(error)
-            self._gloo.abort(error)
+            self._between.abort(error)
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._refuse_forked_child()
-        self.all_reduce_as(flat_view(tensor), op, None)
+        if not (self._mesh and self._mesh.can_reduce(tensor)):
+            self._all_reduce_in_two_levels(flat_view(tensor), op, None)
+            return
+        call = f"all_reduce({tensor.numel()} x {str(tensor.dtype).removeprefix('torch.')}, {op})"
+        if not self._mesh.all_reduce_if_agreed(call, tensor, op):
+            self._compare_calls(call)
 
     def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
+        if wire is None:
+            self._library_all_reduce(flat, op)
+        else:
+            self._all_reduce_in_two_levels(flat, op, wire)
+
+    def _all_reduce_in_two_levels(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
         between = algorithm_for(flat.nbytes)
         TwoLevelAllReduce(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
@@ -191,7 +236,7 @@ class HierarchicalComm(LibraryComm):
     def _comm_for(self, peer: int) -> tuple[Comm, int]:
         """Returns the communicator that reaches `peer`, and the peer's rank in it."""
         local = self._local_ranks
-        return (self._engine, local.index(peer)) if peer in local else (self._gloo, peer)
+        return (self._engine, local.index(peer)) if peer in local else (self._between, peer)
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         self._refuse_forked_child()
@@ -213,4 +258,4 @@ class HierarchicalComm(LibraryComm):
 
     def close(self) -> None:
         self._engine.close()
-        self._gloo.close()
+        self._between.close()

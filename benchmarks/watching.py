@@ -44,6 +44,7 @@ for inputs in torch.utils.data.DataLoader([torch.randn(64, 256)] * 160, batch_si
 if dist.get_rank() == 0:
     print((times[-1] - times[10]) / (len(times) - 11))
 dist.destroy_process_group()
+time.sleep(0.2)  # Gloo's threads abort the process if they free a tensor while Python exits
 """
 
 

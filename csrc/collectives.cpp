@@ -154,32 +154,113 @@ void Collectives::broadcast(char* data, size_t count, Type type, int root) {
       });
 }
 
-// Sends `source(r)` to each peer r and receives as much from it, with one step for each chunk.
+// Copies each rank's tensor to its slot, from where the root reduces them, a chunk at a time.
+void Collectives::reduce(char* out, char* in, size_t count, Type type, Op op, int root) {
+  stream_slots(
+      {Collective::reduce, type, op, root, count, 0}, segment_.slot_bytes,
+      [&](size_t at, size_t bytes) {
+        if (rank_ != root) kernels_.copy(steps_.outgoing(), in + at, bytes);
+      },
+      [&](size_t at, size_t bytes) {
+        if (rank_ != root) return;
+        for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? in + at : steps_.incoming(r);
+        kernels_.reduce(type, op, {parts_.data(), size_, bytes / item_size(type), out + at, 0});
+      });
+}
+
+// Moves up to `total` bytes each way between every pair of ranks, with one step for each chunk. The
+// caller has put the first chunks in its channels, and has begun the call.
 //
 // Terms: each pair of ranks has two channels, one of each rank, and swaps them at every step.
-// `consume(at, bytes, next, channel)` uses the chunk that each peer r left in `channel(r)`, and
-// refills that channel with the following `next` bytes of `source(r)`. A cache line thus changes
-// cores once for each chunk that it carries, where a line of a slot goes there and back.
+// `consume(at, channel)` uses the chunk that each peer r left in `channel(r)`, and refills that
+// channel with the following chunk for r. A cache line thus changes cores once for each chunk that
+// it carries, where a line of a slot goes there and back.
 //
 // Invariant: between two steps, each rank touches only one of a pair's two channels: the peer's if
 // `borrowed`, and otherwise its own. Between calls, every rank has its own.
-template <class Source, class Consume>
-void Collectives::swap_channels(const Call& call, Source source, Consume consume) {
-  const size_t total = bytes_of(call), chunk = segment_.channel_bytes;
-  for (int r = 0; r < size_; ++r)
-    if (r != rank_) kernels_.copy(segment_.channel(rank_, r), source(r), std::min(chunk, total));
+template <class Consume>
+void Collectives::swap_channels(size_t total, Consume consume) {
   bool borrowed = false;
   const auto channel = [&](int r) {
     return borrowed ? segment_.channel(r, rank_) : segment_.channel(rank_, r);
   };
-  for (size_t at = 0; at < total; at += chunk) {
-    at == 0 ? steps_.begin(call) : steps_.step();
+  for (size_t at = 0; at < total; at += segment_.channel_bytes) {
+    if (at) steps_.step();
     borrowed = !borrowed;
-    const size_t bytes = std::min(chunk, total - at);
-    consume(at, bytes, std::min(chunk, total - at - bytes), channel);
+    consume(at, channel);
   }
   // The channels must be handed back, because each peer starts its next call by filling its own.
   if (borrowed) steps_.step();
+}
+
+// Sends `source(r)` to each peer r and receives as much from it. `consume(at, bytes, next, channel)`
+// is also told the length of this chunk and of the next.
+template <class Source, class Consume>
+void Collectives::swap_equal_shares(const Call& call, Source source, Consume consume) {
+  const size_t total = bytes_of(call), chunk = segment_.channel_bytes;
+  for (int r = 0; r < size_; ++r)
+    if (r != rank_) kernels_.copy(segment_.channel(rank_, r), source(r), std::min(chunk, total));
+  steps_.begin(call);
+  swap_channels(total, [&](size_t at, auto channel) {
+    const size_t bytes = std::min(chunk, total - at);
+    consume(at, bytes, std::min(chunk, total - at - bytes), channel);
+  });
+}
+
+// In the first step, each rank's slot holds the counts that it sends and then those that it expects.
+void Collectives::all_to_all(const Span* out, const Span* in, Type type, Collective kind, int root) {
+  const size_t width = item_size(type), chunk = segment_.channel_bytes;
+  // Returns the length of the chunk of `span` that starts at byte `at`.
+  const auto length = [&](const Span& span, size_t at) {
+    return std::min(chunk, span.count * width - std::min(at, span.count * width));
+  };
+  const auto copy = [&](char* to, const char* from, size_t start, size_t stop) {
+    if (start < stop) kernels_.copy(to + start, from + start, stop - start);
+  };
+  auto* const counts = reinterpret_cast<uint64_t*>(steps_.outgoing());
+  for (int r = 0; r < size_; ++r) {
+    counts[r] = in[r].count, counts[size_ + r] = out[r].count;
+    if (r != rank_) copy(segment_.channel(rank_, r), in[r].data, 0, length(in[r], 0));
+  }
+  const Call call{kind, type, {}, root, 0, 0};
+  steps_.begin(call);
+  swap_channels(longest_matching_count(call) * width, [&](size_t at, auto channel) {
+    for (int r = 0; r < size_; ++r) {
+      const size_t held = length(out[r], at), next = length(in[r], at + chunk);
+      char* const to = held ? out[r].data + at : nullptr;
+      if (r == rank_) {
+        if (held) kernels_.copy(to, in[r].data + at, held);
+        continue;
+      }
+      const char* const from = next ? in[r].data + at + chunk : nullptr;
+      const size_t both = std::min(held, next);
+      if (both) kernels_.refill({channel(r), to, from, both});
+      copy(to, channel(r), both, held);
+      copy(channel(r), from, both, next);
+    }
+  });
+}
+
+// Returns the most elements that any rank sends to one in an all-to-all that has just begun. If a
+// rank expects another count than it is sent, every rank throws, and the group stays usable.
+uint64_t Collectives::longest_matching_count(const Call& call) const {
+  const auto counts = [&](int r) { return reinterpret_cast<const uint64_t*>(steps_.incoming(r)); };
+  uint64_t longest = 0;
+  for (int from = 0; from < size_; ++from) {
+    for (int to = 0; to < size_; ++to) {
+      const uint64_t sent = counts(from)[to], expected = counts(to)[size_ + from];
+      longest = std::max(longest, sent);
+      if (sent == expected) continue;
+      throw Error(ErrorKind::mismatch,
+                  std::string("the ranks disagree: in ") +
+                      kCollectiveNames[static_cast<int>(call.collective)] + ", " +
+                      segment_.name(from) + " sends " + std::to_string(sent) + " x " +
+                      kTypeNames[static_cast<int>(call.type)] + " to " + segment_.name(to) +
+                      ", which expects " + std::to_string(expected) +
+                      "; give both the same size for that part");
+    }
+  }
+  return longest;
 }
 
 // Sends shares that are larger than a channel through the channels. Smaller ones go through the
@@ -187,7 +268,7 @@ void Collectives::swap_channels(const Call& call, Source source, Consume consume
 void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op) {
   const Call call{Collective::reduce_scatter, type, op, 0, count, 0};
   if (size_ > 1 && bytes_of(call) > segment_.channel_bytes) {
-    return swap_channels(
+    return swap_equal_shares(
         call, [&](int r) { return in[r]; },
         [&](size_t at, size_t bytes, size_t next, auto channel) {
           for (int r = 0; r < size_; ++r) parts_[r] = r == rank_ ? in[r] + at : channel(r);
@@ -218,7 +299,7 @@ void Collectives::all_gather(char* const* out, const char* in, size_t count, Typ
   // Channels help only between two ranks. With more, one write to a slot serves every peer.
   if (size_ == 2 && bytes_of(call) > segment_.channel_bytes) {
     const int peer = 1 - rank_;
-    return swap_channels(
+    return swap_equal_shares(
         call, [&](int) { return in; },
         [&](size_t at, size_t bytes, size_t next, auto channel) {
           if (out[rank_] != in) kernels_.copy(out[rank_] + at, in + at, bytes);

@@ -17,6 +17,12 @@ struct Buffer : Mapping {
   ~Buffer() { discard(); }
 };
 
+// Locates the elements that go to one rank, or come from it.
+struct Span {
+  char* data;
+  uint64_t count;
+};
+
 // Runs one rank's side of each collective, with the algorithm that suits the tensor's size. `count`
 // is always in elements. Only one thread may call it at a time.
 class Collectives {
@@ -29,17 +35,25 @@ class Collectives {
   void barrier();
   void all_reduce(char* data, size_t count, Type type, Op op);
   void broadcast(char* data, size_t count, Type type, int root);
+  // Reduces `in` of all ranks into `out` of the root, which may be its `in`. No other `out` is used.
+  void reduce(char* out, char* in, size_t count, Type type, Op op, int root);
   // Reduces `in[r]` of all ranks into `out` of rank r. Each `in[r]` has `count` elements.
   void reduce_scatter(char* out, char* const* in, size_t count, Type type, Op op);
   // Copies `in` of rank r, which has `count` elements, into `out[r]` of all ranks.
   void all_gather(char* const* out, const char* in, size_t count, Type type);
+  // Copies `in[r]` to rank r, and fills `out[r]` from it. None may overlap an `out`. A gather or a
+  // scatter is such a call in which most counts are 0; `kind` and `root` only have to agree.
+  void all_to_all(const Span* out, const Span* in, Type type, Collective kind, int root);
   // Allocates a shared buffer, which `all_reduce` can reduce with no copy. It throws on every rank
   // if it fails on one, or if one passes `fits = false`.
   std::shared_ptr<Buffer> allocate(size_t count, Type type, bool fits);
 
  private:
+  template <class Consume>
+  void swap_channels(size_t total, Consume consume);
   template <class Source, class Consume>
-  void swap_channels(const Call& call, Source source, Consume consume);
+  void swap_equal_shares(const Call& call, Source source, Consume consume);
+  uint64_t longest_matching_count(const Call& call) const;
   // Returns the `Reduction::peer_cached` mask that selects every rank but this one.
   uint64_t peer_mask() const { return ~(uint64_t{1} << rank_ % 64); }
   void drain(const Refill& refill, size_t held) const;

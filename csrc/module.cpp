@@ -4,13 +4,13 @@
 // them. engine.py and tcp_mesh.py in comm/backends are its only users, and check every tensor first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include "collectives.hpp"
 #include "point_to_point.hpp"
 #include "tcp_collectives.hpp"
 
@@ -34,18 +34,12 @@ std::vector<char*> ptr(const std::vector<uintptr_t>& addresses) {
   return pointers;
 }
 
-// Runs one collective with the GIL released. It refuses a second one at the same time, because the
-// two would have no order that the ranks could agree on.
-template <class Body>
-auto run_alone(std::atomic<bool>& busy, Body body) {
-  nb::gil_scoped_release release;
-  if (busy.exchange(true, std::memory_order_acquire))
-    throw Error(ErrorKind::usage, "two collectives at once on one group; give each thread its own");
-  struct Done {
-    std::atomic<bool>& busy;
-    ~Done() { busy.store(false, std::memory_order_release); }
-  } done{busy};
-  return body();
+// Converts pairs of an address and a count.
+using SpanPairs = std::vector<std::pair<uintptr_t, size_t>>;
+std::vector<Span> to_spans(const SpanPairs& pairs) {
+  std::vector<Span> spans;
+  for (auto [address, count] : pairs) spans.push_back({ptr(address), count});
+  return spans;
 }
 
 // Holds one rank's side of a group: its shared memory, its collectives and its messages.
@@ -70,12 +64,19 @@ class Group {
     p2p->stop();
   }
 
+  // Runs one collective with the GIL released. It refuses a second one at the same time, because
+  // the two would have no order that the ranks could agree on.
   template <class Body>
   auto run(Body body) {
-    return run_alone(busy_, [&] {
-      waiter.require_open();
-      return body(collectives_);
-    });
+    nb::gil_scoped_release release;
+    if (busy_.exchange(true, std::memory_order_acquire))
+      throw Error(ErrorKind::usage, "two collectives at once on one group; give each thread its own");
+    struct Done {
+      std::atomic<bool>& busy;
+      ~Done() { busy.store(false, std::memory_order_release); }
+    } done{busy_};
+    waiter.require_open();
+    return body(collectives_);
   }
 
   const Kernels& kernels;
@@ -93,10 +94,11 @@ class Mesh {
  public:
   using Names = std::vector<std::string>;
 
-  Mesh(int rank, const std::vector<int>& sockets, Names names, Names hosts, size_t small_bytes)
-      : tcp(std::make_unique<TcpMesh>(rank, sockets, std::move(names), std::move(hosts),
+  Mesh(int rank, const std::vector<int>& sockets, Names names, Names host_names,
+       TcpCollectives::Hosts hosts, size_t small_bytes)
+      : tcp(std::make_unique<TcpMesh>(rank, sockets, std::move(names), std::move(host_names),
                                       best_kernels(), raise_if_interrupted)),
-        collectives_(*tcp, small_bytes) {}
+        collectives(*tcp, std::move(hosts), small_bytes) {}
 
   ~Mesh() {
     // A forked child leaks the object, whose destructor would join a thread that fork did not copy.
@@ -107,18 +109,22 @@ class Mesh {
     if (getpid() == pid_) tcp->close();
   }
 
-  template <class Body>
-  auto run(Body body) {
-    return run_alone(busy_, [&] { return body(collectives_); });
-  }
-
   std::unique_ptr<TcpMesh> tcp;
+  // It is called only inside `Group::run` of this rank's host, which lets in one thread at a time.
+  TcpCollectives collectives;
 
  private:
-  TcpCollectives collectives_;
   const pid_t pid_ = getpid();
-  std::atomic<bool> busy_{false};
 };
+
+// Returns a function that starts a send or a receive, on the transport that `member` points to.
+template <class Owner, class Transport>
+auto poster(std::unique_ptr<Transport> Owner::*member) {
+  return [member](Owner& owner, int kind, uintptr_t data, size_t count, int type, int peer,
+                  int64_t tag, const ReceiveOptions& options) {
+    return (owner.*member)->post(RequestKind(kind), peer, {tag, count, Type(type)}, ptr(data), options);
+  };
+}
 
 using MessageTuple = std::tuple<int, size_t, size_t>;
 using StepTuples = std::vector<std::tuple<MessageTuple, MessageTuple, bool>>;
@@ -167,13 +173,22 @@ NB_MODULE(_core, m) {
   m.attr("TYPES") = to_strings(kTypeNames);
   m.attr("OPS") = to_strings(kOpNames);
   m.attr("REQUEST_KINDS") = to_strings(kRequestKindNames);
+  m.attr("COLLECTIVES") = to_strings(kCollectiveNames);
   m.attr("REWRITE_KERNELS") = kRewriteKernels;
   m.def("rewrite", [](int kernel, uintptr_t data, size_t bytes) {
     best_kernels().rewrite(kernel, ptr(data), bytes);
   });
   m.def("scan", [](uintptr_t data, size_t bytes) { return best_kernels().scan(ptr(data), bytes); });
 
-  nb::class_<Request>(m, "Request").def_prop_ro("done", [](Request& r) { return r.done.load(); });
+  nb::class_<Request>(m, "Request")
+      .def_prop_ro("matched", [](Request& r) { return r.matched.load(); })
+      .def_prop_ro("done", [](Request& r) { return r.done.load(); });
+
+  nb::class_<ReceiveOptions>(m, "ReceiveOptions")
+      .def("__init__", [](ReceiveOptions* self, bool may_be_shorter, bool any_source) {
+        new (self) ReceiveOptions{Op::sum, may_be_shorter,
+                                  any_source ? std::make_shared<AnySource>() : nullptr};
+      });
 
   nb::class_<Group>(m, "Group")
       .def(nb::init<int, int, std::vector<int>, double, size_t, bool>())
@@ -199,6 +214,16 @@ NB_MODULE(_core, m) {
            [](Group& g, uintptr_t data, size_t count, int type, int root) {
              g.run([&](auto& c) { c.broadcast(ptr(data), count, Type(type), root); });
            })
+      .def("reduce",
+           [](Group& g, uintptr_t out, uintptr_t in, size_t count, int type, int op, int root) {
+             g.run([&](auto& c) { c.reduce(ptr(out), ptr(in), count, Type(type), Op(op), root); });
+           })
+      .def("all_to_all",
+           [](Group& g, const SpanPairs& out, const SpanPairs& in, int type, int kind, int root) {
+             g.run([&](auto& c) {
+               c.all_to_all(to_spans(out).data(), to_spans(in).data(), Type(type), Collective(kind), root);
+             });
+           })
       .def("reduce_scatter",
            [](Group& g, uintptr_t out, Addresses in, size_t count, int type, int op) {
              g.run([&](auto& c) {
@@ -209,24 +234,20 @@ NB_MODULE(_core, m) {
            [](Group& g, Addresses out, uintptr_t in, size_t count, int type) {
              g.run([&](auto& c) { c.all_gather(ptr(out).data(), ptr(in), count, Type(type)); });
            })
-      .def("post",
-           [](Group& g, int kind, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
-             return g.p2p->post(RequestKind(kind), peer, {tag, count, Type(type)}, ptr(data));
-           },
-           Unlocked())
+      .def("post", poster(&Group::p2p), Unlocked())
+      .def("poll", [](Group& g) { g.p2p->poll(); }, Unlocked())
       .def("wait", [](Group& g, Request& r, double timeout) { g.p2p->wait(r, timeout); },
            Unlocked());
 
-  nb::class_<Transfer>(m, "Transfer").def_prop_ro("done", [](Transfer& t) { return t.done.load(); });
-
   nb::class_<Schedule>(m, "Schedule")
       .def("__init__", [](Schedule* self, size_t count, size_t segment, const StepTuples& steps,
-                          const StepTuples& last_steps) {
-        new (self) Schedule{count, segment, to_steps(steps), to_steps(last_steps)};
+                          const StepTuples& last_steps, size_t segments_per_step) {
+        new (self) Schedule{count, segment, to_steps(steps), to_steps(last_steps), segments_per_step};
       });
 
   nb::class_<Mesh>(m, "Mesh")
-      .def(nb::init<int, const std::vector<int>&, Mesh::Names, Mesh::Names, size_t>())
+      .def(nb::init<int, const std::vector<int>&, Mesh::Names, Mesh::Names, TcpCollectives::Hosts,
+                    size_t>())
       .def("close", &Mesh::close, Unlocked())
       .def("abort",
            [](Mesh& mesh, bool timed_out, const std::string& reason) {
@@ -235,24 +256,22 @@ NB_MODULE(_core, m) {
            Unlocked())
       .def("set_in_background", [](Mesh& mesh, bool on) { mesh.tcp->in_background = on; })
       .def("agree",
-           [](Mesh& mesh, const std::string& call, double timeout) {
-             return mesh.run([&](auto& c) { return c.agree(call, timeout); });
+           [](Mesh& mesh, Group& host, const std::string& call, double timeout) {
+             return host.run([&](auto& c) { return mesh.collectives.agree(&c, call, timeout); });
            })
       .def("all_reduce",
-           [](Mesh& mesh, const std::string& call, const Schedule& schedule, uintptr_t data,
-              int type, int op, double timeout) {
-             return mesh.run([&](auto& c) {
-               return c.all_reduce(call, schedule, ptr(data), Type(type), Op(op), timeout);
+           [](Mesh& mesh, Group& host, const std::string& call, const Schedule& schedule,
+              uintptr_t data, int type, int op, double timeout) {
+             return host.run([&](auto& c) {
+               return mesh.collectives.all_reduce(&c, call, schedule, ptr(data), Type(type), Op(op),
+                                                  timeout);
              });
            })
-      .def("post",
-           [](Mesh& mesh, int kind, uintptr_t data, size_t count, int type, int peer, int64_t tag) {
-             return mesh.tcp->post(RequestKind(kind), peer, {tag, count, Type(type)}, ptr(data));
-           },
-           Unlocked())
-      .def("wait", [](Mesh& mesh, std::shared_ptr<Transfer> transfer, double timeout) {
-        const Transfers one{transfer};
+      .def("post", poster(&Mesh::tcp), Unlocked())
+      .def("poll", [](Mesh& mesh) { mesh.tcp->poll(); }, Unlocked())
+      .def("wait", [](Mesh& mesh, std::shared_ptr<Request> request, double timeout) {
+        const Requests one{request};
         nb::gil_scoped_release release;
-        mesh.tcp->wait(one, timeout, transfer->kind == RequestKind::send ? "send" : "recv");
+        mesh.tcp->wait(one, timeout, request->kind == RequestKind::send ? "send" : "recv");
       });
 }

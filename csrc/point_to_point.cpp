@@ -16,15 +16,11 @@ size_t next_piece(size_t left, size_t room, uint64_t position, size_t capacity) 
   return std::min({left, room, capacity - position % capacity, round_up(capacity / 4, kLine)});
 }
 
-std::string describe(const Envelope& envelope) {
-  return std::to_string(envelope.count) + " x " + kTypeNames[static_cast<int>(envelope.type)];
-}
-
 }  // namespace
 
 std::shared_ptr<Request> PointToPoint::post(RequestKind kind, int peer, Envelope envelope,
-                                            char* data) {
-  auto request = std::make_shared<Request>(kind, peer, envelope, data);
+                                            char* data, ReceiveOptions options) {
+  auto request = std::make_shared<Request>(kind, peer, envelope, data, std::move(options));
   std::lock_guard lock(mutex_);
   waiter_.require_open();
   ++pending_;
@@ -42,6 +38,12 @@ std::shared_ptr<Request> PointToPoint::post(RequestKind kind, int peer, Envelope
     else if (waiters_.load() == 0) notify(segment_.rank);
   }
   return request;
+}
+
+void PointToPoint::poll() {
+  std::lock_guard lock(mutex_);
+  waiter_.require_open();
+  progress();
 }
 
 void PointToPoint::wait(Request& request, double timeout) {
@@ -124,7 +126,8 @@ void PointToPoint::receive_bytes(Request& receive, char* from, size_t bytes) con
   if (receive.kind != RequestKind::add) return kernels_.copy(to, from, bytes);
   const Type type = receive.envelope.type;
   char* const parts[] = {to, from};
-  kernels_.reduce(type, Op::sum, {parts, 2, bytes / kTypeBytes[static_cast<int>(type)], to, 0});
+  const size_t count = bytes / kTypeBytes[static_cast<int>(type)];
+  kernels_.reduce(type, receive.options.op, {parts, 2, count, to, 0});
 }
 
 void PointToPoint::finish(Request& request) {
@@ -166,6 +169,7 @@ bool PointToPoint::push(int to) {
 // Returns whether anything moved.
 bool PointToPoint::pull(int from) {
   Peer& peer = peers_[from];
+  pending_ -= peer.receives.drop_superseded();
   if (!peer.arriving && peer.receives.empty()) return false;
   Ring& ring = segment_.ring(from, segment_.rank);
   const size_t capacity = segment_.ring_bytes;
@@ -202,17 +206,14 @@ bool PointToPoint::match_message(int from) {
   Ring& ring = segment_.ring(from, segment_.rank);
   Envelope sent;
   std::memcpy(&sent, ring.data() + ring.read.load() % segment_.ring_bytes, sizeof sent);
-  auto match = std::find_if(peer.receives.begin(), peer.receives.end(),
-                            [&](auto& receive) { return receive->envelope.tag == sent.tag; });
-  peer.arriving_unexpected = match == peer.receives.end();
+  const auto receive = peer.receives.take(sent.tag);
+  peer.arriving_unexpected = !receive;
   if (peer.arriving_unexpected) {
     peer.unexpected.push_back({sent, std::unique_ptr<char[]>(new char[sent.bytes()])});
     char* data = peer.unexpected.back().data.get();
     peer.arriving = std::make_shared<Request>(RequestKind::receive, from, sent, data);
     return true;
   }
-  auto receive = *match;
-  peer.receives.erase(match);
   if (check_envelope(*receive, sent)) peer.arriving = receive;
   return peer.arriving != nullptr;
 }
@@ -221,18 +222,15 @@ bool PointToPoint::match_message(int from) {
 void PointToPoint::deliver_unexpected(Peer& peer) {
   auto message = peer.unexpected.begin();
   while (message != peer.unexpected.end() && message->complete) {
-    auto match = std::find_if(peer.receives.begin(), peer.receives.end(), [&](auto& receive) {
-      return receive->envelope.tag == message->envelope.tag;
-    });
-    if (match == peer.receives.end()) {
+    const auto receive = peer.receives.take(message->envelope.tag);
+    if (!receive) {
       ++message;
       continue;
     }
-    if (check_envelope(**match, message->envelope)) {
-      receive_bytes(**match, message->data.get(), message->envelope.bytes());
-      finish(**match);
+    if (check_envelope(*receive, message->envelope)) {
+      receive_bytes(*receive, message->data.get(), message->envelope.bytes());
+      finish(*receive);
     }
-    peer.receives.erase(match);
     message = peer.unexpected.erase(message);
   }
 }
@@ -240,10 +238,11 @@ void PointToPoint::deliver_unexpected(Peer& peer) {
 // Returns whether `receive` has the count and type that were sent. If not, it finishes the receive,
 // which then throws when it is waited for.
 bool PointToPoint::check_envelope(Request& receive, const Envelope& sent) {
-  if (receive.envelope.count == sent.count && receive.envelope.type == sent.type) return true;
+  if (receive.accept(sent)) return true;
   receive.mismatch = "the ranks disagree: " + segment_.name(receive.peer) + " sent " +
-                     describe(sent) + " with tag " + std::to_string(sent.tag) + " but " +
-                     segment_.name(segment_.rank) + " expected " + describe(receive.envelope);
+                     sent.describe() + " with tag " + std::to_string(static_cast<int32_t>(sent.tag)) +
+                     " but " + segment_.name(segment_.rank) + " expected " +
+                     receive.envelope.describe();
   finish(receive);
   return false;
 }

@@ -10,39 +10,12 @@
 
 #include <condition_variable>
 #include <deque>
-#include <list>
 #include <thread>
 
+#include "request.hpp"
 #include "waiter.hpp"
 
 namespace gradwire {
-
-// Describes a message. A receive is matched by the tag, and must agree on the count and the type.
-struct Envelope {
-  int64_t tag;
-  uint64_t count;
-  Type type;
-  size_t bytes() const { return count * kTypeBytes[static_cast<int>(type)]; }
-};
-
-// Says what a request does. `add` receives a message and adds it to the tensor. Python takes a
-// name's position in the list as its code, so both must keep the same order.
-enum class RequestKind : uint8_t { send, receive, add };
-inline constexpr const char* kRequestKindNames[] = {"send", "receive", "add"};
-
-// Tracks one send or receive, from when it is posted until it is done.
-struct Request {
-  Request(RequestKind kind, int peer, Envelope envelope, char* data)
-      : kind(kind), peer(peer), envelope(envelope), data(data) {}
-  const RequestKind kind;
-  const int peer;
-  const Envelope envelope;
-  char* const data;
-  size_t moved = 0;  // bytes of data so far
-  bool envelope_sent = false;
-  std::string mismatch;  // the error text, if the message did not fit this receive
-  std::atomic<bool> done{false};
-};
 
 // Runs one rank's sends and receives. Any thread may call it. Data is moved by the threads that
 // post or wait, and by a background thread while none is waiting.
@@ -54,7 +27,10 @@ class PointToPoint {
 
   // Starts a send or receive, and moves as much as it can without blocking. The caller keeps `data`
   // alive until the request is done or `stop` has returned.
-  std::shared_ptr<Request> post(RequestKind kind, int peer, Envelope envelope, char* data);
+  std::shared_ptr<Request> post(RequestKind kind, int peer, Envelope envelope, char* data,
+                                ReceiveOptions options = {});
+  // Moves as much as it can without blocking.
+  void poll();
   // Blocks until `request` is done. It fails the group if the message does not fit, if the peer is
   // lost, or if nothing moves for `timeout` seconds.
   void wait(Request& request, double timeout);
@@ -71,7 +47,7 @@ class PointToPoint {
   // Holds the unfinished requests and the unexpected messages of one peer, oldest first.
   struct Peer {
     std::deque<std::shared_ptr<Request>> sends;
-    std::list<std::shared_ptr<Request>> receives;
+    PostedReceives receives;
     std::list<Unexpected> unexpected;
     std::shared_ptr<Request> arriving;  // where the ring's current message goes
     bool arriving_unexpected = false;

@@ -30,8 +30,13 @@ inline constexpr size_t kLinePair = 2 * kLine;
 constexpr size_t round_up(size_t n, size_t to) { return (n + to - 1) / to * to; }
 
 enum class Collective : uint8_t {
-  barrier, all_reduce, broadcast, reduce_scatter, all_gather, allocate
+  barrier, all_reduce, broadcast, reduce_scatter, all_gather, allocate, reduce, all_to_all, gather,
+  scatter
 };
+// Python takes a name's position in this list as its code, so it must keep the order of the enum.
+inline constexpr const char* kCollectiveNames[] = {
+    "barrier",  "all_reduce", "broadcast",  "reduce_scatter", "all_gather",
+    "allocate", "reduce",     "all_to_all", "gather",         "scatter"};
 
 // Describes the collective that a rank has called, so that the ranks can check that they agree.
 struct Call {

@@ -4,9 +4,6 @@
 namespace gradwire {
 namespace {
 
-constexpr const char* kCollectiveNames[] = {"barrier",        "all_reduce", "broadcast",
-                                            "reduce_scatter", "all_gather", "allocate"};
-
 // Returns whether two ranks made the same call. Their tensors may lie in different buffers.
 bool same_call(const Call& a, const Call& b) {
   return a.collective == b.collective && a.type == b.type && a.op == b.op && a.root == b.root &&
@@ -15,12 +12,17 @@ bool same_call(const Call& a, const Call& b) {
 
 // Formats a call for an error message, such as "all_reduce(8 x float32, sum)".
 std::string describe(const Call& call, const Segment& segment) {
+  const auto is = [&](auto... kinds) { return ((call.collective == kinds) || ...); };
+  using C = Collective;
   std::string text = kCollectiveNames[static_cast<int>(call.collective)];
-  if (call.collective == Collective::barrier) return text;
-  text += "(" + std::to_string(call.count) + " x " + kTypeNames[static_cast<int>(call.type)];
-  if (call.collective == Collective::all_reduce || call.collective == Collective::reduce_scatter)
+  if (is(C::barrier)) return text;
+  // These three have a count for each peer, which `Collectives::all_to_all` compares.
+  text += is(C::all_to_all, C::gather, C::scatter) ? "(" : "(" + std::to_string(call.count) + " x ";
+  text += kTypeNames[static_cast<int>(call.type)];
+  if (is(C::all_reduce, C::reduce_scatter, C::reduce))
     text += std::string(", ") + kOpNames[static_cast<int>(call.op)];
-  if (call.collective == Collective::broadcast) text += ", from " + segment.name(call.root);
+  if (is(C::broadcast, C::scatter)) text += ", from " + segment.name(call.root);
+  if (is(C::reduce, C::gather)) text += ", to " + segment.name(call.root);
   return text + ")";
 }
 

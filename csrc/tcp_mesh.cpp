@@ -27,10 +27,6 @@ constexpr std::chrono::milliseconds kMaxSleep{50};
 
 size_t width_of(Type type) { return kTypeBytes[static_cast<int>(type)]; }
 
-std::string describe(const Envelope& envelope) {
-  return std::to_string(envelope.count) + " x " + kTypeNames[static_cast<int>(envelope.type)];
-}
-
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
@@ -80,9 +76,9 @@ void TcpMesh::let_others_lock(Lock& lock) {
   lock.lock();
 }
 
-std::shared_ptr<Transfer> TcpMesh::post(RequestKind kind, int to, Envelope envelope, char* data,
-                                        Op op, bool may_be_shorter) {
-  std::shared_ptr<Transfer> transfer(new Transfer{kind, to, envelope, data, op, may_be_shorter});
+std::shared_ptr<Request> TcpMesh::post(RequestKind kind, int to, Envelope envelope, char* data,
+                                       ReceiveOptions options) {
+  auto request = std::make_shared<Request>(kind, to, envelope, data, std::move(options));
   Lock lock = lock_ahead_of_progress();
   if (ended_) throw *ended_;
   if (to < 0 || to >= size || peers_[to].socket < 0)
@@ -90,27 +86,34 @@ std::shared_ptr<Transfer> TcpMesh::post(RequestKind kind, int to, Envelope envel
   Peer& peer = peers_[to];
   ++pending_;
   if (kind == RequestKind::send) {
-    peer.sends.push_back(transfer);
+    peer.sends.push_back(request);
     if (peer.sends.size() == 1) push(peer);
-  } else if (!deliver_unexpected(*transfer)) {
-    peer.receives.push_back(transfer);
+  } else if (!deliver_unexpected(*request)) {
+    peer.receives.push_back(request);
   }
-  if (transfer->done || ended_) return transfer;
+  if (request->done || ended_) return request;
   wake_sleeper();
   if (!thread_.joinable()) thread_ = std::thread(&TcpMesh::work_in_background, this);
   if (!foreground_) has_work_.notify_one();
-  return transfer;
+  return request;
 }
 
-void TcpMesh::finish(Transfer& transfer) {
+void TcpMesh::poll() {
+  Lock lock = lock_ahead_of_progress();
+  progress();
+  if (ended_) throw *ended_;
+}
+
+void TcpMesh::finish(Request& request) {
   --pending_;
-  transfer.done = true;
+  request.done = true;
 }
 
 // Gives each connection one turn in each direction, and returns whether anything moved.
 bool TcpMesh::progress() {
   bool moved = false;
   for (int r : connected_) {
+    pending_ -= peers_[r].receives.drop_superseded();
     if (peers_[r].wants_to_send()) moved |= push(peers_[r]);
     if (peers_[r].wants_to_receive()) moved |= pull(r);
   }
@@ -120,7 +123,7 @@ bool TcpMesh::progress() {
 
 // Sends more of the peer's oldest send, and returns whether anything changed.
 bool TcpMesh::push(Peer& peer) {
-  Transfer& send = *peer.sends.front();
+  Request& send = *peer.sends.front();
   const Envelope& envelope = send.envelope;
   TcpHeader header{kMagic, static_cast<uint32_t>(envelope.type), envelope.tag, envelope.count};
   const size_t of_header = std::min(send.moved, sizeof header), of_data = send.moved - of_header;
@@ -155,27 +158,20 @@ bool TcpMesh::pull(int from) {
   Peer& peer = peers_[from];
   const uint64_t before = peer.traffic;
   if (!peer.arriving && !begin_message(from)) return peer.traffic != before || !peer.can_receive;
-  Transfer& receive = *peer.arriving;
+  Request& receive = *peer.arriving;
   if (const size_t bytes = std::min(receive.envelope.bytes() - receive.moved, kTurnBytes))
     receive.moved += receive.kind == RequestKind::add
                          ? read_and_add(peer, receive, bytes)
                          : read(peer, receive.data + receive.moved, bytes);
   if (receive.moved < receive.envelope.bytes()) return peer.traffic != before || !peer.can_receive;
-  const std::shared_ptr<Transfer> whole = std::move(peer.arriving);
+  const std::shared_ptr<Request> whole = std::move(peer.arriving);
   if (!peer.held) {
     finish(*whole);
     return true;
   }
   // Its receive may have been posted while it arrived.
   peer.unexpected.push_back({whole->envelope, std::move(peer.held)});
-  auto posted = std::find_if(peer.receives.begin(), peer.receives.end(), [&](auto& each) {
-    return each->envelope.tag == whole->envelope.tag;
-  });
-  if (posted != peer.receives.end()) {
-    const std::shared_ptr<Transfer> late = *posted;
-    peer.receives.erase(posted);
-    deliver_unexpected(*late);
-  }
+  if (const auto late = peer.receives.take(whole->envelope.tag)) deliver_unexpected(*late);
   return true;
 }
 
@@ -191,64 +187,56 @@ bool TcpMesh::begin_message(int from) {
     end({ErrorKind::rank, names_[from] + " on " + hosts_[from] + " sent something that is no message"});
     return false;
   }
-  auto posted = std::find_if(peer.receives.begin(), peer.receives.end(),
-                             [&](auto& each) { return each->envelope.tag == sent->tag; });
-  if (posted != peer.receives.end()) {
-    const std::shared_ptr<Transfer> receive = *posted;
-    peer.receives.erase(posted);
+  if (const auto receive = peer.receives.take(sent->tag)) {
     if (accepts(*receive, *sent)) peer.arriving = receive;
     return !ended_;
   }
   peer.held.reset(new (std::nothrow) char[sent->bytes()]);
   if (!peer.held) {
-    end({ErrorKind::rank, "there is no memory for an early message of " + describe(*sent) +
+    end({ErrorKind::rank, "there is no memory for an early message of " + sent->describe() +
                               " from " + names_[from] + "; post its receive sooner"});
     return false;
   }
-  peer.arriving.reset(new Transfer{RequestKind::receive, from, *sent, peer.held.get()});
+  peer.arriving = std::make_shared<Request>(RequestKind::receive, from, *sent, peer.held.get());
   return true;
 }
 
 // Reads up to `bytes`, adds the elements that are whole, and returns how many bytes those have.
-size_t TcpMesh::read_and_add(Peer& peer, Transfer& receive, size_t bytes) {
+size_t TcpMesh::read_and_add(Peer& peer, Request& receive, size_t bytes) {
   char* const from = addend_.get();
   char* const to = receive.data + receive.moved;
   const size_t width = width_of(receive.envelope.type), held = peer.partial_bytes;
   std::memcpy(from, peer.partial, held);
   const size_t have = held + read(peer, from + held, bytes - held), whole = have / width * width;
   char* const parts[] = {to, from};
-  if (whole) kernels.reduce(receive.envelope.type, receive.op, {parts, 2, whole / width, to, 0});
+  if (whole)
+    kernels.reduce(receive.envelope.type, receive.options.op, {parts, 2, whole / width, to, 0});
   std::memcpy(peer.partial, from + whole, peer.partial_bytes = have - whole);
   return whole;
 }
 
 // Returns whether a message fits its receive, and fails the mesh if it does not.
-bool TcpMesh::accepts(Transfer& receive, const Envelope& sent) {
-  const Envelope& expected = receive.envelope;
-  const bool is_shorter = receive.may_be_shorter && sent.count < expected.count;
-  if (sent.type != expected.type || (sent.count != expected.count && !is_shorter)) {
-    end({ErrorKind::mismatch, "the ranks disagree: " + names_[receive.peer] + " sent " +
-                                  describe(sent) + " but " + names_[rank] + " expected " +
-                                  describe(expected)});
-    return false;
-  }
-  receive.envelope = sent;
-  return true;
+bool TcpMesh::accepts(Request& receive, const Envelope& sent) {
+  if (receive.accept(sent)) return true;
+  end({ErrorKind::mismatch, "the ranks disagree: " + names_[receive.peer] + " sent " +
+                                sent.describe() + " but " + names_[rank] + " expected " +
+                                receive.envelope.describe()});
+  return false;
 }
 
 // Gives a receive the oldest unexpected message with its tag, and returns whether there was one.
-bool TcpMesh::deliver_unexpected(Transfer& receive) {
+bool TcpMesh::deliver_unexpected(Request& receive) {
   auto& messages = peers_[receive.peer].unexpected;
   auto found = std::find_if(messages.begin(), messages.end(),
                             [&](auto& each) { return each.envelope.tag == receive.envelope.tag; });
-  if (found == messages.end()) return false;
+  if (found == messages.end() || !receive.claim()) return false;
   const Unexpected message = std::move(*found);
   messages.erase(found);
   if (!accepts(receive, message.envelope)) return true;
   char* const parts[] = {receive.data, message.data.get()};
   const auto [tag, count, type] = message.envelope;
   if (count && receive.kind == RequestKind::add)
-    kernels.reduce(type, receive.op, {parts, 2, count, receive.data, 0});
+    kernels.reduce(type, receive.options.op, {parts, 2, count, receive.data, 0});
   else if (count) std::memcpy(receive.data, parts[1], message.envelope.bytes());
   finish(receive);
   return true;
@@ -266,7 +254,7 @@ void TcpMesh::sleep(Lock& lock) {
   polling_ = true;
   lock.unlock();
   eventfd_t ignored;
-  poll(polled_.data(), polled_.size(), kMaxSleep.count());
+  ::poll(polled_.data(), polled_.size(), kMaxSleep.count());
   if (polled_[0].revents) eventfd_read(wakeup_, &ignored);
   lock.lock();
   polling_ = false;
@@ -288,9 +276,9 @@ void TcpMesh::work_in_background() {
   }
 }
 
-void TcpMesh::wait(const Transfers& transfers, double timeout, const char* what) {
+void TcpMesh::wait(const Requests& requests, double timeout, const char* what) {
   auto is_over = [&] {
-    return std::all_of(transfers.begin(), transfers.end(), [](auto& t) { return t->done.load(); });
+    return std::all_of(requests.begin(), requests.end(), [](auto& t) { return t->done.load(); });
   };
   if (is_over()) return;
   Foreground foreground(*this);
@@ -303,7 +291,7 @@ void TcpMesh::wait(const Transfers& transfers, double timeout, const char* what)
     const bool moved = progress();
     if (is_over()) return;
     if (ended_) throw *ended_;
-    check_peers(transfers, what);
+    check_peers(requests, what);
     const auto now = Clock::now();
     if (moved) moved_at = now;
     else if (now - moved_at >= try_for) sleep(lock);
@@ -311,7 +299,7 @@ void TcpMesh::wait(const Transfers& transfers, double timeout, const char* what)
     if (now - checked_at < kMaxSleep / 2) continue;
 
     uint64_t total = 0;
-    for (auto& transfer : transfers) total += transfer->done ? 0 : peers_[transfer->peer].traffic;
+    for (auto& request : requests) total += request->done ? 0 : peers_[request->peer].traffic;
     // The cap keeps time in which this process was itself stopped from counting against a peer.
     waited += std::min<Seconds>(now - checked_at, 4 * kMaxSleep);
     if (std::exchange(traffic, total) != total) waited = Seconds(0);
@@ -326,28 +314,28 @@ void TcpMesh::wait(const Transfers& transfers, double timeout, const char* what)
     }
     lock.lock();
     if (waited.count() >= timeout && !is_over())
-      fail({ErrorKind::timeout, timeout_text(transfers, timeout, what)});
+      fail({ErrorKind::timeout, timeout_text(requests, timeout, what)});
   }
 }
 
-// Fails the mesh if a transfer needs a connection that has ended.
-void TcpMesh::check_peers(const Transfers& transfers, const char* what) {
-  for (auto& transfer : transfers) {
-    const int r = transfer->peer;
-    const bool is_send = transfer->kind == RequestKind::send;
-    if (!transfer->done && !(is_send ? peers_[r].can_send : peers_[r].can_receive))
+// Fails the mesh if a request needs a connection that has ended.
+void TcpMesh::check_peers(const Requests& requests, const char* what) {
+  for (auto& request : requests) {
+    const int r = request->peer;
+    const bool is_send = request->kind == RequestKind::send;
+    if (!request->done && !(is_send ? peers_[r].can_send : peers_[r].can_receive))
       fail({ErrorKind::rank, std::string(what) + ": " + names_[r] + " on " + hosts_[r] +
                                  " died or left the group, or its link to " + hosts_[rank] +
                                  " broke"});
   }
 }
 
-std::string TcpMesh::timeout_text(const Transfers& transfers, double timeout,
+std::string TcpMesh::timeout_text(const Requests& requests, double timeout,
                                   const char* what) const {
   std::vector<int> late;
-  for (auto& transfer : transfers)
-    if (!transfer->done && !std::count(late.begin(), late.end(), transfer->peer))
-      late.push_back(transfer->peer);
+  for (auto& request : requests)
+    if (!request->done && !std::count(late.begin(), late.end(), request->peer))
+      late.push_back(request->peer);
   std::string names = names_[late[0]];
   for (size_t i = 1; i < std::min<size_t>(late.size(), 8); ++i) names += ", " + names_[late[i]];
   if (late.size() > 8) names += " and " + std::to_string(late.size() - 8) + " more";
@@ -359,7 +347,7 @@ std::string TcpMesh::timeout_text(const Transfers& transfers, double timeout,
          " works, and that all ranks make the same calls on the same groups in the same order";
 }
 
-// Records why the mesh has ended, and forgets all transfers, whose memory it never touches again.
+// Records why the mesh has ended, and forgets all requests, whose memory it never touches again.
 // Only the first call has an effect. The connections stay open, or a peer would blame this rank
 // before it has been told the cause.
 void TcpMesh::end(const Error& error) {

@@ -10,7 +10,12 @@
 
 #include <poll.h>
 
-#include "point_to_point.hpp"
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "request.hpp"
+#include "waiter.hpp"
 
 namespace gradwire {
 
@@ -24,21 +29,7 @@ struct TcpHeader {
 // Returns what a header describes, or nothing if no rank could have sent it.
 std::optional<Envelope> parse_header(const TcpHeader& header);
 
-// Tracks one send or receive, from when it is posted until it is done.
-struct Transfer {
-  RequestKind kind;
-  int peer;
-  Envelope envelope;
-  char* data;
-  // How an `add` combines what arrives with `data`.
-  Op op = Op::sum;
-  // Whether a receive also takes a message of fewer elements. It then gets that one's count.
-  bool may_be_shorter = false;
-  // The bytes so far. Those of a send include its header.
-  size_t moved = 0;
-  std::atomic<bool> done{false};
-};
-using Transfers = std::vector<std::shared_ptr<Transfer>>;
+using Requests = std::vector<std::shared_ptr<Request>>;
 
 // Runs one rank's sends and receives. Any thread may call it. Data is moved by the threads that
 // post or wait, and by a background thread while none is waiting.
@@ -67,11 +58,13 @@ class TcpMesh {
   };
 
   // Starts a send or receive. The caller keeps `data` alive until it is done, or the mesh has ended.
-  std::shared_ptr<Transfer> post(RequestKind kind, int peer, Envelope envelope, char* data,
-                                 Op op = Op::sum, bool may_be_shorter = false);
+  std::shared_ptr<Request> post(RequestKind kind, int peer, Envelope envelope, char* data,
+                                ReceiveOptions options = {});
+  // Gives each connection one turn, without blocking.
+  void poll();
   // Blocks until all are done. It fails the mesh if a message does not fit, if a peer is lost, or
   // if nothing moves for `timeout` seconds. `what` names the operation in errors.
-  void wait(const Transfers& transfers, double timeout, const char* what);
+  void wait(const Requests& requests, double timeout, const char* what);
   // Fails the mesh from any thread, and ends its connections, so that the peers stop waiting too.
   void abort(const Error& error);
   // Leaves in good order. What has been sent still arrives.
@@ -83,19 +76,19 @@ class TcpMesh {
     Envelope envelope;
     std::unique_ptr<char[]> data;
   };
-  // Holds one connection, and its unfinished transfers and unexpected messages, oldest first.
+  // Holds one connection, and its unfinished requests and unexpected messages, oldest first.
   struct Peer {
     int socket = -1;
     bool can_send = true, can_receive = true;
     // It counts all bytes in both directions, so that a wait can tell a slow link from a dead one.
     uint64_t traffic = 0;
-    std::deque<std::shared_ptr<Transfer>> sends;
-    std::list<std::shared_ptr<Transfer>> receives;
+    std::deque<std::shared_ptr<Request>> sends;
+    PostedReceives receives;
     std::list<Unexpected> unexpected;
     TcpHeader header{};
     size_t header_bytes = 0;
     // Where the current message goes. For an unexpected one, `held` owns that memory.
-    std::shared_ptr<Transfer> arriving;
+    std::shared_ptr<Request> arriving;
     std::unique_ptr<char[]> held;
     // The first bytes of an element to add, whose others have yet to arrive.
     char partial[8];
@@ -112,16 +105,16 @@ class TcpMesh {
   bool pull(int from);
   size_t read(Peer& peer, void* to, size_t bytes);
   bool begin_message(int from);
-  size_t read_and_add(Peer& peer, Transfer& receive, size_t bytes);
-  bool accepts(Transfer& receive, const Envelope& sent);
-  bool deliver_unexpected(Transfer& receive);
-  void finish(Transfer& transfer);
+  size_t read_and_add(Peer& peer, Request& receive, size_t bytes);
+  bool accepts(Request& receive, const Envelope& sent);
+  bool deliver_unexpected(Request& receive);
+  void finish(Request& request);
   void sleep(Lock& lock);
   void wake_sleeper();
   void end(const Error& error);
   [[noreturn]] void fail(const Error& error);
-  void check_peers(const Transfers& transfers, const char* what);
-  std::string timeout_text(const Transfers& transfers, double timeout, const char* what) const;
+  void check_peers(const Requests& requests, const char* what);
+  std::string timeout_text(const Requests& requests, double timeout, const char* what) const;
 
   Lock lock_ahead_of_progress();
   void let_others_lock(Lock& lock);
@@ -142,7 +135,7 @@ class TcpMesh {
   int wakeup_;
   std::vector<pollfd> polled_;
   std::condition_variable poll_ended_, has_work_;
-  // The transfers that are not done, the `Foreground`s, and the threads that wait for the mutex.
+  // The requests that are not done, the `Foreground`s, and the threads that wait for the mutex.
   std::atomic<int> pending_{0}, foreground_{0}, locking_{0};
   std::thread thread_;
 };

@@ -139,6 +139,60 @@ def reduce_scatter_and_all_gather(comm):
 
 
 @check
+def reduce(comm):
+    for index, count in enumerate([*_lengths(comm), 2**20 + 5]):
+        dtype, op, root = DTYPES[index % len(DTYPES)], OPS[index % len(OPS)], index % comm.size
+        inputs = _inputs(comm, count, dtype)
+        comm.reduce(mine := inputs[comm.rank].clone(), root, op)
+        if comm.rank == root:
+            assert_same(mine, reference(inputs, op), count)
+
+
+@check
+def gather_scatter_and_all_to_all(comm):
+    for index, count in enumerate(_lengths(comm)):
+        inputs, root = _inputs(comm, count * comm.size, DTYPES[index]), index % comm.size
+        mine, rows = inputs[comm.rank], torch.stack(inputs).view(comm.size, comm.size, count)
+        comm.all_to_all(whole := torch.zeros_like(mine), mine)
+        assert_same(whole, rows[:, comm.rank].flatten(), count)
+        comm.scatter(share := mine.new_zeros(count), mine, root)
+        assert_same(share, rows[root, comm.rank], count)
+        comm.gather(whole := torch.zeros_like(mine), share, root)
+        assert_same(whole, inputs[root] if comm.rank == root else torch.zeros_like(mine), count)
+
+
+@check
+def all_to_all_with_uneven_parts(comm):
+    lengths, ranks = _lengths(comm), range(comm.size)
+
+    def part(shift, sender, receiver):
+        count = lengths[(shift + 3 * sender + 5 * receiver**2) % len(lengths)]
+        return random_tensor(10 * sender + receiver, count, DTYPES[shift]).to(comm.device)
+
+    for shift in range(len(lengths)):
+        expected = [part(shift, peer, comm.rank) for peer in ranks]
+        outputs = [each.new_zeros(len(each), 2)[:, 0] for each in expected]
+        comm.all_to_all_parts(outputs, [part(shift, comm.rank, peer) for peer in ranks])
+        assert_same(outputs, expected, shift)
+
+
+@check
+def shards_are_averaged_and_gathered_while_others_are_under_way(comm):
+    inputs = [_inputs(comm, count * comm.size) for count in (1, 70_000, 9)]
+    parts = [[*each[comm.rank].clone().chunk(comm.size)] for each in inputs]
+    means = [torch.zeros_like(each[0]) for each in parts]
+    finishes = [comm.start_averaging(means[slot], parts[slot], slot) for slot in (0, 1)]
+    finishes.pop(0)()
+    for finish in [*finishes, comm.start_averaging(means[2], parts[2], 2)]:
+        finish()
+    for each, mean in zip(parts, means, strict=True):
+        each[comm.rank].copy_(mean)
+    for finish in [*map(comm.start_gathering, parts)]:
+        finish()
+    assert_same([*map(torch.cat, parts)], [reference(each, "avg") for each in inputs])
+
+
+@check
 def barrier_waits_for_the_last(comm):
     comm.barrier()
     if comm.rank == comm.size - 1:

@@ -158,6 +158,62 @@ def sends_and_receives(rank, size):
 
 
 @program
+def all_to_all_with_uneven_splits(rank, size):
+    def rows(sender, receiver):
+        count = (0, 3, 20_001, 1)[(sender + 2 * receiver) % 4]
+        return random_tensor(10 * sender + receiver, 3 * count, torch.float32).view(count, 3)
+
+    sent, expected = [rows(rank, r) for r in range(size)], [rows(r, rank) for r in range(size)]
+    splits = [*map(len, expected)], [*map(len, sent)]
+    got = torch.zeros(sum(splits[0]), 3)
+    work = dist.all_to_all_single(got, torch.cat(sent), *splits, async_op=True)
+    assert_same(work.get_future().wait(), [torch.cat(expected)])
+    dist.all_to_all(outputs := [*map(torch.zeros_like, expected)], sent)
+    assert_same(outputs, expected)
+    both = torch.arange(size).repeat_interleave(50_000) + 10 * rank
+    dist.all_to_all_single(both, both)
+    assert_same(both, 10 * torch.arange(size).repeat_interleave(50_000) + rank)
+    with pytest.raises(RuntimeError, match="Split sizes"):
+        dist.all_to_all_single(torch.ones(size), torch.ones(size), [2] * size, [1] * size)
+
+
+@program
+def a_reduce_leaves_the_other_ranks_tensors_alone(rank, size):
+    for root, op in itertools.product(range(size), (ReduceOp.SUM, ReduceOp.AVG)):
+        dist.reduce(tensor := torch.ones(100_000), root, op)
+        assert tensor.unique().tolist() == [size if (rank, op) == (root, ReduceOp.SUM) else 1]
+
+
+@program
+def a_message_is_bytes_and_may_be_shorter_than_its_receive(rank, size):
+    if rank == 0 < size - 1:
+        dist.send(torch.ones(2).view(torch.int16), size - 1)
+        with pytest.raises(ValueError, match="name another rank"):
+            dist.group.WORLD.send([torch.ones(1)], 0, 0)
+        with pytest.raises(ValueError, match="contiguous"):
+            dist.send(torch.ones(2, 2).t(), 1)
+    elif rank == size - 1 > 0:
+        dist.recv(got := torch.zeros(3), 0)
+        assert got.tolist() == [1, 1, 0]
+
+
+@program
+def receives_from_any_rank_take_each_message_once_and_in_order(rank, size):
+    # Every rank sends first, so these long messages have to arrive while no thread waits for them.
+    others = [peer for peer in range(size) if peer != rank]
+    tensors = [torch.zeros(10**6) for _ in 3 * others]
+    works = [dist.irecv(tensor, tag=7) for tensor in tensors]
+    for number, peer in itertools.product(range(3), others):
+        dist.send(torch.full((10**6,), 10.0 * rank + number), peer, tag=7)
+    got = {peer: [] for peer in others}
+    for work, tensor in zip(works, tensors, strict=True):
+        assert work.wait()
+        assert work.is_completed()
+        got[work._source_rank()] += tensor.unique().tolist()
+    assert got == {peer: [10 * peer + number for number in range(3)] for peer in others}
+
+
+@program
 def aliased_tensors_in_one_call_are_summed_once(rank, size):
     whole = torch.ones(4, 3)
     dist.all_reduce_coalesced([whole[:, 0], whole[2:, 0] if rank else torch.ones(2)])
@@ -246,7 +302,7 @@ def a_random_mix_on_three_groups(rank, size, rounds=250):
     for _ in range(rounds):
         index, dtype, op = draw.randrange(3), draw.choice(NUMERIC_DTYPES), draw.choice([*OPS])
         count = draw.choice([0, 1, size - 1, 1021, 32769, draw.randrange(200_000)])
-        kind, root, drain = draw.randrange(6), draw.choice(members[index]), draw.random() < 0.1
+        kind, root, drain = draw.randrange(7), draw.choice(members[index]), draw.random() < 0.1
         if rank in (ranks := members[index]):
             time.sleep(delays.choice([0] * 20 + [0.001, 0.01]))
             call = {"group": groups[index], "async_op": delays.random() < 0.6}
@@ -261,7 +317,7 @@ def a_random_mix_on_three_groups(rank, size, rounds=250):
 def _random_call(kind, ranks, rank, count, dtype, op, root, call):
     """Starts the collective numbered `kind`, and returns its work, output and expected output."""
     size, group_rank = len(ranks), ranks.index(rank)
-    inputs = _inputs(size, count * (size if kind == 3 else 1), dtype)
+    inputs = _inputs(size, count * (size if kind in (3, 5) else 1), dtype)
     mine = inputs[group_rank].clone()
     if kind == 0:
         return dist.all_reduce(mine, OPS[op], **call), mine, reference(inputs, op)
@@ -277,6 +333,9 @@ def _random_call(kind, ranks, rank, count, dtype, op, root, call):
     if kind == 4:
         work = dist.reduce(mine, root, OPS[op], **call)
         return (work, mine, reference(inputs, op)) if rank == root else (work, None, None)
+    if kind == 5:
+        work = dist.all_to_all_single(whole := torch.empty_like(mine), mine, **call)
+        return work, whole, torch.cat([each.view(size, count)[group_rank] for each in inputs])
     return dist.barrier(**call), None, None
 
 
@@ -290,12 +349,26 @@ def _wait_and_check(pending):
 
 @program
 def disagreement_shows_both_sides_and_the_group_goes_on(rank, size):
-    odd = rank == size - 1
+    odd, doubles = rank == size - 1, torch.ones(size, 1).double()
     cases = [
         (lambda: dist.all_reduce(torch.ones(900_000 if odd else 5)), "900000 x float32", "5 x"),
         (lambda: dist.all_reduce(torch.ones(5).to(int if odd else float)), "int64", "float64"),
         (lambda: dist.all_reduce(torch.ones(5), OPS["max" if odd else "sum"]), "max", "sum"),
         (lambda: dist.barrier() if odd else dist.broadcast(torch.ones(1), 0), "barrier", "broadc"),
+        (lambda: dist.reduce(torch.ones(1), odd * rank), "reduce(1 x float32, sum, to rank 0)"),
+        (
+            lambda: dist.all_to_all([*torch.ones(size, 2)], [*torch.ones(size, 2 + odd)]),
+            f"in all_to_all, rank {size - 1} sends 3 x float32 to rank 0, which expects 2",
+        ),
+        (
+            lambda: dist.scatter(torch.ones(2 + odd), None if rank else [*torch.ones(size, 2)]),
+            f"in scatter, rank 0 sends 2 x float32 to rank {size - 1}, which expects 3",
+        ),
+        (
+            lambda: dist.gather(torch.ones(1).to(int if odd else float), [*doubles] * (not rank)),
+            "gather(int64, to rank 0)",
+            "gather(float64, to rank 0)",
+        ),
     ]
     for call, *words in cases * (size > 1):
         with pytest.raises(RuntimeError, match="the ranks disagree") as raised:

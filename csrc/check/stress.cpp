@@ -44,6 +44,10 @@ int __wrap_munmap(void*, size_t) { return 0; }
 int __wrap_fcntl(int, int, ...) { return 0; }  // Every lock then looks held.
 }
 
+// These two are in tcp.cpp.
+void check_tcp();
+void check_hosts(const std::vector<Collectives*>& locals);
+
 namespace {
 
 void require(bool holds, const char* what) {
@@ -114,6 +118,46 @@ void exchange(Rank& me, size_t count, int round) {
   require(added == input_of(before, count, round + 1), "a message that was added");
 }
 
+// Runs an all-to-all in which each pair of ranks has a count of its own, and often 0.
+void uneven_all_to_all(Rank& me, std::mt19937& common, int round) {
+  std::vector<Values> sent(me.size), received(me.size), expected(me.size);
+  for (int from = 0; from < me.size; ++from) {
+    for (int to = 0; to < me.size; ++to) {
+      const size_t count = common() % 3 ? common() % 6000 : 0;
+      if (from == me.rank) sent[to] = input_of(from, count, round + to);
+      if (to == me.rank) expected[from] = input_of(from, count, round + to);
+      if (to == me.rank) received[from] = Values(count);
+    }
+  }
+  std::vector<Span> out, in;
+  for (Values& each : received) out.push_back({bytes(each), each.size()});
+  for (Values& each : sent) in.push_back({bytes(each), each.size()});
+  me.collectives.all_to_all(out.data(), in.data(), Type::i32, Collective::all_to_all, 0);
+  require(received == expected, "all_to_all");
+}
+
+// Has every other rank send to the root, which receives from any rank into a longer tensor.
+void receive_from_any(Rank& me, size_t count, int round, int root) {
+  const int64_t tag = 3 + round;
+  Values values = input_of(me.rank, count, round);
+  if (me.rank != root)
+    return me.p2p.wait(*me.p2p.post(RequestKind::send, root, {tag, count, Type::i32}, bytes(values)), 60);
+  for (int left = me.size - 1; left--;) {
+    values = Values(count + 1);
+    const ReceiveOptions options{Op::sum, true, std::make_shared<AnySource>()};
+    std::vector<std::shared_ptr<Request>> requests;
+    for (int r = 0; r < me.size; ++r)
+      if (r != root)
+        requests.push_back(me.p2p.post(RequestKind::receive, r, {tag, count + 1, Type::i32}, bytes(values), options));
+    while (!options.any_source->taken) sched_yield(), me.p2p.poll();
+    me.p2p.poll();  // The background thread may be just marking the one that it has matched.
+    Request& taken = **std::find_if(requests.begin(), requests.end(), [](auto& r) { return r->matched.load(); });
+    me.p2p.wait(taken, 60);
+    values.pop_back();
+    require(values == input_of(taken.peer, count, round), "a message from any rank");
+  }
+}
+
 // Runs one random operation on a random count, after random delays, and checks its result.
 void run_round(Rank& me, std::mt19937& common, std::mt19937& own, int round, Buffer& buffer) {
   const size_t counts[] = {0, 1, size_t(me.size - 1), 127, 513, common() % 6000};
@@ -127,7 +171,7 @@ void run_round(Rank& me, std::mt19937& common, std::mt19937& own, int round, Buf
   std::vector<Values> parts(me.size, mine);
   std::vector<char*> starts;
   for (Values& part : parts) starts.push_back(bytes(part));
-  switch (common() % 8) {
+  switch (common() % 11) {
     case 0:
       me.collectives.all_reduce(bytes(mine), count, Type::i32, Op::sum);
       return require(mine == sum_of(me.size, count, round), "all_reduce");
@@ -149,6 +193,11 @@ void run_round(Rank& me, std::mt19937& common, std::mt19937& own, int round, Buf
       return require(mine == sum_of(me.size, count, round), "reduce_scatter");
     case 5: return reduce_random_bits(me, common, own, count);
     case 6: return me.size > 1 ? exchange(me, count, round) : void();
+    case 7:
+      me.collectives.reduce(bytes(mine), bytes(mine), count, Type::i32, Op::sum, root);
+      return require(mine == (me.rank == root ? sum_of(me.size, count, round) : parts[0]), "reduce");
+    case 8: return uneven_all_to_all(me, common, round);
+    case 9: return receive_from_any(me, count, round, root);
     default: return me.collectives.barrier();
   }
 }
@@ -186,6 +235,9 @@ void run(int size, size_t chunk, const Kernels& kernels, int rounds) {
   std::iota(ids.begin(), ids.end(), 0);
   std::vector<std::unique_ptr<Rank>> ranks;
   for (int r : ids) ranks.push_back(std::make_unique<Rank>(fd, r, ids, chunk, kernels));
+  std::vector<Collectives*> locals;
+  for (auto& rank : ranks) locals.push_back(&rank->collectives);
+  check_hosts(locals);
   std::vector<std::thread> threads;
   for (auto& rank : ranks) threads.emplace_back([&rank, rounds] { run_rank(*rank, rounds); });
   for (auto& thread : threads) thread.join();
@@ -197,8 +249,6 @@ void run(int size, size_t chunk, const Kernels& kernels, int rounds) {
 }
 
 }  // namespace
-
-void check_tcp();
 
 int main() {
   check_tcp();

@@ -13,6 +13,7 @@ using namespace gradwire;
 
 namespace {
 
+using Hosts = TcpCollectives::Hosts;
 using Values = std::vector<int32_t>;
 
 void require(bool holds, const char* what) {
@@ -38,33 +39,45 @@ std::vector<Step> chain(int rank, int size, size_t count) {
   return steps;
 }
 
-void run_rank(TcpMesh& mesh, int rounds) {
-  const int rank = mesh.rank, size = mesh.size, next = (rank + 1) % size, last = (rank + size - 1) % size;
-  TcpCollectives collectives(mesh, 1024);
+// Runs one rank's rounds. `local` is null if the rank is alone on its host.
+void run_rank(TcpMesh& mesh, const Hosts& hosts, int host, Collectives* local, int rounds) {
+  const int rank = mesh.rank, size = mesh.size, host_count = static_cast<int>(hosts.size());
+  // The first ranks of the hosts pass messages round a ring.
+  const bool is_first = rank == hosts[host][0];
+  const int next = hosts[(host + 1) % host_count][0], last = hosts[(host + host_count - 1) % host_count][0];
+  TcpCollectives collectives(mesh, hosts, 1024);
   std::mt19937 common(size);
   for (int round = 0; round < rounds; ++round) {
     const size_t count = common() % (round % 8 ? 600 : 200000), segment = 100 + common() % 30000;
+    const size_t rest = count ? (count - 1) % segment + 1 : 0;
+    const Schedule schedule{count, segment, chain(host, host_count, segment),
+                            chain(host, host_count, rest), 1 + common() % 3};
+    const int odd = common() % size;
+    const auto all_reduce = [&] {
+      Values values(count, rank + round);
+      require(!collectives.agree(local, rank == odd ? "one call" : "another", 60), "a disagreement");
+      require(collectives.all_reduce(local, "sum", schedule, bytes(values), Type::i32, Op::sum, 60), "a call");
+      require(values == Values(count, size * round + size * (size - 1) / 2), "a sum");
+    };
+    if (!is_first) {
+      all_reduce();
+      continue;
+    }
     // These are under way during the all-reduce, and are received in the reverse order.
     Values sent(count, rank), first(count, 1), second(count);
     const Envelope one{1, count, Type::i32}, two{2, count, Type::i32};
-    Transfers open = {mesh.post(RequestKind::send, next, one, bytes(sent)),
+    Requests open = {mesh.post(RequestKind::send, next, one, bytes(sent)),
                       mesh.post(RequestKind::send, next, two, bytes(sent))};
     auto later = mesh.post(RequestKind::receive, last, two, bytes(second));
     std::thread helper([&] { mesh.wait({later}, 60, "recv"); });
-
-    Values values(count, rank + round);
-    const size_t rest = count ? (count - 1) % segment + 1 : 0;
-    const Schedule schedule{count, segment, chain(rank, size, segment), chain(rank, size, rest)};
-    require(!collectives.agree(rank ? "one call" : "another", 60), "a disagreement");
-    require(collectives.all_reduce("sum", schedule, bytes(values), Type::i32, Op::sum, 60), "a call");
-    require(values == Values(count, size * round + size * (size - 1) / 2), "a sum");
-
+    all_reduce();
     helper.join();
     open.push_back(mesh.post(RequestKind::add, last, one, bytes(first)));
     mesh.wait(open, 60, "send");
     require(first == Values(count, last + 1) && second == Values(count, last), "a message");
   }
   if (rank == 0) return mesh.close();
+  if (host == 0) return;
   try {
     mesh.wait({mesh.post(RequestKind::receive, 0, {3, 0, Type::u8}, nullptr)}, 60, "recv");
     require(false, "a rank that left");
@@ -73,19 +86,28 @@ void run_rank(TcpMesh& mesh, int rounds) {
   }
 }
 
-void run(int size, int rounds) {
+// Runs a first host whose ranks share `locals`, or has one rank, and `others` hosts of one rank.
+void run(const std::vector<Collectives*>& locals, int others, int rounds) {
+  const int shared = static_cast<int>(locals.size()), size = shared + others;
+  const auto host_of = [&](int r) { return std::max(r - shared + 1, 0); };
+  Hosts hosts(1 + others);
   std::vector<std::vector<int>> sockets(size, std::vector<int>(size, -1));
-  for (int a = 0; a < size; ++a)
-    for (int b = 0, pair[2]; b < a; ++b) {
+  for (int a = 0; a < size; ++a) {
+    hosts[host_of(a)].push_back(a);
+    for (int b = 0, pair[2]; b < a && host_of(a); ++b) {
       require(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair), "a socket");
       sockets[a][b] = pair[0], sockets[b][a] = pair[1];
     }
+  }
   std::vector<std::unique_ptr<TcpMesh>> meshes;
   for (int r = 0; r < size; ++r) meshes.push_back(mesh_on(r, sockets[r]));
   std::vector<std::thread> threads;
-  for (auto& mesh : meshes) threads.emplace_back([&mesh, rounds] { run_rank(*mesh, rounds); });
+  for (int r = 0; r < size; ++r)
+    threads.emplace_back([&, r] {
+      run_rank(*meshes[r], hosts, host_of(r), r < shared ? locals[r] : nullptr, rounds);
+    });
   for (auto& thread : threads) thread.join();
-  std::printf("%d ranks over sockets: %d rounds right\n", size, rounds);
+  std::printf("%d ranks on %d hosts: %d rounds right\n", size, 1 + others, rounds);
 }
 
 // Sends streams of messages with a few bytes changed. Each must be received or refused.
@@ -125,6 +147,8 @@ void fuzz(int streams) {
 }  // namespace
 
 void check_tcp() {
-  for (int size : {2, 3, 5}) run(size, 300);
+  for (int others : {1, 2, 4}) run({nullptr}, others, 300);
   fuzz(5000);
 }
+
+void check_hosts(const std::vector<Collectives*>& locals) { run(locals, 2, 100); }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 TYPES: list[str]
 OPS: list[str]
+COLLECTIVES: list[str]
 # What `Group.post` can start: "send", "receive", and "add", which adds what it receives.
 REQUEST_KINDS: list[str]
 # The number of variants of `rewrite`.
@@ -26,9 +27,46 @@ class Request:
     """Tracks one send or receive."""
 
     @property
+    def matched(self) -> bool:
+        """Returns whether a message has begun to arrive for this receive."""
+
+    @property
     def done(self) -> bool: ...
 
-class Group:
+class ReceiveOptions:
+    """Says whether a receive takes a shorter message, and whether it is one from any rank.
+
+    Of all the receives that are posted with one `any_source` object, only one takes a message.
+    """
+
+    def __init__(self, may_be_shorter: bool, any_source: bool, /) -> None: ...
+
+class _Messages:
+    """Declares the sends and receives, which `Group` and `Mesh` both have."""
+
+    def post(
+        self,
+        kind: int,
+        data: int,
+        count: int,
+        type: int,
+        peer: int,
+        tag: int,
+        options: ReceiveOptions,
+        /,
+    ) -> Request:
+        """Starts a send or receive. `data` must stay alive until it is done or `close` returns."""
+
+    def poll(self) -> None:
+        """Moves what can be moved without blocking."""
+
+    def wait(self, request: Request, timeout: float, /) -> None:
+        """Blocks until `request` is done, and raises if nothing moves for `timeout` seconds."""
+
+# An address and a count.
+_Span = tuple[int, int]
+
+class Group(_Messages):
     """Holds one rank's side of a group whose ranks share memory.
 
     Blocking calls release the GIL. Only one collective may run at a time.
@@ -84,40 +122,53 @@ class Group:
     def all_gather(self, parts: list[int], source: int, count: int, type: int, /) -> None:
         """Copies `source` of rank r into `parts[r]` of all ranks. Each has `count` elements."""
 
-    def post(self, kind: int, data: int, count: int, type: int, peer: int, tag: int, /) -> Request:
-        """Starts a send or receive. `data` must stay alive until it is done or `close` returns."""
+    def reduce(self, out: int, source: int, count: int, type: int, op: int, root: int, /) -> None:
+        """Reduces `source` of all ranks into `out` of the root, which may be its `source`."""
 
-    def wait(self, request: Request, timeout: float, /) -> None:
-        """Blocks until `request` is done, and raises if nothing moves for `timeout` seconds."""
+    def all_to_all(
+        self, out: list[_Span], source: list[_Span], type: int, kind: int, root: int, /
+    ) -> None:
+        """Copies `source[r]` to rank r, and fills `out[r]` from it. None may overlap an `out`.
 
-class Transfer:
-    """Tracks one send or receive of a `Mesh`."""
+        `kind`, a position in `COLLECTIVES`, and `root` only have to be the same on all ranks.
+        """
 
-    @property
-    def done(self) -> bool: ...
-
-# A step's send and its receive, each as a peer, a start and a stop; and whether the receive adds.
+# A step's send and its receive, each as a host, a start and a stop; and whether the receive adds.
 _Step = tuple[tuple[int, int, int], tuple[int, int, int], bool]
 
 class Schedule:
-    """Holds one rank's steps in an all-reduce of `count` elements, in segments of `segment`."""
+    """Holds one host's steps in an all-reduce of `count` elements, in segments of `segment`."""
 
     def __init__(
-        self, count: int, segment: int, steps: Sequence[_Step], last_steps: Sequence[_Step], /
+        self,
+        count: int,
+        segment: int,
+        steps: Sequence[_Step],
+        last_steps: Sequence[_Step],
+        segments_per_step: int,
+        /,
     ) -> None: ...
 
-class Mesh:
+class Mesh(_Messages):
     """Holds one rank's TCP connections to the ranks of other hosts.
 
-    Blocking calls release the GIL. A collective needs a connection to every other rank.
+    Blocking calls release the GIL. A collective also takes the `Group` of this rank's `host`.
     """
 
     def __init__(
-        self, rank: int, sockets: list[int], names: list[str], hosts: list[str], small_bytes: int, /
+        self,
+        rank: int,
+        sockets: list[int],
+        names: list[str],
+        host_names: list[str],
+        hosts: list[list[int]],
+        small_bytes: int,
+        /,
     ) -> None:
         """Takes ownership of `sockets`, which has one for each rank, or -1 for one of this host.
 
-        `names` and `hosts` are for errors. An all-reduce of up to `small_bytes` takes one step.
+        The names are by rank, and are for errors. If each of the `hosts` has one rank, an
+        all-reduce of up to `small_bytes` takes one step.
         """
 
     def close(self) -> None: ...
@@ -127,16 +178,18 @@ class Mesh:
     def set_in_background(self, in_background: bool, /) -> None:
         """Says whether calls come from a background thread, which sleeps as soon as it waits."""
 
-    def agree(self, call: str, timeout: float, /) -> bool:
+    def agree(self, host: Group, call: str, timeout: float, /) -> bool:
         """Returns whether all ranks give the same `call`. They all get the same answer."""
 
     def all_reduce(
-        self, call: str, schedule: Schedule, data: int, type: int, op: int, timeout: float, /
+        self,
+        host: Group,
+        call: str,
+        schedule: Schedule,
+        data: int,
+        type: int,
+        op: int,
+        timeout: float,
+        /,
     ) -> bool:
         """Does `agree`, and reduces `data` in place if they do. `op` must not be an average."""
-
-    def post(self, kind: int, data: int, count: int, type: int, peer: int, tag: int, /) -> Transfer:
-        """Starts a send or receive. `data` must stay alive until it is done or `close` returns."""
-
-    def wait(self, transfer: Transfer, timeout: float, /) -> None:
-        """Blocks until `transfer` is done, and raises if nothing moves for `timeout` seconds."""

@@ -59,10 +59,10 @@ def test_training_matches_gloo(pools, ranks, hosts, name):
 
 
 def calls_on_gloo(rank):
-    """Runs six collectives, and returns the names of those that reached the inner Gloo group."""
+    """Runs every collective, and returns the names of those that reached the inner Gloo group."""
     from torch.profiler import profile
 
-    _, size = _join(rank)
+    own, size = _join(rank)
     one, whole = torch.ones(4), torch.ones(4 * size)
     with profile() as trace:
         dist.all_reduce(one)
@@ -71,13 +71,19 @@ def calls_on_gloo(rank):
         dist.reduce_scatter(one, [*whole.split(4)])
         dist.barrier()
         dist.all_to_all_single(whole, whole.clone())
-    names = {event.name for event in trace.events() if event.name.startswith("gloo:")}
-    return sorted(names - {"gloo:send", "gloo:recv"})  # the engine's own messages between hosts
+        dist.reduce(one, 0)
+        dist.gather(one, None if own else [*whole.split(4)])
+        dist.scatter(one, None if own else [*whole.split(4)])
+        send = dist.isend(whole, (own + 1) % size)
+        dist.recv(whole.clone())
+        send.wait()
+        dist.all_reduce(one.int(), dist.ReduceOp.BOR)
+    return [event.name for event in trace.events() if event.name.startswith("gloo:")]
 
 
 @pytest.mark.parametrize(("ranks", "hosts"), [(2, ()), (3, (2, 1))])
-def test_the_five_collectives_go_through_the_engine(pools, ranks, hosts):
-    assert pools(ranks, emulated=hosts).call(calls_on_gloo) == [["gloo:all_to_all"]] * ranks
+def test_all_but_a_bitwise_reduction_goes_through_the_engine(pools, ranks, hosts):
+    assert pools(ranks, emulated=hosts).call(calls_on_gloo) == [["gloo:all_reduce"]] * ranks
 
 
 def bytes_on_links(rank):

@@ -42,6 +42,7 @@ def _killed_mid_call(group, hosts, how, death_file):
     calls = {
         "blocking": lambda: dist.all_reduce(tensor),
         "asynchronous": lambda: dist.all_reduce(tensor, async_op=True).wait(),
+        "all_to_all": lambda: dist.all_to_all_single(torch.zeros(3, 10**5), torch.zeros(3, 10**5)),
         "ddp": lambda: model(torch.ones(1, 500)).sum().backward(),
     }
     for _ in range(3):
@@ -67,6 +68,7 @@ def _killed_mid_call(group, hosts, how, death_file):
         (TWO_HOSTS, "blocking"),
         ([[0, 1], [2]], "asynchronous"),
         ([[0], [1], [2]], "ddp"),
+        (TWO_HOSTS, "all_to_all"),
     ],
 )
 def test_a_rank_killed_mid_call_is_named_within_2_s(hosts, how, tmp_path):
@@ -113,6 +115,42 @@ def test_a_late_rank_is_awaited_without_spinning_or_named_at_the_timeout(hosts, 
     first, _, last = run_ranks(3, _one_rank_late, hosts, 4, asynchronous, timeout=2.5)
     for kind, text in (first, last):
         assert (kind, "rank 1" in text, "all_reduce" in text) == ("WaitTimeoutError", True, True)
+
+
+def _receive_from_rank_1(group, hosts, fault, death_file):
+    """Returns how rank 0's receive fails, and whether it slept while it waited."""
+    _join(group, hosts)
+    dist.barrier()
+    if group.rank:
+        if fault == "dies":
+            _die(death_file)
+        elif fault == "sends too much":
+            dist.send(torch.ones(3), 0, tag=5)
+        return time.sleep(2)
+    work = dist.irecv(torch.ones(2), None if fault == "nobody sends" else 1, tag=5)
+    before = time.process_time()
+    kind, text, _ = raised(work.wait, timedelta(seconds=1))
+    return kind, text, time.process_time() - before < 0.3, raised(dist.barrier)[1] == text
+
+
+@pytest.mark.parametrize("hosts", [[[0, 1]], [[0], [1]]])
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("dies", "RankError", "recv: rank 1"),
+        ("is late", "WaitTimeoutError", "recv waited 1 s for rank 1"),
+        ("sends too much", "MismatchError", "rank 1 sent 12 x uint8"),
+    ],
+)
+def test_a_receive_that_fails_says_why_and_ends_the_group(hosts, fault, kind, words, tmp_path):
+    outcome = run_ranks(2, _receive_from_rank_1, hosts, fault, tmp_path / "died")[0]
+    assert (outcome[0], words in outcome[1], *outcome[2:]) == (kind, True, True, True)
+
+
+def test_a_receive_from_any_rank_has_a_deadline():
+    kind, text, *rest = run_ranks(3, _receive_from_rank_1, TWO_HOSTS, "nobody sends", None)[0]
+    assert (kind, rest) == ("WaitTimeoutError", [True, True])
+    assert "recv waited 1 s for a message from any rank" in text
 
 
 def _barrier_with_short_timeout(group):

@@ -28,9 +28,9 @@ def apart(group):
     return [[rank] for rank in range(group.size)]
 
 
-def connected(group):
-    """Returns the backend, as if each rank were alone on its host."""
-    HostDiscovery.hosts = lambda _: apart(group)
+def connected(group, hosts=None):
+    """Returns the backend, as if the ranks were on `hosts`, or each alone on its own."""
+    HostDiscovery.hosts = lambda _: hosts or apart(group)
     return join_engine(group)
 
 
@@ -39,10 +39,10 @@ def test_the_contract_with_one_rank_on_each_host(pools, name):
     assert pools(3, emulated=(1, 1, 1)).call(run_check, "gradwire", name) == [0, 1, 2]
 
 
-def _every_way_to_cut(group):
+def _every_way_to_cut(group, hosts):
     """Reduces lengths on both sides of each switch of algorithm, and of each segment's end."""
-    comm, results = connected(group), []
-    one_step, segment = 2**14 // (group.size - 1) // 16 * 16, 2**17 * group.size
+    comm, results = connected(group, hosts), []
+    one_step, segment = 2**14 // (group.size - 1) // 16 * 16, 2**17 * len(hosts)
     edges = (one_step, 2**16, segment, 2 * segment, 5 * segment)
     for count in (0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))):
         inputs = [random_tensor(seed, count, torch.int32) for seed in range(group.size)]
@@ -55,11 +55,14 @@ def _every_way_to_cut(group):
     return comm.path(torch.float32).partition("; ")[2], results
 
 
-@pytest.mark.parametrize("hosts", [2, 3, 5])
+@pytest.mark.parametrize(
+    "hosts",
+    [*([[rank] for rank in range(n)] for n in (2, 3, 5)), [[0, 2, 3], [1]], [[0, 1], [2, 3]]],
+)
 def test_every_length_is_right_and_has_the_same_bits_on_all_ranks(hosts):
-    first, *others = run_ranks(hosts, _every_way_to_cut)
+    first, *others = run_ranks(sum(map(len, hosts)), _every_way_to_cut, hosts)
     assert first[0] == "between hosts, TCP on lo"
-    assert others == [first] * (hosts - 1)
+    assert others == [first] * len(others)
 
 
 def _disagree(group):
@@ -153,6 +156,8 @@ def _behind_a_firewall(group):
         warnings.simplefilter("always")
         comm = connected(group)
     comm.all_reduce(tensor := torch.ones(10**5))
+    comm.all_to_all(parts := torch.zeros(3), torch.full((3,), float(group.rank)))
+    assert parts.tolist() == [0, 1, 2]
     comm.barrier()
     texts = [str(each.message) for each in caught]
     return tensor.unique().tolist(), "Gloo's TCP" in comm.path(torch.float32), texts

@@ -20,14 +20,14 @@ import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from gradwire.backend import patches
+from gradwire.backend import messages, patches
 from gradwire.backend.untraced import untraced
 from gradwire.backend.work import PythonWork
 
 _KEY_NAME = "FPGA"
 _KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 
-# Every collective operator of torch 2.11 to 2.14. Sends and receives go straight to Gloo.
+# Every collective operator of torch 2.11 to 2.14.
 _OPERATORS = (
     "allreduce_",
     "allreduce_coalesced_",
@@ -118,7 +118,7 @@ class _Kernel:
         keys = keys.remove(_KEY)
         router = getattr(dist.ProcessGroup.unbox(arguments["process_group"]), "_router", None)
         # An observer may use another group, and meta tensors have nothing to exchange.
-        if router is None or keys.has(DispatchKey.Meta):
+        if router is None or keys.has(DispatchKey.Meta) or router.skips(self._name, args[0]):
             return self._operator.redispatch(keys, *args)
         call = Call(self._name, arguments, partial(self._run_on, keys, arguments))
         was_dispatching = is_dispatching()
@@ -145,9 +145,9 @@ class _Kernel:
 
 
 def _register() -> list[torch.library.Library]:
-    """Registers our kernel for every collective, and lets all other operators skip our key."""
+    """Registers our kernel for collectives and messages, and lets other operators skip our key."""
     kernels, others = torch.library.Library("c10d", "IMPL"), torch.library.Library("_", "IMPL")
-    for name in _OPERATORS:
+    for name in (*_OPERATORS, *messages.OPERATORS):
         if hasattr(torch.ops.c10d, name):
             kernels.impl(name, _Kernel(name).run, _KEY_NAME, with_keyset=True)
     # An observer may compute with tensors while the key is on.

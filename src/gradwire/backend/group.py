@@ -62,8 +62,8 @@ class GradwireGroup(dist.ProcessGroup):
 
     It holds two Gloo groups. `routed` belongs to the router, which may start a call late to keep it
     in order with the engine's. `direct` takes what torch hands to a backend without passing our
-    kernels: sends, receives, sparse tensors and operators that C++ calls by itself. On a single
-    Gloo group those could overtake a delayed call on some ranks only.
+    kernels: sparse tensors, operators that C++ calls by itself, and the sends and receives that the
+    engine cannot carry. On a single Gloo group those could overtake a delayed call on some ranks.
     """
 
     def __init__(
@@ -142,6 +142,7 @@ class GradwireGroup(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._router.comm.set_timeout(timeout.total_seconds())
+        self._router.messages.timeout = timeout.total_seconds()
         self._router.gloo_group.set_timeout(timeout)
         self._direct.set_timeout(timeout)
 
@@ -175,11 +176,11 @@ def _p2p_override(name: str) -> Callable[..., Any]:
     torch_method = getattr(_Base, name)
 
     def method(self: GradwireGroup, *args: Any, **kwargs: Any) -> Any:
-        self._router.require_usable()
-        with self._p2p_lock:
+        self._check_call(args[:1] if name != "send" else ())
+        with self._p2p_lock, Dispatching() as dispatching:
             before = self._direct._get_sequence_number_for_group() - self._p2p_calls
             try:
-                return torch_method(self, *args, **kwargs)
+                return dispatching.python_work(torch_method(self, *args, **kwargs))
             finally:
                 self._p2p_calls = self._direct._get_sequence_number_for_group() - before
 

@@ -4,11 +4,12 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
 
+from gradwire.backend import messages
 from gradwire.backend.dispatch import Call
 from gradwire.backend.operands import tensors_in
 from gradwire.backend.ordering import Ordering
@@ -18,6 +19,7 @@ from gradwire.comm.backends.collective_checker import CollectiveChecker
 from gradwire.comm.backends.engine import Engine
 from gradwire.comm.backends.gloo import disconnect
 from gradwire.comm.backends.hierarchical import HierarchicalComm
+from gradwire.comm.base import Routed
 from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
 from gradwire.comm.tensors import copy_back
@@ -46,6 +48,12 @@ class Router:
         # The error that was given to `fail`, if that was called.
         self.failure: RankError | None = None
         self.forked = False
+        fail = weakref.WeakMethod(self.fail)  # a work that the user keeps must not keep the group
+        self.messages = messages.Messages(comm, lambda error: (fail() or comm.abort)(error))
+
+    def skips(self, operator: str, tensors: Any) -> bool:
+        """Returns whether this is a send or a receive that has to go straight to Gloo."""
+        return operator in messages.OPERATORS and not self.messages.can_carry(tensors)
 
     def require_usable(self) -> None:
         """Raises in a forked child, and once the group has been ended by `fail`."""
@@ -63,6 +71,8 @@ class Router:
     def run(self, call: Call) -> PythonWork | None:
         """Starts `call`. Only a monitored barrier has no work to return."""
         arguments = call.arguments
+        if call.operator in messages.OPERATORS:
+            return self.messages.start(call.operator, arguments)
         seconds = arguments.get("timeout", -1) / 1000  # negative unless the caller set one
         if call.operator == "monitored_barrier_":
             self.ordering.drain(self.comm.timeout if seconds < 0 else seconds)
@@ -125,7 +135,9 @@ class Router:
                 step.function(*step.arguments)
             else:
                 assert isinstance(self.comm, HierarchicalComm)
-                itself = step.name == "all_reduce" and self.comm.checks_all_reduce(*step.arguments)
+                itself = step.name in get_args(Routed) or (
+                    step.name == "all_reduce" and self.comm.checks_all_reduce(*step.arguments)
+                )
                 call_text = step.name if itself else step.describe()
                 with self._checker.around(call_text, checks_itself=itself):
                     step.function(*step.arguments)

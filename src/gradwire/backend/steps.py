@@ -32,8 +32,9 @@ class Step(NamedTuple):
             return self.name
         share = min(tensors, key=Tensor.numel)
         words = [f"{share.numel()} x {str(share.dtype).removeprefix('torch.')}"]
-        words += [f"from rank {arg}" for arg in self.arguments if type(arg) is int]
         words += [arg for arg in self.arguments if type(arg) is str]
+        direction = "to" if self.name == "reduce" else "from"
+        words += [f"{direction} rank {arg}" for arg in self.arguments if type(arg) is int]
         return f"{self.name}({', '.join(words)})"
 
 
@@ -66,6 +67,62 @@ def _broadcast(comm: Comm, tensors: Tensors, root: int) -> EngineCall | None:
     if views is None or len(views) != 1 or not 0 <= root < comm.size:
         return None
     return EngineCall([Step("broadcast", comm.broadcast, (views[0], root))], tensors)
+
+
+def _reduce(comm: Comm, tensors: Tensors, root: int, op: int) -> EngineCall | None:
+    operands = views_for_reduction(tensors, op)
+    if operands is None or len(tensors) != 1 or not 0 <= root < comm.size:
+        return None
+    (view,), name = operands
+    return EngineCall([Step("reduce", comm.reduce, (view, root, name))], tensors)
+
+
+def _rooted_views(comm: Comm, shares: Tensors, lists: list[Tensors], root: int) -> Tensors | None:
+    """Returns the views of a gather's or a scatter's share, and on the root of its parts too."""
+    parts = lists[0] if lists else []
+    if len(shares) != 1 or len(parts) != comm.size * (comm.rank == root) or len(lists) > 1:
+        return None
+    return views_for_copy([*shares, *parts]) if 0 <= root < comm.size else None
+
+
+def _gather(comm: Comm, lists: list[Tensors], shares: Tensors, root: int) -> EngineCall | None:
+    if (views := _rooted_views(comm, shares, lists, root)) is None:
+        return None
+    step = Step("gather", comm.gather_parts, (views[1:], views[0], root))
+    return EngineCall([step], [part for parts in lists for part in parts])
+
+
+def _scatter(comm: Comm, shares: Tensors, lists: list[Tensors], root: int) -> EngineCall | None:
+    if (views := _rooted_views(comm, shares, lists, root)) is None:
+        return None
+    return EngineCall([Step("scatter", comm.scatter_parts, (views[0], views[1:], root))], shares)
+
+
+def _all_to_all_lists(comm: Comm, outputs: Tensors, inputs: Tensors) -> EngineCall | None:
+    views = views_for_copy([*outputs, *inputs])
+    if views is None or not len(outputs) == len(inputs) == comm.size:
+        return None
+    step = Step("all_to_all", comm.all_to_all_parts, (views[: comm.size], views[comm.size :]))
+    return EngineCall([step], outputs)
+
+
+def _split_rows(tensor: Tensor, sizes: list[int], ranks: int) -> Tensors:
+    """Cuts a tensor into parts with these numbers of rows, or by default evenly.
+
+    Returns no parts if the sizes do not fit the tensor.
+    """
+    rows = len(tensor) if tensor.dim() else -1
+    sizes = sizes or [rows // ranks] * ranks
+    return [*tensor.data.split_with_sizes(sizes)] if sum(sizes) == rows and min(sizes) >= 0 else []
+
+
+def _all_to_all_flat(comm: Comm, arguments: dict[str, Any]) -> EngineCall | None:
+    outputs, inputs = (
+        _split_rows(arguments[side], arguments[f"{side}_split_sizes"], comm.size)
+        for side in ("output", "input")
+    )
+    call = _all_to_all_lists(comm, outputs, inputs)
+    return call and call._replace(outputs=[arguments["output"]])
 
 
 def _barrier(comm: Comm) -> EngineCall:
@@ -137,6 +194,16 @@ def engine_call(operator: str, arguments: dict[str, Any], comm: Comm) -> EngineC
             return all_reduce(comm, first, op)
         case "broadcast_":
             return _broadcast(comm, first, arguments["root_rank"])
+        case "reduce_":
+            return _reduce(comm, first, arguments["root_rank"], op)
+        case "gather_":
+            return _gather(comm, first, second, arguments["root_rank"])
+        case "scatter_":
+            return _scatter(comm, first, second, arguments["root_rank"])
+        case "alltoall_":
+            return _all_to_all_lists(comm, first, second)
+        case "alltoall_base_":
+            return _all_to_all_flat(comm, arguments)
         case "barrier":
             return _barrier(comm)
         case "allgather_" if len(first) == len(second) == 1:

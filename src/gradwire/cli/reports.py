@@ -3,6 +3,7 @@
 import pkgutil
 from pathlib import Path
 
+from gradwire.benchmarks.allreduce.report import OTHER_OPS_REPORT
 from gradwire.benchmarks.registry import BENCHMARKS
 from gradwire.importers.nccl_info.report import REPORT as NCCL_LOG
 from gradwire.importers.report import REPORT as IMPORTED
@@ -18,6 +19,7 @@ from gradwire.watch.report import REPORT as WATCHED
 
 REPORTS: list[ReportSpec] = [
     *(pkgutil.resolve_name(spec.report) for spec in BENCHMARKS if spec.report),
+    OTHER_OPS_REPORT,
     IMPORTED,
     NCCL_LOG,
     WATCHED,

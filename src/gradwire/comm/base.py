@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from gradwire.comm.group import Group
-from gradwire.comm.tensors import any_overlap, as_contiguous, copy_back, copy_if_aliased, flat_view
+from gradwire.comm.tensors import (
+    any_overlap,
+    as_contiguous,
+    copy_back,
+    copy_if_aliased,
+    flat_view,
+    split_evenly,
+)
 from gradwire.errors import UsageError
 
 Op = Literal["sum", "avg", "min", "max", "product"]
@@ -18,6 +25,11 @@ OPS: tuple[Op, ...] = get_args(Op)
 
 # The smallest range of tags that the MPI standard promises.
 MAX_TAG = 32767
+# This tag differs from those of users and of the algorithms.
+_PARTS_TAG = 16381
+
+# The collectives in which each part goes from one rank to one other.
+Routed = Literal["all_to_all", "gather", "scatter"]
 
 
 class Handle(Protocol):
@@ -126,6 +138,15 @@ class Comm(ABC):
         if self.rank != root:
             copy_back(tensor, dense)
 
+    def reduce(self, tensor: Tensor, root: int, op: Op = "sum") -> None:
+        """Reduces `tensor` over all ranks into the root's. Gloo may overwrite the others too."""
+        check_op(op)
+        self._check_rank(root)
+        dense = as_contiguous(tensor)
+        self._reduce(dense, root, op)
+        if self.rank == root:
+            copy_back(tensor, dense)
+
     def reduce_scatter(self, share: Tensor, whole: Tensor, op: Op = "sum") -> None:
         """Reduces `whole` over all ranks, and writes its r-th equal part to rank r's `share`."""
         check_op(op)
@@ -161,6 +182,75 @@ class Comm(ABC):
         self._all_gather_parts(dense, share)
         for part, gathered in zip(parts, dense, strict=True):
             copy_back(part, gathered)
+
+    def all_to_all_parts(
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        kind: Routed = "all_to_all",
+        root: int = 0,
+    ) -> None:
+        """Sends `inputs[r]` to rank r, and fills `outputs[r]` from it. Each may have any length.
+
+        A gather or a scatter is such a call with empty parts; `kind` and `root` then name it.
+        """
+        kinds = {(part.dtype, part.device) for part in (*outputs, *inputs)}
+        if not len(outputs) == len(inputs) == self.size or len(kinds) > 1:
+            raise UsageError(
+                f"each list must hold {self.size} tensors, all of one dtype and device"
+            )
+        dense, inputs = [*map(as_contiguous, outputs)], [*map(as_contiguous, inputs)]
+        if any_overlap([*dense, *inputs]):
+            dense = [*map(torch.empty_like, dense)]
+        self._all_to_all_parts(dense, inputs, kind, root)
+        for output, received in zip(outputs, dense, strict=True):
+            copy_back(output, received)
+
+    def gather_parts(self, parts: Sequence[Tensor], share: Tensor, root: int) -> None:
+        """Writes rank r's `share` to the root's `parts[r]`. The other ranks' `parts` are unused."""
+        inputs = self._only_for(root, share)
+        outputs = parts if self.rank == root else [share.new_empty(0)] * self.size
+        self.all_to_all_parts(outputs, inputs, "gather", root)
+
+    def scatter_parts(self, share: Tensor, parts: Sequence[Tensor], root: int) -> None:
+        """Writes the root's `parts[r]` to rank r's `share`. The other ranks' `parts` are unused."""
+        outputs = self._only_for(root, share)
+        inputs = parts if self.rank == root else [share.new_empty(0)] * self.size
+        self.all_to_all_parts(outputs, inputs, "scatter", root)
+
+    def _only_for(self, root: int, share: Tensor) -> list[Tensor]:
+        """Returns a part for each rank, of which all are empty but the root's, which is `share`."""
+        self._check_rank(root)
+        empty = share.new_empty(0)
+        return [share if rank == root else empty for rank in range(self.size)]
+
+    # These three take contiguous tensors that do not overlap, and cut them into equal parts. A
+    # library that has them overrides them, so that benchmarks time it at its best.
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        self.all_to_all_parts(split_evenly(received, self.size), split_evenly(sent, self.size))
+
+    def gather(self, whole: Tensor, share: Tensor, root: int) -> None:
+        self.gather_parts(split_evenly(whole, self.size), share, root)
+
+    def scatter(self, share: Tensor, whole: Tensor, root: int) -> None:
+        self.scatter_parts(share, split_evenly(whole, self.size), root)
+
+    def _all_to_all_parts(
+        self, outputs: list[Tensor], inputs: list[Tensor], kind: Routed, root: int
+    ) -> None:
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        handles = self._start_parts(outputs, inputs, peers)
+        flat_view(outputs[self.rank]).copy_(flat_view(inputs[self.rank]))
+        for handle in handles:
+            handle.wait()
+
+    def _start_parts(
+        self, outputs: list[Tensor], inputs: list[Tensor], peers: list[int]
+    ) -> list[Handle]:
+        """Starts the messages of an all-to-all to and from `peers`, leaving out the empty ones."""
+        sends = [(inputs[peer], peer) for peer in peers if inputs[peer].numel()]
+        receives = [(outputs[peer], peer) for peer in peers if outputs[peer].numel()]
+        return self.exchange(sends, receives, _PARTS_TAG)
 
     def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
         """Starts an unchecked, averaging reduce-scatter. Concurrent ones need a `slot` each."""
@@ -243,6 +333,9 @@ class Comm(ABC):
 
     @abstractmethod
     def _broadcast(self, tensor: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def _reduce(self, tensor: Tensor, root: int, op: Op) -> None: ...
 
     @abstractmethod
     def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None: ...

@@ -47,13 +47,13 @@ def _join_host(group: Group) -> "tuple[Engine, list[list[int]]]":
     return join_host(group)
 
 
-def _join_hosts(group: Group, hosts: list[list[int]]) -> "TcpMesh | Gloo":
+def _join_hosts(group: Group, hosts: list[list[int]], engine: "Engine") -> "TcpMesh | Gloo":
     """Connects the ranks of different hosts, or if any two cannot connect, has all use Gloo."""
     from gradwire.comm.backends.tcp_mesh import TcpMesh  # this import fails without the core
 
     try:
         with sockets_closed_in_children():
-            return TcpMesh(group, connect_hosts(group.with_prefix("mesh"), hosts))
+            return TcpMesh(group, connect_hosts(group.with_prefix("mesh"), hosts), hosts, engine)
     except UnavailableError as error:
         if group.rank == 0:
             message = f"between hosts, the gradwire backend falls back to Gloo: {error}"
@@ -69,7 +69,7 @@ def join_engine(group: Group) -> "Engine | HierarchicalComm":
     engine, hosts = _join_host(group)
     if len(hosts) == 1:
         return engine
-    return HierarchicalComm(group, engine, hosts, _join_hosts(group, hosts))
+    return HierarchicalComm(group, engine, hosts, _join_hosts(group, hosts, engine))
 
 
 def engine_problem(group: Group) -> str | None:

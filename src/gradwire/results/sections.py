@@ -11,6 +11,18 @@ from gradwire.results.settings import settings_of
 CONFIRMATION = "confirmation"
 # The section that shows an NCCL log, which has no rows of its own.
 NCCL_LOG = "nccl-log"
+# The collectives that `allreduce --op` times besides all-reduce, and the kind of their sections.
+OTHER_OPS = (
+    "allgather",
+    "reduce_scatter",
+    "alltoall",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "sendrecv",
+)
+COLLECTIVE = "collective"
 
 
 class Section(NamedTuple):
@@ -48,6 +60,7 @@ def _key(row: Measurement) -> tuple[object, ...]:
         "links",
         "tuning",
         NCCL_LOG,
+        COLLECTIVE,
     ):
         return ("other",)
     if row.statistic == "mean_rank":
@@ -56,6 +69,8 @@ def _key(row: Measurement) -> tuple[object, ...]:
         return ("links",)
     if settings.strategy and settings.stage:
         return ("tuning",)
+    if row.benchmark in OTHER_OPS:
+        return (COLLECTIVE, row.benchmark, settings.dtype, row.ranks, row.hosts)
     # Other benchmarks compare rows on different numbers of ranks in one table.
     place = (row.ranks, row.hosts) if row.benchmark == "allreduce" else ()
     return (row.benchmark, settings.model, settings.dtype, *place)

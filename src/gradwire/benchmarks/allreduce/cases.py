@@ -1,12 +1,13 @@
 """Lists the cases of the all-reduce benchmark."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 from msgspec.structs import replace
 
+from gradwire.benchmarks.allreduce.other_ops import sample_other_op
 from gradwire.benchmarks.allreduce.worker import (
     Setup,
     rounding_error,
@@ -14,7 +15,7 @@ from gradwire.benchmarks.allreduce.worker import (
     trace_calls,
 )
 from gradwire.comm.algorithms.spec import AlgorithmSpec
-from gradwire.comm.algorithms.traffic import bus_factor
+from gradwire.comm.algorithms.traffic import SHARDED_COLLECTIVES, bus_factor, least_crossing
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError
 from gradwire.harness.arena import arena_for, batch_for
@@ -27,6 +28,7 @@ from gradwire.harness.workload import Workload
 from gradwire.launch.pool import Pool
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import LIMIT, Measurement
+from gradwire.results.settings import Settings
 from gradwire.tracing.chrome_trace import TracedCase
 from gradwire.units import DTYPE_BYTES
 
@@ -35,7 +37,10 @@ Counts = tuple[int, ...]
 
 @dataclass
 class AllReduce(Benchmark):
-    """Times the all-reduce of each workload with every backend, algorithm and wire type."""
+    """Times the all-reduce of each workload with every backend, algorithm and wire type.
+
+    It also times the other collectives, with every backend.
+    """
 
     name = "allreduce"
     # There are several if one model is tried in different buckets.
@@ -47,6 +52,8 @@ class AllReduce(Benchmark):
     per_step: int | None = None
     # Filled with one traced step of each case, unless None.
     traced_cases: list[TracedCase] | None = None
+    # The collectives. Only all-reduce has models, algorithms and wire types.
+    ops: Sequence[str] = ("allreduce",)
 
     def __post_init__(self) -> None:
         self.workload = self.workloads[0]
@@ -58,6 +65,12 @@ class AllReduce(Benchmark):
                 raise UsageError(
                     f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
                     "tensors sent as float16 or bfloat16"
+                )
+        for op in self.ops:
+            if op in SHARDED_COLLECTIVES and min(self.operations)[0] < self.launch.ranks:
+                raise UsageError(
+                    f"--op {op} needs an element for each rank; use --sizes of at least "
+                    f"{self.launch.ranks * DTYPE_BYTES[dtype]} bytes"
                 )
         largest = max(map(max, self.operations)) * DTYPE_BYTES[dtype]
         self.selection = self.selection.fitting_ray_store(self.launch, largest * self.launch.ranks)
@@ -71,6 +84,8 @@ class AllReduce(Benchmark):
         backends = [choice.backend for choice in self.selection.choices]
         # An arena in each pool, the engine's own buffers, and the copy that an MPI makes.
         copies = len(self.factories) + ("gradwire" in backends) + ("mpi" in backends)
+        if {*self.ops} != {"allreduce"}:  # an arena for the outputs too, and Gloo's own copy
+            copies += len(self.factories) + 1
         size = max(map(self.workload.bytes_of, self.operations))
         needed = size * copies * (self.per_step or 1)
         # Each backend keeps room for what arrives, which for one server is everyone's tensor.
@@ -86,10 +101,62 @@ class AllReduce(Benchmark):
             if (choice.backend, str(spec), wire) == ("gradwire", "native", None):
                 yield choice, spec, "shared"
 
+    def _setup(self, operation: Counts, wire: str | None, topology: Topology) -> Setup:
+        """Returns what all cases of one size and wire type share, as the limit's set-up."""
+        width = DTYPE_BYTES[self.workload.dtype]
+        return Setup(
+            backend=LIMIT,
+            buffers="ordinary",
+            dtype=self.workload.dtype,
+            spec="native",
+            wire=wire,
+            counts=operation,
+            batch=self._batch(operation),
+            arena=max(arena_for(each * self._batch(each), width) for each in self.operations),
+            crowded=topology.crowded,
+        )
+
     def cases(self, topology: Topology) -> list[Case]:
-        ranks, hosts = self.launch.ranks, len(topology.hosts)
-        dtype, operations = self.workload.dtype, self.operations
-        arena = max(arena_for(op * self._batch(op), DTYPE_BYTES[dtype]) for op in operations)
+        cases = []
+        for op in self.ops:
+            if op == "allreduce":
+                cases += self._all_reduce_cases(topology)
+                continue
+            # As in nccl-tests, a size is rounded down until the ranks' parts are equal.
+            unit = self.launch.ranks if op in SHARDED_COLLECTIVES else 1
+            for rounded, whole in {
+                each[0] // unit * unit: each for each in self.operations
+            }.items():
+                common = replace(self._setup(whole, None, topology), counts=(rounded,))
+                cases += self._other_cases(op, common, topology)
+        return cases
+
+    def _other_cases(self, op: str, common: Setup, topology: Topology) -> list[Case]:
+        """Returns the cases of one size of `op`. Only a link gives it a hardware limit."""
+        settings = Settings(
+            dtype=common.dtype, buffers="ordinary", iters_per_step=self.per_step or 0
+        )
+        hosts = [[facts.rank for facts in host] for host in topology.hosts]
+        nbytes = self.workload.bytes_of(common.counts)
+        size = self.launch.ranks, len(hosts), nbytes, common.batch
+        least = round(nbytes * least_crossing(op, hosts))
+        cases = []
+        for choice in self.selection.choices:
+            name = choice.backend
+            row = self.new_row(name, replace(settings, library=choice.library), *size)
+            variants = range(len(BACKENDS[name].variants))
+            setups = [replace(common, backend=name, variant=variant) for variant in variants]
+            samplers = [on_pool(sample_other_op, setup, op) for setup in setups]
+            cases.append(Case(row, choice.factory, samplers, must_cross=least))
+        if len(hosts) > 1:
+            cases += self._limit(self.new_row(LIMIT, settings, *size), common, topology, least)
+        cases += self.skipped_cases(settings, *size)
+        for case in cases:
+            case.measurement.benchmark = op
+        return cases
+
+    def _all_reduce_cases(self, topology: Topology) -> list[Case]:
+        ranks, hosts, dtype = self.launch.ranks, len(topology.hosts), self.workload.dtype
         cases = []
         every = [(each, operation) for each in self.workloads for operation in each.operations]
         for (workload, operation), wire in product(every, self.wires):
@@ -101,17 +168,7 @@ class AllReduce(Benchmark):
                 iters_per_step=self.per_step or 0,
             )
             size = ranks, hosts, workload.bytes_of(operation), self._batch(operation)
-            common = Setup(
-                backend=LIMIT,
-                buffers="ordinary",
-                dtype=dtype,
-                spec="native",
-                wire=wire,
-                counts=operation,
-                batch=self._batch(operation),
-                arena=arena,
-                crowded=topology.crowded,
-            )
+            common = self._setup(operation, wire, topology)
             # What each host has to send, and to receive.
             least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(hosts)
             for choice, spec, buffers in self._rows(wire):

@@ -11,12 +11,29 @@ from gradwire.errors import UsageError
 from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
+from gradwire.results.sections import OTHER_OPS
 from gradwire.system.files import save_json
 from gradwire.training.buckets import Packing
 from gradwire.units import parse_dtype, parse_size, parse_sizes
 
 _DEFAULT_SIZES = "1KiB,64KiB,1MiB,16MiB,128MiB"
 _OldNumber = Annotated[int, Option(min=0, max=10**5, hidden=True)]
+_OPS = ("allreduce", *OTHER_OPS)
+
+
+def _parse_op(text: str) -> str:
+    """Parses a collective's name, also as torch spells it, such as `all_gather`."""
+    for name in _OPS:
+        if name.replace("_", "") == text.replace("_", "").replace("-", "").lower():
+            return name
+    raise UsageError(f"there is no collective {text!r}; use {', '.join(_OPS)}")
+
+
+def _refuse_with_other_ops(ops: Sequence[str], values: dict[str, object]) -> None:
+    """Refuses the flags that only an all-reduce has, if `ops` names another collective."""
+    others, given = [op for op in ops if op != "allreduce"], [f for f in values if values[f]]
+    if others and given:
+        raise UsageError(f"{given[0]} is only for all-reduce; leave it out, or --op {others[0]}")
 
 
 def _packings(
@@ -53,6 +70,11 @@ def allreduce(
         help="Use plain tensors of these sizes. A range such as 1KiB..256MiB doubles from one "
         f"end to the other. With no --model, the default is {_DEFAULT_SIZES}.",
     ),
+    op: Sequence[str] = flags.list_option(
+        "allreduce",
+        parser=parsing.list_of(_parse_op),
+        help=f"Time these collectives: any of {', '.join(_OPS)}.",
+    ),
     dtype: str | None = Option(
         None,
         metavar="TYPE",
@@ -77,7 +99,7 @@ def allreduce(
     agg_small_grads_max_bytes: Annotated[int | None, Option(parser=parse_size, hidden=True)] = None,
     agg_small_grads_max_group: flags.OldCount = None,
 ) -> int:
-    """Time the all-reduce of a model's gradients, or of plain sizes."""
+    """Time the all-reduce of a model's gradients, or any collective."""
     if model is not None and sizes is not None:
         raise UsageError("--model and --sizes both choose the tensors; give one of them")
     merging = agg_small_grads_max_bytes, agg_small_grads_max_group
@@ -86,10 +108,16 @@ def allreduce(
     if graph_file and len(packings) > 1:
         raise UsageError("--graph-file describes one set of buckets; give one --bucket-bytes")
     files = {"--trace-file": trace_file, "--graph-file": graph_file}
+    only_all_reduce = {
+        "--model": model,
+        "--algorithm": [*algorithm] != ["native"],
+        "--wire-dtype": any(wires),
+    }
+    _refuse_with_other_ops(op, {**only_all_reduce, **files})
     with start_run(rank_flags, bench_flags, files=files, model=model) as run:
         from gradwire.benchmarks.allreduce.cases import AllReduce
         from gradwire.benchmarks.allreduce.graph import describe_graph
-        from gradwire.benchmarks.allreduce.report import REPORT, print_steps
+        from gradwire.benchmarks.allreduce.report import OTHER_OPS_REPORT, REPORT, print_steps
         from gradwire.harness.workload import model_workload, sizes_workload
 
         launch = run.launch
@@ -99,12 +127,13 @@ def allreduce(
         else:
             workloads = [model_workload(model, dtype, each, launch.ranks) for each in packings]
         run.result.workload, traced = workloads[0].facts, run.traced_cases
-        bench = AllReduce(launch, selection, workloads, specs, wires, iters_per_step, traced)
+        bench = AllReduce(launch, selection, workloads, specs, wires, iters_per_step, traced, op)
         if graph_file := run.files["--graph-file"]:
             save_json(describe_graph(workloads[0], specs, launch.ranks), graph_file)
-        seconds = 17 + 3 * len(bench.operations) * len(specs) * len(wires)
+        seconds = 17 + 3 * len(bench.operations) * len(specs) * len(wires) * len(op)
         sampled = partial(print_steps, display_every) if display_every else None
-        return run.execute(bench, run.schedule(seconds, num_warmup_batches), [REPORT], sampled)
+        schedule = run.schedule(seconds, num_warmup_batches)
+        return run.execute(bench, schedule, [REPORT, OTHER_OPS_REPORT], sampled)
 
 
 SPEC = BenchmarkSpec("allreduce", allreduce, "gradwire.benchmarks.allreduce.report:REPORT")

@@ -1,7 +1,8 @@
-"""Shows an all-reduce result as a table with its notes."""
+"""Shows the result of an all-reduce, or of another collective, as a table with its notes."""
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from rich.text import Text
 
@@ -15,6 +16,7 @@ from gradwire.render.tables import Part, of_limit, where
 from gradwire.render.verdict import verdict
 from gradwire.results.ranking import Entry, Ranking, name_of, rankings
 from gradwire.results.schema import Measurement, Result
+from gradwire.results.sections import COLLECTIVE
 from gradwire.results.settings import settings_of
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
@@ -52,14 +54,15 @@ def _heading(result: Result) -> str:
             if len({settings_of(row).bucket_bytes for row in result.measurements}) == 1:
                 subject += f", {counted(len(workload['bucket_bytes']), 'bucket')}"
         subject = f"{model}: {subject}"
-    return f"All-reduce of {subject}\n{where(result)}\n"
+    name = "All-reduce" if first.benchmark == "allreduce" else first.benchmark
+    return f"{name} of {subject}\n{where(result)}\n"
 
 
 def _cells(entry: Entry, _: Ranking) -> Cells:
     row = entry.measurement
     cells = {
         "algbw\nGB/s": format_gigabytes(entry.rate),
-        "busbw\nGB/s": format_gigabytes(entry.rate * bus_factor(row.ranks)),
+        "busbw\nGB/s": format_gigabytes(entry.rate * bus_factor(row.ranks, row.benchmark)),
     }
     if per_step := settings_of(row).iters_per_step:
         cells[f"step of\n{per_step} calls"] = format_seconds(entry.seconds.median * per_step)
@@ -92,3 +95,4 @@ def print_steps(every: int, row: Measurement, new_samples: int) -> None:
 REPORT = ReportSpec(
     kind="allreduce", tables=render_allreduce, charts=sweep_charts, findings=bandwidth_findings
 )
+OTHER_OPS_REPORT = replace(REPORT, kind=COLLECTIVE)

@@ -96,6 +96,12 @@ def tree_broadcast(rank: int, size: int, count: int, root: int) -> list[Step]:
     return steps
 
 
+def tree_reduce(rank: int, size: int, count: int, root: int) -> list[Step]:
+    """Returns the log2(n) steps of a reduction onto `root`, which are a broadcast's in reverse."""
+    steps = reversed(tree_broadcast(rank, size, count, root))
+    return [Step(step.overwrites, adds=step.sends) for step in steps]
+
+
 def steps_of(
     name: str, rank: int, size: int, count: int, shards: int | None = None, tensor_index: int = 0
 ) -> list[Step]:

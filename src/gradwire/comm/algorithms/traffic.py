@@ -1,6 +1,7 @@
 """Computes how many bytes a collective has to move, as multiples of the tensor's size."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from gradwire.comm.algorithms.spec import Algorithm
 from gradwire.comm.algorithms.steps import steps_of
@@ -11,7 +12,8 @@ GPUS_PER_HOST = 8
 DEFAULT_LATENCY = 50e-6
 # Listing the messages of an algorithm takes time in proportion to the square of the ranks.
 _MAX_RANKS_LISTED = 512
-_SHARDED_COLLECTIVES = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")
+# The collectives whose tensor has one equal part for each rank.
+SHARDED_COLLECTIVES = ("allgather", "reduce_scatter", "alltoall", "gather", "scatter")
 
 
 def bus_factor(ranks: int, collective: str = "allreduce") -> float:
@@ -21,7 +23,21 @@ def bus_factor(ranks: int, collective: str = "allreduce") -> float:
     """
     if collective == "allreduce":
         return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if collective in _SHARDED_COLLECTIVES else 1
+    return (ranks - 1) / ranks if collective in SHARDED_COLLECTIVES else 1
+
+
+def least_crossing(collective: str, hosts: Sequence[Sequence[int]]) -> float:
+    """Returns how many tensors the busiest link has to carry one way, with any algorithm.
+
+    `hosts` lists each host's ranks. The collective is not an all-reduce, and its root is rank 0.
+    """
+    ranks = sum(map(len, hosts))
+    elsewhere = {host[0]: (ranks - len(host)) / ranks for host in hosts}
+    if collective in ("allgather", "reduce_scatter"):
+        return max(elsewhere.values())
+    if collective == "alltoall":
+        return max(len(host) * elsewhere[host[0]] for host in hosts)
+    return elsewhere[0] if collective in ("gather", "scatter") else float(len(hosts) > 1)
 
 
 def crossing_factor(traffic: str, backend: str, ranks: int, hosts: int) -> float:

@@ -16,6 +16,7 @@ from gradwire.comm.backends.library import LibraryComm, as_bytes
 from gradwire.comm.base import Handle, Op
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
+from gradwire.comm.tensors import split_evenly
 from gradwire.comm.timeouts import ADVICE
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 
@@ -29,6 +30,11 @@ _OPS = {
 
 def _with_op(options: Any, op: str) -> Any:
     options.reduceOp = _OPS[op]
+    return options
+
+
+def _with_root(options: Any, root: int) -> Any:
+    options.rootRank = root
     return options
 
 
@@ -129,9 +135,26 @@ class TorchComm(LibraryComm):
         self._run("_reduce_scatter_base", share.detach().view(-1), whole.detach().view(-1), options)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        self._run("broadcast", [as_bytes(tensor)], options)
+        self._run("broadcast", [as_bytes(tensor)], _with_root(dist.BroadcastOptions(), root))
+
+    def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        self._run("reduce", [tensor], _with_root(_with_op(dist.ReduceOptions(), op), root))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        self._run(
+            "alltoall_base", as_bytes(received), as_bytes(sent), [], [], dist.AllToAllOptions()
+        )
+
+    def _parts_of_root(self, whole: Tensor, root: int) -> list[list[Tensor]]:
+        return [split_evenly(as_bytes(whole), self.size)] if self.rank == root else []
+
+    def gather(self, whole: Tensor, share: Tensor, root: int) -> None:
+        options = _with_root(dist.GatherOptions(), root)
+        self._run("gather", self._parts_of_root(whole, root), [as_bytes(share)], options)
+
+    def scatter(self, share: Tensor, whole: Tensor, root: int) -> None:
+        options = _with_root(dist.ScatterOptions(), root)
+        self._run("scatter", [as_bytes(share)], self._parts_of_root(whole, root), options)
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
         self._run("_allgather_base", as_bytes(whole), as_bytes(share))

@@ -2,32 +2,31 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire._core import OPS, REQUEST_KINDS, Request
+from gradwire._core import COLLECTIVES, OPS
 from gradwire._core import TYPES as TYPE_NAMES
 from gradwire._core import Group as CoreGroup
-from gradwire.comm.base import Comm, Handle, Op
-from gradwire.comm.forking import forked_child_error, protect_from_children
+from gradwire.comm.backends.core_messages import CoreMessages
+from gradwire.comm.base import Comm, Handle, Op, Routed
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.host_discovery import HostDiscovery
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
 from gradwire.system.cgroup import free_memory
 
-# The numbers by which the core knows each dtype, reduction and kind of transfer.
+# The numbers by which the core knows each dtype and reduction.
 TYPES = {getattr(torch, name): code for code, name in enumerate(TYPE_NAMES)}
 OP_CODES = {name: code for code, name in enumerate(OPS)}
 _SUM = OP_CODES["sum"]
-REQUEST_CODES = {name: code for code, name in enumerate(REQUEST_KINDS)}
 
 # A chunk, its peer's chunk and the tensor's part of both have to fit in a core's own cache.
 _CHUNK_BYTES = 128 * 1024
+
+# The address of some elements, and their number.
+_Span = tuple[int, int]
 
 
 def _dtype_code(tensor: Tensor) -> int:
@@ -44,61 +43,40 @@ def _dtype_code(tensor: Tensor) -> int:
     return code
 
 
-@dataclass(frozen=True)
-class _Transfer:
-    """Tracks a send or a receive that the core is carrying out."""
-
-    engine: "Engine"
-    request: Request
-
-    def wait(self) -> None:
-        engine = self.engine
-        engine._core.wait(self.request, engine.timeout)
-        engine._in_flight.pop(self.request, None)
+def _span(tensor: Tensor) -> _Span:
+    return tensor.data_ptr(), tensor.numel()
 
 
-def _close(core: CoreGroup, in_flight: dict[Request, Tensor]) -> None:
-    core.close()
-    in_flight.clear()
-
-
-class Engine(Comm):
+class Engine(CoreMessages, Comm):
     """Communicates through shared memory. `join_host` makes one.
 
     Its ranks are numbered from 0 within the host.
     """
 
+    core: CoreGroup
+
     def __init__(self, group: Group, core: CoreGroup, members: list[int]) -> None:
         super().__init__(group)
         self.rank, self.size = members.index(group.rank), len(members)
-        # Swapping in an object that raises saves every call a check of the group's state.
-        self._core: CoreGroup | Unusable = core
-        # The core's helper thread reads and writes these, even if their handles are dropped.
-        self._in_flight: dict[Request, Tensor] = {}
-        self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
-        protect_from_children(self)
-
-    def after_fork(self) -> None:
-        """Makes a forked child's copy refuse every call."""
-        self._core = Unusable(forked=True)
+        self._adopt(core)
 
     def path(self, dtype: torch.dtype) -> str:
-        return f"shared memory, {self._core.instructions}"
+        return f"shared memory, {self.core.instructions}"
 
     def barrier(self) -> None:
-        self._core.barrier()
+        self.core.barrier()
 
     def wait_for_peers(self, timeout: float) -> bool:
         """Returns whether all ranks reach their next collective within `timeout` seconds."""
-        return self._core.wait_for_peers(timeout)
+        return self.core.wait_for_peers(timeout)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        self._core.set_timeout(seconds)
+        self.core.set_timeout(seconds)
 
     def set_in_background(self, beside: bool) -> None:
         """Tells the core whether calls come from a background thread while another computes."""
-        self._core.set_in_background(beside)
+        self.core.set_in_background(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group and tells the other ranks why. Any thread may call it.
@@ -106,7 +84,7 @@ class Engine(Comm):
         A call that this rank is blocked in raises an error with the same text.
         """
         with contextlib.suppress(UsageError):  # a group that is closed has ended already
-            self._core.abort(isinstance(error, WaitTimeoutError), str(error))
+            self.core.abort(isinstance(error, WaitTimeoutError), str(error))
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         code = _dtype_code(torch.empty(0, dtype=dtype))
@@ -114,18 +92,62 @@ class Engine(Comm):
             raise UsageError(f"cannot allocate {count} elements; ask for 0 or more")
         nbytes = count * dtype.itemsize
         # A memfd has no size limit: asking for too much would wake the out-of-memory killer.
-        pages = self._core.allocate(count, code, nbytes * self.size <= free_memory())
+        pages = self.core.allocate(count, code, nbytes * self.size <= free_memory())
         return torch.from_numpy(pages).view(dtype)[:count]
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
-        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), OP_CODES[op])
+        self.core.all_reduce(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), OP_CODES[op])
 
     def sum_unchecked(self, tensor: Tensor, code: int) -> None:
         """Sums a contiguous CPU tensor in place. `code` is its entry in `TYPES`."""
-        self._core.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
+        self.core.all_reduce(tensor.data_ptr(), tensor.numel(), code, _SUM)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        self._core.broadcast(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), root)
+        self.core.broadcast(tensor.data_ptr(), tensor.numel(), _dtype_code(tensor), root)
+
+    def _reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        self.reduce_into(tensor, tensor, root, op)
+
+    def reduce_into(self, total: Tensor, tensor: Tensor, root: int, op: Op) -> None:
+        """Reduces a contiguous tensor into the root's `total`, which has its length and dtype."""
+        addresses, code = (total.data_ptr(), tensor.data_ptr()), _dtype_code(tensor)
+        self.core.reduce(*addresses, tensor.numel(), code, OP_CODES[op], root)
+
+    def _all_to_all_parts(
+        self, outputs: list[Tensor], inputs: list[Tensor], kind: Routed, root: int
+    ) -> None:
+        self._route(kind, root, [*map(_span, outputs)], [*map(_span, inputs)], inputs[0])
+
+    # Cutting a short tensor into views would take several times as long as moving it.
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        if (received.dtype, received.numel()) != (sent.dtype, sent.numel()):
+            raise UsageError("the two tensors of an all-to-all must have one length and dtype")
+        self._route("all_to_all", 0, self._even_spans(received), self._even_spans(sent), sent)
+
+    def gather(self, whole: Tensor, share: Tensor, root: int) -> None:
+        self._route("gather", root, *self._rooted_spans(whole, share, root), share)
+
+    def scatter(self, share: Tensor, whole: Tensor, root: int) -> None:
+        parts, own = self._rooted_spans(whole, share, root)
+        self._route("scatter", root, own, parts, share)
+
+    def _route(
+        self, kind: Routed, root: int, outputs: list[_Span], inputs: list[_Span], like: Tensor
+    ) -> None:
+        self.core.all_to_all(outputs, inputs, _dtype_code(like), COLLECTIVES.index(kind), root)
+
+    def _even_spans(self, whole: Tensor) -> list[_Span]:
+        count = whole.numel() // self.size
+        return [(address, count) for address in self._share_addresses(whole)]
+
+    def _rooted_spans(
+        self, whole: Tensor, share: Tensor, root: int
+    ) -> tuple[list[_Span], list[_Span]]:
+        """Returns, for each rank, its part of the root's `whole`, and what it has of `share`."""
+        self._check_rank(root)
+        self._check_share(share, whole)
+        own = [_span(share) if rank == root else (0, 0) for rank in range(self.size)]
+        return self._even_spans(whole) if self.rank == root else [(0, 0)] * self.size, own
 
     def _share_addresses(self, whole: Tensor) -> list[int]:
         """Returns the address of each rank's share of `whole`."""
@@ -135,19 +157,19 @@ class Engine(Comm):
 
     def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
         starts, code = self._share_addresses(whole), _dtype_code(share)
-        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
+        self.core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
 
     def _reduce_scatter_parts(self, share: Tensor, parts: list[Tensor], op: Op) -> None:
         starts, code = [part.data_ptr() for part in parts], _dtype_code(share)
-        self._core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
+        self.core.reduce_scatter(share.data_ptr(), starts, share.numel(), code, OP_CODES[op])
 
     def _all_gather(self, whole: Tensor, share: Tensor) -> None:
         starts = self._share_addresses(whole)
-        self._core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
+        self.core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
 
     def _all_gather_parts(self, parts: list[Tensor], share: Tensor) -> None:
         starts = [part.data_ptr() for part in parts]
-        self._core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
+        self.core.all_gather(starts, share.data_ptr(), share.numel(), _dtype_code(share))
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         return self._post("send", tensor, peer, tag)
@@ -160,29 +182,7 @@ class Engine(Comm):
             self._post("add", piece, peer, tag).wait()
 
     def _post(self, kind: str, tensor: Tensor, peer: int, tag: int) -> Handle:
-        """Starts a transfer, and keeps its tensor alive until it has been waited for."""
-        code, count = _dtype_code(tensor), tensor.numel()
-        request = self._core.post(REQUEST_CODES[kind], tensor.data_ptr(), count, code, peer, tag)
-        if not request.done:
-            self._in_flight[request] = tensor
-        return _Transfer(self, request)
-
-    def close(self) -> None:
-        if isinstance(self._core, Unusable):
-            return
-        self._finalizer()
-        # Dropping the core unmaps its memory, once any call on another thread has returned.
-        self._core = Unusable(forked=False)
-
-
-@dataclass(frozen=True)
-class Unusable:
-    """Stands in for the core after `close` or in a forked child, and raises on any use."""
-
-    forked: bool
-
-    def __getattr__(self, name: str) -> Any:
-        raise forked_child_error() if self.forked else UsageError("the group is closed")
+        return self.post(kind, tensor, _dtype_code(tensor), peer, tag)
 
 
 def _run_on_all_ranks(discovery: HostDiscovery, step: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gradwire.comm.backends.messages import memory_of, tensor_from_buffer
+from gradwire.comm.backends.messages import memory_of, signature_of, tensor_from_buffer
 from gradwire.comm.backends.outbox import MessageRequest, OutboxComm, recv_timed_out
 from gradwire.comm.base import Handle
 from gradwire.comm.group import Group
@@ -145,12 +145,12 @@ class Grpc(OutboxComm):
             offset += len(chunk)
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        memory, request = memory_of(tensor), self._next_request(tensor, peer, tag)
+        memory, request = memory_of(tensor), self._next_request(signature_of(tensor), peer, tag)
         future = self._threads.submit(self._receive, memory, peer, request)
         return _Transfer(future, peer, self.timeout)
 
     def _borrow(self, like: Tensor, peer: int, tag: int) -> Tensor:
-        request = self._next_request(like, peer, tag)
+        request = self._next_request(signature_of(like), peer, tag)
         if like.nbytes <= _CHUNK_BYTES:
             (chunk,) = self._fetch_chunks(peer, request, like.nbytes)
             return tensor_from_buffer(chunk, like.dtype)
@@ -160,7 +160,7 @@ class Grpc(OutboxComm):
 
     def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
         for piece in pieces:
-            offset, request = 0, self._next_request(piece, peer, tag)
+            offset, request = 0, self._next_request(signature_of(piece), peer, tag)
             for chunk in self._fetch_chunks(peer, request, piece.nbytes):
                 addend = tensor_from_buffer(chunk, piece.dtype)
                 piece[offset : offset + len(addend)].add_(addend)

@@ -9,17 +9,23 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gradwire.comm.algorithms.steps import tree_broadcast
+from gradwire.comm.algorithms.steps import tree_broadcast, tree_reduce
+from gradwire.comm.backends.agreement import (
+    compare_calls,
+    counts_checksum,
+    counts_mismatch,
+    dtype_name,
+)
 from gradwire.comm.backends.gloo import Gloo
 from gradwire.comm.backends.library import LibraryComm, wide_type
 from gradwire.comm.backends.messages import algorithm_for
-from gradwire.comm.base import Comm, Finish, Handle, Op
+from gradwire.comm.base import Comm, Finish, Handle, Op, Routed
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.run_steps import COMBINE, run_steps
 from gradwire.comm.tensors import flat_view, split_evenly
 from gradwire.comm.two_level import TwoLevelAllReduce
-from gradwire.errors import MismatchError, RankError
+from gradwire.errors import RankError
 
 if TYPE_CHECKING:  # the engine needs the C++ core, which may be missing
     from gradwire.comm.backends.engine import Engine
@@ -30,8 +36,7 @@ _TAG = 16383
 # Collectives that are finished later have their own tag, so that no other call takes their
 # messages.
 _STARTED_TAG = 16382
-_CALL_BYTES = 128
-# A broadcast moves in pieces, so that a host passes one on while the next arrives.
+# A broadcast or a reduce moves in pieces, so that a host passes one on while the next arrives.
 _PIECE_BYTES = 4 * 2**20
 
 
@@ -56,8 +61,8 @@ class HierarchicalComm(LibraryComm):
             if host is not self._local_ranks
         ]
         self._between, self._name_of = between, group.name_of
-        # With one rank on each host, the core runs a whole all-reduce by itself.
-        self._mesh = None if isinstance(between, Gloo) or len(hosts) < self.size else between
+        self._mesh = None if isinstance(between, Gloo) else between
+        self.uses_gloo = self._mesh is None
         self.set_timeout(group.timeout)
         # Why this rank aborted, if it has.
         self.failure: RankError | None = None
@@ -74,7 +79,7 @@ class HierarchicalComm(LibraryComm):
             raise forked_child_error()
 
     def path(self, dtype: torch.dtype) -> str:
-        owner = "Gloo's " * isinstance(self._between, Gloo)
+        owner = "Gloo's " * self.uses_gloo
         return (
             f"{self._engine.path(dtype)}; between hosts, {owner}{self._between.path(torch.uint8)}"
         )
@@ -84,26 +89,14 @@ class HierarchicalComm(LibraryComm):
 
     def barrier(self) -> None:
         self.require_same_call("barrier")
-        self._engine.barrier()  # the other hosts' answers come up to milliseconds apart
+        if self.uses_gloo:  # the other hosts' answers then come up to milliseconds apart
+            self._engine.barrier()
 
     def require_same_call(self, call: str) -> None:
         """Raises MismatchError on all ranks, unless all describe their call by the same text."""
         self._refuse_forked_child()
         if not (self._mesh and self._mesh.agree(call)):
-            self._compare_calls(call)
-
-    def _compare_calls(self, call: str) -> None:
-        """Gathers all ranks' descriptions, and raises with the first that differs from `call`."""
-        own = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.uint8)
-        calls = torch.empty(self.size, _CALL_BYTES, dtype=torch.uint8)
-        self.all_gather(calls, own)
-        for rank, row in enumerate(calls.numpy()):
-            if (theirs := row.tobytes().decode().rstrip()) != call:
-                raise MismatchError(
-                    f"the ranks disagree: rank {self._name_of(self.rank)} called {call} but rank "
-                    f"{self._name_of(rank)} called {theirs}; every rank must make the same calls "
-                    "in the same order"
-                )
+            compare_calls(self, call, self._name_of)
 
     def checks_all_reduce(self, tensor: Tensor, op: Op) -> bool:
         """Returns whether this all-reduce includes `require_same_call`, in its first message."""
@@ -118,8 +111,8 @@ class HierarchicalComm(LibraryComm):
 
     def set_in_background(self, beside: bool) -> None:
         self._engine.set_in_background(beside)
-        if not isinstance(self._between, Gloo):
-            self._between.set_in_background(beside)
+        if self._mesh:
+            self._mesh.set_in_background(beside)
 
     def abort(self, error: RankError) -> None:
         """Ends the group. Any thread may call it.
@@ -133,12 +126,19 @@ class HierarchicalComm(LibraryComm):
 
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._refuse_forked_child()
-        if not (self._mesh and self._mesh.can_reduce(tensor)):
+        if self._mesh and self._mesh.can_reduce(tensor):
+            call = f"all_reduce({tensor.numel()} x {dtype_name(tensor)}, {op})"
+            self._all_reduce_if_agreed(call, tensor, op)
+        else:
             self._all_reduce_in_two_levels(flat_view(tensor), op, None)
-            return
-        call = f"all_reduce({tensor.numel()} x {str(tensor.dtype).removeprefix('torch.')}, {op})"
-        if not self._mesh.all_reduce_if_agreed(call, tensor, op):
-            self._compare_calls(call)
+
+    def _all_reduce_if_agreed(self, call: str, tensor: Tensor, op: Op) -> None:
+        """Does `require_same_call` and an all-reduce, in the same messages if the mesh can."""
+        if self._mesh is None:
+            self.require_same_call(call)
+            self._all_reduce_in_two_levels(tensor, op, None)
+        elif not self._mesh.all_reduce_if_agreed(call, tensor, op):
+            compare_calls(self, call, self._name_of)
 
     def all_reduce_as(self, flat: Tensor, op: Op, wire: torch.dtype | None) -> None:
         if wire is None:
@@ -150,15 +150,53 @@ class HierarchicalComm(LibraryComm):
         between = algorithm_for(flat.nbytes)
         TwoLevelAllReduce(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
+    def _leaders(self, root: int) -> tuple[list[int], int, int]:
+        """Returns the rank that acts for each host, and the places of this host and the root's."""
+        leaders = [root if root in host else host[0] for host in self._hosts]
+        return leaders, host_of(self._hosts, self.rank), host_of(self._hosts, root)
+
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._refuse_forked_child()
-        leaders = [root if root in host else host[0] for host in self._hosts]
-        host_index, root_host = host_of(self._hosts, self.rank), host_of(self._hosts, root)
+        leaders, host_index, root_host = self._leaders(root)
         for piece in flat_view(tensor).split(_PIECE_BYTES // tensor.itemsize):
             if self.rank == leaders[host_index]:
                 steps = tree_broadcast(host_index, len(leaders), len(piece), root_host)
                 run_steps(self, leaders, steps, piece, "sum")
-            self._engine.broadcast(piece, self._local_ranks.index(leaders[host_index]))
+            if len(self._local_ranks) > 1:
+                self._engine.broadcast(piece, self._local_ranks.index(leaders[host_index]))
+
+    def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        self._refuse_forked_child()
+        leaders, host_index, root_host = self._leaders(root)
+        leader = leaders[host_index]
+        for piece in flat_view(tensor).split(_PIECE_BYTES // tensor.itemsize):
+            steps, total = tree_reduce(host_index, len(leaders), len(piece), root_host), piece
+            sums = len(self._local_ranks) > 1 or any(step.adds for step in steps)
+            if self.rank == leader != root and sums:  # only the root's tensor may change
+                total = self.scratch("reduce", len(piece), piece.dtype)
+            if len(self._local_ranks) > 1 or total is not piece:
+                self._engine.reduce_into(total, piece, self._local_ranks.index(leader), op)
+            if self.rank == leader:
+                run_steps(self, leaders, steps, total, op)
+
+    def _all_to_all_parts(
+        self, outputs: list[Tensor], inputs: list[Tensor], kind: Routed, root: int
+    ) -> None:
+        """Checks that the ranks agree on the call and on each count, and then moves the parts."""
+        self._refuse_forked_child()
+        direction = "to" if kind == "gather" else "from"
+        rooted = f", {direction} rank {self._name_of(root)}" * (kind != "all_to_all")
+        checksum = torch.tensor([counts_checksum(self.rank, outputs, inputs)], device="cpu")
+        self._all_reduce_if_agreed(f"{kind}({dtype_name(inputs[0])}{rooted})", checksum, "sum")
+        if checksum.item():
+            raise counts_mismatch(self, kind, outputs, inputs, self._name_of)
+        # Each rank begins with the next one, so that no rank is everyone's first.
+        peers = sorted(self._remote_ranks, key=lambda peer: (peer - self.rank) % self.size)
+        handles = self._start_parts(outputs, inputs, peers)
+        local = self._local_ranks
+        self._engine.all_to_all_parts([outputs[r] for r in local], [inputs[r] for r in local])
+        for handle in handles:
+            handle.wait()
 
     def _proxied_ranks(self) -> list[int]:
         """Returns the ranks of other hosts whose proxy on this host is this rank."""
@@ -233,27 +271,27 @@ class HierarchicalComm(LibraryComm):
 
         return finish
 
-    def _comm_for(self, peer: int) -> tuple[Comm, int]:
+    def comm_for(self, peer: int) -> tuple[Comm, int]:
         """Returns the communicator that reaches `peer`, and the peer's rank in it."""
         local = self._local_ranks
         return (self._engine, local.index(peer)) if peer in local else (self._between, peer)
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         self._refuse_forked_child()
-        comm, peer = self._comm_for(peer)
+        comm, peer = self.comm_for(peer)
         return comm.isend(tensor, peer, tag)
 
     def _irecv(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         self._refuse_forked_child()
-        comm, peer = self._comm_for(peer)
+        comm, peer = self.comm_for(peer)
         return comm.irecv(tensor, peer, tag)
 
     def pulls_from(self, peer: int) -> bool:
-        comm, peer = self._comm_for(peer)
+        comm, peer = self.comm_for(peer)
         return comm.pulls_from(peer)
 
     def _add_from(self, pieces: Sequence[Tensor], peer: int, tag: int) -> None:
-        comm, peer = self._comm_for(peer)
+        comm, peer = self.comm_for(peer)
         comm.add_from(pieces, peer, tag)
 
     def close(self) -> None:

@@ -35,6 +35,9 @@ class LibraryComm(Comm):
     def _library_all_reduce(self, tensor: Tensor, op: Op) -> None: ...
 
     @abstractmethod
+    def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None: ...
+
+    @abstractmethod
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None: ...
 
     def _widening_note(self, dtype: torch.dtype) -> str:
@@ -48,6 +51,15 @@ class LibraryComm(Comm):
         wide = tensor.data.to(wide_type(tensor.dtype))
         self._library_all_reduce(wide, "sum" if op == "avg" else op)
         self._narrow(tensor, wide, op)
+
+    def _reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        if op != "avg" and tensor.dtype not in self.missing_types:
+            self._library_reduce(tensor, root, op)
+            return
+        wide = tensor.data.to(wide_type(tensor.dtype))
+        self._library_reduce(wide, root, "sum" if op == "avg" else op)
+        if self.rank == root:
+            self._narrow(tensor, wide, op)
 
     def _reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
         if op != "avg" and share.dtype not in self.missing_types:

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.comm.algorithms.steps import Step, parameter_server, steps_of, tree_broadcast
+from gradwire.comm.algorithms.steps import (
+    Step,
+    parameter_server,
+    steps_of,
+    tree_broadcast,
+    tree_reduce,
+)
 from gradwire.comm.backends.library import LibraryComm
 from gradwire.comm.base import Op
 from gradwire.comm.run_steps import run_steps
@@ -84,6 +90,11 @@ class MessageComm(LibraryComm):
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         self._run(tree_broadcast(self.rank, self.size, tensor.numel(), root), flat_view(tensor))
+
+    def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        flat, steps = flat_view(tensor), tree_reduce(self.rank, self.size, tensor.numel(), root)
+        passes_sums_on = self.rank != root and any(step.adds for step in steps)
+        self._run(steps, flat.clone() if passes_sums_on else flat, op)
 
     def _library_reduce_scatter(self, share: Tensor, whole: Tensor, op: Op) -> None:
         flat = flat_view(whole).clone()  # the caller's input must stay as it is

@@ -154,6 +154,27 @@ class Mpi(LibraryComm):
                 self._comm.Reduce_scatter_block(_buffer_spec(staged), _buffer_spec(piece), combine)
         share.detach().copy_(result)
 
+    def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None:
+        for piece in _pieces(tensor):
+            spec = _buffer_spec(piece)
+            source, total = (MPI.IN_PLACE, spec) if self.rank == root else (spec, None)
+            self._comm.Reduce(source, total, self._op(piece.dtype, op), root)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        if sent.numel() > _MAX_ELEMENTS:
+            return super().all_to_all(received, sent)
+        return self._comm.Alltoall(_buffer_spec(sent), _buffer_spec(received))
+
+    def gather(self, whole: Tensor, share: Tensor, root: int) -> None:
+        if share.numel() > _MAX_ELEMENTS:
+            return super().gather(whole, share, root)
+        return self._comm.Gather(_buffer_spec(share), _buffer_spec(whole), root)
+
+    def scatter(self, share: Tensor, whole: Tensor, root: int) -> None:
+        if share.numel() > _MAX_ELEMENTS:
+            return super().scatter(share, whole, root)
+        return self._comm.Scatter(_buffer_spec(whole), _buffer_spec(share), root)
+
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         for piece in _pieces(as_bytes(tensor)):
             self._comm.Bcast(_buffer_spec(piece), root)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -35,7 +35,8 @@ class MessageRequest(NamedTuple):
 class _PendingSend:
     """Holds a message in the outbox, and serves as the handle of its send."""
 
-    memory: memoryview
+    # The tensor's bytes, or whatever a subclass sends in their place.
+    payload: Any
     signature: str
     peer: int
     timeout: float
@@ -68,23 +69,27 @@ class OutboxComm(MessageComm):
             raise UsageError("the group is closed")
 
     def _isend(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self._offer(memory_of(tensor), signature_of(tensor), peer, tag)
+
+    def _offer(self, payload: Any, signature: str, peer: int, tag: int) -> Handle:
+        """Puts a message into the outbox. Its receiver has to give the same `signature`."""
         self._require_open()
-        send = _PendingSend(memory_of(tensor), signature_of(tensor), peer, self.timeout)
+        send = _PendingSend(payload, signature, peer, self.timeout)
         with self._changed:
             self._outbox[peer, tag, self._sent[peer, tag]] = send
             self._sent[peer, tag] += 1
             self._changed.notify_all()
         return send
 
-    def _next_request(self, like: Tensor, peer: int, tag: int) -> MessageRequest:
+    def _next_request(self, signature: str, peer: int, tag: int) -> MessageRequest:
         """Returns the request for the next message from `peer` with this tag."""
         self._require_open()
         self._requested[peer, tag] += 1
-        return MessageRequest(self.rank, tag, self._requested[peer, tag] - 1, signature_of(like))
+        return MessageRequest(self.rank, tag, self._requested[peer, tag] - 1, signature)
 
     @contextmanager
-    def take_message(self, request: MessageRequest) -> Iterator[memoryview]:
-        """Waits for the requested message and yields its bytes, on a thread of the RPC library.
+    def take_message(self, request: MessageRequest) -> Iterator[Any]:
+        """Waits for the requested message and yields its payload, on a thread of the RPC library.
 
         The send completes when the block ends.
         """
@@ -99,7 +104,7 @@ class OutboxComm(MessageComm):
         try:
             if send.signature != request.signature:
                 raise mismatch_error(self.rank, send.signature, request.receiver, request.signature)
-            yield send.memory
+            yield send.payload
         except BaseException as error:
             lost = RankError(f"send: rank {request.receiver} did not take the whole message")
             send.failure = error if isinstance(error, GradwireError) else lost

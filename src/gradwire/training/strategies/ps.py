@@ -29,6 +29,8 @@ from gradwire.training.strategies.base import Strategy
 from gradwire.training.tensors import by_dtype, group_indices, wire_dtype
 
 _USE_ALLREDUCE = "which the strategy ps cannot honour; use strategy='allreduce'"
+# Where nothing overlaps, more shards may wait, so that Ray can send them in one call.
+_LANES_WITHOUT_OVERLAP = 16
 
 
 def _overlap_problem(named: dict[str, Tensor]) -> str | None:
@@ -64,6 +66,7 @@ class ParameterServer(Strategy):
         self._shards.sort(key=lambda shard: min(shard.tensors), reverse=True)
         self._last_shard = {t: i for i, shard in enumerate(self._shards) for t in shard.tensors}
         self._wire = plan.wire_dtype
+        self._lanes = LANES if context.overlaps else _LANES_WITHOUT_OVERLAP
         self._last_gradients: dict[int, Tensor | None] = {}
         self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._owned = [pair for shard in self._shards for pair in shard.owned]
@@ -132,9 +135,9 @@ class ParameterServer(Strategy):
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
             shard.mean.copy_(narrow[comm.rank])
         else:
-            finish = comm.start_averaging(shard.mean, rows, bucket % LANES)
+            finish = comm.start_averaging(shard.mean, rows, bucket % self._lanes)
         self._in_flight.append((finish, earlier))
-        while len(self._in_flight) > (LANES - 1) * (shard is not self._shards[-1]):
+        while len(self._in_flight) > (self._lanes - 1) * (shard is not self._shards[-1]):
             finish, earlier = self._in_flight.popleft()
             finish()
             for mean, before in earlier:

@@ -96,7 +96,7 @@ def all_reduce_case(group: Any, nbytes: int, calls: int = 1) -> Case:
 
 
 def other_cases(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
-    """Yields a named case for each of all-gather, reduce-scatter and broadcast.
+    """Yields a named case for each collective besides all-reduce, and for one message.
 
     `nbytes` is the size of the whole tensor, which all-gather gives and reduce-scatter takes.
     """
@@ -113,6 +113,17 @@ def other_cases(group: Any, nbytes: int) -> Iterator[tuple[str, Case]]:
     yield "all-gather", (prepare, gather, lambda: whole.view(size, -1).amax(1).sum() == total)
     yield "reduce-scatter", (prepare, scatter, lambda: share.min() == share.max() == total)
     yield "broadcast", (prepare, partial(dist.broadcast, whole, 0, group), lambda: not whole.any())
+    got = torch.empty_like(whole)
+    exchange = partial(dist.all_to_all_single, got, whole, group=group)
+    yield "all-to-all", (prepare, exchange, lambda: got.view(size, -1).amin(1).sum() == total)
+    reduce = partial(dist.reduce, whole, 0, group=group)
+    yield "reduce", (prepare, reduce, lambda: rank or whole.min() == whole.max() == total)
+
+    def send_to_rank_1() -> None:
+        if rank < 2:
+            (dist.recv if rank else dist.send)(whole, 1 - rank, group)
+
+    yield "send and receive", (prepare, send_to_rank_1, lambda: rank > 1 or not whole.any())
 
 
 def training_case(group: Any, name: str, exchanges: bool = True) -> Case:

@@ -24,6 +24,7 @@ from gradwire.launch.pool import LaunchConfig
 from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
+from gradwire.results.sections import OTHER_OPS
 from gradwire.units import format_rate, format_seconds, format_size, times
 
 HERE = Path(__file__).parent
@@ -36,14 +37,19 @@ OWN_BUFFERS = "gradwire (own buffers)"
 Rows = dict[str, Measurement]
 
 
+def short_name(row: Measurement) -> str:
+    """Returns the name that the tables give a row, which has no version in it."""
+    library = row.settings.get("library", "").rstrip("0123456789. ")
+    wire = f", {row.settings['wire_dtype']}" if "wire_dtype" in row.settings else ""
+    name = OWN_BUFFERS if row.settings.get("buffers") == "shared" else library or row.backend
+    return row.settings.get("strategy", name) + wire
+
+
 def measure_sizes(out: Path, line: str) -> dict[int, Rows]:
-    """Runs a command, and returns its rows by size and then by a name with no version in it."""
+    """Runs a command, and returns its rows by size and then by `short_name`."""
     start, by_size = time.monotonic(), {}
     for row in load_rows(measure_to(out, line)):
-        library = row.settings.get("library", "").rstrip("0123456789. ")
-        wire = f", {row.settings['wire_dtype']}" if "wire_dtype" in row.settings else ""
-        name = OWN_BUFFERS if row.settings.get("buffers") == "shared" else library or row.backend
-        by_size.setdefault(row.bytes, {})[row.settings.get("strategy", name) + wire] = row
+        by_size.setdefault(row.bytes, {})[short_name(row)] = row
     print(f"`gradwire {line}` took {time.monotonic() - start:.0f} s.\n")
     return by_size
 
@@ -72,6 +78,16 @@ def print_columns(runs: dict[str, Rows], names: list[str], pairs: list[tuple[str
     lines = [[name, *(time_cell(rows, name) for rows in runs.values())] for name in names]
     lines += [[f"{a} / {b}", *(ratio_cell(rows, a, b) for rows in runs.values())] for a, b in pairs]
     print_table(["", *runs], lines)
+
+
+def print_beside_peers(runs: dict[str, Rows], names: list[str]) -> None:
+    """Prints a table with a line per run, which ends with Gloo's and MPICH's time over ours."""
+    pairs = [("gloo", "gradwire"), ("MPICH", "gradwire")]
+    lines = [
+        [title, *map(partial(time_cell, rows), names), *(ratio_cell(rows, *p) for p in pairs)]
+        for title, rows in runs.items()
+    ]
+    print_table(["", *names, *(" / ".join(pair) for pair in pairs)], lines)
 
 
 def all_reduce_on_one_host(folder: Path) -> None:
@@ -137,9 +153,9 @@ def all_reduce_across_hosts(folder: Path) -> None:
 
 def fast_links(folder: Path) -> None:
     """Prints all-reduce times and training steps on emulated hosts with fast links."""
-    sizes = "1KiB,16KiB,128KiB,1MiB,16MiB,64MiB,256MiB"
+    sizes = "1KiB,4KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,64MiB,256MiB"
     line = f"allreduce {BACKENDS} --emulate-hosts 2"
-    runs = measure_sizes(folder / "unshaped.json", f"{line} --sizes {sizes} --budget 40s")
+    runs = measure_sizes(folder / "unshaped.json", f"{line} --sizes {sizes} --budget 60s")
     titled = {format_size(size): rows for size, rows in runs.items()}
     shaped = f"{line} --sizes 64MiB --link 10gbit --budget 12s"
     titled["64 MiB at 10 Gbit/s"] = measure_one_size(folder / "10gbit.json", shaped)
@@ -147,17 +163,34 @@ def fast_links(folder: Path) -> None:
         line = f"allreduce --backend gradwire,gloo --emulate-hosts {hosts} --budget 10s"
         runs = measure_sizes(folder / f"hosts-{hosts}.json", f"{line} --sizes 1KiB,1MiB,16MiB")
         titled |= {f"{format_size(size)}, hosts {hosts}": rows for size, rows in runs.items()}
-    names = ["gradwire", "gloo", "MPICH", "limit"]
-    pairs = [("gloo", "gradwire"), ("MPICH", "gradwire")]
-    lines = [
-        [title, *map(partial(time_cell, rows), names), *(ratio_cell(rows, *p) for p in pairs)]
-        for title, rows in titled.items()
-    ]
-    print_table(["", *names, *(" / ".join(pair) for pair in pairs)], lines)
-    line = "train --model mlp --batch-size 64 --strategy ps,allreduce,ddp --emulate-hosts 2"
-    rows = measure_one_size(folder / "mlp.json", f"{line} --link 10gbit")
-    names = ["ps", "allreduce", "ddp", "none"]
-    print_columns({"A step of mlp": rows}, names, [("ddp", "ps"), ("ddp", "allreduce")])
+    print_beside_peers(titled, ["gradwire", "gloo", "MPICH", "limit"])
+    line = (
+        "train --model mlp --batch-size 64 --emulate-hosts 2 --link 10gbit --backend gradwire,gloo"
+    )
+    out = measure_to(folder / "mlp.json", f"{line} --strategy ps,allreduce,ddp --budget 60s")
+    rows = {name_of(row): row for row in load_rows(out)}
+    ours = [f"{strategy} (gradwire)" for strategy in ("ps", "allreduce", "ddp")]
+    pairs = [("ddp (gloo)", name) for name in ours]
+    print_columns({"A step of mlp": rows}, [*ours, "ddp (gloo)", "none"], pairs)
+
+
+def other_collectives(folder: Path) -> None:
+    """Prints the time of each collective besides all-reduce, on one host and between two."""
+    line = f"allreduce --op {','.join(OTHER_OPS)} --sizes 1KiB,16MiB {BACKENDS} --budget 60s"
+    for title, hosts in (("One host", ""), ("Two emulated hosts", "--emulate-hosts 2")):
+        titled: dict[str, Rows] = {}
+        for row in load_rows(measure_to(folder / f"{title}.json", f"{line} {hosts}")):
+            case = f"{row.benchmark}, {format_size(row.bytes)}"
+            titled.setdefault(case, {})[short_name(row)] = row
+        print(f"{title}:\n")
+        print_beside_peers(titled, ["gradwire", "gloo", "MPICH"])
+
+
+def training_on_ray(folder: Path) -> None:
+    """Prints the step of the sharded server and of the central one, on Ray's object store."""
+    line = "train --model mlp --batch-size 64 --backend ray --num-workers 2 --devices-per-worker 2"
+    rows = measure_one_size(folder / "ray.json", f"{line} --strategy ps,simple --iters 40")
+    print_columns({"A step of mlp on Ray": rows}, ["ps", "simple", "none"], [("simple", "ps")])
 
 
 def fetching(folder: Path) -> None:
@@ -243,9 +276,11 @@ SECTIONS = {
     "sums": all_reduce_on_one_host,
     "hosts": all_reduce_across_hosts,
     "fast-links": fast_links,
+    "collectives": other_collectives,
     "fetching": fetching,
     "backend-hosts": lambda _: backend_across_hosts(),
     "training": training,
+    "training-ray": training_on_ray,
     "accuracy": accuracy,
     "survey": survey,
 }

@@ -144,13 +144,15 @@ bool Collectives::reduce_in_place(const Buffer& buffer, char* data, Call call) {
 
 // Copies the root's tensor to its slot, and from there to every other rank, a chunk at a time.
 void Collectives::broadcast(char* data, size_t count, Type type, int root) {
+  if (size_ == 1) return;
+  const auto copy = kernels_.copy_for(count * item_size(type));
   stream_slots(
       {Collective::broadcast, type, {}, root, count, 0}, segment_.slot_bytes,
       [&](size_t at, size_t bytes) {
-        if (rank_ == root) kernels_.copy(steps_.outgoing(), data + at, bytes);
+        if (rank_ == root) copy_out_(steps_.outgoing(), data + at, bytes);
       },
       [&](size_t at, size_t bytes) {
-        if (rank_ != root) kernels_.copy(data + at, steps_.incoming(root), bytes);
+        if (rank_ != root) copy(data + at, steps_.incoming(root), bytes);
       });
 }
 
@@ -159,7 +161,7 @@ void Collectives::reduce(char* out, char* in, size_t count, Type type, Op op, in
   stream_slots(
       {Collective::reduce, type, op, root, count, 0}, segment_.slot_bytes,
       [&](size_t at, size_t bytes) {
-        if (rank_ != root) kernels_.copy(steps_.outgoing(), in + at, bytes);
+        if (rank_ != root) copy_out_(steps_.outgoing(), in + at, bytes);
       },
       [&](size_t at, size_t bytes) {
         if (rank_ != root) return;
@@ -214,13 +216,11 @@ void Collectives::all_to_all(const Span* out, const Span* in, Type type, Collect
   const auto length = [&](const Span& span, size_t at) {
     return std::min(chunk, span.count * width - std::min(at, span.count * width));
   };
-  const auto copy = [&](char* to, const char* from, size_t start, size_t stop) {
-    if (start < stop) kernels_.copy(to + start, from + start, stop - start);
-  };
   auto* const counts = reinterpret_cast<uint64_t*>(steps_.outgoing());
   for (int r = 0; r < size_; ++r) {
     counts[r] = in[r].count, counts[size_ + r] = out[r].count;
-    if (r != rank_) copy(segment_.channel(rank_, r), in[r].data, 0, length(in[r], 0));
+    if (r != rank_ && in[r].count)
+      kernels_.copy(segment_.channel(rank_, r), in[r].data, length(in[r], 0));
   }
   const Call call{kind, type, {}, root, 0, 0};
   steps_.begin(call);
@@ -228,15 +228,16 @@ void Collectives::all_to_all(const Span* out, const Span* in, Type type, Collect
     for (int r = 0; r < size_; ++r) {
       const size_t held = length(out[r], at), next = length(in[r], at + chunk);
       char* const to = held ? out[r].data + at : nullptr;
+      const auto copy_in = kernels_.copy_for(out[r].count * width);
       if (r == rank_) {
-        if (held) kernels_.copy(to, in[r].data + at, held);
+        if (held) copy_in(to, in[r].data + at, held);
         continue;
       }
       const char* const from = next ? in[r].data + at + chunk : nullptr;
       const size_t both = std::min(held, next);
       if (both) kernels_.refill({channel(r), to, from, both});
-      copy(to, channel(r), both, held);
-      copy(channel(r), from, both, next);
+      if (both < held) copy_in(to + both, channel(r) + both, held - both);
+      if (both < next) copy_out_(channel(r) + both, from + both, next - both);
     }
   });
 }
@@ -296,6 +297,7 @@ void Collectives::reduce_scatter(char* out, char* const* in, size_t count, Type 
 
 void Collectives::all_gather(char* const* out, const char* in, size_t count, Type type) {
   const Call call{Collective::all_gather, type, {}, 0, count, 0};
+  if (size_ == 1 && out[0] == in) return;
   // Channels help only between two ranks. With more, one write to a slot serves every peer.
   if (size_ == 2 && bytes_of(call) > segment_.channel_bytes) {
     const int peer = 1 - rank_;

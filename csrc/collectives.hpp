@@ -7,6 +7,7 @@
 
 #include <map>
 
+#include "outgoing_copy.hpp"
 #include "step_barrier.hpp"
 
 namespace gradwire {
@@ -28,7 +29,7 @@ struct Span {
 class Collectives {
  public:
   Collectives(Segment& segment, Waiter& waiter, const Kernels& kernels)
-      : segment_(segment), steps_(segment, waiter), kernels_(kernels),
+      : segment_(segment), steps_(segment, waiter), kernels_(kernels), copy_out_(kernels),
         rank_(segment.rank), size_(segment.size), parts_(size_) {}
 
   bool wait_for_peers(double seconds) { return steps_.wait_for_peers(seconds); }
@@ -67,6 +68,8 @@ class Collectives {
   Segment& segment_;
   StepBarrier steps_;
   const Kernels& kernels_;
+  // It serves the collectives in which data flows only one way between two ranks.
+  OutgoingCopy copy_out_;
   const int rank_, size_;
   // The inputs of the current reduction, by rank. It is a member so that no call allocates it.
   std::vector<char*> parts_;

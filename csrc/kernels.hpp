@@ -19,6 +19,8 @@ enum class Op : uint8_t { sum, avg, min, max, product };
 inline constexpr const char* kOpNames[] = {"sum", "avg", "min", "max", "product"};
 
 inline constexpr size_t kLine = 64;
+// From this length on, a tensor is written past the caches, which it would only flush.
+inline constexpr size_t kStreamBytes = 8 << 20;
 // The number of variants of `Kernels::rewrite`.
 inline constexpr int kRewriteKernels = 4;
 
@@ -48,11 +50,16 @@ struct Reduction {
 
 // Holds the kernels of one instruction set.
 struct Kernels {
+  // Returns the kernel that copies the pieces of a tensor of `total` bytes to their final place.
+  auto copy_for(size_t total) const { return total >= kStreamBytes ? stream : copy; }
+
   const char* name;
   void (*reduce)(Type, Op, const Reduction&);
   void (*refill)(Refill);
   // Copies into or out of a slot that the peers have in their caches.
   void (*copy)(char* to, const char* from, size_t bytes);
+  // Copies with stores that bypass the caches, where the instruction set has them.
+  void (*stream)(char* to, const char* from, size_t bytes);
   // Inverts every bit in place, with the variant numbered `kernel`. No all-reduce can do less work,
   // so benchmarks time this as its hardware limit.
   void (*rewrite)(int kernel, char* data, size_t bytes);

@@ -200,6 +200,20 @@ void copy(char* to, const char* from, size_t bytes) {
   if (at < bytes) __builtin_memcpy(to + at, from + at, bytes - at);
 }
 
+void stream(char* to, const char* from, size_t bytes) {
+  size_t at = 0;
+#if defined(GRADWIRE_AVX2)
+  const size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
+  if (head < bytes) copy(to, from, at = head);
+  for (; at + kLine <= bytes; at += kLine)
+    for (size_t v = at; v < at + kLine; v += kWidth)
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + v), load<__m256i>(from + v));
+  // Such stores are not ordered before the one that tells a peer of them.
+  _mm_sfence();
+#endif
+  copy(to + at, from + at, bytes - at);
+}
+
 // Inverts `data` as `Streams` interleaved sequential streams. Several streams keep more memory
 // requests in flight than one does.
 template <size_t Streams, bool Prefetch>

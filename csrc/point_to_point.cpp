@@ -123,7 +123,8 @@ bool PointToPoint::progress() {
 void PointToPoint::receive_bytes(Request& receive, char* from, size_t bytes) const {
   char* to = receive.data + receive.moved;
   receive.moved += bytes;
-  if (receive.kind != RequestKind::add) return kernels_.copy(to, from, bytes);
+  if (receive.kind != RequestKind::add)
+    return kernels_.copy_for(receive.envelope.bytes())(to, from, bytes);
   const Type type = receive.envelope.type;
   char* const parts[] = {to, from};
   const size_t count = bytes / kTypeBytes[static_cast<int>(type)];
@@ -152,7 +153,7 @@ bool PointToPoint::push(int to) {
       send.envelope_sent = true;
     }
     size_t bytes = next_piece(send.envelope.bytes() - send.moved, end - at, at, capacity);
-    kernels_.copy(ring.data() + at % capacity, send.data + send.moved, bytes);
+    peers_[to].copy_out(ring.data() + at % capacity, send.data + send.moved, bytes);
     send.moved += bytes;
     at += round_up(bytes, kLine);
     ring.written.store(at, std::memory_order_release);

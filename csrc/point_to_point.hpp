@@ -12,6 +12,7 @@
 #include <deque>
 #include <thread>
 
+#include "outgoing_copy.hpp"
 #include "request.hpp"
 #include "waiter.hpp"
 
@@ -22,7 +23,9 @@ namespace gradwire {
 class PointToPoint {
  public:
   PointToPoint(const Segment& segment, Waiter& waiter, const Kernels& kernels)
-      : segment_(segment), waiter_(waiter), kernels_(kernels), peers_(segment.size) {}
+      : segment_(segment), waiter_(waiter), kernels_(kernels) {
+    for (int r = 0; r < segment.size; ++r) peers_.emplace_back(kernels);
+  }
   ~PointToPoint() { stop(); }
 
   // Starts a send or receive, and moves as much as it can without blocking. The caller keeps `data`
@@ -46,6 +49,8 @@ class PointToPoint {
   };
   // Holds the unfinished requests and the unexpected messages of one peer, oldest first.
   struct Peer {
+    explicit Peer(const Kernels& kernels) : copy_out(kernels) {}
+    OutgoingCopy copy_out;
     std::deque<std::shared_ptr<Request>> sends;
     PostedReceives receives;
     std::list<Unexpected> unexpected;
@@ -74,7 +79,7 @@ class PointToPoint {
   Waiter& waiter_;
   const Kernels& kernels_;
   std::mutex mutex_;
-  std::vector<Peer> peers_;
+  std::deque<Peer> peers_;
   int pending_ = 0;  // requests that are not done
   bool stopped_ = false, parked_ = false;
   std::atomic<int> waiters_{0};  // threads inside `wait`

@@ -17,9 +17,9 @@ namespace {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(TcpHeader) == 24);
 constexpr uint32_t kMagic = 0x31575247;
 constexpr uint64_t kMostElements = uint64_t{1} << 44;
-// One turn moves at most this much each way, so that sending and receiving alternate, and what is
-// added is still in the cache.
-constexpr size_t kTurnBytes = 256 * 1024;
+// One turn moves at most this much each way, so that sending and receiving alternate. What is to be
+// added comes in shorter turns, so that it is still in the cache.
+constexpr size_t kTurnBytes = 1024 * 1024, kAddBytes = 256 * 1024;
 // How long a wait keeps trying before it sleeps. Waking from `poll` takes longer than a short
 // message does.
 constexpr std::chrono::microseconds kTryFor{200};
@@ -41,7 +41,7 @@ TcpMesh::TcpMesh(int rank, const std::vector<int>& sockets, std::vector<std::str
                  std::vector<std::string> hosts, const Kernels& kernels, void (*interrupt)())
     : rank(rank), size(static_cast<int>(sockets.size())), kernels(kernels),
       names_(std::move(names)), hosts_(std::move(hosts)), interrupt_(interrupt),
-      peers_(sockets.size()), addend_(new char[kTurnBytes]),
+      peers_(sockets.size()), addend_(new char[kAddBytes]),
       wakeup_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   for (int r = 0; r < size; ++r)
     if ((peers_[r].socket = sockets[r]) >= 0) connected_.push_back(r);
@@ -161,7 +161,7 @@ bool TcpMesh::pull(int from) {
   Request& receive = *peer.arriving;
   if (const size_t bytes = std::min(receive.envelope.bytes() - receive.moved, kTurnBytes))
     receive.moved += receive.kind == RequestKind::add
-                         ? read_and_add(peer, receive, bytes)
+                         ? read_and_add(peer, receive, std::min(bytes, kAddBytes))
                          : read(peer, receive.data + receive.moved, bytes);
   if (receive.moved < receive.envelope.bytes()) return peer.traffic != before || !peer.can_receive;
   const std::shared_ptr<Request> whole = std::move(peer.arriving);

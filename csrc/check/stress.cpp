@@ -228,6 +228,19 @@ void run_rank(Rank& me, int rounds) {
   require_error(ErrorKind::rank, reduce, "a rank that left");
 }
 
+// Copies at every alignment, with the stores that bypass the caches.
+void check_stream() {
+  const Values source = input_of(1, 100, 0);
+  const char* const from = reinterpret_cast<const char*>(source.data());
+  for (size_t skip = 0; skip < 64; ++skip) {
+    for (size_t length = 1; length < 300; ++length) {
+      std::vector<char> to(skip + length);
+      best_kernels().stream(to.data() + skip, from + skip % 7, length);
+      require(!std::memcmp(to.data() + skip, from + skip % 7, length), "a copy past the caches");
+    }
+  }
+}
+
 // Runs a group of `size` ranks, each on a thread of its own.
 void run(int size, size_t chunk, const Kernels& kernels, int rounds) {
   const int fd = memfd_create("gradwire", 0);
@@ -252,6 +265,7 @@ void run(int size, size_t chunk, const Kernels& kernels, int rounds) {
 
 int main() {
   check_tcp();
+  check_stream();
   for (int size : {1, 2, 3, 5}) {
     run(size, 2048, kPortable, 1500);
     run(size, 8192, best_kernels(), 1500);

@@ -49,6 +49,27 @@ def test_sums_run_in_rank_order_and_round_once(ranks, portable):
     assert not portable or paths[0] == "shared memory, portable"
 
 
+def _move_long_tensors(group):
+    """Moves tensors so long that both kinds of store take turns, at an odd alignment."""
+    comm, count = join_host(group)[0], 20 * 2**20 + 3
+    inputs = [_random_bits(rank, count, torch.uint8) for rank in range(2)]
+    mine, theirs, peer = inputs[comm.rank], inputs[1 - comm.rank], 1 - comm.rank
+    got = torch.zeros(count + 1, dtype=torch.uint8)[1:]
+    for handle in comm.exchange([(mine, peer)], [(got, peer)], 0):
+        handle.wait()
+    right = [torch.equal(got, theirs)]
+    comm.broadcast(got.copy_(mine), 1)
+    right.append(torch.equal(got, inputs[1]))
+    comm.reduce(got.copy_(mine), 1)
+    right.append(torch.equal(got, mine + theirs * comm.rank))
+    comm.scatter_parts(got.zero_(), inputs, 0)
+    return [*right, torch.equal(got, mine)]
+
+
+def test_long_tensors_are_right_whichever_stores_copy_them():
+    assert run_ranks(2, _move_long_tensors) == [[True] * 4] * 2
+
+
 def _random_operations(group, steps):
     """Runs `steps` random operations on ordinary and shared memory, and checks each result."""
     comm, _ = join_host(group, chunk_bytes=512)

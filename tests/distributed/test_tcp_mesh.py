@@ -17,6 +17,7 @@ from contract import CHECKS
 from support import assert_same, raised, random_tensor, reference, run_ranks
 from test_backend_faults import _join
 from test_contract import run_check
+from test_engine_faults import KILLED, _die
 
 from gradwire.comm import mesh_setup
 from gradwire.comm.connect import join_engine
@@ -42,7 +43,7 @@ def test_the_contract_with_one_rank_on_each_host(pools, name):
 def _every_way_to_cut(group, hosts):
     """Reduces lengths on both sides of each switch of algorithm, and of each segment's end."""
     comm, results = connected(group, hosts), []
-    one_step, segment = 2**14 // (group.size - 1) // 16 * 16, 2**17 * len(hosts)
+    one_step, segment = 2**15 // (group.size - 1) // 16 * 16, 2**17 * len(hosts)
     edges = (one_step, 2**16, segment, 2 * segment, 5 * segment)
     for count in (0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))):
         inputs = [random_tensor(seed, count, torch.int32) for seed in range(group.size)]
@@ -109,6 +110,30 @@ def test_a_silent_link_is_awaited_asleep_and_named_by_its_hosts():
 
 def test_ctrl_c_ends_a_wait_and_the_group():
     assert run_ranks(2, _wait_for_rank_1, True)[0][0] == ("RankError", "all_reduce was interrupted")
+
+
+def _killed_in_a_long_ring(group, death_file):
+    _join(group, apart(group))
+    tensor = torch.zeros(2**23)
+    dist.all_reduce(tensor)
+    if group.rank == 1:
+        threading.Timer(0.1, _die, [death_file]).start()
+
+    def work():
+        while True:
+            dist.all_reduce(tensor)
+
+    outcome = raised(work)
+    time.sleep(2)  # so that no rank learns of it from another's exit
+    return outcome
+
+
+def test_a_death_is_named_within_2_s_all_round_a_long_ring(tmp_path):
+    outcomes = run_ranks(16, _killed_in_a_long_ring, tmp_path / "died")
+    assert outcomes.pop(1) == KILLED
+    for _, text, when in outcomes:
+        assert "rank 1 on" in text
+        assert when - float((tmp_path / "died").read_text()) < 2
 
 
 def _with_strangers(group):

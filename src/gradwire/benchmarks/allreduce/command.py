@@ -33,7 +33,9 @@ def _refuse_with_other_ops(ops: Sequence[str], values: dict[str, object]) -> Non
     """Refuses the flags that only an all-reduce has, if `ops` names another collective."""
     others, given = [op for op in ops if op != "allreduce"], [f for f in values if values[f]]
     if others and given:
-        raise UsageError(f"{given[0]} is only for all-reduce; leave it out, or --op {others[0]}")
+        raise UsageError(
+            f"{given[0]} is only for all-reduce; leave it out, or take {others[0]} out of --op"
+        )
 
 
 def _packings(

@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from torch.distributed import DistError
 
@@ -12,9 +13,12 @@ from gradwire.comm.forking import forked_child_error
 from gradwire.comm.group import Group
 from gradwire.errors import MismatchError, RankError, UsageError, WaitTimeoutError
 
+T = TypeVar("T")
+
+_KEY = "first failure"
 _GRACE_SECONDS = 0.2
 # The store may be on a host that has died without closing its sockets.
-_STORE_SECONDS = 1.0
+_STORE_SECONDS = 0.7
 
 
 class CollectiveChecker:
@@ -79,19 +83,27 @@ class CollectiveChecker:
         if isinstance(error, WaitTimeoutError):
             return self._publish(WaitTimeoutError(text))
         # A rank that times out loses its sockets before it can store the cause, so give it time.
-        time.sleep(_GRACE_SECONDS)
+        # Ranks that only pass a known failure on do not wait, or it would creep round a ring.
+        if not self._ask_store(lambda: self._group.store.check([_KEY])):
+            time.sleep(_GRACE_SECONDS)
         return self._publish(RankError(text))
 
     def _publish(self, error: RankError) -> RankError:
         """Leaves `error` in the store unless one is there already, and returns the first."""
-        notes = [f"{isinstance(error, WaitTimeoutError):d}{error}"]
+        own = f"{isinstance(error, WaitTimeoutError):d}{error}"
+        note = self._ask_store(lambda: self._group.store.compare_set(_KEY, "", own).decode()) or own
+        return (WaitTimeoutError if note[0] == "1" else RankError)(note[1:])
 
-        def compare_set() -> None:
+    @staticmethod
+    def _ask_store(call: Callable[[], T]) -> T | None:
+        """Returns the result of a call to the store, or None if that fails or takes too long."""
+        answers: list[T | None] = [None]
+
+        def ask() -> None:
             with contextlib.suppress(DistError):  # the store may have died with its rank
-                notes.append(self._group.store.compare_set("first failure", "", notes[0]).decode())
+                answers.append(call())
 
-        thread = threading.Thread(target=compare_set, name="gradwire-store", daemon=True)
+        thread = threading.Thread(target=ask, name="gradwire-store", daemon=True)
         thread.start()
         thread.join(_STORE_SECONDS)
-        note = notes[-1]
-        return (WaitTimeoutError if note[0] == "1" else RankError)(note[1:])
+        return answers[-1]

@@ -162,8 +162,7 @@ class HierarchicalComm(LibraryComm):
             if self.rank == leaders[host_index]:
                 steps = tree_broadcast(host_index, len(leaders), len(piece), root_host)
                 run_steps(self, leaders, steps, piece, "sum")
-            if len(self._local_ranks) > 1:
-                self._engine.broadcast(piece, self._local_ranks.index(leaders[host_index]))
+            self._engine.broadcast(piece, self._local_ranks.index(leaders[host_index]))
 
     def _library_reduce(self, tensor: Tensor, root: int, op: Op) -> None:
         self._refuse_forked_child()
@@ -248,7 +247,7 @@ class HierarchicalComm(LibraryComm):
     ) -> Finish:
         """Reduces each share onto its proxy on this host, which sends it to the share's owner."""
         local_size = len(self._local_ranks)
-        batches = range(0, len(self._remote_ranks), local_size)
+        batches = range(0, len(self._remote_ranks), local_size) if local_size > 1 else ()
         rows = len(self._proxies) + len(batches)
         scratch = self.scratch(("partial sums", slot), rows * len(own), own.dtype)
         buffers = split_evenly(scratch, rows)
@@ -260,12 +259,16 @@ class HierarchicalComm(LibraryComm):
             self._engine.reduce_scatter_parts(partial, padded, op)
             if self._engine.rank < len(owners):
                 sends.append(self.isend(partial, owners[self._engine.rank], tag))
-        self._engine.reduce_scatter_parts(own, [parts[rank] for rank in self._local_ranks], op)
+        if local_size > 1:
+            self._engine.reduce_scatter_parts(own, [parts[rank] for rank in self._local_ranks], op)
+        else:  # a rank's own parts are then its host's sums, and need no copy
+            sends = [self.isend(parts[rank], rank, tag) for rank in self._remote_ranks]
 
         def finish() -> None:
+            total = own if local_size > 1 else flat_view(parts[self.rank])
             for handle, partial in zip(arriving, buffers, strict=False):
                 handle.wait()
-                COMBINE[op](own, partial, out=own)
+                total = COMBINE[op](total, partial, out=own)
             for send in sends:
                 send.wait()
 

@@ -20,7 +20,7 @@ from gradwire.errors import RankError, UsageError, WaitTimeoutError
 
 # An all-reduce takes one step, in which each rank sends its whole tensor to every other, as long as
 # a rank sends no more than this in all.
-_ONE_STEP_BYTES = 64 * 1024
+_ONE_STEP_BYTES = 128 * 1024
 # A segment holds this much for each host. It is summed and passed on while it is in the cache.
 _MESSAGE_BYTES = 512 * 1024
 # How many new segments start while the messages of one step travel.

@@ -1,8 +1,10 @@
 // Implements tcp_mesh.hpp on sockets that never block, and words the errors that end a wait.
 #include "tcp_mesh.hpp"
 
+#include <linux/sockios.h>
 #include <signal.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -23,7 +25,7 @@ constexpr size_t kTurnBytes = 1024 * 1024, kAddBytes = 256 * 1024;
 // How long a wait keeps trying before it sleeps. Waking from `poll` takes longer than a short
 // message does.
 constexpr std::chrono::microseconds kTryFor{200};
-constexpr std::chrono::milliseconds kMaxSleep{50};
+constexpr std::chrono::milliseconds kMaxSleep{50}, kLingerFor{5000};
 
 size_t width_of(Type type) { return kTypeBytes[static_cast<int>(type)]; }
 
@@ -90,6 +92,8 @@ std::shared_ptr<Request> TcpMesh::post(RequestKind kind, int to, Envelope envelo
     if (peer.sends.size() == 1) push(peer);
   } else if (!deliver_unexpected(*request)) {
     peer.receives.push_back(request);
+    // A receive from any rank is fair only if a waiting message is found in the order of posting.
+    if (request->options.any_source && peer.wants_to_receive()) pull(to);
   }
   if (request->done || ended_) return request;
   wake_sleeper();
@@ -375,9 +379,31 @@ void TcpMesh::abort(const Error& error) {
   connected_.clear();
 }
 
+// Gives what has been sent a few seconds to reach the peers. Closing a socket that has unread input
+// resets the connection, which would lose that.
+void TcpMesh::linger() {
+  const auto deadline = Clock::now() + kLingerFor;
+  for (int r : connected_) shutdown(peers_[r].socket, SHUT_WR);
+  for (int r : connected_) {
+    Peer& peer = peers_[r];
+    for (int unsent; peer.can_receive && Clock::now() < deadline;) {
+      if (read(peer, addend_.get(), kAddBytes)) continue;
+      // The count includes the one that stands for the shutdown.
+      if (ioctl(peer.socket, SIOCOUTQ, &unsent) || unsent <= 1) break;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+}
+
 void TcpMesh::close() {
-  abort({ErrorKind::usage, "the group is closed"});
-  Lock lock(mutex_);
+  const Error closed{ErrorKind::usage, "the group is closed"};
+  Lock lock = lock_ahead_of_progress();
+  const bool is_orderly = !ended_;
+  end(closed);
+  if (is_orderly) linger();
+  lock.unlock();
+  abort(closed);
+  lock.lock();
   std::thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();

@@ -111,6 +111,7 @@ class TcpMesh {
   void finish(Request& request);
   void sleep(Lock& lock);
   void wake_sleeper();
+  void linger();
   void end(const Error& error);
   [[noreturn]] void fail(const Error& error);
   void check_peers(const Requests& requests, const char* what);

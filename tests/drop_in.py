@@ -6,6 +6,7 @@ Each runs on every rank, after the default process group has been initialised.
 import itertools
 import random
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -173,6 +174,8 @@ def all_to_all_with_uneven_splits(rank, size):
     both = torch.arange(size).repeat_interleave(50_000) + 10 * rank
     dist.all_to_all_single(both, both)
     assert_same(both, 10 * torch.arange(size).repeat_interleave(50_000) + rank)
+    dist.all_to_all_single(got := torch.zeros(size), torch.ones((1, size) if rank else size))
+    assert got.tolist() == [1] * size
     with pytest.raises(RuntimeError, match="Split sizes"):
         dist.all_to_all_single(torch.ones(size), torch.ones(size), [2] * size, [1] * size)
 
@@ -211,6 +214,35 @@ def receives_from_any_rank_take_each_message_once_and_in_order(rank, size):
         assert work.is_completed()
         got[work._source_rank()] += tensor.unique().tolist()
     assert got == {peer: [10 * peer + number for number in range(3)] for peer in others}
+
+
+@program
+def a_busy_server_takes_its_clients_in_turn(rank, size):
+    for _ in range(3 * bool(rank)):
+        dist.send(torch.ones(1), 0, tag=8)
+    dist.barrier()
+    time.sleep(0.1 * (not rank))
+    for _ in range(3 * (not rank)):
+        assert {dist.recv(torch.ones(1), tag=8) for _ in range(1, size)} == {*range(1, size)}
+
+
+@program
+def messages_that_nobody_waits_for_let_go_of_their_tensors(rank, size):
+    storages = []
+    for _ in range(30 * (rank < 2 <= size)):
+        storages.append(weakref.ref((tensor := torch.ones(10**6)).untyped_storage()))
+        (dist.recv if rank else dist.isend)(tensor, 1 - rank)
+        (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
+    assert sum(each() is not None for each in storages) <= 10
+
+
+@program
+def inference_tensors_are_reduced_outside_that_mode(rank, size):
+    with torch.inference_mode():
+        total, share, whole = torch.ones(3), torch.zeros(1), torch.ones(size)
+    dist.reduce(total, 0)
+    reduce_scatter_single(share, whole)
+    assert (total[0], share[0]) == (1 if rank else size, size)
 
 
 @program

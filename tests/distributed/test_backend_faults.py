@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import PRIVATE_NETWORK, ROOT, raised, run_ranks
+from support import PRIVATE_NETWORK, ROOT, eventually, raised, run_ranks
 from test_engine_faults import KILLED, _die, _limit_files
 from torch.nn.parallel import DistributedDataParallel
 
@@ -145,6 +145,49 @@ def _receive_from_rank_1(group, hosts, fault, death_file):
 def test_a_receive_that_fails_says_why_and_ends_the_group(hosts, fault, kind, words, tmp_path):
     outcome = run_ranks(2, _receive_from_rank_1, hosts, fault, tmp_path / "died")[0]
     assert (outcome[0], words in outcome[1], *outcome[2:]) == (kind, True, True, True)
+
+
+def _poll_a_receive_that_is_too_short(group, hosts):
+    _join(group, hosts)
+    if group.rank:
+        dist.send(torch.ones(8), 0)
+        return time.sleep(1)
+    work = dist.irecv(torch.zeros(4), 1)
+    eventually(work.is_completed, 10)
+    return work.is_success(), type(work.exception()).__name__
+
+
+@pytest.mark.parametrize("hosts", [[[0, 1]], [[0], [1]]])
+def test_polling_shows_that_a_receive_has_failed(hosts):
+    assert run_ranks(2, _poll_a_receive_that_is_too_short, hosts)[0] == (False, "MismatchError")
+
+
+def _send_and_leave(group):
+    _join(group, [[0], [1]])
+    if group.rank:
+        dist.send(torch.ones(1), 0, tag=9)  # it is never received
+        time.sleep(1)
+        dist.recv(got := torch.zeros(200_000), 0)
+        return got.unique().tolist()
+    time.sleep(0.2)
+    dist.send(torch.ones(200_000), 1)
+    return dist.destroy_process_group()
+
+
+def test_a_message_arrives_after_its_sender_has_left_with_unread_input():
+    assert run_ranks(2, _send_and_leave)[1] == [1]
+
+
+def _reduce_uint16(group):
+    _join(group, TWO_HOSTS)
+    dist.all_reduce(tensor := torch.ones(3, dtype=torch.uint16))
+    refusal = raised(dist.reduce, tensor.clone(), 0)[1]
+    dist.barrier()
+    return tensor.tolist(), "Invalid scalar type" in refusal
+
+
+def test_a_dtype_that_torch_cannot_add_is_left_to_gloo_between_hosts():
+    assert run_ranks(3, _reduce_uint16) == [([3] * 3, True)] * 3
 
 
 def test_a_receive_from_any_rank_has_a_deadline():

@@ -59,9 +59,9 @@ def test_between_hosts_each_has_the_limit_of_the_busiest_link(tmp_path):
     megabytes |= dict.fromkeys(("allgather", "reduce_scatter", "alltoall"), 2)
     for op, crossing in megabytes.items():
         assert least_crossing(op, [[0, 1], [2]]) == pytest.approx(crossing / 3)
-        assert rows[op, "limit"].seconds.median == pytest.approx(crossing / 125, rel=0.1)
         # Nothing outruns a shaped link, however the machine is doing.
-        assert rows[op, "gradwire"].seconds.median > 0.8 * crossing / 125
+        for name in ("gradwire", "limit"):
+            assert rows[op, name].seconds.median > 0.8 * crossing / 125
 
 
 def fault_when_skipped(rank, op):

@@ -381,3 +381,15 @@ def test_a_folder_may_hold_other_files_and_none_of_them_is_replaced(tmp_path):
     assert "would replace" in refusal(tmp_path, "--out", tmp_path / "rank0.pt.trace.json")
     for _ in range(2):
         assert command("import", tmp_path, "--out", tmp_path / "job.json")[0] == 0
+
+
+def test_one_very_long_step_does_not_make_the_last_look_empty(tmp_path):
+    marks = [(0, 100_000), (100_000, 1000), (101_000, 1000), (102_000, 1000), (103_000, 20)]
+    common = {"ph": "X", "cat": "user_annotation", "pid": 1, "tid": 1}
+    events = [
+        common | {"name": f"ProfilerStep#{number}", "ts": start, "dur": length}
+        for number, (start, length) in enumerate(marks)
+    ]
+    events += [common | {"cat": "cpu_op", "name": "aten::mm", "ts": t, "dur": 9} for t, _ in marks]
+    trace = write_json({"schemaVersion": 1, "traceEvents": events}, tmp_path / "a.json")
+    assert imported(tmp_path, trace)[0].job.steps == 4

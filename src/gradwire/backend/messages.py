@@ -16,12 +16,12 @@ from torch import Tensor
 from gradwire._core import ReceiveOptions
 from gradwire.backend.untraced import untraced
 from gradwire.backend.work import PythonWork
-from gradwire.comm.backends.core_messages import CoreMessages, Transfer
+from gradwire.comm.backends.core_messages import Transfer
 from gradwire.comm.backends.engine import TYPES, Engine
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.backends.library import as_bytes
 from gradwire.comm.timeouts import timed_out
-from gradwire.errors import MismatchError, RankError, UsageError
+from gradwire.errors import GradwireError, MismatchError, RankError, UsageError
 
 OPERATORS = ("send", "recv_", "recv_any_source_")
 
@@ -39,6 +39,8 @@ class Messages:
 
     def __init__(self, comm: Engine | HierarchicalComm, fail: Callable[[RankError], None]) -> None:
         self._comm, self.fail, self.timeout = comm, fail, comm.timeout
+        # The rank whose message the latest receive from any rank took.
+        self.last_served = -1
 
     def _route(self, peer: int) -> tuple[Any, int]:
         comm = self._comm
@@ -54,7 +56,9 @@ class Messages:
         """Starts one of the `OPERATORS`, which the engine `can_carry`."""
         comm, (tensor,), tag = self._comm, arguments["tensors"], arguments["tag"]
         kind = "send" if operator == "send" else "receive"
-        others = [rank for rank in range(comm.size) if rank != comm.rank]
+        # The first rank that has a message waiting is served, so the last one served comes last.
+        ranks = [(self.last_served + 1 + index) % comm.size for index in range(comm.size)]
+        others = [rank for rank in ranks if rank != comm.rank]
         peer = arguments.get("dst", arguments.get("src"))
         if not tensor.is_contiguous():
             raise UsageError(f"a tensor to {kind} has to be contiguous; call contiguous() on it")
@@ -69,6 +73,8 @@ class Messages:
         for rank in others if peer is None else [peer]:
             owner, number = self._route(rank)
             transfers[rank] = owner.post(kind, data, _BYTE, number, _FIRST_TAG + tag, options)
+            if peer is None and transfers[rank].request.matched:
+                self.last_served = rank
         return MessageWork(self, tensor, transfers)
 
 
@@ -88,7 +94,6 @@ class MessageWork(PythonWork):
 
     def _wait_for_peer(self, seconds: float) -> int:
         """Returns the rank at the other end, once a message of one has matched this receive."""
-        owners: set[CoreMessages] = {each.owner for each in self._transfers.values()}
         start = time.monotonic()
         while (peer := self._peer()) is None:
             if (waited := time.monotonic() - start) > seconds:
@@ -97,9 +102,13 @@ class MessageWork(PythonWork):
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 10, _LONGEST_PAUSE_SECONDS))
-            for owner in owners:
-                owner.core.poll()
+            self._poll()
         return peer
+
+    def _poll(self) -> None:
+        """Moves what can be moved without blocking, and raises if the group has ended."""
+        for owner in {each.owner for each in self._transfers.values()}:
+            owner.core.poll()
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -117,7 +126,13 @@ class MessageWork(PythonWork):
     @untraced
     def is_completed(self) -> bool:
         peer = self._peer()
-        return bool(self._error) or (peer is not None and self._transfers[peer].request.done)
+        try:
+            if peer is not None and self._transfers[peer].request.done:
+                return self.wait()  # a message that did not fit is done too, and raises here
+            self._poll()
+        except GradwireError as error:
+            self._error = error
+        return self._error is not None
 
     @untraced
     def is_success(self) -> bool:

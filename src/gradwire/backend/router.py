@@ -139,7 +139,8 @@ class Router:
                     step.name == "all_reduce" and self.comm.checks_all_reduce(*step.arguments)
                 )
                 call_text = step.name if itself else step.describe()
-                with self._checker.around(call_text, checks_itself=itself):
+                # Only inference mode may write to every kind of tensor that a caller can have.
+                with self._checker.around(call_text, checks_itself=itself), torch.inference_mode():
                     step.function(*step.arguments)
         for tensor, copy in call.copies:
             copy_back(tensor, copy)

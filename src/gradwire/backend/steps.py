@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.backend.operands import same_numel, views_for_copy, views_for_reduction
+from gradwire.backend.operands import same_numel, tensors_in, views_for_copy, views_for_reduction
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.base import Comm
-from gradwire.comm.tensors import any_overlap
+from gradwire.comm.tensors import any_overlap, split_evenly
 
 Tensors = list[Tensor]
 
@@ -111,6 +111,8 @@ def _split_rows(tensor: Tensor, sizes: list[int], ranks: int) -> Tensors:
 
     Returns no parts if the sizes do not fit the tensor.
     """
+    if not sizes and tensor.is_contiguous() and tensor.numel() % ranks == 0:
+        return split_evenly(tensor, ranks)  # as Gloo does, whatever the number of rows
     rows = len(tensor) if tensor.dim() else -1
     sizes = sizes or [rows // ranks] * ranks
     return [*tensor.data.split_with_sizes(sizes)] if sum(sizes) == rows and min(sizes) >= 0 else []
@@ -182,11 +184,22 @@ def _reduce_scatter_flat(
     return EngineCall(steps, shares) if steps else None
 
 
+def _cannot_add(comm: Comm, operator: str, tensors: Tensors) -> bool:
+    """Returns whether torch would have to add a dtype for which it has no arithmetic.
+
+    Between hosts, the core does the sums only of an all-reduce.
+    """
+    in_torch = isinstance(comm, HierarchicalComm) and not operator.startswith("allreduce")
+    return in_torch and any(t.dtype in (torch.uint16, torch.uint32, torch.uint64) for t in tensors)
+
+
 def engine_call(operator: str, arguments: dict[str, Any], comm: Comm) -> EngineCall | None:
     """Returns what the engine does for a `c10d` operator with these arguments."""
     # An operator's outputs come first, and then its inputs if they are other tensors.
     first, second, *_ = arguments.values()
     op = arguments["reduce_op"].op() if "reduce_op" in arguments else -1
+    if op >= 0 and _cannot_add(comm, operator, tensors_in(first)):
+        return None
     match operator:
         case "allreduce_" if len(first) == 1:
             return all_reduce(comm, first, op)

@@ -67,7 +67,6 @@ class Session:
         """Follows the job to its end, and returns the status that `watch` is to exit with."""
         while (status := self.job.poll()) is None:
             self._take_reports(0.1)
-            self._skip_suspension()
             if (status := self._check_job()) is not None:
                 if self.is_receiver and self.has_other_hosts:
                     self.relay.receive(stop_status=status)
@@ -87,9 +86,8 @@ class Session:
             self.collector.attempt.analyse(without_absent=True)
         return status
 
-    def _skip_suspension(self) -> None:
+    def _skip_suspension(self, now: float) -> None:
         """Restarts the clocks after `watch` itself was stopped, as with the job by Ctrl-Z."""
-        now = time.monotonic()
         if now > self._awake_at + _SUSPENDED_SECONDS:
             self._heard = dict.fromkeys(self._heard, now)
             if self._stall_began is None:
@@ -165,7 +163,9 @@ class Session:
         return 1 if is_hung and self.exit_on_hang else None
 
     def _check_progress(self, attempt: Attempt, is_active: bool) -> None:
-        now, last = time.monotonic(), self.collector.last_progress
+        # The clock is read once, since `watch` may be stopped between any two readings.
+        self._skip_suspension(now := time.monotonic())
+        last = self.collector.last_progress
         if attempt.stall and self._stall_began is not None and last > self._stall_began:
             resumed = f"The job went on after {format_seconds(last - self._stall_began)}."
             message = f"{attempt.stall.message} {resumed}"

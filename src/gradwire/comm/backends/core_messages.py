@@ -13,6 +13,7 @@ from gradwire.errors import UsageError
 _REQUEST_CODES = {name: code for code, name in enumerate(_core.REQUEST_KINDS)}
 # A receive then takes only a message of its own length.
 _EXACT = _core.ReceiveOptions(False, False)
+_FIRST_SWEEP = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class CoreMessages:
         self.core: Any = core
         # The core's thread reads and writes these, even if their handles are dropped.
         self._in_flight: dict[_core.Request, Tensor] = {}
+        self._sweep_at = _FIRST_SWEEP
         self._finalizer = weakref.finalize(self, _close, core, self._in_flight)
         protect_from_children(self)
 
@@ -78,6 +80,10 @@ class CoreMessages:
         request = self.core.post(_REQUEST_CODES[kind], *where, peer, tag, options)
         if not request.done:
             self._in_flight[request] = tensor
+        if len(self._in_flight) >= self._sweep_at:  # some may never be waited for
+            for each in filter(lambda each: each.done, [*self._in_flight]):
+                self._in_flight.pop(each, None)
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._in_flight))
         return Transfer(self, request)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def _windows(events: TraceEvents, work: Intervals) -> tuple[str, list[_Window]]:
     }
     windows = [_Window(number, m.start, m.end) for number, m in sorted(numbered.items())]
     # Leaving the profiler after its step() leaves one more mark, around next to nothing.
-    usual = max((each.end - each.start for each in windows[:-1]), default=0)
+    usual = median([each.end - each.start for each in windows[:-1]] or [0])
     if windows and windows[-1].end - windows[-1].start < usual / 10:
         windows.pop()
     if windows:

@@ -41,6 +41,7 @@ list(TRANSFORM sources REPLACE "(.+)" "csrc/\\1.cpp")
 
 # The module is not stripped, so that --profile can name its functions.
 nanobind_add_module(_core NOMINSIZE NOSTRIP ${sources})
-target_compile_options(_core PRIVATE -Wall -Wextra)
+# A fused multiply-add would round differently from one processor to another.
+target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(_core PRIVATE Threads::Threads)
 install(TARGETS _core LIBRARY DESTINATION gradwire)

@@ -26,7 +26,7 @@ from gradwire.options.flags import BenchFlags, RankFlags
 from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
-from gradwire.training.strategies.registry import OURS, STRATEGIES
+from gradwire.training.strategies.registry import OURS, STRATEGIES, lossless
 
 MODEL, BATCH, PLANS_AT_ONCE, ROUNDS = "mlp", 64, 20, 6
 BACKENDS = ["gradwire", "gloo", "tcp"]
@@ -39,7 +39,7 @@ SECTIONS = {
 
 def grid(workload: Workload) -> Iterator[Plan]:
     """Yields a plan for each strategy, algorithm, backend and distinct bucket size."""
-    space = SearchSpace(workload, 2, "gradwire", "gloo", [*OURS], BACKENDS, [], [], [])
+    space = SearchSpace(workload, 2, "gradwire", "gloo", lossless(OURS), BACKENDS, [], [], [])
     allreduces = [("allreduce", name) for name in ("native", "ring", "halving", "ps")]
     for (strategy, algorithm), backend in product(
         [*allreduces, ("ps", "native"), ("simple", "native")], BACKENDS

@@ -23,6 +23,8 @@ inline constexpr size_t kLine = 64;
 inline constexpr size_t kStreamBytes = 8 << 20;
 // The number of variants of `Kernels::rewrite`.
 inline constexpr int kRewriteKernels = 4;
+// How many values of a quantised tensor share one scale.
+inline constexpr size_t kBlock = 256;
 
 // Describes one pass over `bytes` of a channel, which copies its contents to `result`, unless that
 // is null, and replaces them with those of `next`.
@@ -66,6 +68,10 @@ struct Kernels {
   // Reads every byte, which is the least that the sender of a tensor can do. It returns their
   // bitwise OR, so that the compiler cannot remove the loop.
   uint8_t (*scan)(const char* data, size_t bytes);
+  // Rounds blocks to 8 or 4 `bits`, and leaves in `values` what the rounding lost.
+  void (*quantize)(int bits, float* values, uint32_t* encoded, size_t blocks);
+  // Writes the values of encoded blocks to `values`, or adds them to it.
+  void (*dequantize)(int bits, const uint32_t* encoded, float* values, size_t blocks, bool add);
 };
 
 extern const Kernels kPortable;

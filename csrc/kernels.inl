@@ -5,6 +5,7 @@
 // version. For the same reason nothing here calls into std.
 
 #include "codecs.inl"
+#include "quantization.inl"
 
 // How many bytes ahead to prefetch from memory, and from a peer's cache. The hardware prefetcher
 // stops at each page, and never asks for a line in order to write it. Doing both by hand takes

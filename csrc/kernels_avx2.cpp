@@ -11,6 +11,6 @@ constexpr size_t kWidth = 32;
 #include "kernels.inl"
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", reduce, refill, copy, stream, rewrite, scan};
+const Kernels kAvx2 = {"avx2", reduce, refill, copy, stream, rewrite, scan, quantize, dequantize};
 
 }  // namespace gradwire

@@ -7,7 +7,7 @@ constexpr size_t kWidth = 16;
 #include "kernels.inl"
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, refill, copy, stream, rewrite, scan};
+const Kernels kPortable = {"portable", reduce, refill, copy, stream, rewrite, scan, quantize, dequantize};
 
 const Kernels& best_kernels() {
 #if defined(__x86_64__)

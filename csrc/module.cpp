@@ -1,7 +1,7 @@
 // Exposes the core to Python as gradwire._core, which src/gradwire/_core.pyi documents.
 //
 // Tensors arrive as addresses, so nothing here links against torch, and nothing here can check
-// them. engine.py and tcp_mesh.py in comm/backends are its only users, and check every tensor first.
+// them. Its users in comm/ check every tensor first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
@@ -179,6 +179,18 @@ NB_MODULE(_core, m) {
     best_kernels().rewrite(kernel, ptr(data), bytes);
   });
   m.def("scan", [](uintptr_t data, size_t bytes) { return best_kernels().scan(ptr(data), bytes); });
+  m.def("quantize",
+        [](int bits, uintptr_t values, uintptr_t encoded, size_t blocks, bool portable) {
+          (portable ? kPortable : best_kernels())
+              .quantize(bits, reinterpret_cast<float*>(values), reinterpret_cast<uint32_t*>(encoded), blocks);
+        },
+        Unlocked());
+  m.def("dequantize",
+        [](int bits, uintptr_t encoded, uintptr_t values, size_t blocks, bool add, bool portable) {
+          (portable ? kPortable : best_kernels())
+              .dequantize(bits, reinterpret_cast<uint32_t*>(encoded), reinterpret_cast<float*>(values), blocks, add);
+        },
+        Unlocked());
 
   nb::class_<Request>(m, "Request")
       .def_prop_ro("matched", [](Request& r) { return r.matched.load(); })

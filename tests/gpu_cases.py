@@ -19,9 +19,11 @@ from test_random_loops import run_loops
 from torch import nn
 
 from gradwire import DistributedOptimizer, DistributedSGD, Plan, Replica, load_result
+from gradwire.comm.quantization import codec
+from gradwire.hooks import QuantizedState, quantized_hook
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import LaunchConfig
-from gradwire.training.strategies.registry import OURS
+from gradwire.training.strategies.registry import OURS, lossless
 
 NEEDS_MORE = {
     "NCCL between ranks, and its overlap with the backward pass": "it needs a GPU for each rank",
@@ -74,6 +76,41 @@ def train_with_ddp(place):
         alone(batches).square().mean().backward()
     gradients = ([each.grad for each in model.parameters()] for model in (ddp, alone))
     torch.testing.assert_close(*gradients)
+
+
+def quantize_on_the_device(place):
+    """The device's codec must give the bits that the C++ core gives on the CPU."""
+    for bits in (8, 4):
+        on_cpu = torch.randn(100, 256) * torch.logspace(-20, 20, 100).unsqueeze(1)
+        on_cpu[3, 5] = torch.inf
+        on_device = on_cpu.to(place.group.device, copy=True)
+        encoded = codec.plain_quantize_(on_device, bits)
+        assert torch.equal(encoded.cpu(), codec.quantize_(on_cpu, bits))
+        codec.plain_dequantize(encoded, on_device, bits, add=True)
+        codec.dequantize(encoded.cpu(), on_cpu, bits, add=True)
+        torch.testing.assert_close(on_device.cpu(), on_cpu, rtol=0, atol=0, equal_nan=True)
+
+
+def train_with_lossy_options(place):
+    """The hook, and diloco with a period of one, must both stay close to the mean gradient."""
+    rank, size = _join(place)
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 8)).to(place.group.device)
+    hooked, outer = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), copy.deepcopy(alone)
+    hooked.register_comm_hook(QuantizedState(), quantized_hook)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (alone, hooked, outer)]
+    plan = Plan(strategy="diloco", backend="gloo", sync_every=1, outer_lr=1, outer_momentum=0)
+    optimizers[2] = DistributedOptimizer(optimizers[2], outer, plan=plan)
+    scaler = torch.amp.GradScaler(place.group.device.type, growth_interval=1)
+    for batches in torch.randn(4, size, 16, 8).to(place.group.device):
+        outputs = alone(batches), hooked(batches[rank]), outer(batches[rank])
+        for output, optimizer in zip(outputs, optimizers, strict=True):
+            optimizer.zero_grad()
+            scaler.scale(output.square().mean()).backward()
+            scaler.step(optimizer)
+        scaler.update()
+    for model in (hooked, outer):
+        torch.testing.assert_close([*model.parameters()], [*alone.parameters()], rtol=0, atol=1e-4)
 
 
 def _replica(device, *_):
@@ -176,11 +213,13 @@ class Cases:
             on = f"{backend} on {where}"
             yield Case(f"{on}: collectives", partial(self._collectives, ranks, backend))
             yield Case(f"{on}: all-reduce algorithms", partial(self._algorithms, ranks, backend))
-            for strategy in OURS:
+            for strategy in lossless(OURS):
                 run = partial(self._strategy, ranks, backend, strategy)
                 yield Case(f"{on}: the strategy {strategy} against one process", run)
             yield Case(f"{on}: watch and import profile the device", partial(self._watch, ranks))
         yield Case("DDP on the backend gradwire, 2 ranks", partial(self._call, 2, train_with_ddp))
+        yield Case("the hook and diloco, 2 ranks", partial(self._call, 2, train_with_lossy_options))
+        yield Case("the codec of int8 and int4", partial(self._call, 2, quantize_on_the_device))
         yield Case("DistributedSGD resumes from a checkpoint", self._resume)
         for words in (
             f"allreduce --sizes 1KiB,1MiB --backend {alone} --iters 2",

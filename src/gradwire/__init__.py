@@ -1,6 +1,7 @@
 """Measures, explains and cuts the cost of communication in data-parallel training.
 
-The names in `__all__` are the public interface. Everything else is internal.
+The names in `__all__`, here and in `gradwire.hooks`, are the public interface. Everything else is
+internal.
 """
 
 from importlib import import_module

@@ -23,6 +23,14 @@ def rewrite(kernel: int, data: int, nbytes: int, /) -> None:
 def scan(data: int, nbytes: int, /) -> int:
     """Reads every byte, and returns their bitwise OR. Benchmarks time this as a sender's limit."""
 
+def quantize(bits: int, values: int, encoded: int, blocks: int, portable: bool, /) -> None:
+    """Encodes blocks as comm/quantization/codec.py describes. `portable` turns AVX2 off."""
+
+def dequantize(
+    bits: int, encoded: int, values: int, blocks: int, add: bool, portable: bool, /
+) -> None:
+    """Decodes blocks into `values`, or adds them to it."""
+
 class Request:
     """Tracks one send or receive."""
 

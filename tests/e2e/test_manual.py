@@ -105,8 +105,10 @@ def test_the_examples_for_ones_own_loop(tmp_path):
 module, loader = build_model(), [(torch.ones(3, 4), torch.ones(3, 2))] * 3
 optimizer = torch.optim.AdamW(module.parameters())
 """
-    found = [each for each in blocks("python") if re.search("init_process|Optimizer\\(", each)]
-    assert len(found) == 4
+    found = [
+        each for each in blocks("python") if re.search("init_process|Optimizer\\(|_hook", each)
+    ]
+    assert len(found) == 6
     # Each joins a group, or needs one. A process can join only once, so the rest use the first's.
     once = "dist.init_process_group = lambda name: None\n"
     code = start + found[0] + once + "".join(fresh + each for each in found[1:])

@@ -17,6 +17,7 @@ from made_up import command
 from support import ROOT
 
 import gradwire
+from gradwire import hooks
 from gradwire.cli.main import app
 from gradwire.models.resolve import load_shapes
 from gradwire.training.checkpoint import format
@@ -32,8 +33,9 @@ def _arguments(function):
 
 def interface():
     found = {}
-    for name in gradwire.__all__:
-        value = getattr(gradwire, name)
+    public = {name: getattr(gradwire, name) for name in gradwire.__all__}
+    public |= {f"hooks.{name}": getattr(hooks, name) for name in hooks.__all__}
+    for name, value in public.items():
         if isinstance(value, type) and issubclass(value, Exception):
             found[name] = " ".join(base.__name__ for base in value.__bases__)
             continue

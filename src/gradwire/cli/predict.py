@@ -10,12 +10,13 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 
 from gradwire.comm.algorithms.steps import cut
+from gradwire.comm.wire import parse_wire_type
 from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
 from gradwire.results.schema import Result
 from gradwire.results.settings import Settings, settings_of
 from gradwire.training.plan import Plan
-from gradwire.training.strategies.registry import PREDICTED, STRATEGIES
+from gradwire.training.strategies.registry import PREDICTED, STRATEGIES, lossless
 from gradwire.units import (
     DTYPE_BYTES,
     format_seconds,
@@ -170,7 +171,7 @@ def predict(
     strategy: Sequence[str] | None = flags.list_option(
         None,
         parser=parsing.strategies_among(PREDICTED),
-        help=f"Show only these, of {', '.join(PREDICTED)}.",
+        help=f"Show only these, of {', '.join(PREDICTED)}. diloco and powersgd are lossy.",
     ),
     bucket_bytes: int | None = Option(
         None,
@@ -181,9 +182,11 @@ def predict(
     wire_dtype: str | None = Option(
         None,
         metavar="TYPE",
-        parser=lambda text: None if text == "none" else Plan(wire_dtype=text).wire_dtype,
-        help="Send gradients as this type: float16 or bfloat16. Stock DDP keeps a row too.",
+        parser=lambda text: None if text == "none" else parse_wire_type(text),
+        help="Send gradients as float16, bfloat16, int8 or int4, which is lossy. Stock DDP keeps "
+        "a row too.",
     ),
+    sync_every: flags.SyncEvery = None,
     device: Annotated[
         flags.DeviceKind | None,
         Option(help="With cuda, every strategy uses NCCL. The default is as in --from, or cpu."),
@@ -230,13 +233,16 @@ def predict(
             bucket_bytes=bucket_bytes,
             wire_dtype=wire_dtype,
             accumulate=accumulate,
+            sync_every=sync_every,
         )
         save_and_show(what_if(results[0], change, hosts, without_straggler), out)
         return 0
     if without_straggler:
         raise UsageError("--without-straggler needs a job; give --from a result of watch or import")
-    if wire_dtype and strategy and "ddp" not in strategy:
+    if wire_dtype and strategy:
         parsing.require_strategy_with("wire_dtype", strategy)
+    if sync_every and strategy:
+        parsing.require_strategy_with("sync_every", strategy)
     if bucket_bytes is not None and not (model or params):
         raise UsageError("--bucket-bytes needs the model's tensors; give --model or --params")
     found = (
@@ -248,7 +254,8 @@ def predict(
     fit = fit_to(results)
     ranks_per_host, accumulate = ranks_per_host or fit.ranks_per_host, accumulate or 1
     # With one rank on each host, hybrid sharding is the same as DDP.
-    strategy = strategy or [name for name in PREDICTED if name != "hsdp" or ranks_per_host > 1]
+    usual = [name for name in lossless(PREDICTED) if name != "hsdp" or ranks_per_host > 1]
+    strategy = strategy or usual + ["diloco"] * bool(sync_every)
     compute, notes = compute_ms and compute_ms / 1e3, found.notes
     if tokens_per_step or peak_flops or utilization:
         if compute or not (tokens_per_step and peak_flops):
@@ -257,7 +264,11 @@ def predict(
         compute, notes = seconds / accumulate, (*notes, note)
     scenario = Scenario(
         model=Model(
-            found.shapes, DTYPE_BYTES[dtype], bucket_bytes, DTYPE_BYTES[wire_dtype or dtype]
+            found.shapes,
+            DTYPE_BYTES[dtype],
+            bucket_bytes,
+            wire_dtype,
+            sync_every or Plan.sync_every,
         ),
         settings=Settings(
             model=found.name,

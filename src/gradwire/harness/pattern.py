@@ -67,6 +67,18 @@ class Pattern:
         return cls(total.to(device, dtype))
 
     @classmethod
+    def of_signs(
+        cls, which: list[int], bits: int, dtype: torch.dtype, device: torch.device
+    ) -> "Pattern":
+        """Returns the sum of the values of the ranks in `which`, which quantising leaves exact.
+
+        All ranks have the same signs, and each a magnitude that the largest code divides.
+        """
+        signs = torch.from_numpy(np.random.default_rng(0).integers(-1, 2, _PERIOD))
+        magnitude = (2 ** (bits - 1) - 1) * sum(rank % 7 + 1 for rank in which)
+        return cls((signs * magnitude).to(device, dtype))
+
+    @classmethod
     def of_noise(cls, which: list[int], dtype: torch.dtype, device: torch.device) -> "Pattern":
         """Returns the sum in float64 of standard normal values from the ranks in `which`.
 

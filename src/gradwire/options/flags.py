@@ -22,6 +22,7 @@ from gradwire.comm.algorithms.spec import FLAT, HIERARCHICAL, PAIRS
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.options import parsing
 from gradwire.results.schema import LOCAL, TF_GRPC
+from gradwire.training.plan import LONGEST_PERIOD
 from gradwire.units import DTYPE_BYTES, parse_duration
 
 MOST_RANKS = 10**6
@@ -98,8 +99,13 @@ WireDtypes = Annotated[
     Sequence[str | None] | None,
     list_option(
         parser=parsing.wire_dtypes,
-        help="Send gradients as float16 or bfloat16. Add none to compare with their own type.",
+        help="Send gradients as float16, bfloat16, int8 or int4, which is lossy. Add none to "
+        "compare with their own type.",
     ),
+]
+SyncEvery = Annotated[
+    int | None,
+    count_option(max=LONGEST_PERIOD, help="With diloco, synchronise every N steps; by default 30."),
 ]
 Budget = Annotated[
     float | None,

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 from typer.core import TyperCommand
 
 from gradwire.comm.algorithms.spec import AlgorithmSpec, parse_spec
+from gradwire.comm.wire import parse_wire_type
 from gradwire.errors import UsageError
 from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.training.strategies.spec import Option
-from gradwire.units import LONGEST_LIST, link_ports, parse_dtype, parse_rate, parse_size
+from gradwire.units import LONGEST_LIST, link_ports, parse_rate, parse_size
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 names = list_of(str)
 # None stands for the default size, and for the tensors' own type.
 bucket_sizes = list_of(lambda item: None if item == "default" else parse_size(item))
-wire_dtypes = list_of(lambda item: None if item == "none" else parse_dtype(item))
+wire_dtypes = list_of(lambda item: None if item == "none" else parse_wire_type(item))
 
 
 def strategies_among(known: Sequence[str]) -> Callable[[str], list[str]]:

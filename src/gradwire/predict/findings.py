@@ -7,7 +7,7 @@ from gradwire.render.tables import percent
 from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
 from gradwire.results.settings import settings_of
-from gradwire.training.strategies.registry import strategy_of
+from gradwire.training.strategies.registry import is_lossy, strategy_of
 from gradwire.units import counted, format_rate, format_seconds, format_size, times
 
 # A simpler strategy is preferred unless another is faster by more than predictions often err.
@@ -30,7 +30,7 @@ def _one_host_faster(section: Section) -> Iterator[Finding]:
     alone = [row for row in section.result.measurements if row.hosts == 1]
     if not any(map(_fits, alone)) and not all(map(_fits, section.timed)):
         return
-    steps = [*filter(_fits, steps)]
+    steps = [row for row in steps if _fits(row) and strategy_of(row).traffic != "low rank"]
     for hosts in sorted({row.hosts for row in steps}):
         best = max((row for row in steps if row.hosts == hosts), key=_throughput)
         link, prediction = settings_of(best).link_bytes_per_second, best.prediction
@@ -60,8 +60,10 @@ def _simplest_of_the_fastest(rows: list[Measurement]) -> Measurement:
 
     def change(row: Measurement) -> tuple[bool, bool, bool, float]:
         settings, is_ours = settings_of(row), strategy_of(row).kind == "ours"
-        return bool(settings.wire_dtype), settings.strategy != "ddp", is_ours, -_throughput(row)
+        return is_lossy(row), settings.strategy != "ddp", is_ours, -_throughput(row)
 
+    # PowerSGD is shown as a peer. Much of its cost is compute, which is not predicted.
+    rows = [row for row in rows if strategy_of(row).traffic != "low rank"] or rows
     best = max(map(_throughput, rows))
     return min((row for row in rows if _throughput(row) * (1 + _LEAST_GAIN) >= best), key=change)
 
@@ -111,7 +113,8 @@ def _recommendation(section: Section) -> Iterator[Finding]:
     best = _simplest_of_the_fastest(fitting)
     settings, prediction = settings_of(best), best.prediction
     assert prediction
-    wire = f" with {settings.wire_dtype} on the wire, which is lossy" * bool(settings.wire_dtype)
+    wire = f" with {settings.wire_dtype} on the wire" * bool(settings.wire_dtype)
+    wire += ", which is lossy" * is_lossy(best)
     outcome = "Nothing crosses a link"
     if best.seconds and prediction.alone_seconds:
         efficiency = percent(prediction.alone_seconds / best.seconds.median)

@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 
 from gradwire.comm.algorithms.traffic import DEFAULT_LATENCY, GPUS_PER_HOST, ports_in_use
+from gradwire.comm.wire import QUANTIZED_BITS, wire_bytes
 from gradwire.errors import UsageError
 from gradwire.predict.fitting import Compute, Fit
 from gradwire.predict.simulator import Cluster, Model, Work, simulate
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.results.settings import Settings
+from gradwire.training.strategies.registry import STRATEGIES, has_lossy_peers
 from gradwire.training.strategies.spec import StrategySpec, Traffic
 from gradwire.units import counted, format_rate, format_seconds, format_size
 
@@ -172,7 +174,8 @@ def _row(scenario: Scenario, strategy: StrategySpec, hosts: int) -> Measurement:
     settings = msgspec.structs.replace(
         scenario.settings,
         strategy=strategy.name,
-        wire_dtype=scenario.settings.wire_dtype if "wire_dtype" in strategy.options else None,
+        wire_dtype=scenario.model.wire_of(strategy),
+        sync_every=scenario.model.sync_every * strategy.has_outer_optimizer,
         link_bytes_per_second=scenario.rates(backend)[0] if hosts > 1 else None,
     )
     known = seconds >= 1e-15
@@ -256,11 +259,31 @@ def _assumptions(scenario: Scenario) -> Iterator[str]:
             "--from an all-reduce on one host."
         )
     yield from _describe_compute(scenario)
+    if scenario.model.wire_dtype in QUANTIZED_BITS or any(e.lossy for e in scenario.strategies):
+        yield (
+            "Wire types, diloco and powersgd are lossy, and may need more steps for the same loss. "
+            "The time to compress, and that of diloco's outer optimizer, are left out."
+        )
     if scenario.memory:
         yield (
             f"A plan fits if its state is within {format_size(scenario.memory)}. Activations need "
             "more, so take them off --memory."
         )
+
+
+def _variants(scenario: Scenario) -> Iterator[tuple[Scenario, StrategySpec]]:
+    """Yields each strategy to show. DDP has a row without a hook, and one for each hook."""
+    model, names = scenario.model, [each.name for each in scenario.strategies]
+    has_peers = has_lossy_peers(names, [model.wire_dtype])
+    for strategy in scenario.strategies:
+        if strategy.name != "ddp":
+            yield scenario, strategy
+            continue
+        for wire in dict.fromkeys([None, "float16" if has_peers else None, model.wire_dtype]):
+            if not wire or wire_bytes(wire, model.width) < model.width:
+                yield replace(scenario, model=replace(model, wire_dtype=wire)), strategy
+    if has_peers and "powersgd" not in names:
+        yield scenario, STRATEGIES["powersgd"]
 
 
 def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
@@ -274,13 +297,7 @@ def forecast(scenario: Scenario, model_notes: Sequence[str]) -> Result:
             "one host's figures say nothing about a network; give --link, or --from a result "
             "that sent 1 MiB or more between hosts"
         )
-    strategies = []
-    for strategy in scenario.strategies:
-        strategies.append(strategy)
-        # DDP gets a second row, with its compression hook.
-        if strategy.name == "ddp" and scenario.model.wire_width < scenario.model.width:
-            strategies.append(replace(strategy, options=(*strategy.options, "wire_dtype")))
-    rows = [_row(scenario, strategy, hosts) for hosts in scenario.hosts for strategy in strategies]
+    rows = [_row(*each, hosts) for hosts in scenario.hosts for each in _variants(scenario)]
     notes = [*model_notes, *dict.fromkeys(_assumptions(scenario))]
     workload = {"parameters": sum(scenario.model.counts), "notes": notes}
     return Result(complete=True, workload=workload, measurements=rows)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from gradwire.predict.replay import Change, Replay, can_replay
-from gradwire.predict.replay_changes import can_be_halved, reduces_gradients
+from gradwire.predict.replay_changes import can_be_narrowed, reduces_gradients
 from gradwire.predict.replay_report import MOST_ERROR
 from gradwire.results.environment import Environment
 from gradwire.results.job import Job
@@ -26,8 +26,10 @@ def _fixes(finding: Finding, replay: Replay) -> dict[str, Change]:
     if finding.id == "missing-no-sync":
         return {"with one reduction": Change(accumulate=batches)} if batches else {}
     fixes = {"with twice the micro-batches": Change(accumulate=2 * batches)} if batches else {}
-    if "bf16" in finding.fix and any(map(can_be_halved, calls)):
-        fixes = {"with bfloat16 gradients, which is lossy": Change(wire_dtype="bfloat16"), **fixes}
+    # The lossy option that the fix names, or of several the quantised hook.
+    wire = "int8" if "quantized_hook" in finding.fix else "bfloat16" * ("bf16" in finding.fix)
+    if wire and any(can_be_narrowed(call, wire) for call in calls):
+        fixes[f"with {wire} gradients, which is lossy"] = Change(wire_dtype=wire)
     return fixes
 
 

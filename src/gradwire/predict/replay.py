@@ -7,11 +7,12 @@ the record, so a replay of the job as it was tests whether these rules explain i
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median_low
 
 from gradwire.comm.algorithms.traffic import DEFAULT_LATENCY, bus_factor, ports_in_use
 from gradwire.predict.replay_changes import (
+    is_bucket,
     micro_batch,
     rebucketed,
     reduced_once,
@@ -38,6 +39,8 @@ class Change:
     bucket_bytes: int | None = None
     wire_dtype: str | None = None
     accumulate: int | None = None
+    # The period of diloco, which then takes the place of DDP.
+    sync_every: int | None = None
     without: tuple[int, ...] = ()
 
 
@@ -153,6 +156,8 @@ class Replay:
 
     def step_seconds(self, change: Change, communicates: bool = True) -> float:
         """Returns the mean time of a step after a change, or with collectives that take no time."""
+        if change.sync_every:
+            return self._diloco_seconds(change, change.sync_every, communicates)
         cluster, steps = self.cluster_for(change), self.steps
 
         def run(step: ReplayStep) -> list[float]:
@@ -172,6 +177,16 @@ class Replay:
             more = added and added * max(map(fmean, by_rank))
             steps = [*map(reduced_once, steps)]
         return max(fmean(fmean(run(step)) for step in steps) + more + self._not_kept, 1e-9)
+
+    def _diloco_seconds(self, change: Change, period: int, communicates: bool) -> float:
+        """Returns the step of one host alone, with its share of an exposed outer step."""
+        each = change.ranks_per_host or self.ranks_per_host
+        alone = replace(change, hosts=1, ranks_per_host=each, wire_dtype=None, sync_every=None)
+        steps, cluster = [*map(reduced_once, self.steps)], self.cluster_for(change)
+        if change.wire_dtype:
+            steps = [with_wire_type(step, change.wire_dtype) for step in steps]
+        outer = fmean(sum(self._cost(c, cluster) for c in s.calls if is_bucket(c)) for s in steps)
+        return self.step_seconds(alone, communicates) + communicates * outer / period
 
     @property
     def error(self) -> float:

@@ -7,16 +7,17 @@ from statistics import fmean
 import numpy as np
 from msgspec.structs import replace
 
+from gradwire.comm.wire import QUANTIZED_BITS, WIRE_BYTES, wire_bytes
 from gradwire.predict.simulator import BACKWARD_SHARE
 from gradwire.results.job import ReplayCall, ReplayStep
 from gradwire.tracing.trace import SMALL_BYTES
-from gradwire.units import DTYPE_BYTES
 
 _MOST_BUCKETS = 4000
 
 
 def reduces_gradients(call: ReplayCall) -> bool:
     is_reduction = call.op in ("allreduce", "reduce_scatter", "reduce") and call.role != "model"
+    is_reduction |= call.role == "hook"
     return (
         is_reduction
         and call.backward_pass > 0
@@ -28,9 +29,11 @@ def is_bucket(call: ReplayCall) -> bool:
     return call.role == "ddp" and reduces_gradients(call)
 
 
-def can_be_halved(call: ReplayCall) -> bool:
-    """Returns whether a call has gradients that a 16-bit type would make smaller."""
-    return reduces_gradients(call) and call.element_bytes not in (1, 2)
+def can_be_narrowed(call: ReplayCall, wire: str) -> bool:
+    """Returns whether a call has gradients that the wire type would make smaller."""
+    width = call.element_bytes or 4
+    is_plain = call.role != "hook" and (call.role != "fsdp" or wire not in QUANTIZED_BITS)
+    return reduces_gradients(call) and is_plain and wire_bytes(wire, width) < width
 
 
 def _with_calls(step: ReplayStep, keeps: Callable[[ReplayCall], bool]) -> ReplayStep:
@@ -53,10 +56,12 @@ def with_wire_type(step: ReplayStep, dtype: str) -> ReplayStep:
     """Returns the step with its gradients sent as `dtype`. An unknown type is taken for float32."""
 
     def narrowed(call: ReplayCall) -> ReplayCall:
-        share = DTYPE_BYTES[dtype] / (call.element_bytes or 4)
+        if not can_be_narrowed(call, dtype):
+            return call
+        share = WIRE_BYTES[dtype] / (call.element_bytes or 4)
         return replace(call, bytes=round(call.bytes * share), sending=call.sending * share)
 
-    return replace(step, calls=[narrowed(c) if can_be_halved(c) else c for c in step.calls])
+    return replace(step, calls=[*map(narrowed, step.calls)])
 
 
 def reduced_once(step: ReplayStep) -> ReplayStep:

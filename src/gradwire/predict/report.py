@@ -67,8 +67,10 @@ def render_prediction(result: Result) -> list[Part]:
         for index, row in enumerate(group):
             marks = row.prediction.extrapolated if row.prediction else []
             beyond |= dict.fromkeys(_BEYOND[mark] for mark in marks if mark in _BEYOND)
-            wire = settings_of(row).wire_dtype
-            name = settings_of(row).strategy + f" ({wire})" * bool(wire) + " *" * bool(marks)
+            settings = settings_of(row)
+            every = settings.sync_every and f"every {settings.sync_every:,}"
+            details = ", ".join(each for each in (settings.wire_dtype, every) if each)
+            name = settings.strategy + f" ({details})" * bool(details) + " *" * bool(marks)
             add_row(table, ["" if index else f"{hosts:,}", name, *_cells(row, with_compute)])
         table.add_section()
     notes = [*result.workload.get("notes", [])]

@@ -7,7 +7,7 @@ last bucket arrives.
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,8 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.comm.algorithms.traffic import bus_factor, crossing_factor
+from gradwire.comm.wire import QUANTIZED_BITS, wire_bytes
 from gradwire.training.buckets import assign_buckets
+from gradwire.training.plan import Plan
 from gradwire.training.shards import LANES, SHARD_BYTES, length_of, split_shards
+from gradwire.training.strategies.registry import POWERSGD_RANK, STRATEGIES
 from gradwire.training.strategies.spec import StrategySpec
 
 # The backward pass does two multiplications for each one of the forward pass.
@@ -41,10 +44,11 @@ class Model:
 
     # The shapes of the tensors, in forward order.
     shapes: list[tuple[int, ...]]
-    # The bytes of an element, and further down those of an element as it is sent.
+    # The bytes of an element.
     width: int
     bucket_bytes: int | None
-    wire_width: int
+    wire_dtype: str | None
+    sync_every: int = Plan.sync_every
 
     @cached_property
     def counts(self) -> list[int]:
@@ -54,6 +58,20 @@ class Model:
     @cached_property
     def bytes(self) -> int:
         return sum(self.counts) * self.width
+
+    def wire_of(self, strategy: StrategySpec) -> str | None:
+        """Returns the wire type that the strategy uses."""
+        return self.wire_dtype if "wire_dtype" in strategy.options else None
+
+    @cached_property
+    def low_rank_bytes(self) -> float:
+        """Returns what PowerSGD sends: two factors of each matrix, if that halves its size."""
+        sides = [(shape[0], math.prod(shape[1:])) for shape in self.shapes if len(shape) > 1]
+        if not sides:  # only the sizes are known, so the matrices are taken to be square
+            sides = [(math.isqrt(count),) * 2 for count in self.counts]
+        factors = [(n * m, (n + m) * min(n, m, POWERSGD_RANK)) for n, m in sides]
+        saved = sum(whole - sent for whole, sent in factors if 2 * sent < whole)
+        return self.bytes - saved * self.width
 
     @cached_property
     def _ready(self) -> Array:
@@ -106,12 +124,17 @@ class Model:
     def state_bytes(self, strategy: StrategySpec, cluster: "Cluster") -> int:
         """Returns the bytes of weights, gradients and Adam's two moments on one rank.
 
-        16-bit weights have a float32 master copy too.
+        16-bit weights have a float32 master copy too, and lossy options have state of their own.
         """
         share = self.optimizer_share(strategy, cluster)
         plain = 2 * self.width * (share if strategy.shards.startswith("everything") else 1)
         optimizer = 12 if self.width == 2 else 2 * self.width
-        return round(sum(self.counts) * (plain + optimizer * share))
+        # The shared weights, their momentum, and the outer gradient before and after averaging.
+        lossy: float = 4 * max(self.width, 4) * strategy.has_outer_optimizer
+        if self.wire_of(strategy) in QUANTIZED_BITS and cluster.ranks > 1:
+            lossy += 4 / (cluster.ranks_per_host if cluster.hosts > 1 else 1)
+        lossy += self.width * (strategy.traffic == "low rank")
+        return round(sum(self.counts) * (plain + optimizer * share + lossy))
 
 
 class Work(NamedTuple):
@@ -209,6 +232,19 @@ def _broadcast_seconds(model: Model, cluster: Cluster) -> float:
     return float(cluster.seconds(sizes, copies * busiest / model.bytes, 1)[0])
 
 
+def _simulate_diloco(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster) -> Step:
+    """Simulates the mean step of a period: all-reduce in each host, and one exposed outer step."""
+    worker_ranks = cluster.ranks_per_host if cluster.hosts > 1 else 1
+    worker = cluster._replace(hosts=1, ranks_per_host=worker_ranks)
+    inner = simulate(replace(STRATEGIES["allreduce"], options=()), model, work, worker)
+    wire = model.wire_of(strategy)
+    backend = "gradwire" if wire in QUANTIZED_BITS else cluster.backend
+    crossing = crossing_factor(strategy.traffic, backend, cluster.ranks, cluster.hosts)
+    size = np.array([sum(model.counts) * wire_bytes(wire, max(model.width, 4))], dtype=float)
+    outer = float(cluster.seconds(size, crossing, 2)[0]) / model.sync_every
+    return Step(*(each + outer for each in inner))
+
+
 def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster) -> Step:
     """Returns the time of one step, and of its communication, under a strategy."""
     if cluster.ranks == 1:
@@ -217,9 +253,16 @@ def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster)
         return _simulate_fsdp(model, work, cluster)
     if strategy.traffic == "hsdp":
         return _simulate_hsdp(model, work, cluster)
+    if strategy.has_outer_optimizer:
+        return _simulate_diloco(strategy, model, work, cluster)
     sizes, ready = model.shards if strategy.traffic == "sharded" else model.buckets
-    wire_ratio = model.wire_width / model.width if "wire_dtype" in strategy.options else 1
+    wire = model.wire_of(strategy)
+    wire_ratio = wire_bytes(wire, model.width) / model.width
     crossing = crossing_factor(strategy.traffic, cluster.backend, cluster.ranks, cluster.hosts)
+    if wire in QUANTIZED_BITS and strategy.traffic != "sharded":  # each host sums its own first
+        crossing = crossing_factor(strategy.traffic, "gradwire", cluster.hosts, cluster.hosts)
+    if strategy.traffic == "low rank":
+        wire_ratio = model.low_rank_bytes / model.bytes
     # The time to distribute the updated weights, which nothing overlaps.
     weights_seconds = 0.0
     if strategy.traffic == "central":  # one rank moves what a ring spreads over all

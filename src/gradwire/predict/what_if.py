@@ -7,7 +7,7 @@ from statistics import fmean
 from gradwire.errors import UsageError
 from gradwire.predict.replay import Change, Replay, can_replay
 from gradwire.predict.replay_changes import (
-    can_be_halved,
+    can_be_narrowed,
     is_bucket,
     reduces_gradients,
     smallest_bucket,
@@ -17,6 +17,7 @@ from gradwire.results.job import Job
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.results.settings import Settings
 from gradwire.tracing.findings.own_work import stragglers
+from gradwire.training.plan import Plan
 from gradwire.units import counted, format_rate, format_seconds, format_size, name_ranks
 
 AS_IT_WAS = "as it was"
@@ -64,8 +65,12 @@ def _check(change: Change, replay: Replay, job: Job) -> None:
             "that makes too many buckets; give --bucket-bytes "
             f"{format_size(least).replace(' ', '')} or more"
         )
-    if change.wire_dtype and not any(map(can_be_halved, calls)):
-        raise UsageError("the job sends no gradients of over 16 bits; leave out --wire-dtype")
+    if (wire := change.wire_dtype) and not any(can_be_narrowed(call, wire) for call in calls):
+        raise UsageError(
+            f"the job sends no gradients that {wire} would shrink; leave out --wire-dtype"
+        )
+    if change.sync_every and (hosts == 1 or not any(map(is_bucket, calls))):
+        raise UsageError("diloco replaces DDP between several hosts; leave out --sync-every")
     if change.accumulate and not replay.micro_batches:
         raise UsageError("the job's steps have no backward pass; leave out --accumulate")
     if change.without and len(job.ranks) < 2:
@@ -90,6 +95,7 @@ def _describe(change: Change, replay: Replay) -> str:
         change.latency and f"{format_seconds(change.latency)} more latency",
         change.bucket_bytes and f"buckets of {format_size(change.bucket_bytes)}",
         change.wire_dtype and f"{change.wire_dtype} on the wire (lossy)",
+        change.sync_every and f"diloco every {counted(change.sync_every, 'step')} (lossy)",
         change.accumulate
         and counted(change.accumulate, "micro-batch") + ", reduced once" * (not _has_fsdp(replay)),
         change.without and f"{name_ranks(change.without)} on time",
@@ -110,8 +116,12 @@ def _usual_changes(replay: Replay, job: Job) -> Iterator[Change]:
             for size in (4 * 2**20, 100 * 2**20)
             if size >= smallest_bucket(replay.steps)
         )
-    if any(map(can_be_halved, calls)):
-        yield Change(wire_dtype="bfloat16")
+    between_hosts = replay.hosts > 1 and any(map(is_bucket, calls))
+    for wire in ("bfloat16", "int8", "int4") if between_hosts else ("bfloat16",):
+        if any(can_be_narrowed(call, wire) for call in calls):
+            yield Change(wire_dtype=wire)
+    if between_hosts:
+        yield Change(sync_every=Plan.sync_every)
     if replay.micro_batches and any(map(reduces_gradients, calls)):
         if job.reductions_per_update >= 1.5:
             yield Change(accumulate=replay.micro_batches)
@@ -129,6 +139,7 @@ def _row(change: Change, replay: Replay, job: Job, error: float) -> Measurement:
         accumulate=change.accumulate or replay.micro_batches,
         bucket_bytes=change.bucket_bytes,
         wire_dtype=change.wire_dtype,
+        sync_every=change.sync_every or 0,
         link_bytes_per_second=(change.link or replay.link) if cluster.hosts > 1 else None,
     )
     return Measurement(
@@ -174,6 +185,8 @@ def _assumptions(changes: list[Change], replay: Replay, job: Job) -> Iterator[st
         yield "Buckets are cut at any byte, whereas DDP keeps each tensor whole."
     if any(change.wire_dtype for change in changes):
         yield "The time to convert the gradients is left out."
+    if any(change.sync_every for change in changes):
+        yield "diloco's outer step is taken to overlap nothing, and its optimizer to take no time."
     if any(change.without for change in changes) and not stragglers(job):
         yield "No rank is a straggler, so the one that waits least was taken for it."
     if job.partial_steps:

@@ -8,7 +8,7 @@ from gradwire.results.comparison import compare
 from gradwire.results.schema import LIMIT, LOCAL, PARTS, TF_GRPC, Interval, Measurement
 from gradwire.results.settings import settings_of
 from gradwire.results.throughput import compared_seconds
-from gradwire.units import format_size
+from gradwire.units import counted, format_size
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ def name_of(measurement: Measurement) -> str:
     details = [settings.library, settings.wire_dtype]
     if settings.algorithm != "native":
         details.insert(1, settings.algorithm)
+    if settings.sync_every:
+        details.append(f"every {counted(settings.sync_every, 'step')}")
+    if settings.overlap_steps:
+        details.append(f"{settings.overlap_steps} overlapped")
     if settings.buffers == "shared":
         details.append("own buffers")
     name = settings.strategy or measurement.backend

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gradwire.results.environment import Emulation
-from gradwire.results.numbers import Count, Positive, Rate
+from gradwire.results.numbers import Amount, Count, Positive, Rate
 from gradwire.results.schema import WATCH, Measurement
 
 
@@ -51,6 +51,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     all_reduce_alg: str = ""
     stage: str = ""
     accumulate: Count = 0
+    sync_every: Count = 0
+    overlap_steps: Count = 0
+    outer_lr: Amount | None = None
+    outer_momentum: Amount | None = None
     link_bytes_per_second: Rate | None = None
     # For a replayed job: what was changed, in words.
     change: str = ""

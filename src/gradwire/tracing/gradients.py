@@ -35,7 +35,8 @@ def repeated_reductions(
     """
     passes: defaultdict[int, list[Collective]] = defaultdict(list)
     for call in trace.collectives:
-        if call.op in _REDUCTIONS and call.role != "model" and call.backward_pass:
+        reduces = call.role == "hook" or (call.op in _REDUCTIONS and call.role != "model")
+        if reduces and call.backward_pass:
             passes[call.backward_pass].append(call)
     updates = [phase.end for phase in trace.phases if phase.kind == "optimizer"]
     counts: Counter[tuple[int, int]] = Counter()

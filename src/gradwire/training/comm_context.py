@@ -6,7 +6,7 @@ import socket
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +31,7 @@ from gradwire.training.tensors import broadcast_coalesced
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 32 * 2**20
+_LINGER_SECONDS = 60
 # The operation and one rank's bytes, as `gradwire watch` lists a job's collective calls.
 Traffic = tuple[str, int]
 _CHECK = ("check", 0)
@@ -79,7 +80,7 @@ class CommContext:
 
     def __init__(self, group: Group, backend: str, device: torch.device, workers: Workers) -> None:
         self.workers = workers
-        self.recorder = StepRecorder()
+        self.recorder, self._name = StepRecorder(), ""
         self.hosts = find_hosts(group.with_prefix("hosts"))
         self.group = dataclasses.replace(group, device=device, address=self._address(group))
         self._backend = "nccl" if (backend, device.type) == ("auto", "cuda") else backend
@@ -135,6 +136,13 @@ class CommContext:
         self._comms.append(connect(self._backend, self.group.with_prefix("part").subset(ranks)))
         return self._comms[-1]
 
+    def among(self, ranks: list[int]) -> "CommContext":
+        """Returns a new context of the same backend for `ranks`, which include this one."""
+        group = self.group.with_prefix("among").subset(ranks)
+        context = CommContext(group, self._backend, self.group.device, Workers())
+        context.recorder, context._name = self.recorder, f"from rank {ranks[0]}"
+        return context
+
     @cached_property
     def host_comm(self) -> Comm:
         """Returns a communicator for the ranks of this host. The first use is a collective call."""
@@ -158,7 +166,7 @@ class CommContext:
 
     def _execute(self, what: str, job: Callable[[], T], traffic: Traffic = _CHECK) -> T:
         try:
-            with self.recorder.collective(what), self._watched(*traffic):
+            with self.recorder.collective(what, self._name), self._watched(*traffic):
                 if self._checker is None:
                     return without_autograd(job)
                 with self._checker.around(what, follows=True):
@@ -175,7 +183,8 @@ class CommContext:
         """
         if self.comm.size == 1:
             return None
-        return self.calls.values_in(self.run(call, partial(self.calls.exchange, call, values)))
+        exchange = partial(self.calls.exchange, call, self.calls.steps, values)
+        return self.calls.values_in(self.run(call, exchange))
 
     def gather_json(self, value: object) -> list[Any]:
         """Returns every rank's `value`. It is slow, and is meant for building error messages."""
@@ -192,7 +201,7 @@ class CommContext:
     def start_compare(self, call: str) -> None:
         """Runs `compare`, in the background if `overlaps` is set. It opens a series of `start`s."""
         if self._thread:
-            exchange = partial(self.calls.exchange, call, ())
+            exchange = partial(self.calls.exchange, call, self.calls.steps, ())
             self._submit(lambda: self.calls.values_in(self._execute(call, exchange)))
         else:
             self.compare(call)
@@ -223,10 +232,16 @@ class CommContext:
         if last_job:
             try:
                 self.blocked = True
-                with self.recorder.collective("the last buckets"), self._watched("wait", None):
+                recorded = self.recorder.collective("the last buckets", self._name)
+                with recorded, self._watched("wait", None):
                     last_job.result()
             finally:
                 self.blocked = False
+
+    def linger(self) -> None:
+        """Gives the background jobs some time to end, since other ranks may need their messages."""
+        if self._last_job:
+            wait([self._last_job], _LINGER_SECONDS)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Copies rank 0's `tensors` to every rank, in one call for each dtype and 32 MiB."""

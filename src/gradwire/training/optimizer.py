@@ -3,9 +3,10 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.distributed import ProcessGroup
@@ -14,14 +15,17 @@ from torch.optim import Optimizer
 from gradwire.comm.group import Group
 from gradwire.errors import UsageError
 from gradwire.tracing.watched import watched_rank
+from gradwire.training.checkpoint.lossy_state import KEY, LossyState
 from gradwire.training.checks.deadlock import DeadlockWatchdog
 from gradwire.training.checks.replicas import ReplicaChecker
 from gradwire.training.checks.wrapping import all_parameters, check_alike, checked_parameters
 from gradwire.training.comm_context import CommContext, Workers, from_process_group
 from gradwire.training.plan import Plan, check_plan
 from gradwire.training.strategies.base import Strategy
+from gradwire.training.strategies.diloco import DiLoCo
 from gradwire.training.strategies.registry import STRATEGIES
-from gradwire.training.tensors import match_layouts
+from gradwire.training.strategies.unsynchronised import Unsynchronised
+from gradwire.training.tensors import group_indices, match_layouts
 
 _PARAMETERS_FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
 
@@ -68,8 +72,9 @@ class DistributedOptimizer(Optimizer):
             raise UsageError(f"the plan's strategy is {plan.strategy}, not {strategy}; give one")
         plan = plan or Plan(strategy=strategy or Plan.strategy)
         self._wrap(optimizer, module, plan, lambda: from_process_group(process_group), Workers())
-        if self._context.comm.size > 1 and self._context.can_abort:
-            self._hooks.append(DeadlockWatchdog(self._context))
+        for context in self._contexts:
+            if context.comm.size > 1 and context.can_abort:
+                self._hooks.insert(0, DeadlockWatchdog(context))
 
     @classmethod
     def _on_group(
@@ -102,9 +107,27 @@ class DistributedOptimizer(Optimizer):
         self._hooks: list[Any] = []
         self._close = weakref.finalize(self, _release, context, self._hooks)
         context.broadcast([*tensors.values()])
-        self._strategy: Strategy = STRATEGIES[plan.strategy].load()(context, optimizer, named, plan)
+        self._strategy: Strategy | Unsynchronised
+        self._diloco: DiLoCo | None = None
+        spec, self._contexts = STRATEGIES[plan.strategy], [context]
+        if spec.has_outer_optimizer:
+            self._diloco = diloco = spec.load()(context, optimizer, module, named, plan)
+            # From here on, "the ranks" are those of this worker.
+            self._context, self._strategy = diloco.worker_context, diloco.inner
+            self._contexts.append(self._context)
+            self._hooks.append(diloco)
+            feedback = diloco.outer.feedback
+            # A GradScaler then calls `step` even after an overflow, which only some workers have.
+            self._step_supports_amp_scaling = True
+        else:
+            self._strategy = strategy = spec.load()(context, optimizer, named, plan)
+            feedback = strategy.feedback
         self._hooks += self._strategy.hooks
-        self._checker = ReplicaChecker(context, optimizer, module, named)
+        lengths, is_lossy = [each.numel() for each in named.values()], feedback or self._diloco
+        self._lossy = (
+            LossyState(context, feedback, self._diloco, plan, lengths) if is_lossy else None
+        )
+        self._checker = ReplicaChecker(self._context, optimizer, module, named)
         # Whether the optimizer's state came from the user since the last step.
         self._new_state, self._state_entries = True, 0
 
@@ -128,10 +151,12 @@ class DistributedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights with the mean gradient.
 
-        Afterwards every rank has the same weights, and rank 0's buffers.
+        Afterwards every rank has the same weights, and rank 0's buffers. With `diloco`, that holds
+        among the ranks of a worker.
         """
         edited = self._begin_step(closure is not None)
-        loss = self._strategy.update(closure, self._average_and_check)
+        is_finite = self._unscale_gradients()
+        loss = self._strategy.update(closure, self._average_and_check) if is_finite else None
         self._end_step(edited)
         return loss
 
@@ -141,9 +166,23 @@ class DistributedOptimizer(Optimizer):
         """Prepares a step. Returns whether a closure delays the check of edited weights."""
         if rank := watched_rank():
             rank.log.optimizer_begins(id(self))
+        if self._lossy:
+            self._lossy.gathered = None
+        if self._diloco:
+            self._diloco.before_step()
         self._checked = self._weights_checked = False
         self._new_state |= len(self._strategy.local_state()) != self._state_entries
         return has_closure and self._checker.weights_were_edited()
+
+    @_disable_dynamo
+    def _unscale_gradients(self) -> bool:
+        """Does what a GradScaler has left to `step`. Returns whether the update may go ahead."""
+        if (found_inf := vars(self).get("found_inf")) is None:
+            return True
+        if not found_inf and (scale := vars(self).get("grad_scale")) is not None:
+            gradients = [p.grad for p in group_indices(self._optimizer) if p.grad is not None]
+            torch._foreach_div_(gradients, scale.reshape(()))
+        return not found_inf
 
     @_disable_dynamo
     def _average_and_check(self, with_weights: bool) -> None:
@@ -172,8 +211,11 @@ class DistributedOptimizer(Optimizer):
             self._average_and_check(False)
         self._strategy.reset_round()
         context.calls.steps += 1
-        context.training_thread = threading.get_ident()
+        for each in self._contexts:
+            each.training_thread = threading.get_ident()
         context.broadcast(checker.buffers)
+        if self._diloco:
+            self._diloco.after_step()
         checker.record_weights()
         new_state, self._new_state = self._new_state, False
         self._state_entries = len(self._strategy.local_state())
@@ -207,22 +249,40 @@ class DistributedOptimizer(Optimizer):
         self._strategy.finish_averaging()
         return self._strategy.clip(float(max_norm))
 
-    def consolidate_state_dict(self) -> None:
-        """Gathers the optimizer's state, so that any rank may call `state_dict`.
+    def shared_weights(self) -> AbstractContextManager[None]:
+        """Makes the module hold the weights that all ranks share, to evaluate or save them.
 
-        That holds until the next step. Only a strategy that shards the state, such as `ps`, needs
-        this call.
+        With `diloco` those are of the last synchronisation. Other strategies always hold them. It
+        does not communicate, so one rank may use it alone.
+        """
+        return self._diloco.shared_weights() if self._diloco else nullcontext()
+
+    def consolidate_state_dict(self) -> None:
+        """Gathers the optimizer's state, so that any rank's `state_dict` is that of all ranks.
+
+        That holds until the next step. It is needed where the ranks hold different state: with
+        `ps`, `diloco`, or a quantised wire type.
         """
         self._strategy.consolidate()
+        if self._lossy:
+            self._lossy.consolidate()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the wrapped optimizer's ordinary state dict, without communicating."""
-        return self._optimizer.state_dict()
+        """Returns the wrapped optimizer's ordinary state dict. One rank may call it alone.
+
+        A lossy option adds its own state, under the key "gradwire".
+        """
+        state = self._optimizer.state_dict()
+        return state | {KEY: self._lossy.state_dict()} if self._lossy else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads an ordinary state dict. Every rank must load the same one."""
-        self._optimizer.load_state_dict(state_dict)
+        """Loads a state dict on every rank. With `diloco`, that sets the worker's weights too."""
+        if self._lossy:
+            self._lossy.check_fits(state_dict.get(KEY))
+        self._optimizer.load_state_dict({k: each for k, each in state_dict.items() if k != KEY})
         match_layouts(self._optimizer)  # a file does not keep memory formats
+        if self._lossy:
+            self._lossy.load_state_dict(state_dict.get(KEY))
         self._new_state = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

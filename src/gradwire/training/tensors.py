@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.comm.base import Comm
+from gradwire.comm.wire import QUANTIZED_BITS
 
 
 def view_like(flat: Tensor, parameter: Tensor) -> Tensor:
@@ -65,5 +66,6 @@ def by_dtype(parameters: Sequence[Tensor]) -> dict[torch.dtype, dict[int, int]]:
 
 
 def wire_dtype(wire: str | None, dtype: torch.dtype) -> torch.dtype | None:
-    """Returns the 16-bit dtype to send in, or None if there is none or `dtype` is no wider."""
-    return getattr(torch, wire) if wire and dtype.itemsize > 2 else None
+    """Returns the 16-bit dtype to send in, or None if `wire` is none or `dtype` is no wider."""
+    is_float = wire and wire not in QUANTIZED_BITS
+    return getattr(torch, str(wire)) if is_float and dtype.itemsize > 2 else None

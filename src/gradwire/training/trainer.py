@@ -1,10 +1,15 @@
 """Trains one rank's replica with a DistributedOptimizer, and saves and loads its state."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gradwire.comm.group import Group
 from gradwire.errors import UsageError
+from gradwire.training.checkpoint.lossy_state import KEY
 from gradwire.training.checkpoint.state import check_fits, extra_state, load_state, state_of
 from gradwire.training.comm_context import Workers
 from gradwire.training.optimizer import DistributedOptimizer
@@ -32,6 +37,8 @@ class Trainer(Stepper):
             group, replica.optimizer, replica.module, plan, Workers(devices, inside)
         )
         self.recorder = self.optimizer._context.recorder
+        # Holds the blocks of `DistributedSGD.shared_weights` that are open.
+        self.open_blocks: list[ExitStack] = []
 
     def clip(self, max_norm: float) -> None:
         self.optimizer.clip_grad_norm_(max_norm)
@@ -42,6 +49,8 @@ class Trainer(Stepper):
     def exchange(self) -> None:
         self.optimizer.zero_grad()
         self.optimizer._strategy.warm_up()
+        if diloco := self.optimizer._diloco:
+            diloco.outer.exchange()
 
     def apply(self, function: Callable[[Replica], object]) -> object:
         """Returns `function(replica)`. Raises if it replaces the module, optimizer or batches.
@@ -64,15 +73,26 @@ class Trainer(Stepper):
 
     def rank_state(self) -> dict[str, Any]:
         """Returns the part of a checkpoint that differs from rank to rank."""
-        return {
+        state = {
             "random": random_state(),
             "data": self.batch_iterator.state_dict(),
             "extra": extra_state(self.replica),
         }
+        if lossy := self.optimizer._lossy:
+            state[KEY] = lossy.own(whole_worker=False)
+            if self._group.rank == 0 and "worker" in state[KEY]:
+                state[KEY]["worker"]["optimizer"] = None  # the shared part has it already
+        return state
 
     def shared_state(self) -> dict[str, Any]:
         """Returns the state that all ranks share. Consolidate the optimizer first."""
-        return {"steps": self.steps, **state_of(self.replica)}
+        with self.optimizer.shared_weights():
+            state = {"steps": self.steps, **state_of(self.replica)}
+            if self.optimizer._diloco:  # the worker's own weights return after the block
+                state["module"] = tree_map_only(Tensor, Tensor.clone, state["module"])
+        if lossy := self.optimizer._lossy:
+            state["optimizer"][KEY] = lossy.common()
+        return state
 
     def _data_position(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns this rank's position in its data, given the state of each rank that was saved."""
@@ -85,7 +105,13 @@ class Trainer(Stepper):
 
     def check_fits(self, state: dict[str, Any]) -> None:
         """Raises a UsageError if the checkpoint does not fit this replica. It changes nothing."""
+        if self.open_blocks:
+            raise UsageError(
+                "the weights would be undone; leave the block of shared_weights() first"
+            )
         check_fits(self.replica, state)
+        if lossy := self.optimizer._lossy:
+            lossy.check_fits(state["optimizer"].get(KEY))
         self.batch_iterator.check_can_load(self._data_position(state["ranks"]))
 
     def load(self, state: dict[str, Any]) -> None:
@@ -96,7 +122,11 @@ class Trainer(Stepper):
         was_saved = self._group.rank < len(ranks)
         if was_saved:
             state["module"] |= ranks[self._group.rank]["extra"]
+        common = state["optimizer"].pop(KEY, None)
         load_state(self.replica, state)
+        if lossy := self.optimizer._lossy:
+            parts = {rank: each.get(KEY, {}) for rank, each in enumerate(ranks)}
+            lossy.load_state_dict(common | {"ranks": parts} if common else lossy.fresh())
         self.optimizer.state = self.replica.optimizer.state  # tells the wrapper that it is new
         self.batch_iterator.load_state_dict(self._data_position(ranks))
         set_random_state(ranks[self._group.rank]["random"] if was_saved else before)

@@ -17,6 +17,7 @@ from gradwire.benchmarks.allreduce.worker import (
 from gradwire.comm.algorithms.spec import AlgorithmSpec
 from gradwire.comm.algorithms.traffic import SHARDED_COLLECTIVES, bus_factor, least_crossing
 from gradwire.comm.backends.registry import BACKENDS
+from gradwire.comm.wire import QUANTIZED_BITS, wire_bytes
 from gradwire.errors import UsageError
 from gradwire.harness.arena import arena_for, batch_for
 from gradwire.harness.backends import BackendChoice
@@ -61,10 +62,14 @@ class AllReduce(Benchmark):
         dtype = self.workload.dtype
         self.wires = list(dict.fromkeys(None if wire == dtype else wire for wire in self.wires))
         for wire in filter(None, self.wires):
-            if wire not in ("float16", "bfloat16") or dtype not in ("float32", "float64"):
+            if dtype not in ("float32", "float64"):
                 raise UsageError(
                     f"--wire-dtype {wire} cannot carry {dtype}; it is for float32 or float64 "
-                    "tensors sent as float16 or bfloat16"
+                    "tensors, so change --dtype"
+                )
+            if wire in QUANTIZED_BITS and "native" not in map(str, self.specs):
+                raise UsageError(
+                    f"--wire-dtype {wire} has its own algorithm; add native to --algorithm"
                 )
         for op in self.ops:
             if op in SHARDED_COLLECTIVES and min(self.operations)[0] < self.launch.ranks:
@@ -92,11 +97,16 @@ class AllReduce(Benchmark):
         largest = max(map(max, self.operations)) * DTYPE_BYTES[self.workload.dtype]
         arrivals = max(spec.most_arrivals(self.launch.ranks) for spec in self.specs)
         scratch = largest * (arrivals + any(self.wires) / 2) * 2 * len(backends)
+        # Each quantised case keeps its own rounding errors.
+        errors = sum(map(self.workload.bytes_of, self.operations)) * len(backends)
+        scratch += errors * len(QUANTIZED_BITS.keys() & {*self.wires})
         check_memory(self.launch, topology, len(self.factories), size, needed + int(scratch))
 
     def _rows(self, wire: str | None) -> Iterator[tuple[BackendChoice, AlgorithmSpec, str]]:
         """Yields each backend, algorithm and kind of buffer to time with this wire type."""
         for choice, spec in product(self.selection.choices, self.specs):
+            if wire in QUANTIZED_BITS and str(spec) != "native":
+                continue
             yield choice, spec, "ordinary"
             if (choice.backend, str(spec), wire) == ("gradwire", "native", None):
                 yield choice, spec, "shared"
@@ -170,7 +180,7 @@ class AllReduce(Benchmark):
             size = ranks, hosts, workload.bytes_of(operation), self._batch(operation)
             common = self._setup(operation, wire, topology)
             # What each host has to send, and to receive.
-            least = sum(operation) * DTYPE_BYTES[wire or dtype] * bus_factor(hosts)
+            least = sum(operation) * wire_bytes(wire, DTYPE_BYTES[dtype]) * bus_factor(hosts)
             for choice, spec, buffers in self._rows(wire):
                 name, library = choice.backend, choice.library
                 own = replace(settings, buffers=buffers, algorithm=str(spec), library=library)

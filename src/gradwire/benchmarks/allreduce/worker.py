@@ -10,7 +10,10 @@ from torch import Tensor
 
 from gradwire.comm.algorithms.spec import Algorithm, parse_spec
 from gradwire.comm.group import host_of
+from gradwire.comm.quantization.buckets import QuantizedBucket, spans_of
+from gradwire.comm.quantization.collectives import QuantizedCollectives, all_to_all_on
 from gradwire.comm.reducer import Reducer
+from gradwire.comm.wire import QUANTIZED_BITS
 from gradwire.harness.arena import slice_arena
 from gradwire.harness.hardware_limit import limit_ending, limit_kernels
 from gradwire.harness.pattern import Pattern
@@ -49,6 +52,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 def _reducers(rank: Rank, setup: Setup) -> list[Callable[[Tensor], None]]:
     """Returns the all-reduce function for each bucket, with its algorithm and wire type."""
     comm = get_comm(rank, setup.backend, setup.variant)
+    if bits := QUANTIZED_BITS.get(setup.wire or ""):
+        collectives = QuantizedCollectives(all_to_all_on(comm), comm.rank, rank.hosts, bits)
+        buckets = (QuantizedBucket(collectives, [s], comm.device) for s in spans_of(setup.counts))
+        return [bucket.all_reduce for bucket in buckets]
     spec, wire = parse_spec(setup.spec, comm.size), setup.wire and getattr(torch, setup.wire)
     host = rank.hosts[host_of(rank.hosts, comm.rank)]
     within_host = partial(get_comm, rank, setup.backend, setup.variant, host)
@@ -67,10 +74,14 @@ class _AllReduce(Operation):
 
     def __init__(self, rank: Rank, setup: Setup) -> None:
         group, dtype = rank.group, getattr(torch, setup.dtype)
-        exact_in = getattr(torch, setup.wire or setup.dtype)
-        pattern = partial(
-            Pattern.of_ranks, ranks=group.size, dtype=dtype, device=group.device, exact_in=exact_in
-        )
+        pattern: Callable[[list[int]], Pattern]
+        if bits := QUANTIZED_BITS.get(setup.wire or ""):
+            exact_in = torch.uint8
+            pattern = partial(Pattern.of_signs, bits=bits, dtype=dtype, device=group.device)
+        else:
+            exact_in = getattr(torch, setup.wire or setup.dtype)
+            facts = {"ranks": group.size, "dtype": dtype, "device": group.device}
+            pattern = partial(Pattern.of_ranks, **facts, exact_in=exact_in)
         self._inputs = pattern([group.rank])
         allocate: Callable[[], Tensor] = partial(
             torch.zeros, setup.arena, dtype=dtype, device=group.device
@@ -115,7 +126,12 @@ def rounding_error(rank: Rank, setup: Setup) -> float:
     operation, group = _operation(rank, setup), rank.group
     noise = partial(Pattern.of_noise, dtype=getattr(torch, setup.dtype), device=group.device)
     noise([group.rank]).fill(operation.tensors, 0)
-    for function, tensor in operation.calls():
+    functions: list[Callable[[Tensor], object]] = []
+    for _ in range(
+        setup.batch
+    ):  # new ones, or error feedback would add one sum's error to the next
+        functions += _reducers(rank, setup)
+    for function, tensor in zip(functions, operation.tensors, strict=True):
         function(tensor)
     return noise([*range(group.size)]).relative_error(operation.tensors, 0)
 

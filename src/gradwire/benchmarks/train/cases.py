@@ -32,6 +32,7 @@ from gradwire.results.settings import Settings
 from gradwire.results.throughput import mean_batch
 from gradwire.tracing.breakdown import exchange_time, step_parts
 from gradwire.tracing.chrome_trace import TracedCase
+from gradwire.training.plan import OUTER_FIELDS
 from gradwire.training.strategies.registry import STRATEGIES
 
 # Weights, gradients, two moments, and about as much again for buckets and activations.
@@ -142,9 +143,11 @@ class Train(Benchmark):
             wire_dtype=plan.wire_dtype,
             library=each.library,
             stage=each.stage,
+            **{name: getattr(plan, name) for name in OUTER_FIELDS if strategy.has_outer_optimizer},
         )
         backend = plan.backend if strategy.synchronises else LOCAL
-        return self.new_row(backend, settings, each.ranks, hosts, self._bytes)
+        steps = settings.sync_every or 1
+        return self.new_row(backend, settings, each.ranks, hosts, self._bytes, steps)
 
     def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:
         """Times `count` steps, and keeps their losses."""
@@ -161,9 +164,12 @@ class Train(Benchmark):
         if STRATEGIES[setup.strategy].synchronises and len({each.weights for each in found}) > 1:
             case.drop("the replicas' weights differ")
             return
-        row.parts = step_parts([each.steps for each in found])
-        if STRATEGIES[setup.strategy].synchronises:
-            row.exchange_seconds = exchange_time([each.exchanges for each in found])
+        row.parts = [
+            {part: seconds / row.calls_per_sample for part, seconds in parts.items()}
+            for parts in step_parts([each.steps for each in found])
+        ]
+        if whole := exchange_time([each.exchanges for each in found]):
+            row.exchange_seconds = whole / row.calls_per_sample
         row.optimizer_bytes = [each.state_bytes for each in found]
         if has_own_pool:
             row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]

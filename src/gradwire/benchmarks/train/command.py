@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from gradwire.comm.wire import QUANTIZED_BITS
 from gradwire.errors import UsageError
 from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
-from gradwire.training.plan import Plan
+from gradwire.training.plan import OUTER_FIELDS, Plan
 from gradwire.training.strategies.registry import STRATEGIES, TRAINED, strategy_of
 from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts
 
@@ -62,10 +63,13 @@ def _combine_plans(plan_flags: dict[str, Any], strategies: list[str]) -> list[Pl
     if set(plan_flags["--algorithm"] or ()) - {"native"}:
         parsing.require_strategy_with("algorithm", strategies)
     lists = {flag: values or [None] for flag, values in plan_flags.items()}
-    return [
-        Plan(algorithm=algorithm or "native", bucket_bytes=size, wire_dtype=wire)
-        for algorithm, size, wire in parsing.combinations(lists)
-    ]
+    plans = []
+    for algorithm, size, wire in parsing.combinations(lists):
+        # A quantised wire type has its own algorithm. Plan refuses it if none of the rows is that.
+        if wire in QUANTIZED_BITS and "native" in lists["--algorithm"]:
+            algorithm = None
+        plans.append(Plan(algorithm=algorithm or "native", bucket_bytes=size, wire_dtype=wire))
+    return plans
 
 
 def _print_steps(bench: "Train", every: int, row: Measurement, fresh: int) -> None:
@@ -89,7 +93,8 @@ def train(
         None,
         parser=parsing.strategies_among(TRAINED),
         help=f"Compare these strategies: any of {', '.join(TRAINED)}. The default is ps. The "
-        "strategy none, which does not synchronise the ranks, always runs as the baseline.",
+        "strategy none, which does not synchronise the ranks, always runs as the baseline. "
+        "diloco and powersgd are lossy.",
     ),
     num_workers: Sequence[int] | None = flags.list_option(
         None, parser=parse_counts, help="Use this many workers. A list gives a scaling table."
@@ -100,6 +105,7 @@ def train(
     bucket_bytes: flags.BucketSizes = None,
     algorithm: flags.Algorithms = None,
     wire_dtype: flags.WireDtypes = None,
+    sync_every: flags.SyncEvery = None,
     plan: Annotated[Path | None, flags.file_option(help="Run the Plan in this file.")] = None,
     bench_flags: _TrainFlags,
     rank_flags: flags.RankFlags,
@@ -112,13 +118,17 @@ def train(
     rank_flags = replace(rank_flags, ranks=max(counts, default=rank_flags.ranks))
     given = {"--algorithm": algorithm, "--bucket-bytes": bucket_bytes, "--wire-dtype": wire_dtype}
     if plan:
-        saved = _load_plan(plan, given)
+        saved = _load_plan(plan, {**given, "--sync-every": sync_every})
         plans, strategies = [saved], [saved.strategy, *(strategy or ())]
+        outer = {name: getattr(saved, name) for name in OUTER_FIELDS}
         if not bench_flags.backend and saved.backend != "auto":
             bench_flags = replace(bench_flags, backend=[saved.backend])
     else:
         strategies = list(strategy or ["ps"])
         plans = _combine_plans(given, strategies)
+        outer = {"sync_every": sync_every or Plan.sync_every}
+        if sync_every:
+            parsing.require_strategy_with("sync_every", strategies)
     parsing.specs([all_reduce_alg], devices_per_worker, "--all-reduce-alg")
     if all_reduce_alg != "simple" and not any(
         "all_reduce_alg" in STRATEGIES[name].options for name in strategies
@@ -150,9 +160,8 @@ def train(
         run.flags = replace(bench_flags, backend=bench_flags.backend or [auto_backend(launch)])
         selection = replace(run.backends(), named=named)
         ddp_backend = None if named else torch_backend(launch)
-        tried = configs(
-            selection, [*dict.fromkeys([*strategies, "none"])], plans, counts, ddp_backend
-        )
+        strategies = [*dict.fromkeys([*strategies, "none"])]
+        tried = configs(selection, strategies, plans, counts, ddp_backend, **outer)
         bench = Train(
             launch=launch,
             selection=selection,

@@ -14,10 +14,9 @@ from gradwire.results.findings.machine import is_crowded
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
-from gradwire.results.settings import settings_of
 from gradwire.results.throughput import batches_vary, rank_step_times, step_batches
 from gradwire.results.throughput import compared_seconds as _step
-from gradwire.training.strategies.registry import strategy_of
+from gradwire.training.strategies.registry import is_lossy, strategy_of
 from gradwire.units import format_rate, format_seconds, times
 
 # Each is a share of the step.
@@ -56,9 +55,13 @@ class _Steps:
         return min(self.synchronised, key=_step)
 
     @property
+    def exact(self) -> list[Measurement]:
+        return [row for row in self.synchronised if not is_lossy(row)]
+
+    @property
     def ddp(self) -> Measurement | None:
-        """Returns the fastest row that uses only what PyTorch ships with."""
-        rows = [row for row in self.synchronised if strategy_of(row).kind == "torch"]
+        """Returns the fastest row that uses only what PyTorch ships with, and is exact."""
+        rows = [row for row in self.exact if strategy_of(row).kind == "torch"]
         return min((row for row in rows if row.backend != "gradwire"), key=_step, default=None)
 
     def straggler(self) -> Iterator[Finding]:
@@ -129,16 +132,19 @@ class _Steps:
         hidden = ""
         if whole and whole > 1.1 * exposed:
             hidden = f", with another {format_seconds(whole - exposed)} hidden behind compute"
-        fix = "a larger batch, or several micro-batches a step under no_sync()"
-        if row.hosts > 1 and not settings_of(row).wire_dtype:
-            ddp = strategy_of(row).kind == "torch"
-            fix = f"{'the bf16_compress_hook of DDP' if ddp else '--wire-dtype bfloat16'}, {fix}"
+        fix = "To shrink that share, use a larger batch, or several micro-batches a step under "
+        fix += "no_sync()."
+        if row.hosts > 1 and self.exact == self.synchronised:
+            fix += (
+                " Lossy options send far less: try --strategy allreduce,diloco,ddp with "
+                "--wire-dtype none,int8,int4."
+            )
         yield Finding(
             id="exposed-communication",
             seconds=exposed,
             message=f"Communication holds up {name_of(row)} for {format_seconds(exposed)} of a "
             f"{format_seconds(_step(row))} step{hidden}.",
-            fix=f"To shrink that share, use {fix}.",
+            fix=fix,
         )
 
     def _slowed_compute(self, row: Measurement, exposed: float) -> Iterator[Finding]:
@@ -207,12 +213,9 @@ class _Steps:
         ddp = self.ddp
         if ddp is None:
             return
-        # A lossy wire trains another model, so it is the user's call.
-        exact = [row for row in self.synchronised if not settings_of(row).wire_dtype]
-        best = min(exact, key=_step, default=ddp)
-        alpha = alpha_for_best_of(max(2, len(exact) - 1))
-        ratio, _, _, verdict = compare(ddp, best, alpha=alpha)
-        if ratio >= 1 + _GAIN and verdict == "slower":
+        # A lossy option trains another model, so it is the user's call, and is named apart.
+        best = min(self.exact, key=_step)
+        if ratio := self._gain(best, ddp, len(self.exact) - 1):
             yield Finding(
                 id="faster-strategy",
                 severity="info",
@@ -220,6 +223,28 @@ class _Steps:
                 message=f"{name_of(best)} is {times(ratio)} as fast as {name_of(ddp)}.",
                 fix=f"To use it: {change_to(best)}",
             )
+
+    def faster_lossy_option(self) -> Iterator[Finding]:
+        """Yields the lossy option that is clearly faster than every exact one."""
+        lossy = [*filter(is_lossy, self.synchronised)]
+        if not (lossy and self.exact):
+            return
+        best, exact = min(lossy, key=_step), min(self.exact, key=_step)
+        if ratio := self._gain(best, exact, len(lossy)):
+            yield Finding(
+                id="faster-lossy-option",
+                severity="info",
+                seconds=_step(exact) * (1 - 1 / ratio),
+                message=f"A step of {name_of(best)} is {times(ratio)} as fast as one of "
+                f"{name_of(exact)}. It is lossy, so it may need more steps for the same loss.",
+                fix=f"Compare the loss on your own data, with: {change_to(best)}",
+            )
+
+    @staticmethod
+    def _gain(best: Measurement, base: Measurement, candidates: int) -> float | None:
+        """Returns how many times as fast the best of the candidates is, if that is clear."""
+        ratio, _, _, verdict = compare(base, best, alpha=alpha_for_best_of(max(2, candidates)))
+        return ratio if ratio >= 1 + _GAIN and verdict == "slower" else None
 
 
 def training_findings(section: Section) -> Iterator[Finding]:
@@ -249,6 +274,7 @@ def training_findings(section: Section) -> Iterator[Finding]:
     yield from steps.unexplained()
     yield from steps.exposed()
     yield from steps.faster_strategy()
+    yield from steps.faster_lossy_option()
 
 
 def tuning_findings(section: Section) -> Iterator[Finding]:

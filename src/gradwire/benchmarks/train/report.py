@@ -25,8 +25,8 @@ from gradwire.results.throughput import (
     step_batches,
     throughput,
 )
-from gradwire.training.strategies.registry import strategy_of
-from gradwire.units import counted, figures, format_seconds, format_size
+from gradwire.training.strategies.registry import is_lossy, strategy_of
+from gradwire.units import counted, figures, format_seconds, format_size, listed
 
 # The number of consecutive steps over which the peak throughput is taken.
 _WINDOW = 5
@@ -157,7 +157,12 @@ def render_train(result: Result) -> list[Part]:
         title = f"Where the time goes on {counted(max(found), 'rank')}, from a few extra steps:"
         legend = "Exposed transfer is the communication that does not overlap with compute."
         parts += [Text(title), _breakdown_table(most), Text(), Text(legend)]
-    closing = verdict(rankings([entry.measurement for entry in most.entries]))
+    rows = [entry.measurement for entry in most.entries]
+    if any(settings_of(row).sync_every for row in rows):
+        parts.append(Text("A step of diloco is the mean over a whole period, with its outer step."))
+    if lossy := [entry.name for entry in most.entries if is_lossy(entry.measurement)]:
+        parts.append(Text(f"Lossy, and so not the same training as the rest: {listed(lossy)}."))
+    closing = verdict(rankings([row for row in rows if not strategy_of(row).lossy]))
     if len(most.competitors) == 1 and batch:
         closing = "\n".join(_throughput_lines(most.competitors[0], batch))
     return [*parts, *notes(result, []), Text(closing, style="bold")]

@@ -63,7 +63,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 class StepAnalysis(msgspec.Struct):
     """Holds one rank's traces, the hash of its weights and its memory, from after the timing."""
 
-    # A trace of each of a few more steps.
+    # A trace of each of a few more samples.
     steps: list[StepTrace]
     # Traces of a step's communication with no compute, a few times over.
     exchanges: list[StepTrace]
@@ -108,6 +108,9 @@ class _Training(Operation):
         self.path = "no exchange"
         self.ddp_options: list[str] = []
         strategy = STRATEGIES[setup.strategy]
+        # A sample is a whole period. Timing single steps would leave out the long ones, or let
+        # a fragment travel between two samples.
+        self.steps_per_sample = plan.sync_every if strategy.has_outer_optimizer else 1
         # Loading DDP's module registers our backend, so it comes before the group is made.
         make = strategy.load()
         self.stepper: Stepper
@@ -115,9 +118,7 @@ class _Training(Operation):
             self.stepper = make(replica)
         elif strategy.kind == "torch":
             theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
-            self.stepper = ddp = make(
-                replica, self.batch_iterator, theirs, setup.as_views, plan.bucket_bytes
-            )
+            self.stepper = ddp = make(replica, self.batch_iterator, theirs, setup.as_views, plan)
             self.path = f"torch.distributed's {plan.backend}"
             self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
             self.ddp_options += ["find_unused_parameters"] * ddp.finds_unused
@@ -134,10 +135,20 @@ class _Training(Operation):
         self.batch_iterator.seed()
 
     def calls(self) -> list[Call]:
-        return [(lambda _: self.losses.append(self.stepper.step()), None)]
+        return [(lambda _: self.losses.append(self.run_sample()), None)]
+
+    def run_sample(self) -> Tensor:
+        """Takes the steps of one sample, and returns the last one's loss."""
+        self._samples_trained = 0
+        for _ in range(self.steps_per_sample - 1):
+            self.stepper.step()
+            self._samples_trained += self.batch_iterator.last_size
+            self._heartbeat()
+        return self.stepper.step()
 
     def validate(self, sample: int) -> str | None:
-        self.batch_sizes.append(self.batch_iterator.last_size)
+        trained = self._samples_trained + self.batch_iterator.last_size
+        self.batch_sizes.append(round(trained / self.steps_per_sample))
         loss = self.losses[-1].item()
         return None if math.isfinite(loss) else f"the loss became {loss}"
 
@@ -181,10 +192,11 @@ def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> RankSam
     return timed
 
 
-def _hash_weights(module: torch.nn.Module) -> bytes:
+def _hash_weights(stepper: Stepper) -> bytes:
     digest = hashlib.blake2b()
-    for parameter in module.parameters():
-        digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    with getattr(stepper.optimizer, "shared_weights", nullcontext)():
+        for parameter in stepper.replica.module.parameters():
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
@@ -197,7 +209,7 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
-    def record(action: Callable[[Stepper], object], step: int) -> StepTrace:
+    def record(action: Callable[[_Training], object], step: int) -> StepTrace:
         trace = StepTrace(source="train", rank=rank.group.rank, step=step)
         rank.heartbeat()
         operation.prepare(0)
@@ -206,22 +218,22 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
         if isinstance(operation, _Training):
             operation.stepper.recorder.synchronize = partial(synchronize, rank)
             operation.stepper.recorder.start(trace)
-            action(operation.stepper)
+            action(operation)
         return trace
 
     context = operation.context if isinstance(operation, _Training) else nullcontext
+    if STRATEGIES[setup.strategy].has_outer_optimizer:
+        steps = math.ceil(steps / setup.plan.sync_every)
     with context():
-        found = [record(lambda stepper: stepper.step(), n) for n in range(steps)]
+        found = [record(_Training.run_sample, n) for n in range(steps)]
     peak = peak_memory() if resettable else None
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
     # Now, since an exchange would bring replicas that had drifted back together.
-    weights = (
-        _hash_weights(operation.stepper.replica.module) if isinstance(operation, _Training) else b""
-    )
+    weights = _hash_weights(operation.stepper) if isinstance(operation, _Training) else b""
     with context():
         exchanges = [
-            record(lambda stepper: stepper.exchange(), n) for n in range(max(2, steps // 3))
+            record(lambda each: each.stepper.exchange(), n) for n in range(max(2, steps // 3))
         ]
     if not isinstance(operation, _Training):
         return None

@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from gradwire.comm.backends.registry import TORCH_BACKENDS
+from gradwire.comm.wire import QUANTIZED_BITS
 from gradwire.harness.workload import Workload
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.plan import Plan
@@ -33,6 +34,11 @@ class Candidate(NamedTuple):
     def changed(self, **changes: object) -> "Candidate":
         """Returns the candidate with some of its plan's fields replaced."""
         return self._replace(plan=dataclasses.replace(self.plan, **changes))  # type: ignore[arg-type]
+
+    def with_wire(self, wire: str | None) -> "Candidate":
+        """Returns the candidate with a wire type. A quantised one brings its own algorithm."""
+        algorithm = Plan.algorithm if wire in QUANTIZED_BITS else self.plan.algorithm
+        return self.changed(wire_dtype=wire, algorithm=algorithm)
 
     @property
     def is_ddp(self) -> bool:
@@ -103,4 +109,12 @@ class SearchSpace:
                 yield leader.changed(bucket_bytes=size)
 
     def with_wires(self, leader: Candidate) -> Iterator[Candidate]:
-        return (leader.changed(wire_dtype=wire) for wire in self.wires if self.permits(leader))
+        """Yields the leader with each wire type.
+
+        A leader that also sends weights gains less from one, so plain all-reduce gets a try too.
+        """
+        bases = [leader]
+        if STRATEGIES[leader.strategy].traffic != "allreduce":
+            bases.append(Candidate.of(Plan.strategy, leader.plan.backend))
+        for base, wire in product(filter(self.permits, bases), self.wires):
+            yield base.with_wire(wire)

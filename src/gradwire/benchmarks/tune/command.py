@@ -10,7 +10,7 @@ from gradwire.harness.launching import start_run
 from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
 from gradwire.training.plan import Plan
-from gradwire.training.strategies.registry import STRATEGIES, TUNED
+from gradwire.training.strategies.registry import STRATEGIES, TUNED, lossless
 
 # The other backends need ranks of their own or never win, so they run only when named.
 _DEFAULT_BACKENDS = ("gradwire", "gloo", "nccl", "tcp")
@@ -22,7 +22,9 @@ def tune(
     model: flags.TrainedModel,
     batch_size: flags.BatchSize = None,
     strategy: Sequence[str] = flags.list_option(
-        ",".join(TUNED), parser=parsing.strategies_among(TUNED), help="Try only these strategies."
+        ",".join(lossless(TUNED)),
+        parser=parsing.strategies_among(TUNED),
+        help="Try only these strategies. diloco is lossy, and is tried only if it is named.",
     ),
     backend: Annotated[
         flags.Names, flags.backends_option(f"The default is {','.join(_DEFAULT_BACKENDS)}.")
@@ -40,7 +42,7 @@ def tune(
     ] = None,
 ) -> int:
     """Find the fastest way to train a model here, and confirm it."""
-    wires = [str(Plan(wire_dtype=wire).wire_dtype) for wire in wire_dtype or () if wire]
+    wires = [wire for wire in wire_dtype or () if wire]
     algorithms = list(algorithm or ())
     if {*algorithms} - {"native"}:
         parsing.require_strategy_with("algorithm", strategy)

@@ -24,7 +24,7 @@ from gradwire.results.schema import Measurement, Result
 from gradwire.results.sections import CONFIRMATION
 from gradwire.results.settings import settings_of
 from gradwire.results.throughput import compared_seconds
-from gradwire.training.strategies.registry import strategy_of
+from gradwire.training.strategies.registry import is_lossy, strategy_of
 from gradwire.units import format_size, listed, times
 
 
@@ -39,7 +39,9 @@ def _table(rows: list[Measurement]) -> Part:
 
 
 def _gain(row: Measurement, base: Measurement) -> str:
-    return f"{times(compare(base, row).ratio)} as fast as {name_of(base)}"
+    return f"{times(compare(base, row).ratio)} as fast as {name_of(base)}" + (
+        ", but lossy" * is_lossy(row)
+    )
 
 
 def _outcome(advice: Recommendation) -> str:

@@ -131,14 +131,14 @@ class Tuning:
         broad = [*space.strategies_and_backends()]
         self._run_trials("strategies", broad[:5], held)
         self._run_trials("wire types", space.with_wires(leader(False)), held)
+        self._run_trials("DDP's hooks", space.with_wires(leader(True)), held)
         self._run_trials("buckets", space.with_buckets(leader(False)), held)
         self._run_trials("DDP's buckets", space.with_buckets(leader(True)), held)
         others = [*broad[5:], *space.with_algorithms(leader(False), len(topology.hosts))]
         before = leader(False)
         wire = before.plan.wire_dtype
-        self._run_trials(
-            "others", [e if e.is_ddp else e.changed(wire_dtype=wire) for e in others], held
-        )
+        others = [each if each.is_ddp else each.with_wire(wire) for each in others]
+        self._run_trials("others", dict.fromkeys(others), held)
         if leader(False) != before:
             self._run_trials("buckets", space.with_buckets(leader(False)), held)
 

@@ -15,7 +15,7 @@ from gradwire.tracing.findings.common import (
     cost_of,
 )
 from gradwire.tracing.trace import SMALL_BYTES
-from gradwire.units import format_rate, format_size
+from gradwire.units import format_rate, format_size, listed
 
 # This many small calls in a step are reported whatever they cost here, and this many if they cost.
 _MANY_CALLS, _SEVERAL_CALLS = 20, 8
@@ -88,6 +88,19 @@ def gradient_sync(job: Job) -> Iterator[Finding]:
         )
 
 
+def _lossy_options(job: Job, role: str) -> str:
+    """Returns a sentence on the lossy ways to send fewer gradients, if any suit the job."""
+    options = []
+    if role == "ddp" and (job.on_gpu or job.host_count != 1):
+        # DDP refuses its bf16 hook unless it has NCCL.
+        options.append(f"DDP's {'bf16' if job.on_gpu else 'fp16'}_compress_hook")
+    if role in ("ddp", "hook", "optimizer") and job.host_count != 1:
+        options += ["gradwire.hooks.quantized_hook"] * (role == "ddp")
+        options += ['a plan with wire_dtype="int8" or "int4"'] * (role == "optimizer")
+        options.append("the strategy diloco")
+    return f" Lossy options send less: {listed(options)}." if options else ""
+
+
 def exposed_communication(job: Job) -> Iterator[Finding]:
     """Yields the data-parallel transfer that holds up the step, less what other findings cover."""
     covered = [*_small_calls(job), *(each for each in job.collectives if each.role == "model")]
@@ -98,9 +111,12 @@ def exposed_communication(job: Job) -> Iterator[Finding]:
         return
     most = max(rest, key=lambda each: (each.transfer_seconds, each.bytes_per_step))
     fixes = ["a larger batch, or several micro-batches a step under no_sync()"]
-    if job.host_count != 1 or job.on_gpu:
-        fixes[:0] = ["DDP's bf16_compress_hook"] * (most.role == "ddp")
-    elif "gloo" in job.backend and most.role != "optimizer":
+    if (
+        job.host_count == 1
+        and not job.on_gpu
+        and "gloo" in job.backend
+        and most.role != "optimizer"
+    ):
         fixes.insert(0, 'the backend "gradwire" in place of "gloo" (after import gradwire.backend)')
     if most.role == "other" and most.op == "allreduce":
         fixes.insert(0, "DistributedDataParallel, which sends gradients during the backward pass")
@@ -111,7 +127,7 @@ def exposed_communication(job: Job) -> Iterator[Finding]:
         seconds=seconds,
         message=f"Communication that does not overlap with compute takes {cost_of(seconds, job)}. "
         f"The largest share is {most.op}{at_site(most.site)}{moved}.{doubt}",
-        fix=f"Use {'; or '.join(fixes)}.",
+        fix=f"Use {'; or '.join(fixes)}.{_lossy_options(job, most.role)}",
     )
 
 

@@ -44,10 +44,10 @@ class CallChecker:
             self._own_tensor = torch.frombuffer(self._own, dtype=torch.uint8)
             self._all_tensor = torch.frombuffer(self._all, dtype=torch.uint8)
 
-    def exchange(self, call: str, values: Sequence[int]) -> bytes | None:
+    def exchange(self, call: str, steps: int, values: Sequence[int]) -> bytes | None:
         """Sends this rank's header. Returns all ranks' headers, or None if they are the same."""
         self.last, padding = call, (0,) * (_MAX_VALUES - len(values))
-        _HEADER.pack_into(self._own, 0, call.encode(), self.steps, *values, *padding)
+        _HEADER.pack_into(self._own, 0, call.encode(), steps, *values, *padding)
         if self._comm.device.type == "cpu":
             self._comm.all_gather(self._all_tensor, self._own_tensor)
         else:

@@ -5,7 +5,8 @@ import pickle
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire.comm.algorithms.spec import parse_spec
-from gradwire.errors import UnavailableError, UsageError
+from gradwire.errors import GradwireError, UnavailableError, UsageError
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.pool import ray_pool
@@ -113,6 +114,7 @@ class DistributedSGD:
         )
         path = [os.fspath(Path(each).absolute()) for each in sys.path] if is_local else []
         arguments = (creator, path, plan, devices_per_worker, all_reduce_alg)
+        self._shared_weights_blocks = 0
         self._thread = PoolThread(ray_pool(launch) if ray_address else LocalPool(launch))
         # This runs only once: on leaving the block, on garbage collection or at exit.
         self._close = weakref.finalize(self, self._thread.close)
@@ -124,6 +126,8 @@ class DistributedSGD:
 
     def step(self, fetch_stats: bool = False) -> dict[str, float] | None:
         """Takes one step on every replica. With `fetch_stats`, returns `{"loss": mean}`."""
+        if self._shared_weights_blocks:
+            raise UsageError("step() would train the shared weights; leave their block first")
         fetch_loss = bool(fetch_stats)
         losses = self._thread.run(lambda pool: pool.call(worker.step, fetch_loss))
         return {"loss": sum(losses) / len(losses)} if fetch_loss else None
@@ -149,6 +153,27 @@ class DistributedSGD:
     def foreach_worker(self, fn: Callable[[Replica], T]) -> list[T]:
         """Returns `fn(replica)` for the first replica of each worker."""
         return self._apply(fn, self._devices)
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Makes every replica hold the shared weights inside the block, to evaluate them.
+
+        It matters only for `diloco`, whose replicas otherwise hold their worker's own weights.
+        """
+
+        def leave() -> None:
+            self._shared_weights_blocks -= 1
+            worker.values_of(self._thread.run(lambda pool: pool.call(worker.leave_shared_weights)))
+
+        self._shared_weights_blocks += 1
+        try:
+            self._thread.run(lambda pool: pool.call(worker.enter_shared_weights))
+            yield
+        except BaseException:
+            with suppress(GradwireError):  # the first error may have ended the workers
+                leave()
+            raise
+        leave()
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes one file on this machine, and replaces an old one only when it is whole."""

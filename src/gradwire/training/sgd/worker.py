@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
@@ -89,6 +90,17 @@ def apply(rank: Rank, function: list[bytes], every: int) -> Reply:
     return _reply_from(lambda: cloudpickle.dumps(trainer.apply(pickle.loads(b"".join(function)))))
 
 
+def enter_shared_weights(rank: Rank) -> None:
+    trainer, block = _trainer(rank), ExitStack()
+    block.enter_context(trainer.optimizer.shared_weights())
+    trainer.open_blocks.append(block)
+
+
+def leave_shared_weights(rank: Rank) -> Reply:
+    blocks = _trainer(rank).open_blocks
+    return _reply_from(blocks.pop().close) if blocks else Reply()
+
+
 def _transfer_state(rank: Rank) -> dict[str, Any]:
     """Returns what this rank holds between the calls that save or restore one checkpoint."""
     return rank.cached("checkpoint", dict)
@@ -97,7 +109,7 @@ def _transfer_state(rank: Rank) -> dict[str, Any]:
 def begin_save(rank: Rank) -> Reply:
     """Replies with the `Manifest` of this rank's part. Rank 0's part includes the shared state."""
     trainer, index = _trainer(rank), rank.group.rank
-    trainer.optimizer.consolidate_state_dict()
+    trainer.optimizer._strategy.consolidate()  # each rank writes the rest of its state itself
 
     def manifest() -> bytes:
         own = trainer.rank_state()

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
-from gradwire.comm.algorithms.spec import parse_spec
-from gradwire.comm.reducer import Reducer
+from gradwire.comm.quantization.buckets import spans_of
+from gradwire.training.averaging import Averager
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.checks.checksums import versions
 from gradwire.training.checks.replicas import Gradients
@@ -18,7 +18,7 @@ from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.base import Round, Strategy
 from gradwire.training.strategies.gradient_slot import GradientSlot
-from gradwire.training.tensors import by_dtype, clip_grads, group_indices, match_layouts, wire_dtype
+from gradwire.training.tensors import by_dtype, clip_grads, group_indices, match_layouts
 
 
 class AllReduce(Strategy):
@@ -28,6 +28,9 @@ class AllReduce(Strategy):
     fastest.
     """
 
+    # How many ranks share the work of summing quantised gradients, or 0 for all.
+    _owners = 0
+
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
@@ -36,7 +39,10 @@ class AllReduce(Strategy):
             numbers, sizes = [*counts], [count * dtype.itemsize for count in counts.values()]
             buckets += [[numbers[i] for i in b] for b in assign_buckets(sizes, plan.bucket_bytes)]
         buckets.sort(key=min, reverse=True)
-        self._plan, self._spec = plan, parse_spec(plan.algorithm, context.comm.size)
+        spans = spans_of([each.numel() for each in parameters])
+        in_buckets = [[spans[index] for index in bucket] for bucket in buckets]
+        self._averager = Averager(context, plan, in_buckets, self._owners)
+        self.wire, self.feedback = plan.wire_dtype, self._averager.feedback
         self._flats: list[Tensor] = []
         self._slots: dict[int, GradientSlot] = {}
         for bucket in buckets:
@@ -80,15 +86,7 @@ class AllReduce(Strategy):
 
     def _average(self, bucket: int) -> None:
         """Replaces the contents of one bucket with their mean over the ranks."""
-        context, flat = self.context, self._flats[bucket]
-        algorithm, wire = self._spec.pick(len(flat)), wire_dtype(self._plan.wire_dtype, flat.dtype)
-        if algorithm.name == "native" and not algorithm.shards and not wire:
-            context.comm.all_reduce(flat, "avg")
-            return
-        reducer = Reducer(
-            context.comm, algorithm, context.hosts, lambda: context.host_comm, wire, bucket
-        )
-        reducer.all_reduce(flat, "avg")
+        self._averager.average(bucket, self._flats[bucket])
 
     def _set_gradients(self, has_grad: list[bool]) -> None:
         for index, slot in self._slots.items():

@@ -6,6 +6,7 @@ gradients. A pass that raises ends its round in the same way, so the ranks stay 
 `.grad` is the mean of what they had.
 """
 
+import contextlib
 import threading
 import warnings
 import weakref
@@ -19,9 +20,11 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from gradwire.comm.wire import wire_bytes
 from gradwire.training.checks.double_ddp import DDPDetector
 from gradwire.training.checks.replicas import Gradients
 from gradwire.training.comm_context import CommContext, without_autograd
+from gradwire.training.error_feedback import ErrorFeedback
 from gradwire.training.parameters import WrappedParameters
 
 _REMINDER_SECONDS = 10
@@ -60,6 +63,9 @@ class Strategy(ABC):
 
     # The collective that averages a bucket, by the name that reports use.
     reduction = "allreduce"
+    # The wire type, and the rounding errors if that is quantised.
+    wire: str | None = None
+    feedback: ErrorFeedback | None = None
 
     def __init__(
         self,
@@ -129,8 +135,9 @@ class Strategy(ABC):
         return self.optimizer.state
 
     def warm_up(self) -> None:
-        """Runs a step's communication once, without changing the weights."""
-        self.finish_averaging()
+        """Runs a step's communication once, without changing the weights or any later step."""
+        with self.feedback.preserved() if self.feedback else contextlib.nullcontext():
+            self.finish_averaging()
 
     def consolidate(self) -> None:  # noqa: B027
         """Gathers a sharded state into the wrapped optimizer. By default there is none."""
@@ -189,6 +196,8 @@ class Strategy(ABC):
     def _open_round(self) -> Round:
         self._raise_deferred_error()
         self._round = round_ = Round(self._buckets)
+        if self.feedback:
+            self.feedback.begin_round()
         if self.context.overlaps:  # the ranks then compare calls while the first bucket is filling
             self._start_compare(round_)
         return round_
@@ -260,7 +269,8 @@ class Strategy(ABC):
             self._flags[index] = gradient is not None
         round_.sent += 1
         job = without_autograd(partial(self._make_job, bucket, gradients))
-        nbytes = sum(self.parameters[index].nbytes for index in gradients)
+        tensors = [self.parameters[index] for index in gradients]
+        nbytes = round(sum(map(Tensor.numel, tensors)) * wire_bytes(self.wire, tensors[0].itemsize))
         self.context.start(f"bucket({bucket})", job, (self.reduction, nbytes))
         if self.context.overlaps and any(map(self._has_other_hooks, gradients)):
             self.context.finish()

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
+from gradwire.comm.wire import QUANTIZED_BITS
 from gradwire.tracing.trace import Collective
 from gradwire.training.buckets import assign_buckets
+from gradwire.training.plan import Plan
+from gradwire.training.quantized_hook import QuantizedState, quantized_hook
 from gradwire.training.replica import BatchIterator, Replica
 from gradwire.training.stepper import Stepper
 
@@ -28,11 +32,16 @@ def _has_unused_parameters(stepper: Stepper, group: Any) -> bool:
     return bool(missed)
 
 
+def _bfloat16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Runs torch's hook under another name, since DDP refuses that one's unless it has NCCL."""
+    return default_hooks.bf16_compress_hook(group, bucket)
+
+
 class DDPBaseline(Stepper):
     """Runs steps under DistributedDataParallel, and records how long they wait for its buckets.
 
-    `as_views` is DDP's `gradient_as_bucket_view`. Creating one takes a trial backward pass and two
-    steps.
+    `as_views` is DDP's `gradient_as_bucket_view`. The plan gives the bucket size, and the wire type
+    of a hook. Creating one takes a trial backward pass and two steps.
     """
 
     def __init__(
@@ -41,11 +50,11 @@ class DDPBaseline(Stepper):
         batch_iterator: BatchIterator,
         group: Any,
         as_views: bool,
-        bucket_bytes: int | None,
+        plan: Plan,
     ) -> None:
         super().__init__(replica)
         self.batch_iterator = batch_iterator
-        self._group, self._bucket_bytes = group, bucket_bytes
+        self._group, self._bucket_bytes, self._wire = group, plan.bucket_bytes, plan.wire_dtype
         # With unused parameters DDP fails unless it looks for them, and looking makes it slower.
         self.finds_unused = _has_unused_parameters(self, group)
         self.module = DistributedDataParallel(
@@ -53,12 +62,34 @@ class DDPBaseline(Stepper):
             process_group=group,
             gradient_as_bucket_view=as_views,
             find_unused_parameters=self.finds_unused,
-            bucket_cap_mb=bucket_bytes and bucket_bytes / 2**20,
+            bucket_cap_mb=self._bucket_megabytes(),
         )
+        state, hook = self._hook()
+        self.has_hook = hook is not None
+        if hook:
+            self.module.register_comm_hook(state, hook)
         self.optimizer = self._make_optimizer()
         self._is_recording = False
         for _ in range(2):  # DDP rebuilds its buckets in the second step
             self.step()
+
+    def _bucket_megabytes(self) -> float | None:
+        return self._bucket_bytes and self._bucket_bytes / 2**20
+
+    def _hook(self) -> tuple[Any, Any]:
+        """Returns the state and the communication hook for the wire type, or two Nones."""
+        if self._wire in QUANTIZED_BITS:
+            return QuantizedState(self._group, QUANTIZED_BITS[self._wire]), self._quantized
+        if self._wire == "float16":
+            return self._group, default_hooks.fp16_compress_hook
+        return (self._group, _bfloat16_hook) if self._wire else (None, None)
+
+    def _quantized(
+        self, state: QuantizedState, bucket: dist.GradBucket
+    ) -> torch.futures.Future[Tensor]:
+        """Runs `quantized_hook`, which waits for earlier buckets inside the call."""
+        with self.recorder.collective("bucket"):
+            return quantized_hook(state, bucket)
 
     def _make_optimizer(self) -> Any:
         return self.replica.optimizer
@@ -68,7 +99,8 @@ class DDPBaseline(Stepper):
         self._is_recording = True
         for parameter in filter(lambda each: each.requires_grad, self.module.parameters()):
             parameter.register_post_accumulate_grad_hook(self._record_gradient_time)
-        if type(self._group) is not dist.ProcessGroup:  # our backend reduces inside the call
+        # Our backend reduces inside the call. A hook may make its calls on other threads.
+        if type(self._group) is not dist.ProcessGroup and not self.has_hook:
             self._group.allreduce = self.recorder.wrap("bucket", self._group.allreduce)
 
     def _communicate(self, buckets: list[Tensor]) -> None:
@@ -77,6 +109,8 @@ class DDPBaseline(Stepper):
             work.wait()
 
     def exchange(self) -> None:
+        if self.has_hook:  # only a backward pass can run it
+            return
         sizes = [each.nbytes for each in self.module.parameters() if each.requires_grad]
         like = next(self.module.parameters())
         buckets = [

@@ -17,9 +17,13 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from gradwire.comm.base import Finish, finished
+from gradwire.comm.quantization.buckets import QuantizedShard, Span, spans_of
+from gradwire.comm.quantization.collectives import advance, run_to_end
 from gradwire.errors import UsageError
+from gradwire.training.averaging import quantized_collectives
 from gradwire.training.checks.replicas import Gradients
 from gradwire.training.comm_context import CommContext
+from gradwire.training.error_feedback import ErrorFeedback
 from gradwire.training.plan import Plan
 from gradwire.training.sharding.buffers import shard_buffers_for
 from gradwire.training.sharding.gradients import ShardedGradients
@@ -65,7 +69,13 @@ class ParameterServer(Strategy):
         self._shards = [shard_buffers_for(shard, comm.rank, self._detached) for shard in shards]
         self._shards.sort(key=lambda shard: min(shard.tensors), reverse=True)
         self._last_shard = {t: i for i, shard in enumerate(self._shards) for t in shard.tensors}
-        self._wire = plan.wire_dtype
+        self.wire, self._quantized = plan.wire_dtype, []
+        if collectives := quantized_collectives(context, plan):
+            lengths = [len(shard.mean) for shard in self._shards]
+            spans = [Span(length, first * comm.size) for length, first in spans_of(lengths)]
+            self._quantized = [QuantizedShard(collectives, span, comm.device) for span in spans]
+            self.feedback = ErrorFeedback(self._quantized)
+            self._sums_in_hosts = collectives.has_shared_hosts
         self._lanes = LANES if context.overlaps else _LANES_WITHOUT_OVERLAP
         self._last_gradients: dict[int, Tensor | None] = {}
         self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
@@ -129,7 +139,12 @@ class ParameterServer(Strategy):
         """
         comm, shard = self.context.comm, self._shards[bucket]
         finish: Finish = finished
-        if wire := wire_dtype(self._wire, shard.mean.dtype):
+        if self._quantized:
+            stages = advance([self._quantized[bucket].average(shard.mean, rows)])
+            if self._sums_in_hosts:  # only the second stage then uses the link
+                stages = advance(stages)
+            finish = partial(run_to_end, stages)
+        elif wire := wire_dtype(self.wire, shard.mean.dtype):
             # Divided first, as the sum might not fit the wire's type.
             narrow = [(row / comm.size).to(wire) for row in rows]
             comm.reduce_scatter_parts(narrow[comm.rank], narrow)
@@ -285,7 +300,7 @@ class ParameterServer(Strategy):
         return self._sharded.state
 
     def warm_up(self) -> None:
-        self.finish_averaging()
+        super().warm_up()
         self.context.compare("warmup()")
         self._track_weights()
         self.context.run("step", self._hand_back)

@@ -17,8 +17,11 @@ from gradwire.training.tensors import wire_dtype
 class Simple(AllReduce):
     """Sums the devices of each worker, and then averages the workers on rank 0, without overlap.
 
-    Only a worker's leader, which is its first rank, communicates with other workers.
+    Only a worker's leader, which is its first rank, communicates with other workers. With a
+    quantised wire type, hosts take the place of workers.
     """
+
+    _owners = 1
 
     def __init__(
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
@@ -35,6 +38,9 @@ class Simple(AllReduce):
         return False
 
     def _average(self, bucket: int) -> None:
+        if self.feedback:
+            super()._average(bucket)
+            return
         comm, worker, flat = self.context.comm, self._worker, self._flats[bucket]
         flat.div_(comm.size)  # first, as the sum might not fit 16 bits
         if worker:
@@ -42,7 +48,7 @@ class Simple(AllReduce):
             Reducer(worker, self._inside.pick(len(flat)), everyone, lambda: worker).all_reduce(flat)
         if comm.rank in self._leaders:
             steps = steps_of("simple", self._worker_index, len(self._leaders), len(flat))
-            with comm.on_the_wire(flat, wire_dtype(self._plan.wire_dtype, flat.dtype)) as carried:
+            with comm.on_the_wire(flat, wire_dtype(self.wire, flat.dtype)) as carried:
                 run_steps(comm, self._leaders, steps, carried, "sum")
         if worker:
             worker.broadcast(flat, 0)

@@ -4,7 +4,7 @@ import pkgutil
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-Option = Literal["algorithm", "bucket_bytes", "wire_dtype", "all_reduce_alg"]
+Option = Literal["algorithm", "bucket_bytes", "wire_dtype", "all_reduce_alg", "sync_every"]
 
 # What a step sends.
 Traffic = Literal[
@@ -20,6 +20,8 @@ Traffic = Literal[
     "fsdp",
     # As "fsdp" inside each host, and then each shard is all-reduced between the hosts.
     "hsdp",
+    # Two thin factors of each matrix of gradients are all-reduced.
+    "low rank",
 ]
 
 
@@ -36,6 +38,8 @@ class StrategySpec:
     kind: Literal["ours", "torch", "none"] = "ours"
     options: tuple[Option, ...] = ("bucket_bytes", "wire_dtype")
     tunable: bool = True
+    # Whether it trains another model than the mean gradient would. It then runs only when named.
+    lossy: bool = False
     # Whether it sends while the backward pass is still running.
     overlaps: bool = True
     traffic: Traffic = "allreduce"
@@ -52,6 +56,11 @@ class StrategySpec:
     @property
     def synchronises(self) -> bool:
         return self.kind != "none"
+
+    @property
+    def has_outer_optimizer(self) -> bool:
+        """Returns whether the workers train apart, and synchronise only every few steps."""
+        return "sync_every" in self.options
 
     @property
     def is_unsynchronised_baseline(self) -> bool:

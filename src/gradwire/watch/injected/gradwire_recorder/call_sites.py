@@ -14,6 +14,7 @@ _LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 _ROLES = {
     "/torch/autograd/graph.py": "ddp",  # DDP's reducer is C++, and is called by autograd itself
     "/ddp_comm_hooks/": "ddp",
+    "/gradwire/training/quantized_hook.py": "hook",
     "/torch/nn/parallel/": "ddp",
     "/torch/nn/modules/_functions.py": "other",  # SyncBatchNorm
     "/torch/distributed/fsdp/": "fsdp",

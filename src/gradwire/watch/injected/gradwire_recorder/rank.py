@@ -166,7 +166,9 @@ class Rank:
         """Numbers a collective that is about to start, and writes it to the recent calls."""
         site, found_role = site_and_role(sys._getframe())
         self._sequences[group] += 1
-        call = self.log.identify(op, group, self._sequences[group], site, role or found_role, width)
+        # An all-to-all is otherwise a sign of model parallelism, but our hook reduces with them.
+        role = role if role and found_role != "hook" else found_role
+        call = self.log.identify(op, group, self._sequences[group], site, role, width)
         if self._reporter:
             self._reporter.record_call(group, call[1], op, what, call[2])
         return call

@@ -1,0 +1,1 @@
+"""Holds the parts of `diloco`: the shared weights, their optimizer, and a worker's own state."""

@@ -1,0 +1,147 @@
+"""Implements the strategy `diloco`: workers train apart, and synchronise every few steps.
+
+The ranks of a host are one worker, and average their gradients exactly in every step. On a single
+host, each rank is a worker.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.comm.group import host_of
+from gradwire.errors import UsageError
+from gradwire.training.checks.checksums import versions
+from gradwire.training.checks.replicas import ReplicaChecker
+from gradwire.training.comm_context import CommContext
+from gradwire.training.outer.optimizer import OuterOptimizer
+from gradwire.training.outer.weight_loading import WeightLoading
+from gradwire.training.plan import Plan
+from gradwire.training.strategies.allreduce import AllReduce
+from gradwire.training.strategies.unsynchronised import Unsynchronised
+from gradwire.training.tensors import group_indices, match_layouts
+
+_LEAVE_THE_BLOCK = "leave the block of shared_weights() first"
+
+
+class DiLoCo:
+    """Surrounds each step of the `inner` strategy, which runs among a worker's ranks."""
+
+    check_supported = AllReduce.check_supported
+
+    def __init__(
+        self,
+        context: CommContext,
+        optimizer: Optimizer,
+        module: nn.Module,
+        named: dict[str, Tensor],
+        plan: Plan,
+    ) -> None:
+        self._context, self._optimizer, self._module = context, optimizer, module
+        self._parameters, hosts = [*named.values()], context.hosts
+        workers = hosts if len(hosts) > 1 else [[rank] for rank in hosts[0]]
+        self.worker = workers[host_of(workers, context.comm.rank)]
+        self.worker_context = context.among(self.worker)
+        self.inner: AllReduce | Unsynchronised = Unsynchronised(optimizer)
+        if len(self.worker) > 1:
+            exact = Plan(bucket_bytes=plan.bucket_bytes)
+            self.inner = AllReduce(self.worker_context, optimizer, named, exact)
+        self.outer = OuterOptimizer(context, named, plan)
+        self._checker = ReplicaChecker(context, optimizer, module, named)
+        self._loading = WeightLoading(module, self._parameters)
+        # The shared weights are taken at the first step, since the user may load some until then.
+        self._has_started = False
+        # This worker's weights, while the module holds the shared ones.
+        self._put_aside: list[Tensor] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Returns whether the module's weights stem from the outer optimizer's."""
+        return self._has_started and (
+            self._put_aside is not None or not self._loading.has_new_weights
+        )
+
+    @torch.no_grad()
+    def before_step(self) -> None:
+        if self._put_aside is not None:
+            raise UsageError(f"step() would train the shared weights; {_LEAVE_THE_BLOCK}")
+        if not self.is_running:
+            self.outer.restart()
+            self._checker.check_weights(in_full=True)
+            self._has_started = True
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        self.outer.after_inner_step()
+        self._loading.record({})
+
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Puts the shared weights into the module for the block, without communicating."""
+        if self._put_aside is not None or not self.is_running:
+            yield
+            return
+        weights = [each.data for each in self._parameters]
+        self._put_aside, before = [each.clone() for each in weights], versions(self._parameters)
+        try:
+            torch._foreach_copy_(weights, self.outer.shared_weights)
+            yield
+        finally:
+            torch._foreach_copy_([each.data for each in self._parameters], self._put_aside)
+            self._put_aside = None
+        after = versions(self._parameters)
+        # Moving the module, as to save it from the CPU, changes only the addresses.
+        if any(old and new and old[1] != new[1] for old, new in zip(before, after, strict=False)):
+            raise UsageError(f"a change to the weights has been undone; {_LEAVE_THE_BLOCK}")
+
+    def worker_state(self) -> dict[str, Any]:
+        """Returns what differs between the workers: weights, buffers and the optimizer's state."""
+        state, places = self._optimizer.state, enumerate(self._parameters)
+        return {
+            "weights": self._put_aside or [each.detach() for each in self._parameters],
+            "buffers": {name: each.detach() for name, each in self._module.named_buffers()},
+            "optimizer": {index: state[each] for index, each in places if each in state},
+            "own_gradient": self.outer.own_gradient(),
+        }
+
+    @torch.no_grad()
+    def load(self, outer: dict[str, Any] | None, workers: Sequence[dict[str, Any]]) -> None:
+        """Loads the outer optimizer's state, and the first of the saved `workers` as this one."""
+        if self._put_aside is not None:
+            raise UsageError(f"the loaded weights would be undone; {_LEAVE_THE_BLOCK}")
+        self._has_started = outer is not None
+        if outer is None:
+            return
+        own = workers[0]
+        self.outer.load_state_dict(outer, own["own_gradient"])
+        if own["optimizer"] is not None:
+            self._load_inner_state(own["optimizer"])
+        versions_of = zip(*(w["weights"] for w in workers), self.outer.shared_weights, strict=True)
+        saved = dict(zip(self._parameters, map(list, versions_of), strict=True))
+        for name, buffer in self._module.named_buffers():
+            if name in own["buffers"] and own["buffers"][name].shape == buffer.shape:
+                saved[buffer] = [each["buffers"].get(name, buffer) for each in workers]
+        for tensor, values in saved.items():
+            tensor.copy_(values[0])
+        self._loading.record(saved)
+
+    def _load_inner_state(self, by_index: dict[int, Any]) -> None:
+        """Replaces the state of each parameter, through the optimizer's own way of loading."""
+        loaded = self._optimizer.state_dict()
+        numbers = [number for group in loaded["param_groups"] for number in group["params"]]
+        number_of = dict(zip(group_indices(self._optimizer), numbers, strict=True))
+        for index, parameter in enumerate(self._parameters):
+            loaded["state"].pop(number_of.get(parameter), None)
+            if index in by_index:
+                loaded["state"][number_of[parameter]] = by_index[index]
+        self._optimizer.load_state_dict(loaded)
+        match_layouts(self._optimizer)
+
+    def remove(self) -> None:
+        """Ends the worker's group, once any fragment under way has reached the other workers."""
+        self._loading.remove()
+        self._context.linger()
+        self.worker_context.close()

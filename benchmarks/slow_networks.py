@@ -15,7 +15,7 @@ from gradwire import Plan
 from gradwire.comm.quantization import codec
 from gradwire.comm.wire import BLOCK
 from gradwire.results.ranking import name_of
-from gradwire.units import format_size, times
+from gradwire.units import format_size
 
 TRAIN = "train --model mlp --batch-size 64 --emulate-hosts 2"
 
@@ -56,13 +56,11 @@ def steps(folder: Path) -> None:
         [{}, {"wire_dtype": "int4"}, {"wire_dtype": "int4", "overlap_steps": 5}]
     ):
         Plan(strategy="diloco", **fields).save(plan := folder / f"plan-{number}.json")
-        line = f"{TRAIN} --link 200mbit --plan {plan} --budget 70s"
-        diloco, none = load_rows(measure_to(folder / f"diloco-{number}.json", line))
-        # A sample of diloco is a mean over 30 steps, so the steps without it are averaged too.
-        means = [statistics.fmean(s for t in row.samples[0] for s in t) for row in (diloco, none)]
-        cells = [f"{1e3 * each:.0f} ms" for each in means]
-        ratio, sent = times(means[0] / means[1]), format_size(diloco.link_bytes)
-        lines.append([name_of(diloco), *cells, ratio, sent])
+        line = f"{TRAIN} --link 200mbit --plan {plan} --iters 10"
+        out = folder / f"diloco-{number}.json"
+        rows = {row.settings["strategy"]: row for row in load_rows(measure_to(out, line))}
+        cells = [*(time_cell(rows, name) for name in rows), ratio_cell(rows, "diloco", "none")]
+        lines.append([name_of(rows["diloco"]), *cells, format_size(rows["diloco"].link_bytes)])
     print_table(["", "Mean step", "With no synchronisation", "Ratio", "On both links"], lines)
 
 

@@ -89,6 +89,17 @@ class Train(Benchmark):
         """Returns the values of gradient_as_bucket_view to try, which only DDP has a use for."""
         return self.views[: None if each.strategy.kind == "torch" else 1]
 
+    def _steps_per_sample(self, each: TrainConfig) -> int:
+        """Returns a whole period for a strategy that has one, and otherwise one step.
+
+        Single steps would leave out the long ones, or let a fragment travel between two samples.
+        Steps in a row are faster than single ones, so the baseline takes a period too.
+        """
+        if each.strategy.is_unsynchronised_baseline:
+            periodic = [other for other in self.configs if other.strategy.has_outer_optimizer]
+            return max((other.plan.sync_every for other in periodic), default=1)
+        return each.plan.sync_every if each.strategy.has_outer_optimizer else 1
+
     def check_memory(self, topology: Topology | None) -> None:
         models = sum(len(self._variants(each)) * each.ranks for each in self.configs)
         each = self._bytes * _COPIES * models // self.launch.ranks
@@ -117,6 +128,7 @@ class Train(Benchmark):
                 devices=self.devices,
                 all_reduce_alg=self.all_reduce_alg,
                 stage=self.stage,
+                steps_per_sample=self._steps_per_sample(each),
             )
             row = self._row(each, len({facts.host for facts in used}))
             setups = [replace(setup, as_views=views) for views in self._variants(each)]
@@ -146,7 +158,7 @@ class Train(Benchmark):
             **{name: getattr(plan, name) for name in OUTER_FIELDS if strategy.has_outer_optimizer},
         )
         backend = plan.backend if strategy.synchronises else LOCAL
-        steps = settings.sync_every or 1
+        steps = self._steps_per_sample(each)
         return self.new_row(backend, settings, each.ranks, hosts, self._bytes, steps)
 
     def _sample(self, setup: Setup, pool: Pool, first: int, count: int) -> list[RankSamples]:

@@ -56,6 +56,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     devices: int
     all_reduce_alg: str
     stage: int
+    steps_per_sample: int = 1
     # DDP's gradient_as_bucket_view.
     as_views: bool = True
 
@@ -108,9 +109,7 @@ class _Training(Operation):
         self.path = "no exchange"
         self.ddp_options: list[str] = []
         strategy = STRATEGIES[setup.strategy]
-        # A sample is a whole period. Timing single steps would leave out the long ones, or let
-        # a fragment travel between two samples.
-        self.steps_per_sample = plan.sync_every if strategy.has_outer_optimizer else 1
+        self.steps_per_sample = setup.steps_per_sample
         # Loading DDP's module registers our backend, so it comes before the group is made.
         make = strategy.load()
         self.stepper: Stepper
@@ -222,8 +221,7 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
         return trace
 
     context = operation.context if isinstance(operation, _Training) else nullcontext
-    if STRATEGIES[setup.strategy].has_outer_optimizer:
-        steps = math.ceil(steps / setup.plan.sync_every)
+    steps = math.ceil(steps / setup.steps_per_sample)
     with context():
         found = [record(_Training.run_sample, n) for n in range(steps)]
     peak = peak_memory() if resettable else None

@@ -47,6 +47,7 @@ PARTS = [
     Part("survey", 2, script("figures", "survey")),
     Part("prediction-mlp", 7, script("prediction", "mlp")),
     Part("prediction-large", 9, script("prediction", "large")),
+    Part("prediction-fsdp", 4, script("prediction", "fsdp")),
     Part("watch-delays", 10, [*PRIVATE_NETWORK, *script("watching", "delays")]),
     Part("watch-faults", 12, [*PRIVATE_NETWORK, *script("watching", "faults")]),
     Part("watch-overhead", 7, [*PRIVATE_NETWORK, *script("watching", "overhead")]),
@@ -56,6 +57,8 @@ PARTS = [
     Part("replay-changes", 8, script("replaying", "changes")),
     Part("tuning-local", 6, script("tuning", "local")),
     Part("tuning-link", 8, script("tuning", "link")),
+    Part("jobs-plain", 8, [*PRIVATE_NETWORK, *script("tuning_jobs", "plain")]),
+    Part("jobs-trainer", 12, script("tuning_jobs", "trainer")),
     Part("gate-local", 10, script("gate", "local")),
     Part("gate-link", 14, script("gate", "link")),
 ]

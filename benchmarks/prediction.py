@@ -1,6 +1,6 @@
 """Measures how far `gradwire predict` is from real steps on emulated hosts.
 
-    python benchmarks/prediction.py mlp|large [FOLDER]
+    python benchmarks/prediction.py mlp|large|fsdp [FOLDER]
 
 Each section fits the link once, on an all-reduce sweep between two hosts at 1 Gbit/s. Each model's
 compute comes from a separate run on one host with no synchronisation. That run has as many ranks
@@ -32,7 +32,12 @@ LARGE_SETUPS = [
     ("transformer", 1, 2, 1, "2gbit", "ps,allreduce,ddp"),
     ("transformer", 1, 3, 1, "1gbit", "ps,ddp"),
 ]
-SECTIONS = {"mlp": MLP_SETUPS, "large": LARGE_SETUPS}
+FSDP_SETUPS = [
+    ("mlp", 64, 2, 1, "1gbit", "fsdp"),
+    ("mlp", 64, 2, 2, "2gbit", "fsdp"),
+    ("transformer", 1, 2, 1, "1gbit", "fsdp"),
+]
+SECTIONS = {"mlp": MLP_SETUPS, "large": LARGE_SETUPS, "fsdp": FSDP_SETUPS}
 
 
 def summarise(errors: list[float]) -> str:

@@ -14,7 +14,7 @@ from itertools import product
 from runs import parse_arguments, print_table, run_or_exit
 
 from gradwire import Plan
-from gradwire.benchmarks.train.advice import plan_fields
+from gradwire.benchmarks.train.advice import plan_of
 from gradwire.benchmarks.train.cases import Train
 from gradwire.benchmarks.train.configs import TrainConfig
 from gradwire.benchmarks.tune.candidates import Candidate, SearchSpace
@@ -71,7 +71,7 @@ def main() -> None:
         for start in range(0, len(others), PLANS_AT_ONCE):
             ours, *rest = measure(run, workload, [tuned, *others[start : start + PLANS_AT_ONCE]])
             pairs += [(compare(row, ours), row) for row in rest]
-    gain = next((found.ratio for found, row in pairs if not plan_fields(row)), 1)
+    gain = next((found.ratio for found, row in pairs if plan_of(row) == Plan()), 1)
     ratio, best = min(((found.ratio, row) for found, row in pairs), key=lambda pair: pair[0])
     faster = sum(found.verdict == "faster" for found, _ in pairs)
     closest = f"{name_of(best)}, {ratio:.2f}"

@@ -2,14 +2,18 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from contract import CHECKS
@@ -18,16 +22,27 @@ from test_contract import ALGORITHMS, run_algorithm, run_check
 from test_random_loops import run_loops
 from torch import nn
 
-from gradwire import DistributedOptimizer, DistributedSGD, Plan, Replica, load_result
+from gradwire import (
+    DistributedOptimizer,
+    DistributedSGD,
+    GradwireError,
+    Plan,
+    Replica,
+    UsageError,
+    load_result,
+)
+from gradwire.comm.connect import connect
 from gradwire.comm.quantization import codec
 from gradwire.hooks import QuantizedState, quantized_hook
 from gradwire.launch.local.pool import LocalPool
 from gradwire.launch.pool import LaunchConfig
+from gradwire.tracing.recorder import StepRecorder
+from gradwire.training.strategies.ddp import mark_time
 from gradwire.training.strategies.registry import OURS, lossless
 
 NEEDS_MORE = {
     "NCCL between ranks, and its overlap with the backward pass": "it needs a GPU for each rank",
-    "transfer, matmul and doctor's links on GPUs": "they need two GPUs",
+    "transfer, matmul and doctor's link from each GPU": "they need two GPUs",
 }
 
 
@@ -41,6 +56,12 @@ class Case(NamedTuple):
 def _with_batch_norm(device):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Linear(300, 8)).to(device)
+
+
+def run_checked_loops(*arguments):
+    """Each loop ends with a fault on one rank, which a GPU would notice only in a later step."""
+    with mock.patch("gradwire.training.checks.replicas._FULL_CHECK_STEPS", 1):
+        return run_loops(*arguments)
 
 
 def train_in_mixed_precision(place, strategy, backend):
@@ -113,6 +134,67 @@ def train_with_lossy_options(place):
         torch.testing.assert_close([*model.parameters()], [*alone.parameters()], rtol=0, atol=1e-4)
 
 
+def train_without_stalls(place, strategy):
+    """A step in bfloat16 must not make the host wait for the device."""
+    _join(place)
+    device = place.group.device
+    net = _with_batch_norm(device).bfloat16()
+    plan = Plan(strategy=strategy, bucket_bytes=1000)
+    optimizer = DistributedOptimizer(
+        torch.optim.AdamW(net.parameters(), fused=True), net, plan=plan
+    )
+    debug_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda _: None
+    try:
+        for batch in torch.randn(4, 16, 8).to(device, torch.bfloat16):
+            optimizer.zero_grad()
+            net(batch).square().mean().backward()
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+            debug_mode("error")  # only the first step compares checksums
+    finally:
+        debug_mode("default")
+    optimizer.consolidate_state_dict()
+    moments = [each["exp_avg"] for each in optimizer.state_dict()["state"].values()]
+    assert {each.device.type for each in moments} == {"cpu" if strategy == "ps" else device.type}
+    optimizer.close()
+
+
+def train_with_sync_batch_norm(place):
+    rank, size = _join(place)
+    alone = _with_batch_norm(place.group.device)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
+    batches = torch.randn(size, 16, 8).to(place.group.device)
+    expected = alone(batches.flatten(0, 1)).view(size, 16, 8)[rank]
+    torch.testing.assert_close(synced(batches[rank]), expected, rtol=0, atol=1e-4)
+
+
+def use_nccl_beside_the_engine(place):
+    """Before torch 2.14 such a group must refuse CUDA tensors."""
+    _join(place)
+    group, one = dist.new_group(backend="cpu:gradwire,cuda:nccl"), torch.ones(1)
+    dist.all_reduce(one, group=group)
+    with nullcontext() if torch.__version__ >= "2.14" else pytest.raises(UsageError, match="CUDA"):
+        dist.all_reduce(one.cuda(), group=group)
+    dist.destroy_process_group(group)
+
+
+def check_nccl_and_events(place):
+    """NCCL must be connected at once, and a mark must lie after the kernels queued before it."""
+    comm = connect("nccl", place.group.with_prefix("bound"))
+    assert comm._backend._is_initialized()
+    assert re.fullmatch(r"NCCL 2\.\d+\.\d+", comm.path(torch.float32))
+    comm.close()
+    recorder = StepRecorder()
+    launched = recorder.now()
+    torch.cuda._sleep(10**9)  # cycles
+    assert mark_time(recorder, place.group.device)() > launched + 0.1
+
+
+def refuse_a_module_on_the_cpu():
+    with pytest.raises(GradwireError, match="module is on the CPU"):
+        DistributedSGD(partial(_replica, "cpu"), num_workers=1, gpu=True)
+
+
 def _replica(device, *_):
     module = _with_batch_norm(device).append(nn.Dropout())
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
@@ -155,7 +237,7 @@ class Cases:
             assert found == [*range(ranks)]
 
     def _strategy(self, ranks, backend, strategy):
-        endings = self._call(ranks, run_loops, strategy, [1, 2, 4, 5, 7, 8], backend)
+        endings = self._call(ranks, run_checked_loops, strategy, [1, 2, 4, 5, 7, 8], backend)
         assert endings == [["trained"] * 6] * ranks
         self._call(ranks, train_in_mixed_precision, strategy, backend)
 
@@ -221,9 +303,21 @@ class Cases:
         yield Case("the hook and diloco, 2 ranks", partial(self._call, 2, train_with_lossy_options))
         yield Case("the codec of int8 and int4", partial(self._call, 2, quantize_on_the_device))
         yield Case("DistributedSGD resumes from a checkpoint", self._resume)
+        only_cuda = None if self._device == "cuda" else "it needs a GPU"
+        run = partial(self._call, 2, train_with_sync_batch_norm)
+        yield Case("SyncBatchNorm on the backend gradwire, 2 ranks", run, only_cuda)
+        for strategy in ("allreduce", "ps"):
+            run = partial(self._call, 1, train_without_stalls, strategy)
+            yield Case(f"{strategy} never stalls the host, consolidates and closes", run)
+        for name, run in (
+            ("NCCL's device and version, and CUDA events", check_nccl_and_events),
+            ("the group cpu:gradwire,cuda:nccl", use_nccl_beside_the_engine),
+        ):
+            yield Case(name, partial(self._call, 1, run), only_cuda)
+        yield Case("a module left on the CPU is refused", refuse_a_module_on_the_cpu, only_cuda)
         for words in (
             f"allreduce --sizes 1KiB,1MiB --backend {alone} --iters 2",
-            f"train --model mlp-small --strategy ps,allreduce,ddp,zero --backend {alone} --iters 2",
+            f"train --model mlp-small --strategy ps,ddp,zero,fsdp --backend {alone} --iters 2",
         ):
             yield Case(f"gradwire {words.split()[0]}", partial(self._command, *words.split()))
         for ranks in (4, 8, 16):

@@ -1,7 +1,7 @@
 """Measures, explains and cuts the cost of communication in data-parallel training.
 
-The names in `__all__`, here and in `gradwire.hooks`, are the public interface. Everything else is
-internal.
+The names in `__all__`, here and in `gradwire.hooks` and `gradwire.integrations`, are the public
+interface. Everything else is internal.
 """
 
 from importlib import import_module
@@ -50,4 +50,6 @@ _LAZY_MODULES = {
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return getattr(import_module(f"gradwire.{_LAZY_MODULES[name]}"), name)
+    if name in ("hooks", "integrations"):
+        return import_module(f"gradwire.{name}")
     raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Tests the backend "gradwire" through torch.distributed alone."""
 
 import os
+import warnings
 from datetime import timedelta
 
 import drop_in_async  # noqa: F401 (it adds to PROGRAMS)
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from drop_in import PROGRAMS
 from drop_in_trainers import TRAINERS
 
-import gradwire.backend  # noqa: F401
+import gradwire.backend
 
 LAYOUTS = [(1, ()), (2, ()), (3, ()), (5, (2, 1, 2))]
 
@@ -109,3 +110,27 @@ def bytes_on_links(rank):
 def test_a_byte_crosses_to_each_host_once(pools):
     sent = pools(5, emulated=(2, 1, 2)).call(bytes_on_links)
     assert [sent[0], sent[2], sent[3]] == [[2, 4, 3], [0, 2, 4], [0, 4, 3]]
+
+
+def beside_another_devices_backend(rank):
+    own, _ = _join(rank)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        group = dist.new_group(backend="cpu:gradwire,cuda:gloo")
+    for name in ("ddp", "sparse gradients", "zero", "fsdp2"):
+        torch.testing.assert_close(TRAINERS[name](group), TRAINERS[name](dist.group.WORLD))
+    if torch.__version__ < "2.14":
+        with pytest.raises(gradwire.UsageError, match="refuses CUDA tensors; upgrade torch"):
+            dist.all_reduce(torch.ones(1, device="meta"), group=group)
+        assert ["starts without gloo" in str(each.message) for each in caught] == [True] * (not own)
+    else:
+        names = [group._get_backend(torch.device(each)).name() for each in ("cpu", "cuda")]
+        assert (names, caught) == (["gradwire", "gloo"], [])
+        with pytest.raises(gradwire.MismatchError):  # which only the engine would notice
+            dist.all_reduce(torch.ones(1 + own), group=group)
+    dist.destroy_process_group(group)
+    return own
+
+
+def test_a_group_with_a_backend_for_each_device(pools):
+    assert pools(2).call(beside_another_devices_backend) == [0, 1]

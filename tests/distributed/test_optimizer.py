@@ -338,7 +338,7 @@ def share_of_the_state(process):
         net.scale.grad.data = torch.zeros(())
     ours, whole = (
         sum(value.nbytes for each in state.values() for value in each.values())
-        for state in (wrapped._strategy.local_state(), ref_optimizer.state)
+        for state in (wrapped._step_strategy.local_state(), ref_optimizer.state)
     )
     return ours / whole
 

@@ -6,7 +6,7 @@ from support import ROOT, gradwire
 
 from gradwire import Plan, load_result
 from gradwire.benchmarks.survey.report import render_survey
-from gradwire.benchmarks.train.advice import change_to, plan_fields
+from gradwire.benchmarks.train.advice import change_to, plan_of
 from gradwire.benchmarks.tune.recommendation import recommendations
 from gradwire.benchmarks.tune.report import render_tuning
 from gradwire.render.terminal import show
@@ -92,8 +92,8 @@ def test_tuning_a_users_model_writes_a_plan_that_trains(tmp_path):
     ddp, plans = recommendations(result)
     result.complete = False
     assert recommendations(result) == (None, None)
-    assert (ddp.default.backend, plan_fields(plans.default)) == ("gloo", {})
-    assert Plan.load(tmp_path / "p.json") == Plan(**plan_fields(plans.best))
+    assert (ddp.default.backend, plan_of(plans.default)) == ("gloo", Plan())
+    assert Plan.load(tmp_path / "p.json") == plan_of(plans.best)
     run = gradwire(
         "train", "--model", "own.py:create", "--plan", "p.json", "--iters", 1, cwd=tmp_path
     )

@@ -17,7 +17,7 @@ from made_up import command
 from support import ROOT
 
 import gradwire
-from gradwire import hooks
+from gradwire import hooks, integrations
 from gradwire.cli.main import app
 from gradwire.models.resolve import load_shapes
 from gradwire.training.checkpoint import format
@@ -34,7 +34,8 @@ def _arguments(function):
 def interface():
     found = {}
     public = {name: getattr(gradwire, name) for name in gradwire.__all__}
-    public |= {f"hooks.{name}": getattr(hooks, name) for name in hooks.__all__}
+    for prefix, module in (("hooks", hooks), ("integrations", integrations)):
+        public |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
     for name, value in public.items():
         if isinstance(value, type) and issubclass(value, Exception):
             found[name] = " ".join(base.__name__ for base in value.__bases__)

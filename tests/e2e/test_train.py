@@ -3,9 +3,11 @@
 import json
 import os
 
+import pytest
 from support import SLOW_LOADERS, gradwire
 
 from gradwire import Plan, load_result
+from gradwire.results.throughput import mean_step, throughput
 
 
 def _rows(path):
@@ -111,3 +113,17 @@ def test_gradients_through_mpi_and_rays_object_store(tmp_path):
     run = gradwire("train", *flags, "--iters", 2, "--out", tmp_path / "a.json")
     assert run.returncode == 0, run.stderr
     assert [row.status for row in _rows(tmp_path / "a.json").values()] == ["ok"] * 5
+
+
+def test_a_workload_in_bfloat16_with_accumulation_and_fsdp(tmp_path):
+    flags = """--model transformer --seq-len 4 --batch-size 2 --dtype bfloat16 --accumulate 3
+        --strategy ps,ddp,fsdp --iters 2 --out a.json"""
+    run = gradwire("train", *flags.split(), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "bfloat16, 4 tokens a sample, batch 2 per rank, 3 micro-batches a step" in run.stdout
+    result = load_result(tmp_path / "a.json")
+    rows = {key[0]: row for key, row in _rows(tmp_path / "a.json").items()}
+    assert {row.status for row in rows.values()} == {"ok"}
+    assert {row.bytes for row in rows.values()} == {2 * result.workload["parameters"]}
+    assert sum(rows["fsdp"].optimizer_bytes) / sum(rows["ddp"].optimizer_bytes) < 0.51
+    assert throughput(rows["ddp"], 2) * mean_step(rows["ddp"]) == pytest.approx(2 * 2 * 3)

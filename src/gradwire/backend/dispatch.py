@@ -137,7 +137,12 @@ class _Kernel:
         self, keys: DispatchKeySet, arguments: dict[str, Any], group: dist.ProcessGroup
     ) -> dist.Work | None:
         """Runs torch's own kernel with the same arguments, but on `group`."""
-        args = (arguments | {"process_group": group.boxed()}).values()
+        changed: dict[str, Any] = {"process_group": group.boxed()}
+        if self._name == "_allgather_base_":
+            # NCCL takes any shapes here, and torch relies on that unless the backend is "gloo".
+            tensors = {name: arguments[name] for name in ("output_tensor", "input_tensor")}
+            changed |= {name: t.view(-1) for name, t in tensors.items() if t.is_contiguous()}
+        args = (arguments | changed).values()
         returned = self._operator.redispatch(keys, *args)
         if not self._return_count:
             return None

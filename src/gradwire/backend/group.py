@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradwire.backend import steps
 from gradwire.backend.dispatch import Dispatching, all_reduce_is_observed, is_dispatching
-from gradwire.backend.operands import is_plain_cpu_tensor, refuse_lazy_views
+from gradwire.backend.operands import is_plain_cpu_tensor, refuse_lazy_views, tensors_in
 from gradwire.backend.router import Router, attach_gloo
 from gradwire.backend.untraced import untraced
 from gradwire.backend.work import Work
@@ -23,7 +23,7 @@ from gradwire.comm.backends.gloo import disconnect
 from gradwire.comm.backends.hierarchical import HierarchicalComm
 from gradwire.comm.forking import protect_from_children
 from gradwire.comm.group import Group
-from gradwire.errors import RankError
+from gradwire.errors import RankError, UsageError
 
 _Base: Any = dist.ProcessGroup
 _AllreduceOptions = dist.AllreduceOptions
@@ -76,6 +76,8 @@ class GradwireGroup(dist.ProcessGroup):
         # Gloo's sequence number also counts sends and receives, although ranks make different
         # numbers of them. They are counted here so that they can be subtracted.
         self._p2p_calls, self._p2p_lock = 0, threading.RLock()
+        # Why tensors that are not on the CPU are refused, if they are.
+        self.cpu_only: str | None = None
         direct.owner = weakref.ref(self)
         protect_from_children(self)
 
@@ -120,7 +122,7 @@ class GradwireGroup(dist.ProcessGroup):
             if work := self._all_reduce_on_engine(tensors[0], opts):
                 return work
         given = [argument for argument in (tensors, opts) if argument is not None]
-        self._check_call(tensors)
+        self._check_call(tensors, tensors)
         with Dispatching() as dispatching:
             work = dispatching.python_work(_Base.allreduce(self, *given, *args, **kwargs))
         if one_tensor and tensors[0].is_sparse and type(work) is dist.Work:
@@ -135,9 +137,11 @@ class GradwireGroup(dist.ProcessGroup):
             return None
         return self._router.run_on_engine(call, opts.asyncOp, opts.timeout.total_seconds())
 
-    def _check_call(self, outputs: object) -> None:
-        """Raises if the group cannot be used, or if a result cannot be written to `outputs`."""
+    def _check_call(self, outputs: object, everything: object) -> None:
+        """Raises if the group cannot take these tensors, or cannot write a result to `outputs`."""
         self._router.require_usable()
+        if self.cpu_only and not all(each.is_cpu for each in tensors_in(everything)):
+            raise UsageError(self.cpu_only)
         refuse_lazy_views(outputs)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -164,7 +168,7 @@ def _collective_override(name: str) -> Callable[..., Any]:
     torch_method = getattr(_Base, name)
 
     def method(self: GradwireGroup, *args: Any, **kwargs: Any) -> Any:
-        self._check_call(args[:1])
+        self._check_call(args[:1], args)
         with Dispatching() as dispatching:
             return dispatching.python_work(torch_method(self, *args, **kwargs))
 
@@ -176,7 +180,7 @@ def _p2p_override(name: str) -> Callable[..., Any]:
     torch_method = getattr(_Base, name)
 
     def method(self: GradwireGroup, *args: Any, **kwargs: Any) -> Any:
-        self._check_call(args[:1] if name != "send" else ())
+        self._check_call(args[:1] if name != "send" else (), args)
         with self._p2p_lock, Dispatching() as dispatching:
             before = self._direct._get_sequence_number_for_group() - self._p2p_calls
             try:

@@ -1,5 +1,6 @@
 """Registers the backend with torch, and creates its process groups."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
@@ -40,8 +41,21 @@ def _world_fell_back() -> bool:
     return ours and type(dist.group.WORLD) is dist.ProcessGroup
 
 
+def _other_backends() -> dict[str, str]:
+    """Returns the backends of other devices in the group that torch is making, by device.
+
+    torch does not pass them to a backend's factory, so they are read from the frame that calls it.
+    """
+    config = sys._getframe(2).f_locals.get("backend_config")
+    named = config.get_device_backend_map() if config else {}
+    return {device: str(name) for device, name in named.items() if name != NAME}
+
+
 def _create_process_group(options: Any, _: object) -> Any:
-    """Returns a new `GradwireGroup`, or a plain Gloo backend if any rank cannot use the engine."""
+    """Returns a new `GradwireGroup`, or a plain Gloo backend if any rank cannot use the engine.
+
+    Beside another device's backend, it returns a `DeviceBackend` where torch allows one.
+    """
     rank, size, members = options.group_rank, options.group_size, options.global_ranks_in_group
     group = group_from_torch(options.store, rank, size, options.timeout, members)
     try:
@@ -54,7 +68,21 @@ def _create_process_group(options: Any, _: object) -> Any:
 
     with sockets_closed_in_children():
         routed, direct = _connect_gloo(group, "routed"), _connect_gloo(group, "direct", _DirectGloo)
-    return GradwireGroup(group, comm, routed, direct)
+    ours, others = GradwireGroup(group, comm, routed, direct), _other_backends()
+    if others and torch.__version__ >= "2.14":
+        from gradwire.backend.mixed import DeviceBackend
+
+        return DeviceBackend(ours)
+    if others:
+        device, name = next(iter(others.items()))
+        ours.cpu_only = (
+            f'before torch 2.14, "cpu:{NAME},{device}:{name}" starts without {name}, and refuses '
+            f"{device.upper()} tensors; upgrade torch, or give them to "
+            f'dist.new_group(backend="{name}")'
+        )
+        if group.rank == 0:
+            warnings.warn(ours.cpu_only, stacklevel=1)
+    return ours
 
 
 def register() -> None:

@@ -40,7 +40,7 @@ class Router:
 
     def __init__(self, group: Group, comm: Engine | HierarchicalComm, gloo: Any) -> None:
         self.comm, self.ordering = comm, Ordering(comm)
-        self._gloo = gloo
+        self.gloo = gloo
         self.gloo_group = dist.ProcessGroup(group.store, group.rank, group.size)
         attach_gloo(self.gloo_group, gloo)
         # On one host, the core checks the calls itself.
@@ -66,7 +66,7 @@ class Router:
         """Makes every collective raise `error`, even one that another thread is blocked in."""
         self.failure = self.failure or error
         self.comm.abort(error)
-        disconnect(self._gloo)
+        disconnect(self.gloo)
 
     def run(self, call: Call) -> PythonWork | None:
         """Starts `call`. Only a monitored barrier has no work to return."""

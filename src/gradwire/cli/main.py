@@ -52,7 +52,7 @@ _COMMANDS: dict[str, Callable[..., int]] = {
 for _name, _command in _COMMANDS.items():
     # Typer cuts a summary that it takes from the docstring, but wraps one that it is given.
     _summary = (_command.__doc__ or "").partition("\n\n")[0]
-    _own = _TAKES_A_COMMAND if _command is watch else {"context_settings": _SETTINGS}
+    _own = _TAKES_A_COMMAND if _name in ("watch", "tune") else {"context_settings": _SETTINGS}
     _add = app.command(_name, cls=Command, short_help=_summary, **_own)
     _add(with_flag_groups(_command))
 

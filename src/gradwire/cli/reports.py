@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gradwire.benchmarks.allreduce.report import OTHER_OPS_REPORT
 from gradwire.benchmarks.registry import BENCHMARKS
+from gradwire.benchmarks.tune.job_report import REPORT as JOB_TUNING
 from gradwire.importers.nccl_info.report import REPORT as NCCL_LOG
 from gradwire.importers.report import REPORT as IMPORTED
 from gradwire.predict.replay_report import REPORT as REPLAYED
@@ -20,6 +21,7 @@ from gradwire.watch.report import REPORT as WATCHED
 REPORTS: list[ReportSpec] = [
     *(pkgutil.resolve_name(spec.report) for spec in BENCHMARKS if spec.report),
     OTHER_OPS_REPORT,
+    JOB_TUNING,
     IMPORTED,
     NCCL_LOG,
     WATCHED,

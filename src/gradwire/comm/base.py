@@ -59,6 +59,16 @@ def finished() -> None:
     """Does nothing. It is the `Finish` of a collective that was over as soon as it had started."""
 
 
+def then(finish: Finish, follow: Callable[[], object]) -> Finish:
+    """Returns a `Finish` that calls `follow` afterwards, for example to copy the result."""
+
+    def both() -> None:
+        finish()
+        follow()
+
+    return both
+
+
 def check_op(op: str) -> None:
     if op not in OPS:
         raise UsageError(f"{op!r} is not a reduction; use {', '.join(OPS)}")
@@ -252,9 +262,19 @@ class Comm(ABC):
         receives = [(outputs[peer], peer) for peer in peers if outputs[peer].numel()]
         return self.exchange(sends, receives, _PARTS_TAG)
 
+    def start_all_reduce_mean(self, flat: Tensor) -> Finish:
+        """Starts averaging a flat tensor of gradients, in place and in their own dtype."""
+        self._all_reduce(flat, "avg")
+        return finished
+
     def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
         """Starts an unchecked, averaging reduce-scatter. Concurrent ones need a `slot` each."""
         self._reduce_scatter_parts(share, parts, "avg")
+        return finished
+
+    def start_reduce_scatter(self, share: Tensor, parts: list[Tensor]) -> Finish:
+        """Starts a reduce-scatter that sums. By default it has finished when this returns."""
+        self.reduce_scatter_parts(share, parts)
         return finished
 
     def start_gathering(self, parts: list[Tensor]) -> Finish:

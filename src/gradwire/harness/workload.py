@@ -73,9 +73,11 @@ def check_batch(model: str, batch: int | None) -> None:
         raise UsageError(f"{model} has no synthetic batches; leave out --batch-size")
 
 
-def training_workload(model: str, batch: int | None, ranks: int = 1) -> Workload:
+def training_workload(
+    model: str, batch: int | None, ranks: int = 1, dtype: str | None = None
+) -> Workload:
     """Returns the model's workload, after checking that it can be trained with this batch size."""
-    workload = model_workload(model, None, Packing(), ranks)
+    workload = model_workload(model, dtype, Packing(), ranks)
     check_trainable(model, workload.trainable)
     check_batch(model, batch)
     return workload

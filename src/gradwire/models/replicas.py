@@ -9,10 +9,10 @@ from gradwire.errors import UsageError
 from gradwire.models.builtin import MODULES
 from gradwire.models.hub import hub_module
 from gradwire.models.user import user_replica
-from gradwire.training.replica import Replica
+from gradwire.training.replica import Replica, check_device
 
 TOKENS = 128
-_INPUTS = {"mlp": (784,), "mlp-small": (784,), "transformer": (TOKENS, 512)}
+_INPUTS = {"mlp": (784,), "mlp-small": (784,)}
 _IMAGE = (3, 224, 224)
 # This many batches are generated in advance, so that generating them is not timed.
 _BATCHES = 4
@@ -45,16 +45,21 @@ def _mean_square_loss(module: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     return first.square().mean()
 
 
-def _builtin_batch(name: str, size: int) -> dict[str, Tensor]:
-    inputs = torch.randn(size, *_INPUTS.get(name, _IMAGE))
-    labels = torch.randint(10, (size * (TOKENS if name == "transformer" else 1),))
-    return {"inputs": inputs, "labels": labels}
+def _builtin_batch(name: str, size: int, seq_len: int | None) -> dict[str, Tensor]:
+    if name == "transformer":
+        inputs = torch.randn(size, seq_len or TOKENS, 512)
+    else:
+        inputs = torch.randn(size, *_INPUTS.get(name, _IMAGE))
+    rows = size * (inputs.shape[1] if name == "transformer" else 1)
+    return {"inputs": inputs, "labels": torch.randint(10, (rows,))}
 
 
-def _hub_batch(module: Any, size: int) -> dict[str, Tensor]:
+def _hub_batch(module: Any, size: int, seq_len: int | None) -> dict[str, Tensor]:
     """Returns a batch of random images or tokens, whichever the Hugging Face model takes."""
     config = module.config
     if module.main_input_name == "pixel_values" and not config.is_encoder_decoder:
+        if seq_len:
+            raise UsageError("this model takes images, and no tokens; leave out --seq-len")
         side = getattr(config, "image_size", 224)
         sides = side if isinstance(side, list | tuple) else (side, side)
         return {"pixel_values": torch.randn(size, getattr(config, "num_channels", 3), *sides)}
@@ -62,31 +67,50 @@ def _hub_batch(module: Any, size: int) -> dict[str, Tensor]:
         raise UsageError(
             f"there is no synthetic {module.main_input_name}; give your own FILE.py:CALLABLE"
         )
-    length = min(TOKENS, getattr(config, "max_position_embeddings", TOKENS + 2) - 2)
+    most = getattr(config, "max_position_embeddings", None)
+    if seq_len and most and seq_len > most:
+        raise UsageError(f"this model has {most:,} positions; give a --seq-len of at most that")
+    # Some models keep their first two positions for padding.
+    length = seq_len or min(TOKENS, (most or TOKENS + 2) - 2)
     tokens = torch.randint(module.get_input_embeddings().num_embeddings, (size, length))
     if config.is_encoder_decoder:
         return {"input_ids": tokens, "decoder_input_ids": tokens}
     return {"input_ids": tokens}
 
 
-def make_replica(name: str, worker: int, index: int, batch: int, device: torch.device) -> Replica:
+def make_replica(
+    name: str,
+    worker: int,
+    index: int,
+    batch: int,
+    device: torch.device,
+    seq_len: int | None = None,
+    dtype: str | None = None,
+) -> Replica:
     """Returns the module, optimizer, batches and loss that one device trains.
 
-    `index` is the device's number within its worker.
+    `index` is the device's number within its worker. The last two are for synthetic data.
     """
     if not is_synthetic(name):
         replica = user_replica(name, worker, index)
         if not isinstance(replica, Replica):
             raise UsageError(f"{name} returned {type(replica).__name__}; return a gradwire.Replica")
+        check_device(replica, device)
         return replica
     torch.manual_seed(1000 * worker + index)
     module = MODULES[name]() if name in MODULES else hub_module(name.removeprefix("hf:"))
-    module.to(device).train()
+    floats = getattr(torch, dtype) if dtype else None
+    module.to(device, floats).train()
     drawn = [
-        _builtin_batch(name, batch) if name in MODULES else _hub_batch(module, batch)
+        _builtin_batch(name, batch, seq_len)
+        if name in MODULES
+        else _hub_batch(module, batch, seq_len)
         for _ in range(_BATCHES)
     ]
-    batches = [{key: tensor.to(device) for key, tensor in inputs.items()} for inputs in drawn]
+    batches = [
+        {key: t.to(device, floats if t.is_floating_point() else None) for key, t in inputs.items()}
+        for inputs in drawn
+    ]
     # The learning rate is so low that the model never fits its few batches, since tiny gradients
     # are slower to compute.
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True)

@@ -22,6 +22,8 @@ from gradwire.units import LONGEST_LIST, link_ports, parse_rate, parse_size
 T = TypeVar("T")
 
 _MAX_EMULATED_HOSTS = 200
+# The most ranks that `watch` starts itself.
+MOST_LOCAL_RANKS = 1024
 
 
 class Command(TyperCommand):
@@ -139,6 +141,24 @@ def emulated_hosts(text: str, ranks: int | None) -> tuple[int, ...]:
             f"--emulate-hosts {text} needs {sum(numbers)} ranks, not {ranks}; change one"
         )
     return numbers
+
+
+def hosts_and_links(
+    ranks: int | None, emulate_hosts: str | None, link: str | None
+) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """Returns the ranks to start on each host, if any, and the rates that `--link` gives."""
+    texts = [] if link is None else link.split(",")
+    rates = tuple(parsed("--link", text, parse_rate) for text in texts)
+    hosts = emulated_hosts(emulate_hosts, ranks) if emulate_hosts else ()
+    if len(rates) not in (0, 1, len(hosts)):
+        raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
+    if rates and ranks and not hosts:
+        raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
+    if sum(hosts) > MOST_LOCAL_RANKS:
+        raise UsageError(f"--emulate-hosts makes more than {MOST_LOCAL_RANKS} ranks; use fewer")
+    if hosts:
+        return hosts, (rates * len(hosts))[: len(hosts)]
+    return (ranks,) if ranks else (), rates
 
 
 def specs(texts: Sequence[str], ranks: int, flag: str = "--algorithm") -> list[AlgorithmSpec]:

@@ -21,7 +21,7 @@ from gradwire.results.schema import LIMIT, LOCAL, Measurement, Result
 from gradwire.results.sections import Section, sections
 from gradwire.results.settings import may_be_all_to_all, settings_of
 from gradwire.results.throughput import compared_seconds
-from gradwire.training.strategies.registry import strategy_of
+from gradwire.training.strategies.registry import is_lossy, strategy_of
 from gradwire.units import format_rate, format_size
 
 # A rate is taken from sizes of at least the first, and a latency from those up to the second.
@@ -121,7 +121,7 @@ def _is_plain(row: Measurement) -> bool:
         row.backend in (LIMIT, LOCAL)
         or row.ranks < max(2, row.hosts)
         or not row.hosts
-        or settings.wire_dtype
+        or is_lossy(row)
         or settings.buffers == "shared"
         or (settings.algorithm or "native") != "native"
         or settings.clock == "cpu"
@@ -227,7 +227,9 @@ def _fit_work(section: Section, fit: Fit) -> None:
         compute, optimizer, data = (part / sum(parts) * compared_seconds(row) for part in parts)
         key = settings_of(row).model, (settings_of(row).device or "cpu"), row.bytes
         batch = settings_of(row).batch_size or section.result.workload.get("batch_size")
-        each = Compute(Work(compute, optimizer, data), row.ranks // max(row.hosts, 1), batch)
+        count = settings_of(row).accumulate or 1
+        work = Work(compute / count, optimizer, data / count)
+        each = Compute(work, row.ranks // max(row.hosts, 1), batch)
         found.setdefault(key, []).append(each)
     fit.computes |= found
 

@@ -255,7 +255,9 @@ def simulate(strategy: StrategySpec, model: Model, work: Work, cluster: Cluster)
         return _simulate_hsdp(model, work, cluster)
     if strategy.has_outer_optimizer:
         return _simulate_diloco(strategy, model, work, cluster)
-    sizes, ready = model.shards if strategy.traffic == "sharded" else model.buckets
+    # On GPUs, shards are packed like buckets.
+    has_own_shards = strategy.traffic == "sharded" and cluster.backend != "nccl"
+    sizes, ready = model.shards if has_own_shards else model.buckets
     wire = model.wire_of(strategy)
     wire_ratio = wire_bytes(wire, model.width) / model.width
     crossing = crossing_factor(strategy.traffic, cluster.backend, cluster.ranks, cluster.hosts)

@@ -23,6 +23,8 @@ OTHER_OPS = (
     "sendrecv",
 )
 COLLECTIVE = "collective"
+# The section of `tune -- COMMAND`.
+JOB_TUNING = "job-tuning"
 
 
 class Section(NamedTuple):
@@ -61,6 +63,7 @@ def _key(row: Measurement) -> tuple[object, ...]:
         "tuning",
         NCCL_LOG,
         COLLECTIVE,
+        JOB_TUNING,
     ):
         return ("other",)
     if row.statistic == "mean_rank":
@@ -68,7 +71,7 @@ def _key(row: Measurement) -> tuple[object, ...]:
     if settings.from_host and settings.to_host:
         return ("links",)
     if settings.strategy and settings.stage:
-        return ("tuning",)
+        return (JOB_TUNING if settings.job else "tuning",)
     if row.benchmark in OTHER_OPS:
         return (COLLECTIVE, row.benchmark, settings.dtype, row.ranks, row.hosts)
     # Other benchmarks compare rows on different numbers of ranks in one table.

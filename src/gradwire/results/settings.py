@@ -41,6 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # The computation in a step.
     batch_size: Count = 0
+    seq_len: Count = 0
     num_features: Count = 0
     num_hidden: Count = 0
 
@@ -50,6 +51,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     devices_per_worker: Count = 0
     all_reduce_alg: str = ""
     stage: str = ""
+    # For `tune -- COMMAND`: "as written", or "with a plan".
+    job: str = ""
     accumulate: Count = 0
     sync_every: Count = 0
     overlap_steps: Count = 0

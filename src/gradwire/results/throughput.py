@@ -74,13 +74,14 @@ def samples_per_step(row: Measurement, batch: int | None) -> list[int]:
     """
     if steps := step_batches(row):
         return [*map(sum, steps)]
+    batch = batch and batch * (settings_of(row).accumulate or 1)
     return [row.ranks * batch] * len(step_times(row)) if batch else []
 
 
 def throughput(row: Measurement, batch: int | None) -> float | None:
     """Returns the training samples that all ranks together use in a second.
 
-    `batch` is one rank's batch size, for a row that did not record its sizes.
+    `batch` is one rank's micro-batch size, for a row that did not record its sizes.
     """
-    per_rank = mean_batch(row) or batch
+    per_rank = mean_batch(row) or (batch and batch * (settings_of(row).accumulate or 1))
     return row.ranks * per_rank / mean_step(row) if per_rank else None

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,8 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.comm.backends.collective_checker import CollectiveChecker
+from gradwire.comm.backends.gloo import Gloo
 from gradwire.comm.backends.hierarchical import HierarchicalComm
-from gradwire.comm.base import Comm
+from gradwire.comm.backends.nccl import Nccl
+from gradwire.comm.base import Comm, Finish
 from gradwire.comm.connect import connect, join_engine
 from gradwire.comm.from_torch import group_from_torch
 from gradwire.comm.group import Group, host_of
@@ -35,6 +38,17 @@ _LINGER_SECONDS = 60
 # The operation and one rank's bytes, as `gradwire watch` lists a job's collective calls.
 Traffic = tuple[str, int]
 _CHECK = ("check", 0)
+# Communicators that must not be closed, as destroying them would.
+_left_open: list[Comm] = []
+
+
+def timeout_of(group: dist.ProcessGroup | None) -> timedelta:
+    """Returns the timeout of a torch process group, or of the default one."""
+    group = group or dist.distributed_c10d._get_default_group()
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # a backend may lack it
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+        return timeout
+    return dist.default_pg_timeout
 
 
 def from_process_group(group: dist.ProcessGroup | None) -> Group:
@@ -44,12 +58,9 @@ def from_process_group(group: dist.ProcessGroup | None) -> Group:
     if dist.get_rank(group) < 0:
         raise UsageError("this rank is not in process_group; wrap the optimizer on its ranks only")
     group = group or dist.distributed_c10d._get_default_group()
-    timeout = dist.default_pg_timeout
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # a backend may lack it
-        timeout = group._get_backend(group._device_types[0]).options._timeout
     store = dist.PrefixStore("gradwire", dist.distributed_c10d._get_process_group_store(group))
     members = dist.get_process_group_ranks(group)
-    return group_from_torch(store, group.rank(), group.size(), timeout, members)
+    return group_from_torch(store, group.rank(), group.size(), timeout_of(group), members)
 
 
 def without_autograd(job: Callable[[], T]) -> T:
@@ -91,14 +102,27 @@ class CommContext:
             self._checker = CollectiveChecker(self.group, self.comm)
             self.comm.set_in_background(True)
         # Overlap pays only while waiting for a network. MPI may not be called from a thread.
-        self.overlaps = len(self.hosts) > 1 and device.type == "cpu" and backend != "mpi"
+        self.overlaps = len(self.hosts) > 1 and not self.on_gpu and backend != "mpi"
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
         self._last_job: Future[None] | None = None
-        self.calls = CallChecker(self.comm, self.group.name_of)
+        # A GPU's collectives run on a stream of their own. Waiting for one holds up the compute,
+        # so that is put off until `finish`.
+        self._put_off: list[Finish] = []
+        # Headers and flags stay on the CPU, since reading them from a GPU would stall the host.
+        self.control = self.comm
+        if self.on_gpu:
+            on_cpu = dataclasses.replace(self.group, device=torch.device("cpu"))
+            self._comms.append(Gloo(on_cpu.with_prefix("control")))
+            self.control = self._comms[-1]
+        self.calls = CallChecker(self.control, self.group.name_of)
         # For the deadlock watchdog: the thread of the user's loop, how many jobs it has started,
         # whether it is waiting for one, and the watchdog's verdict.
         self.training_thread, self.started, self.blocked = threading.get_ident(), 0, False
         self.deadlock: str | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.group.device.type != "cpu"
 
     @property
     def can_abort(self) -> bool:
@@ -206,12 +230,22 @@ class CommContext:
         else:
             self.compare(call)
 
-    def start(self, what: str, job: Callable[[], None], traffic: Traffic = _CHECK) -> None:
-        """Runs `job`, in the background if `overlaps` is set. Call `finish` before `run`."""
+    def start(self, what: str, job: Callable[[], Finish | None], traffic: Traffic = _CHECK) -> None:
+        """Runs `job`, in the background if `overlaps` is set. Call `finish` before `run`.
+
+        The job may leave its collectives under way, and return the function that completes them.
+        """
+
+        def whole_job() -> None:
+            if finish := job():
+                finish()
+
         if self._thread:
-            self._submit(partial(self._execute, what, job, traffic))
-        else:
-            self.run(what, job, traffic)
+            self._submit(partial(self._execute, what, whole_job, traffic))
+        elif not self.on_gpu:
+            self.run(what, whole_job, traffic)
+        elif finish := self.run(what, job, traffic):
+            self._put_off.append(finish)
 
     def _submit(self, job: Callable[[], object]) -> None:
         """Queues `job` on the background thread. It is skipped if an earlier job has failed."""
@@ -228,6 +262,9 @@ class CommContext:
 
     def finish(self) -> None:
         """Waits for all background jobs, and raises the error of the first that failed."""
+        put_off, self._put_off = self._put_off, []
+        if put_off:
+            self.run("the last buckets", lambda: [finish() for finish in put_off], ("wait", 0))
         last_job, self._last_job = self._last_job, None
         if last_job:
             try:
@@ -251,8 +288,16 @@ class CommContext:
         nbytes = sum(each.nbytes for each in tensors)
         self.run(f"broadcast({nbytes} bytes)", job, ("broadcast", nbytes))
 
-    def close(self) -> None:
+    def close(self, together: bool = True) -> None:
+        """Closes the connections. Unless all ranks do so `together`, NCCL's stay open until exit.
+
+        NCCL hangs if the ranks of a host do not all close it, and garbage collection has no order.
+        """
         while self._comms:
-            self._comms.pop().close()
+            comm = self._comms.pop()
+            if together or not isinstance(comm, Nccl):
+                comm.close()
+            else:
+                _left_open.append(comm)
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)

@@ -35,11 +35,13 @@ def _parameter_ids(optimizer: Optimizer) -> list[list[int]]:
     return [[*map(id, group["params"])] for group in optimizer.param_groups]
 
 
-def _release(context: CommContext, hooks: list[Any]) -> None:
+def _release(contexts: list[CommContext], hooks: list[Any], together: bool = False) -> None:
     """Removes a wrapper's hooks and closes its connections."""
     for hook in hooks:
         hook.remove()
-    context.close()
+    for context in contexts:
+        context.linger()
+        context.close(together)
 
 
 def _refuse_join(**_: Any) -> NoReturn:
@@ -105,24 +107,25 @@ class DistributedOptimizer(Optimizer):
         self._context = context = CommContext(group, plan.backend, device, workers)
         # The `remove()` method of each is called when the wrapper is garbage collected.
         self._hooks: list[Any] = []
-        self._close = weakref.finalize(self, _release, context, self._hooks)
+        self._contexts = [context]
+        self._finalizer = weakref.finalize(self, _release, self._contexts, self._hooks)
         context.broadcast([*tensors.values()])
-        self._strategy: Strategy | Unsynchronised
+        self._step_strategy: Strategy | Unsynchronised
         self._diloco: DiLoCo | None = None
-        spec, self._contexts = STRATEGIES[plan.strategy], [context]
+        spec = STRATEGIES[plan.strategy]
         if spec.has_outer_optimizer:
             self._diloco = diloco = spec.load()(context, optimizer, module, named, plan)
             # From here on, "the ranks" are those of this worker.
-            self._context, self._strategy = diloco.worker_context, diloco.inner
+            self._context, self._step_strategy = diloco.worker_context, diloco.inner
             self._contexts.append(self._context)
-            self._hooks.append(diloco)
+            self._hooks.append(diloco.loading)
             feedback = diloco.outer.feedback
             # A GradScaler then calls `step` even after an overflow, which only some workers have.
             self._step_supports_amp_scaling = True
         else:
-            self._strategy = strategy = spec.load()(context, optimizer, named, plan)
+            self._step_strategy = strategy = spec.load()(context, optimizer, named, plan)
             feedback = strategy.feedback
-        self._hooks += self._strategy.hooks
+        self._hooks += self._step_strategy.hooks
         lengths, is_lossy = [each.numel() for each in named.values()], feedback or self._diloco
         self._lossy = (
             LossyState(context, feedback, self._diloco, plan, lengths) if is_lossy else None
@@ -156,7 +159,7 @@ class DistributedOptimizer(Optimizer):
         """
         edited = self._begin_step(closure is not None)
         is_finite = self._unscale_gradients()
-        loss = self._strategy.update(closure, self._average_and_check) if is_finite else None
+        loss = self._step_strategy.update(closure, self._average_and_check) if is_finite else None
         self._end_step(edited)
         return loss
 
@@ -164,6 +167,8 @@ class DistributedOptimizer(Optimizer):
     @_disable_dynamo
     def _begin_step(self, has_closure: bool) -> bool:
         """Prepares a step. Returns whether a closure delays the check of edited weights."""
+        if not self._finalizer.alive:
+            raise UsageError("the optimizer is closed; wrap the plain one again to go on training")
         if rank := watched_rank():
             rank.log.optimizer_begins(id(self))
         if self._lossy:
@@ -171,7 +176,7 @@ class DistributedOptimizer(Optimizer):
         if self._diloco:
             self._diloco.before_step()
         self._checked = self._weights_checked = False
-        self._new_state |= len(self._strategy.local_state()) != self._state_entries
+        self._new_state |= len(self._step_strategy.local_state()) != self._state_entries
         return has_closure and self._checker.weights_were_edited()
 
     @_disable_dynamo
@@ -187,7 +192,7 @@ class DistributedOptimizer(Optimizer):
     @_disable_dynamo
     def _average_and_check(self, with_weights: bool) -> None:
         """Finishes averaging the gradients, and raises on every rank if the replicas differ."""
-        strategy = self._strategy
+        strategy = self._step_strategy
         strategy.finish_averaging()
         problem = self._changed_parameters() or strategy.adapt_to_parameters()
         gradients = strategy.gradients()
@@ -209,7 +214,7 @@ class DistributedOptimizer(Optimizer):
         context, checker = self._context, self._checker
         if not self._checked:  # an optimizer need not call its closure
             self._average_and_check(False)
-        self._strategy.reset_round()
+        self._step_strategy.reset_round()
         context.calls.steps += 1
         for each in self._contexts:
             each.training_thread = threading.get_ident()
@@ -218,18 +223,18 @@ class DistributedOptimizer(Optimizer):
             self._diloco.after_step()
         checker.record_weights()
         new_state, self._new_state = self._new_state, False
-        self._state_entries = len(self._strategy.local_state())
+        self._state_entries = len(self._step_strategy.local_state())
         # Optimizer states that differ between the ranks show only in the weights after a step.
         if new_state or not self._weights_checked:
-            checker.check_weights(in_full=new_state or edited)
+            checker.check_weights(in_full=edited, is_due=new_state)
         if rank := watched_rank():
             rank.log.optimizer_ends(id(self))
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients of the wrapped optimizer's parameters."""
-        self._strategy.reset_round()
-        self._strategy.zero_grad(set_to_none)
+        self._step_strategy.reset_round()
+        self._step_strategy.zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -237,17 +242,17 @@ class DistributedOptimizer(Optimizer):
 
         The next backward pass outside it, or `step`, averages them.
         """
-        before, self._strategy.sync_enabled = self._strategy.sync_enabled, False
+        before, self._step_strategy.sync_enabled = self._step_strategy.sync_enabled, False
         try:
             yield
         finally:
-            self._strategy.sync_enabled = before
+            self._step_strategy.sync_enabled = before
 
     @_disable_dynamo
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Limits the 2-norm of its parameters' mean gradient. Returns the norm before clipping."""
-        self._strategy.finish_averaging()
-        return self._strategy.clip(float(max_norm))
+        self._step_strategy.finish_averaging()
+        return self._step_strategy.clip(float(max_norm))
 
     def shared_weights(self) -> AbstractContextManager[None]:
         """Makes the module hold the weights that all ranks share, to evaluate or save them.
@@ -263,7 +268,7 @@ class DistributedOptimizer(Optimizer):
         That holds until the next step. It is needed where the ranks hold different state: with
         `ps`, `diloco`, or a quantised wire type.
         """
-        self._strategy.consolidate()
+        self._step_strategy.consolidate()
         if self._lossy:
             self._lossy.consolidate()
 
@@ -284,6 +289,14 @@ class DistributedOptimizer(Optimizer):
         if self._lossy:
             self._lossy.load_state_dict(state_dict.get(KEY))
         self._new_state = True
+
+    def close(self) -> None:
+        """Removes its hooks from the module, and closes its connections. All ranks must call it.
+
+        Garbage collection does the same, except that it has to leave NCCL's connections open.
+        """
+        if self._finalizer.detach():
+            _release(self._contexts, self._hooks, together=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Raises a UsageError, because the parameters are fixed once the optimizer is wrapped."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.comm.algorithms.spec import parse_spec
-from gradwire.comm.backends.registry import BACKENDS
+from gradwire.comm.backends.registry import BACKENDS, TORCH_BACKENDS
 from gradwire.comm.wire import QUANTIZED_BITS, parse_wire_type
 from gradwire.errors import UsageError
 from gradwire.system.files import read_versioned, save_json
@@ -112,3 +112,9 @@ def check_plan(plan: object) -> None:
     """Raises a UsageError unless the argument is a `Plan` or None."""
     if plan is not None and not isinstance(plan, Plan):
         raise UsageError("plan must be a gradwire.Plan; read a file with Plan.load(path)")
+
+
+def keeps_ddp(plan: Plan) -> bool:
+    """Returns whether DDP can carry out the plan, with other settings and a hook."""
+    is_plain = (plan.strategy, plan.algorithm) == (Plan.strategy, Plan.algorithm)
+    return is_plain and plan.backend in ("auto", *TORCH_BACKENDS)

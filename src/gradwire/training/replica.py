@@ -126,3 +126,13 @@ class BatchIterator:
         if position["taken"]:
             skipped = sum(1 for _ in islice(self._start_epoch(), position["taken"] - passed))
             self._taken = passed + skipped
+
+
+def check_device(replica: Replica, device: torch.device) -> None:
+    """Refuses a module that was left on the CPU where a GPU was asked for."""
+    trainable = [each for each in replica.module.parameters() if each.requires_grad]
+    if device.type != "cpu" and any(each.is_cpu for each in trainable):
+        raise UsageError(
+            f"the replica's module is on the CPU, although this rank has {device}; call "
+            "module.cuda() before making the optimizer, and move the batches too"
+        )

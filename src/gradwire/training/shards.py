@@ -6,10 +6,13 @@ shard of its own, which needs no packing.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
-from gradwire.training.buckets import Piece, split_pieces
+from gradwire.training.buckets import Piece, assign_buckets, split_pieces
 
 SHARD_BYTES = 10_000_000
+# A shard takes two collectives, so at twice the size of DDP's buckets their number is the same.
+PACKED_SHARD_BYTES = 50 * 2**20
 # How many shards are in flight between hosts, so that the link is busy while a host sums another.
 LANES = 4
 # Below this, copying a tensor into a pack costs less than a call of its own.
@@ -51,6 +54,19 @@ def split_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: in
             shards.append(_cut_evenly(pack, ranks))
             pack, packed = [], 0
     return shards + ([_cut_evenly(pack, ranks)] if pack else [])
+
+
+def packed_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: int) -> list[Shard]:
+    """Returns shards like `split_shards`, but each packs whole tensors, as DDP's buckets do.
+
+    On a GPU, a copy into a pack costs less than one more collective.
+    """
+    tensors = [*counts]
+    sizes = [count * width for count in counts.values()]
+    buckets = assign_buckets(sizes, shard_bytes // 2)
+    pairs = [[*chain(*buckets[at : at + 2])] for at in range(0, len(buckets), 2)]
+    packs = [[Piece(tensors[i], 0, counts[tensors[i]]) for i in pair] for pair in pairs]
+    return [_cut_evenly(pack, ranks) for pack in packs]
 
 
 def whole_shards(counts: dict[int, int], width: int, ranks: int, shard_bytes: int) -> list[Shard]:

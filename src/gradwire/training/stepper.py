@@ -1,5 +1,7 @@
 """Runs the training step of one replica, and records the time of each phase."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ class Stepper:
     A subclass synchronises them, by replacing `module` or `optimizer` with a wrapper.
     """
 
+    # The micro-batches in a step.
+    accumulate = 1
+
     def __init__(self, replica: Replica) -> None:
         self.replica, self.batch_iterator, self.steps = replica, BatchIterator(replica.batches), 0
         self.module: torch.nn.Module = replica.module
@@ -25,6 +30,14 @@ class Stepper:
     def backward(self, loss: Tensor) -> None:
         torch.autograd.backward(loss)
 
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Returns the context for all but the last micro-batch of a step."""
+        return nullcontext()
+
+    def weights(self) -> Iterator[Tensor]:
+        """Yields the weights that must be the same on all ranks. All of them must call it."""
+        return self.replica.module.parameters()
+
     def clip(self, max_norm: float) -> None:
         clip_grads(self.replica.optimizer, max_norm)
 
@@ -33,13 +46,17 @@ class Stepper:
         return [*self.optimizer.state.values()]
 
     def step(self) -> Tensor:
-        """Trains on the next batch, and returns this rank's loss."""
+        """Trains on the next batches, and returns this rank's loss on the last."""
         replica, phase = self.replica, self.recorder.phase
-        with phase("data"):
-            batch = self.batch_iterator.take()
-        with phase("compute"):
-            self.optimizer.zero_grad()
-            self.backward(loss := replica.loss(self.module, batch))
+        for index in range(self.accumulate):
+            with phase("data"):
+                batch = self.batch_iterator.take()
+            is_last = index == self.accumulate - 1
+            with phase("compute"), nullcontext() if is_last else self.no_sync():
+                if not index:
+                    self.optimizer.zero_grad()
+                loss = replica.loss(self.module, batch)
+                self.backward(loss / self.accumulate if self.accumulate > 1 else loss)
         with phase("optimizer"):
             if replica.max_grad_norm is not None:
                 self.clip(replica.max_grad_norm)

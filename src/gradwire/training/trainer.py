@@ -1,7 +1,7 @@
 """Trains one rank's replica with a DistributedOptimizer, and saves and loads its state."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from gradwire.training.checkpoint.state import check_fits, extra_state, load_sta
 from gradwire.training.comm_context import Workers
 from gradwire.training.optimizer import DistributedOptimizer
 from gradwire.training.plan import Plan
-from gradwire.training.replica import Replica, random_state, set_random_state
+from gradwire.training.replica import Replica, check_device, random_state, set_random_state
 from gradwire.training.stepper import Stepper
 
 _FIXED = ("module", "optimizer", "batches")
@@ -31,6 +31,7 @@ class Trainer(Stepper):
     ) -> None:
         if not isinstance(replica, Replica):
             raise UsageError(f"model_creator returned {type(replica).__name__}; return a Replica")
+        check_device(replica, group.device)
         super().__init__(replica)
         self._group = group
         self.optimizer = DistributedOptimizer._on_group(
@@ -43,12 +44,19 @@ class Trainer(Stepper):
     def clip(self, max_norm: float) -> None:
         self.optimizer.clip_grad_norm_(max_norm)
 
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.optimizer.no_sync()  # type: ignore[no-any-return]
+
     def optimizer_states(self) -> list[dict[str, Any]]:
-        return [*self.optimizer._strategy.local_state().values()]
+        return [*self.optimizer._step_strategy.local_state().values()]
+
+    def weights(self) -> Iterator[Tensor]:
+        with self.optimizer.shared_weights():
+            yield from super().weights()
 
     def exchange(self) -> None:
         self.optimizer.zero_grad()
-        self.optimizer._strategy.warm_up()
+        self.optimizer._step_strategy.warm_up()
         if diloco := self.optimizer._diloco:
             diloco.outer.exchange()
 
@@ -132,4 +140,4 @@ class Trainer(Stepper):
         set_random_state(ranks[self._group.rank]["random"] if was_saved else before)
 
     def close(self) -> None:
-        self.optimizer._close()
+        self.optimizer.close()

@@ -14,27 +14,10 @@ from typer import Context, Option
 
 from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
-from gradwire.units import link_ports, parse_duration, parse_rate
+from gradwire.training.plan import Plan
+from gradwire.units import link_ports, parse_duration
 
-_MOST_LOCAL_RANKS, _NICENESS = 1024, 10
-
-
-def _hosts_and_links(
-    ranks: int | None, emulate_hosts: str | None, link: str | None
-) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """Returns the ranks to start on each host, if any, and the rates that `--link` gives."""
-    texts = [] if link is None else link.split(",")
-    rates = tuple(parsing.parsed("--link", text, parse_rate) for text in texts)
-    hosts = parsing.emulated_hosts(emulate_hosts, ranks) if emulate_hosts else ()
-    if len(rates) not in (0, 1, len(hosts)):
-        raise UsageError(f"--link has {len(rates)} rates; give one, or one per emulated host")
-    if rates and ranks and not hosts:
-        raise UsageError("one host has no link; add --emulate-hosts 2, or leave out --link")
-    if sum(hosts) > _MOST_LOCAL_RANKS:
-        raise UsageError(f"--emulate-hosts makes more than {_MOST_LOCAL_RANKS} ranks; use fewer")
-    if hosts:
-        return hosts, (rates * len(hosts))[: len(hosts)]
-    return (ranks,) if ranks else (), rates
+_NICENESS = 10
 
 
 def watch(
@@ -57,7 +40,9 @@ def watch(
         bool, Option("--exit-on-hang", help="End the job then, and exit with 1.")
     ] = False,
     ranks: int | None = flags.count_option(
-        None, max=_MOST_LOCAL_RANKS, help="Start the command N times, with torchrun's variables."
+        None,
+        max=parsing.MOST_LOCAL_RANKS,
+        help="Start the command N times, with torchrun's variables.",
     ),
     emulate_hosts: str | None = Option(
         None,
@@ -70,6 +55,10 @@ def watch(
         help="Each host's link has this rate, such as 10gbit. An emulated link is limited to it, "
         "and a list gives each host's. A real one is judged against it.",
     ),
+    plan: Annotated[
+        Path | None,
+        flags.file_option(help="Give the job's DDP this plan's backend, buckets and wire type."),
+    ] = None,
 ) -> int:
     """Diagnose your own job, unchanged: why it is slow, or why it hangs.
 
@@ -79,6 +68,7 @@ def watch(
     from gradwire.launch.local.emulation import find_tool
     from gradwire.launch.local.supervisor import make_private_folder
     from gradwire.system.machine import describe_machine
+    from gradwire.watch.applied_plan import AppliedPlan, check_applies
     from gradwire.watch.collector import Collector
     from gradwire.watch.job_process import JobProcess, exit_like, job_environment
     from gradwire.watch.launcher import Layout, launcher_command
@@ -86,8 +76,11 @@ def watch(
     from gradwire.watch.outputs import Outputs, show_stall
     from gradwire.watch.session import Session
 
-    command, (hosts, rates) = context.args, _hosts_and_links(ranks, emulate_hosts, link)
-    out, trace_file = outputs.checked_outputs({"--out": out, "--trace-file": trace_file})
+    command, (hosts, rates) = context.args, parsing.hosts_and_links(ranks, emulate_hosts, link)
+    written = {"--out": out, "--trace-file": trace_file}
+    out, trace_file = outputs.checked_outputs(written, inputs=[plan] if plan else [])
+    if loaded := plan and Plan.load(plan):
+        check_applies(loaded)
     files = Outputs(out, trace_file)
     if not command or not shutil.which(command[0]):
         problem = f"{command[0]} is not a program" if command else "there is no command to watch"
@@ -104,7 +97,11 @@ def watch(
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         local = stack.enter_context(closing(LocalRanks(folder)))
         started = launcher_command(Layout(hosts, rates), command) if hosts else command
-        job = stack.enter_context(closing(JobProcess(started, job_environment(folder, steps))))
+        applied = AppliedPlan(loaded, folder) if loaded else None
+        variables = job_environment(folder, steps) | (applied.variables if applied else {})
+        if applied:
+            environment["plan_changes"] = applied.changes
+        job = stack.enter_context(closing(JobProcess(started, variables)))
         # Where the ranks fill all cores, the analysis should use the moments that they idle.
         os.nice(_NICENESS)
         session: Session = Session(
@@ -116,11 +113,13 @@ def watch(
             spans_hosts=not hosts,
             save=lambda: files.save_so_far(session),
             show_stall=show_stall,
+            plan=applied,
         )
         status = None
         try:
             status = session.run()
-            files.finish(session, status, command)
+            if not (applied and applied.refusal):
+                files.finish(session, status, command)
         except Exception as error:
             # A fault of ours must not end the job, nor change its exit status.
             warnings.warn(f"the job is no longer watched: {error!r}", stacklevel=1)
@@ -128,4 +127,8 @@ def watch(
                 traceback.print_exc()
             local.close()
             status = job.wait() if status is None else status
+    if applied and applied.refusal:
+        raise applied.error()
+    if applied and not applied.changes:
+        print("gradwire: the plan changed nothing in this job", file=sys.stderr)
     exit_like(status)

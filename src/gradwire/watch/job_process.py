@@ -12,10 +12,9 @@ from collections import deque
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from gradwire.errors import UsageError
 from gradwire.system.files import read_or_empty
+from gradwire.system.processes import kill_trees
 
 _RECORDER = Path(__file__).with_name("injected")
 FORWARDED_SIGNALS = [
@@ -84,15 +83,7 @@ class JobProcess:
 
     def kill(self, rank_pids: list[int]) -> None:
         """Kills the command, its descendants and these ranks, so that no handler of theirs runs."""
-        processes = []
-        for pid in (self._process.pid, *rank_pids):
-            with contextlib.suppress(psutil.Error):
-                processes += [root := psutil.Process(pid), *root.children(recursive=True)]
-        # All are stopped first, or a rank could see another's death and save a checkpoint.
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
+        kill_trees([self._process.pid, *rank_pids])
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gradwire.results.job import Stall
 from gradwire.units import format_seconds
+from gradwire.watch.applied_plan import AppliedPlan
 from gradwire.watch.attempt import Attempt
 from gradwire.watch.collector import Collector
 from gradwire.watch.hangs import diagnose
@@ -45,6 +46,7 @@ class Session:
     spans_hosts: bool
     save: Callable[[], None]
     show_stall: Callable[[Stall], None]
+    plan: AppliedPlan | None = None
 
     def __post_init__(self) -> None:
         self.relay = Relay()
@@ -67,7 +69,7 @@ class Session:
         """Follows the job to its end, and returns the status that `watch` is to exit with."""
         while (status := self.job.poll()) is None:
             self._take_reports(0.1)
-            if (status := self._check_job()) is not None:
+            if (status := self._check_plan() or self._check_job()) is not None:
                 if self.is_receiver and self.has_other_hosts:
                     self.relay.receive(stop_status=status)
                     time.sleep(0.5)  # for them to read that, before the store ends with the job
@@ -80,6 +82,7 @@ class Session:
             deadline = time.monotonic() + 2
             while (self._take_reports(0.05) or self.local.pids) and time.monotonic() < deadline:
                 pass
+            self._check_plan()
             self._explain_end(failed=status != 0)
         self.relay.close()
         if self.collector.attempt:
@@ -145,6 +148,12 @@ class Session:
             joined = [each for each in processes if each.stage in ("loading", "joining")]
         if address := next((each.store for each in joined if each.store), None):
             self.relay.connect(address, attempt.restarts)
+
+    def _check_plan(self) -> int | None:
+        """Prints what the plan has changed, and returns an exit status if it has been refused."""
+        for change in self.plan.read() if self.plan else ():
+            print(f"gradwire: with the plan, {change}", file=sys.stderr, flush=True)
+        return 2 if self.plan and self.plan.refusal else None
 
     def _check_job(self) -> int | None:
         """Reports a hang, and returns the exit status if the job is to be ended now."""

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,7 @@ from gradwire.launch.topology import Topology
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import Settings
 from gradwire.results.statistics import summarise
+from gradwire.results.throughput import compared_seconds
 from gradwire.system.files import read_or_empty
 from gradwire.system.network import is_loopback
 
@@ -133,31 +135,33 @@ def sample_pairs(rank: Rank, kind: Kind, pairs: list[tuple[int, int]], nbytes: i
 
 def _measure_links(run: Run, pool: Pool, topology: Topology, progress: ProgressCallback) -> None:
     """Measures every link in both directions, and saves the result after each pass."""
-    names, first_ranks = topology.host_names, [host[0].rank for host in topology.hosts]
+    names = topology.host_names
+    # NCCL picks network ports for each GPU, so each has a link of its own to be measured.
+    lanes = max(map(len, topology.hosts)) if run.launch.device == "cuda" else 1
     rounds: list[tuple[Kind, list[tuple[int, int]]]] = []
     for pairs in disjoint_rounds(len(names)):
         backwards = [(b, a) for a, b in pairs]
         rounds += [("latency", pairs), ("bandwidth", pairs), ("bandwidth", backwards)]
-    rows: dict[tuple[Kind, int, int], Measurement] = {}
-    for number in range(1 + _PASSES):  # the first only opens connections and their windows
-        for index, (kind, pairs) in enumerate(rounds):
-            progress("measuring links", (number + index / len(rounds)) / (1 + _PASSES))
-            fresh = {(a, b): _link(run.launch, kind, (names[a], names[b])) for a, b in pairs}
-            ranks = [(first_ranks[a], first_ranks[b]) for a, b in pairs]
-            timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
-            for a, b in pairs if number else ():
-                first = replace(
-                    fresh[a, b], path=timed[first_ranks[a]].path, samples=[[]], rank_samples=[[]]
-                )
-                row = rows.setdefault((kind, a, b), first)
-                ends = [
-                    timed[first_ranks[host]].seconds[0] / row.calls_per_sample for host in (a, b)
-                ]
-                row.rank_samples[0].append([ends])
-                row.samples[0].append([max(ends)])
-                row.seconds = summarise(row.samples)
-        if rows:
-            run.result.measurements = [*rows.values()]
+    # For each kind of measurement and pair of hosts, a row for each GPU.
+    rows: dict[tuple[Kind, int, int], dict[int, Measurement]] = {}
+    turns = [*product(range(1 + _PASSES), rounds, range(lanes))]
+    for index, (number, (kind, pairs), lane) in enumerate(turns):
+        progress("measuring links", index / len(turns))
+        rank_of = [host[lane % len(host)].rank for host in topology.hosts]
+        fresh = {(a, b): _link(run.launch, kind, (names[a], names[b])) for a, b in pairs}
+        ranks = [(rank_of[a], rank_of[b]) for a, b in pairs]
+        timed = pool.call(sample_pairs, kind, ranks, fresh[pairs[0]].bytes)
+        for a, b in pairs if number else ():  # the first pass only opens connections and windows
+            which = f", from rank {rank_of[a]} to {rank_of[b]}, the slowest GPUs" * (lanes > 1)
+            path = timed[rank_of[a]].path + which
+            first = replace(fresh[a, b], path=path, samples=[[]], rank_samples=[[]])
+            row = rows.setdefault((kind, a, b), {}).setdefault(lane, first)
+            ends = [timed[rank_of[host]].seconds[0] / row.calls_per_sample for host in (a, b)]
+            row.rank_samples[0].append([ends])
+            row.samples[0].append([max(ends)])
+            row.seconds = summarise(row.samples)
+        if rows and (index + 1) % (len(rounds) * lanes) == 0:
+            run.result.measurements = [max(e.values(), key=compared_seconds) for e in rows.values()]
             run.save()
 
 

@@ -53,8 +53,8 @@ class RepeatableBatchIterator(BatchIterator):
             int(np.random.randint(_SEEDS)),
         )
         self._seeded = False
-        # How many batches have been taken, and the size of the last.
-        self.position = self.last_size = 0
+        # How many batches have been taken, and how many samples they had.
+        self.position = self.samples_taken = 0
 
     def seed(self) -> None:
         """Seeds the generators for the next batch. Doing so beforehand keeps it out of the step."""
@@ -68,5 +68,5 @@ class RepeatableBatchIterator(BatchIterator):
         self.position += 1
         self._seeded = False
         # Now, because the user's loss may take the batch apart.
-        self.last_size = batch_size(batch)
+        self.samples_taken += batch_size(batch)
         return batch

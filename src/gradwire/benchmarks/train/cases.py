@@ -47,6 +47,9 @@ class Train(Benchmark):
     workload: Workload
     configs: list[TrainConfig]
     batch: int
+    seq_len: int | None = None
+    dtype: str | None = None
+    accumulate: int = 1
     devices: int = 1
     all_reduce_alg: str = "simple"
     # Whether each case gets processes of its own, so that their memory is that case's.
@@ -87,7 +90,8 @@ class Train(Benchmark):
 
     def _variants(self, each: TrainConfig) -> tuple[bool, ...]:
         """Returns the values of gradient_as_bucket_view to try, which only DDP has a use for."""
-        return self.views[: None if each.strategy.kind == "torch" else 1]
+        is_ddp = each.strategy.kind == "torch" and each.strategy.traffic != "fsdp"
+        return self.views[: None if is_ddp else 1]
 
     def _steps_per_sample(self, each: TrainConfig) -> int:
         """Returns a whole period for a strategy that has one, and otherwise one step.
@@ -122,6 +126,9 @@ class Train(Benchmark):
             setup = Setup(
                 model=self._model,
                 batch=self.batch * (each.ranks if single else 1),
+                seq_len=self.seq_len,
+                dtype=self.dtype,
+                accumulate=self.accumulate,
                 strategy=each.strategy.name,
                 plan=each.plan,
                 members=tuple(sorted(facts.rank for facts in used)),
@@ -148,6 +155,9 @@ class Train(Benchmark):
             strategy=strategy.name,
             data="synthetic" if synthetic else "own",
             batch_size=self.batch if synthetic else 0,
+            seq_len=self.seq_len or 0,
+            dtype=self.dtype or "",
+            accumulate=self.accumulate if self.accumulate > 1 else 0,
             devices_per_worker=self.devices,
             algorithm=plan.algorithm,
             all_reduce_alg=self.all_reduce_alg if "all_reduce_alg" in strategy.options else "",
@@ -176,9 +186,11 @@ class Train(Benchmark):
         if STRATEGIES[setup.strategy].synchronises and len({each.weights for each in found}) > 1:
             case.drop("the replicas' weights differ")
             return
+        # FSDP's collectives are not recorded, and would pass for compute.
+        traces = [] if STRATEGIES[setup.strategy].traffic == "fsdp" else found
         row.parts = [
             {part: seconds / row.calls_per_sample for part, seconds in parts.items()}
-            for parts in step_parts([each.steps for each in found])
+            for parts in step_parts([each.steps for each in traces])
         ]
         if whole := exchange_time([each.exchanges for each in found]):
             row.exchange_seconds = whole / row.calls_per_sample
@@ -186,7 +198,7 @@ class Train(Benchmark):
         if has_own_pool:
             row.peak_bytes = [each.peak_bytes for each in found if each.peak_bytes]
         if batch := mean_batch(row):
-            self.workload.facts["batch_size"] = round(batch)
+            self.workload.facts["batch_size"] = round(batch / self.accumulate)
         if self.traced_cases is not None:
             self.traced_cases.append(TracedCase(row, [each.steps[-1] for each in found]))
 

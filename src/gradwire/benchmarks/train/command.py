@@ -18,7 +18,7 @@ from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
 from gradwire.training.plan import OUTER_FIELDS, Plan
 from gradwire.training.strategies.registry import STRATEGIES, TRAINED, strategy_of
-from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts
+from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts, parse_dtype
 
 if TYPE_CHECKING:
     from gradwire.benchmarks.train.cases import Train
@@ -44,6 +44,12 @@ def _rank_counts(workers: Sequence[int], devices: int, ranks: int | None) -> lis
     if counts and ranks not in (None, max(counts)):
         raise UsageError(f"the workers have {max(counts)} ranks, not --ranks {ranks}; leave it out")
     return counts
+
+
+def _parse_training_dtype(text: str) -> str:
+    if (dtype := parse_dtype(text)) not in ("float32", "bfloat16"):
+        raise UsageError(f"a model cannot be trained in {dtype} here; use float32 or bfloat16")
+    return dtype
 
 
 def _load_plan(file: Path, plan_flags: dict[str, Any]) -> Plan:
@@ -80,7 +86,7 @@ def _print_steps(bench: "Train", every: int, row: Measurement, fresh: int) -> No
     steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[-fresh:], strict=True)
     for (number, seconds), loss in steps:
         line = f"gradwire: step {number}: {format_seconds(seconds)}"
-        if batch := settings_of(row).batch_size:
+        if batch := settings_of(row).batch_size * (settings_of(row).accumulate or 1):
             line += f", {figures(row.ranks * batch / seconds)} samples a second"
         print(line + f", loss {loss:.4g}" * (number % every == 0), file=sys.stderr)
 
@@ -89,6 +95,19 @@ def train(
     *,
     model: flags.TrainedModel = "resnet101",
     batch_size: flags.BatchSize = None,
+    seq_len: Annotated[
+        int | None,
+        flags.count_option(max=10**7, help="Give each synthetic sample N tokens; by default 128."),
+    ] = None,
+    dtype: str | None = Option(
+        None,
+        metavar="TYPE",
+        parser=_parse_training_dtype,
+        help="Train a synthetic model whose weights and gradients are float32 or bfloat16.",
+    ),
+    accumulate: Annotated[
+        int, flags.count_option(max=10**6, help="A step has N micro-batches of --batch-size.")
+    ] = 1,
     strategy: Sequence[str] | None = flags.list_option(
         None,
         parser=parsing.strategies_among(TRAINED),
@@ -147,6 +166,8 @@ def train(
         from gradwire.benchmarks.train.configs import auto_backend, configs, torch_backend
         from gradwire.benchmarks.train.report import REPORT
         from gradwire.harness.workload import training_workload
+        from gradwire.models.builtin import MODULES
+        from gradwire.models.replicas import is_synthetic
 
         launch, counts = run.launch, counts or [run.launch.ranks]
         if launch.ranks % devices_per_worker:
@@ -154,7 +175,12 @@ def train(
                 f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
             )
         parsing.specs([each.algorithm for each in plans], min(counts))
-        workload = training_workload(model, batch_size, launch.ranks)
+        if (seq_len or dtype) and not is_synthetic(model):
+            flag = "--seq-len" if seq_len else "--dtype"
+            raise UsageError(f"{model} has its own module and data; leave out {flag}")
+        if seq_len and model in MODULES and model != "transformer":
+            raise UsageError(f"{model} takes no sequence of tokens; leave out --seq-len")
+        workload = training_workload(model, batch_size, launch.ranks, dtype)
         named, run.result.workload = bool(bench_flags.backend), workload.facts
         # The default backend has to be usable, as a named one has. Only Gloo may stand in later.
         run.flags = replace(bench_flags, backend=bench_flags.backend or [auto_backend(launch)])
@@ -168,6 +194,9 @@ def train(
             workload=workload,
             configs=tried,
             batch=batch_size or 1,
+            seq_len=seq_len,
+            dtype=dtype,
+            accumulate=accumulate,
             devices=devices_per_worker,
             all_reduce_alg=all_reduce_alg,
             isolated=True,

@@ -114,7 +114,11 @@ def _throughput_lines(entry: Entry, batch: int) -> Iterator[str]:
     assert overall
     yield f"Throughput: {figures(overall)} samples a second, over all timed steps"
     if not batches_vary(row):  # or the median step might be that of any batch
-        median = row.ranks * (mean_batch(row) or batch) / entry.seconds.median
+        median = (
+            row.ranks
+            * (mean_batch(row) or batch * (settings_of(row).accumulate or 1))
+            / entry.seconds.median
+        )
         yield f"Median throughput: {figures(median)} samples a second"
     if peak := _peak_throughput(row, batch):
         yield f"Peak throughput: {figures(peak)}, over only the best {_WINDOW} steps in a row"
@@ -140,7 +144,10 @@ def render_train(result: Result) -> list[Part]:
     about = [
         counted(count, "parameter") if (count := result.workload.get("parameters")) else "",
         {"synthetic": "synthetic data", "own": "its own data"}.get(settings.data),
+        settings.dtype,
+        f"{settings.seq_len:,} tokens a sample" * bool(settings.seq_len),
         batch_text,
+        f"{settings.accumulate} micro-batches a step" * bool(settings.accumulate),
     ]
     subject = ": ".join(filter(None, [settings.model, ", ".join(filter(None, about))]))
     parts: list[Part] = [Text(f"Training {subject}\n{where(result)}\n")]

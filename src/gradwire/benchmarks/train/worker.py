@@ -50,6 +50,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str
     batch: int
+    seq_len: int | None = None
+    dtype: str | None = None
+    accumulate: int = 1
     strategy: str
     plan: Plan
     members: tuple[int, ...]
@@ -102,7 +105,9 @@ class _Training(Operation):
         # A creator that sets no seed of its own still makes the same data for every strategy.
         seed_generators(group.rank, group.rank, group.rank)
         where = divmod(group.rank, setup.devices)
-        replica = make_replica(setup.model, *where, setup.batch, group.device)
+        replica = make_replica(
+            setup.model, *where, setup.batch, group.device, setup.seq_len, setup.dtype
+        )
         self.batch_iterator = RepeatableBatchIterator(replica.batches)
         self.losses: list[Tensor] = []
         self.batch_sizes: list[int] = []
@@ -116,15 +121,19 @@ class _Training(Operation):
         if strategy.kind == "none":
             self.stepper = make(replica)
         elif strategy.kind == "torch":
-            theirs = dist.new_group(timeout=timedelta(seconds=group.timeout), backend=plan.backend)
+            timeout = timedelta(seconds=group.timeout)
+            # Bound to its GPU, NCCL connects at once, and no send makes a communicator of its own.
+            bound = group.device if plan.backend == "nccl" else None
+            theirs = dist.new_group(timeout=timeout, backend=plan.backend, device_id=bound)
             self.stepper = ddp = make(replica, self.batch_iterator, theirs, setup.as_views, plan)
             self.path = f"torch.distributed's {plan.backend}"
-            self.ddp_options += ["gradient_as_bucket_view"] * setup.as_views
+            as_views = setup.as_views and strategy.traffic != "fsdp"
+            self.ddp_options += ["gradient_as_bucket_view"] * as_views
             self.ddp_options += ["find_unused_parameters"] * ddp.finds_unused
         else:
             self.stepper = Trainer(replica, group, plan, setup.devices, setup.all_reduce_alg)
             self.path = self.stepper.optimizer._context.comm.path(torch.float32)
-        self.stepper.batch_iterator = self.batch_iterator
+        self.stepper.batch_iterator, self.stepper.accumulate = self.batch_iterator, setup.accumulate
 
     def prepare(self, sample: int) -> None:
         """Skips to batch number `sample`, if other cases took more steps to warm up."""
@@ -138,15 +147,14 @@ class _Training(Operation):
 
     def run_sample(self) -> Tensor:
         """Takes the steps of one sample, and returns the last one's loss."""
-        self._samples_trained = 0
+        self._taken_before = self.batch_iterator.samples_taken
         for _ in range(self.steps_per_sample - 1):
             self.stepper.step()
-            self._samples_trained += self.batch_iterator.last_size
             self._heartbeat()
         return self.stepper.step()
 
     def validate(self, sample: int) -> str | None:
-        trained = self._samples_trained + self.batch_iterator.last_size
+        trained = self.batch_iterator.samples_taken - self._taken_before
         self.batch_sizes.append(round(trained / self.steps_per_sample))
         loss = self.losses[-1].item()
         return None if math.isfinite(loss) else f"the loss became {loss}"
@@ -193,9 +201,8 @@ def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> RankSam
 
 def _hash_weights(stepper: Stepper) -> bytes:
     digest = hashlib.blake2b()
-    with getattr(stepper.optimizer, "shared_weights", nullcontext)():
-        for parameter in stepper.replica.module.parameters():
-            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    for parameter in stepper.weights():
+        digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 

@@ -6,17 +6,18 @@ They are used directly, without `init_process_group`, so a process can hold many
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.backends.library import LibraryComm, as_bytes
-from gradwire.comm.base import Handle, Op
+from gradwire.comm.backends.library import LibraryComm, as_bytes, divide_
+from gradwire.comm.base import Finish, Handle, Op
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
-from gradwire.comm.tensors import split_evenly
+from gradwire.comm.tensors import flat_view, split_evenly
 from gradwire.comm.timeouts import ADVICE
 from gradwire.errors import GradwireError, RankError, UsageError, WaitTimeoutError
 
@@ -111,12 +112,34 @@ class TorchComm(LibraryComm):
             raise UsageError("the group is closed")
         return backend
 
+    def _start(self, method: str, *args: object) -> Finish:
+        """Starts the collective `method`, under the backend's initial timeout."""
+
+        def translating(call: Callable[..., Any], *args: object) -> Any:
+            try:
+                return call(*args)
+            except RuntimeError as error:
+                raise self.failure or _translate_error(method.strip("_"), error) from None
+
+        work = translating(getattr(self._backend, method), *args)
+        return partial(translating, work.wait)
+
     def _run(self, method: str, *args: object) -> None:
-        """Runs the collective `method` to its end, under the backend's initial timeout."""
-        try:
-            getattr(self._backend, method)(*args).wait()
-        except RuntimeError as error:
-            raise self.failure or _translate_error(method.strip("_"), error) from None
+        self._start(method, *args)()
+
+    def start_sum(self, flat: Tensor) -> Finish:
+        return self._start("allreduce", [flat], self._options["sum"])
+
+    def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
+        # Dividing first lets 16-bit gradients travel in 16 bits, as with DDP.
+        return self._start_scatter(share, divide_(torch.cat([*map(flat_view, parts)]), self.size))
+
+    def start_reduce_scatter(self, share: Tensor, parts: list[Tensor]) -> Finish:
+        return self._start_scatter(share, torch.cat([*map(flat_view, parts)]))
+
+    def _start_scatter(self, share: Tensor, whole: Tensor) -> Finish:
+        options = _with_op(dist.ReduceScatterOptions(), "sum")
+        return self._start("_reduce_scatter_base", flat_view(share), whole, options)
 
     def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Handle:
         """Starts a send or a receive of the tensor's bytes."""

@@ -232,8 +232,9 @@ class HierarchicalComm(LibraryComm):
         self._start_scatter(flat_view(share), split_evenly(whole, self.size), op, _TAG, -1)()
 
     def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
-        if wide_type(share.dtype) != share.dtype:  # the sum has to travel in a wider type
-            return super().start_averaging(share, parts, slot)
+        if wide_type(share.dtype) != share.dtype:  # the sum might not fit 16 bits
+            divided = [part / self.size for part in parts]
+            return self._start_scatter(share, divided, "sum", _STARTED_TAG, slot)
         finish_sum = self._start_scatter(share, parts, "sum", _STARTED_TAG, slot)
 
         def finish() -> None:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Op
+from gradwire.comm.base import Comm, Finish, Op, finished
 from gradwire.comm.tensors import flat_view
 
 
@@ -43,6 +43,15 @@ class LibraryComm(Comm):
     def _widening_note(self, dtype: torch.dtype) -> str:
         """Returns the words to add to `path` if `dtype` has to be widened."""
         return f", widened to {wide_type(dtype)}" if dtype in self.missing_types else ""
+
+    def start_sum(self, flat: Tensor) -> Finish:
+        """Starts an all-reduce that sums. By default it has finished when this returns."""
+        self._all_reduce(flat, "sum")
+        return finished
+
+    def start_all_reduce_mean(self, flat: Tensor) -> Finish:
+        # Dividing first lets 16-bit gradients travel in 16 bits, as with DDP.
+        return self.start_sum(divide_(flat, self.size))
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         if op != "avg" and tensor.dtype not in self.missing_types:

@@ -16,7 +16,9 @@ from gradwire.comm.group import Group
 
 
 def nccl_version() -> str:
-    return ".".join(map(str, torch.cuda.nccl.version()))
+    """Returns the version of the loaded library, which need not be that of torch's build."""
+    nccl: Any = dist.ProcessGroupNCCL
+    return ".".join(map(str, nccl.get_runtime_nccl_version()))
 
 
 class Nccl(TorchComm):
@@ -28,11 +30,14 @@ class Nccl(TorchComm):
         def connect() -> Any:
             options = nccl.Options()
             options._timeout = timedelta(seconds=group.timeout)
-            return nccl(group.store, group.rank, group.size, options)
+            backend = nccl(group.store, group.rank, group.size, options)
+            # As `device_id` does. Otherwise a lone send makes a new communicator for its pair.
+            backend.bound_device_id = group.device
+            backend.eager_connect_single_device(group.device)
+            return backend
 
         torch.cuda.set_device(group.device)
         super().__init__(group, connect)
-        self.barrier()  # the communicator has to be made by all ranks, before any pair uses it
 
     def message_timeout(self) -> timedelta:
         # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.

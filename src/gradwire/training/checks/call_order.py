@@ -36,6 +36,7 @@ class CallChecker:
     """
 
     def __init__(self, comm: Comm, name_of: Callable[[int], int]) -> None:
+        """Takes a communicator for CPU tensors."""
         self._comm, self._name_of = comm, name_of
         # The steps that this rank has finished, and the name of its latest call.
         self.steps, self.last = 0, "DistributedOptimizer()"
@@ -48,10 +49,7 @@ class CallChecker:
         """Sends this rank's header. Returns all ranks' headers, or None if they are the same."""
         self.last, padding = call, (0,) * (_MAX_VALUES - len(values))
         _HEADER.pack_into(self._own, 0, call.encode(), steps, *values, *padding)
-        if self._comm.device.type == "cpu":
-            self._comm.all_gather(self._all_tensor, self._own_tensor)
-        else:
-            self._all[:] = self._gather(self._own)
+        self._comm.all_gather(self._all_tensor, self._own_tensor)
         return None if self._all == self._own * self._comm.size else bytes(self._all)
 
     def values_in(self, headers: bytes | None) -> list[list[int]] | None:
@@ -80,7 +78,7 @@ class CallChecker:
 
     def _gather(self, own: bytearray) -> bytes:
         """Returns the bytes of all ranks, joined. Each rank must give the same number."""
-        share = torch.frombuffer(own, dtype=torch.uint8).to(self._comm.device)
+        share = torch.frombuffer(own, dtype=torch.uint8)
         whole = share.new_empty(len(own) * self._comm.size)
         self._comm.all_gather(whole, share)
-        return whole.cpu().numpy().tobytes()
+        return whole.numpy().tobytes()

@@ -42,7 +42,8 @@ def settings_checksum(optimizer: Optimizer) -> int:
     """Returns a number that is the same on ranks whose settings are."""
     keys = _keys_of(optimizer)
     values = [group.get(key) for group in optimizer.param_groups for key in keys]
-    return hash(tuple(_numbers(values)))
+    # Reading a GPU's tensor would stall the host. A difference there shows in the weights.
+    return hash(tuple(_numbers([each for each in values if getattr(each, "is_cpu", True)])))
 
 
 def _settings_of(optimizer: Optimizer) -> list[tuple[int, str, list[float]]]:

@@ -20,7 +20,8 @@ from gradwire.training.checks.hyperparameters import reconcile_settings, setting
 from gradwire.training.comm_context import CommContext
 
 # All elements are checked at this interval, after an in-place edit, and always in a model so
-# small that it costs nothing. In other steps only a sample of the elements is checked.
+# small that it costs nothing. In other steps only a sample of the elements is checked, and on a
+# GPU none.
 _FULL_CHECK_STEPS = 100
 _SMALL_MODEL_ELEMENTS = 2**14
 _NOT_COMPUTED = -1
@@ -154,16 +155,19 @@ class ReplicaChecker:
     def weights_were_edited(self) -> bool:
         return not self._versions or versions(self._weights) != self._versions
 
-    def check_weights(self, in_full: bool) -> None:
-        """Raises on every rank if the weights differ."""
+    def check_weights(self, in_full: bool, is_due: bool) -> None:
+        """Raises on every rank if the weights differ. All ranks must agree on `is_due`."""
         if self._context.comm.size > 1 and self._context.compare(
-            "step(), at its end", self._checksums(self._weights, in_full)
+            "step(), at its end", self._checksums(self._weights, in_full, is_due)
         ):
             self._compare_tensors("weights", self._named)
 
-    def _checksums(self, tensors: Tensors, in_full: bool) -> tuple[int, int]:
+    def _checksums(self, tensors: Tensors, in_full: bool, is_due: bool = False) -> tuple[int, int]:
         """Returns the checksum of a sample, and that of all elements if a full check is due."""
-        in_full = in_full or self._small or self._context.calls.steps % _FULL_CHECK_STEPS == 0
+        is_due = is_due or self._context.calls.steps % _FULL_CHECK_STEPS == 0
+        if self._context.on_gpu and not is_due:  # the host would have to wait for the checksums
+            return _NOT_COMPUTED, _NOT_COMPUTED
+        in_full = in_full or self._small or is_due
         return sample_checksum(tensors), full_checksum(tensors) if in_full else _NOT_COMPUTED
 
     def _header(self, added: list[Tensor], gradients: Gradients, with_weights: bool) -> _Header:

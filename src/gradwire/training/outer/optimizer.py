@@ -80,7 +80,7 @@ class OuterOptimizer:
         context, mean = self._context, self._buffers(index)[2]
         nbytes = round(len(mean) * wire_bytes(self._plan.wire_dtype, mean.itemsize))
         context.start_compare("step(), to synchronise the workers")
-        job = functools.partial(self._averager.average, index, mean)
+        job = functools.partial(self._averager.start, index, mean)
         context.start(f"fragment({index})", job, ("allreduce", nbytes))
 
     def _send(self, index: int) -> None:
@@ -119,7 +119,7 @@ class OuterOptimizer:
         with self.feedback.preserved() if self.feedback else contextlib.nullcontext():
             for index in range(len(self._fragments)):
                 self._start_averaging(index)
-            self._context.finish()
+                self._context.finish()
         self._mean.copy_(mean)
 
     def own_gradient(self) -> Tensor | None:

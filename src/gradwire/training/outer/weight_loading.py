@@ -17,10 +17,15 @@ from gradwire.training.checks.checksums import sample_checksum
 _listeners: weakref.WeakSet["WeightLoading"] = weakref.WeakSet()
 
 
-def _after_load(layer: nn.Module, _: object) -> None:
-    """Tells the listeners of a load. It is a plain function, so the module can still be copied."""
+# The hooks are plain functions, so that the module can still be copied and pickled.
+def _before_load(layer: nn.Module, *_: object) -> None:
     for listener in _listeners:
-        listener.on_load(layer)
+        listener.before_load(layer)
+
+
+def _after_load(layer: nn.Module, _: object) -> None:
+    for listener in _listeners:
+        listener.after_load(layer)
 
 
 class WeightLoading:
@@ -28,24 +33,27 @@ class WeightLoading:
 
     def __init__(self, module: nn.Module, parameters: Sequence[Tensor]) -> None:
         self._parameters, self._layers = parameters, {*module.modules()}
-        self._hooks = [
-            each.register_load_state_dict_post_hook(_after_load) for each in self._layers
-        ]
+        self._hooks = []
+        for layer in self._layers:
+            self._hooks.append(layer.register_load_state_dict_pre_hook(_before_load))
+            self._hooks.append(layer.register_load_state_dict_post_hook(_after_load))
         _listeners.add(self)
         self.record({})
 
     def record(self, saved: dict[Tensor, list[Tensor]]) -> None:
-        """Notes the weights as they are now.
+        """Forgets any earlier load.
 
         After resuming, `saved` has each tensor's values in the checkpoint, this worker's first.
         """
-        self._saved, self._was_loaded = saved, False
-        self._checksum = sample_checksum(self._parameters)
+        self._saved = saved
+        # The checksum of the weights before the first load since then, if there has been one.
+        self._checksum: int | None = None
 
-    def on_load(self, layer: nn.Module) -> None:
-        if layer not in self._layers:
-            return
-        self._was_loaded = True
+    def before_load(self, layer: nn.Module) -> None:
+        if layer in self._layers and self._checksum is None:
+            self._checksum = sample_checksum(self._parameters)
+
+    def after_load(self, layer: nn.Module) -> None:
         for tensor in chain(layer.parameters(recurse=False), layer.buffers(recurse=False)):
             saved = self._saved.get(tensor, [])
             if any(torch.equal(tensor, each.to(tensor)) for each in saved):
@@ -54,7 +62,7 @@ class WeightLoading:
     @property
     def has_new_weights(self) -> bool:
         """Returns whether other weights were loaded since `record`, and not swapped back."""
-        return self._was_loaded and sample_checksum(self._parameters) != self._checksum
+        return self._checksum is not None and sample_checksum(self._parameters) != self._checksum
 
     def remove(self) -> None:
         _listeners.discard(self)

@@ -109,7 +109,7 @@ def _transfer_state(rank: Rank) -> dict[str, Any]:
 def begin_save(rank: Rank) -> Reply:
     """Replies with the `Manifest` of this rank's part. Rank 0's part includes the shared state."""
     trainer, index = _trainer(rank), rank.group.rank
-    trainer.optimizer._strategy.consolidate()  # each rank writes the rest of its state itself
+    trainer.optimizer._step_strategy.consolidate()  # each rank writes the rest of its state itself
 
     def manifest() -> bytes:
         own = trainer.rank_state()

@@ -1,9 +1,10 @@
 """Gathers an optimizer's state from the ranks that hold its pieces.
 
 Each piece is received straight into its place in the whole state, so gathering takes little more
-memory than its result.
+memory than its result. That is on the CPU, since it may well not fit a GPU.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -60,9 +61,9 @@ def _destination_of(piece: StatePiece, parameter: Tensor, state: dict[str, Tenso
     """Returns the contiguous part of the parameter's whole `state` in which the piece belongs."""
     dtype = getattr(torch, piece.dtype.removeprefix("torch."))
     if piece.start is None or piece.key in SCALAR_KEYS:
-        device = "cpu" if piece.on_cpu else parameter.device
+        device = "cpu" if piece.on_cpu or math.prod(piece.shape) > 1 else parameter.device
         state[piece.key] = torch.empty(piece.shape, dtype=dtype, device=device)
         return state[piece.key]
     if piece.key not in state:
-        state[piece.key] = torch.empty_like(parameter, dtype=dtype)
+        state[piece.key] = torch.empty_like(parameter, dtype=dtype, device="cpu")
     return flat_view(state[piece.key])[piece.start : piece.start + piece.shape[0]]

@@ -117,6 +117,8 @@ class ShardedOptimizer:
                 if isinstance(value, Tensor) and self._split and key not in SCALAR_KEYS:
                     ordered = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                     value = flat_view(ordered)[start:stop]
+                elif isinstance(value, Tensor) and key not in SCALAR_KEYS:
+                    value = value.to(parameter.device)
                 self.state[weights][key] = value.clone() if isinstance(value, Tensor) else value
         trained = set(self._parameters)
         self._frozen = {p: each for p, each in self._optimizer.state.items() if p not in trained}

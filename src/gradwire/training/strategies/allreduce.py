@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from gradwire.comm.base import Finish
 from gradwire.comm.quantization.buckets import spans_of
 from gradwire.training.averaging import Averager
 from gradwire.training.buckets import assign_buckets
@@ -16,7 +17,7 @@ from gradwire.training.checks.checksums import versions
 from gradwire.training.checks.replicas import Gradients
 from gradwire.training.comm_context import CommContext
 from gradwire.training.plan import Plan
-from gradwire.training.strategies.base import Round, Strategy
+from gradwire.training.strategies.base import Job, Round, Strategy
 from gradwire.training.strategies.gradient_slot import GradientSlot
 from gradwire.training.tensors import by_dtype, clip_grads, group_indices, match_layouts
 
@@ -73,20 +74,25 @@ class AllReduce(Strategy):
                 parameter.grad = gradient.clone()
         return super()._open_round()
 
-    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Job:
         slots, in_backward = self._slots, bool(self._round and self._round.arrived)
         external = [slots[i] for i, each in gradients.items() if slots[i].fill(each, in_backward)]
 
-        def job() -> None:
-            self._average(bucket)
-            for slot in external:
-                slot.copy_back()
+        def job() -> Finish:
+            finish_averaging = self._start_averaging(bucket)
+
+            def finish() -> None:
+                finish_averaging()
+                for slot in external:
+                    slot.copy_back()
+
+            return finish
 
         return job
 
-    def _average(self, bucket: int) -> None:
-        """Replaces the contents of one bucket with their mean over the ranks."""
-        self._averager.average(bucket, self._flats[bucket])
+    def _start_averaging(self, bucket: int) -> Finish:
+        """Starts replacing the contents of one bucket with their mean over the ranks."""
+        return self._averager.start(bucket, self._flats[bucket])
 
     def _set_gradients(self, has_grad: list[bool]) -> None:
         for index, slot in self._slots.items():

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from gradwire.comm.base import Finish
 from gradwire.comm.wire import wire_bytes
 from gradwire.training.checks.double_ddp import DDPDetector
 from gradwire.training.checks.replicas import Gradients
@@ -43,6 +44,10 @@ def _call_if_alive(method: weakref.WeakMethod[Any], index: int, event: object) -
 def weak_hook(method: Callable[[int, Any], None], index: int) -> Callable[[Any], None]:
     """Returns a hook that does not keep its strategy alive, and so ends with it."""
     return partial(_call_if_alive, weakref.WeakMethod(method), index)
+
+
+# Starts reducing a bucket. It may return a function that completes the reduction.
+Job = Callable[[], Finish | None]
 
 
 class Round:
@@ -101,7 +106,7 @@ class Strategy(ABC):
         """Raises UsageError if this strategy cannot train these parameters with this optimizer."""
 
     @abstractmethod
-    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Callable[[], None]:
+    def _make_job(self, bucket: int, gradients: dict[int, Tensor | None]) -> Job:
         """Collects a bucket's gradients, and returns the job that reduces them."""
 
     @abstractmethod
@@ -272,7 +277,8 @@ class Strategy(ABC):
         tensors = [self.parameters[index] for index in gradients]
         nbytes = round(sum(map(Tensor.numel, tensors)) * wire_bytes(self.wire, tensors[0].itemsize))
         self.context.start(f"bucket({bucket})", job, (self.reduction, nbytes))
-        if self.context.overlaps and any(map(self._has_other_hooks, gradients)):
+        is_under_way = self.context.overlaps or self.context.on_gpu
+        if is_under_way and any(map(self._has_other_hooks, gradients)):
             self.context.finish()
 
     def _has_other_hooks(self, index: int) -> bool:
@@ -295,10 +301,9 @@ class Strategy(ABC):
             while round_.sent < len(self._buckets):
                 self._send_next(round_)
             self._flags[-1] = round_.problem is not None
-            flags = self._flag_tensor.to(context.comm.device)
-            context.start("backward", partial(context.comm.all_reduce, flags, "max"))
+            context.start("backward", partial(context.control.all_reduce, self._flag_tensor, "max"))
             context.finish()
-            *has_grad, has_problem = self._flags if flags is self._flag_tensor else flags.tolist()
+            *has_grad, has_problem = self._flags
             if has_problem:
                 context.raise_if_any(round_.problem)
         except BaseException:

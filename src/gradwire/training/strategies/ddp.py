@@ -1,17 +1,19 @@
 """Runs the baseline `ddp`: PyTorch's own DistributedDataParallel."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.backend  # noqa: F401
-from gradwire.comm.wire import QUANTIZED_BITS
+from gradwire.tracing.recorder import StepRecorder
 from gradwire.tracing.trace import Collective
 from gradwire.training.buckets import assign_buckets
+from gradwire.training.ddp_hooks import state_and_hook
 from gradwire.training.plan import Plan
 from gradwire.training.quantized_hook import QuantizedState, quantized_hook
 from gradwire.training.replica import BatchIterator, Replica
@@ -32,9 +34,23 @@ def _has_unused_parameters(stepper: Stepper, group: Any) -> bool:
     return bool(missed)
 
 
-def _bfloat16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Runs torch's hook under another name, since DDP refuses that one's unless it has NCCL."""
-    return default_hooks.bf16_compress_hook(group, bucket)
+def mark_time(recorder: StepRecorder, device: torch.device) -> Callable[[], float]:
+    """Returns a function that tells when the device reached this point, once it is idle.
+
+    A GPU runs kernels long after their launch, so the host's clock would be too early.
+    """
+    if device.type != "cuda":
+        now = recorder.now()
+        return lambda: now
+    marked, idle = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    marked.record()
+
+    def when() -> float:
+        idle.record()
+        idle.synchronize()
+        return recorder.now() - float(marked.elapsed_time(idle)) / 1e3
+
+    return when
 
 
 class DDPBaseline(Stepper):
@@ -78,11 +94,8 @@ class DDPBaseline(Stepper):
 
     def _hook(self) -> tuple[Any, Any]:
         """Returns the state and the communication hook for the wire type, or two Nones."""
-        if self._wire in QUANTIZED_BITS:
-            return QuantizedState(self._group, QUANTIZED_BITS[self._wire]), self._quantized
-        if self._wire == "float16":
-            return self._group, default_hooks.fp16_compress_hook
-        return (self._group, _bfloat16_hook) if self._wire else (None, None)
+        state, hook = state_and_hook(self._wire, self._group) if self._wire else (None, None)
+        return state, self._quantized if hook is quantized_hook else hook
 
     def _quantized(
         self, state: QuantizedState, bucket: dist.GradBucket
@@ -90,6 +103,10 @@ class DDPBaseline(Stepper):
         """Runs `quantized_hook`, which waits for earlier buckets inside the call."""
         with self.recorder.collective("bucket"):
             return quantized_hook(state, bucket)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        ddp: Any = self.module
+        return ddp.no_sync()  # type: ignore[no-any-return]
 
     def _make_optimizer(self) -> Any:
         return self.replica.optimizer
@@ -122,15 +139,15 @@ class DDPBaseline(Stepper):
         if trace := self.recorder.trace:  # the wrapped calls inside would count twice
             del trace.collectives[:-1]
 
-    def _record_gradient_time(self, _: Tensor) -> None:
-        self._last_gradient = self.recorder.now()
+    def _record_gradient_time(self, parameter: Tensor) -> None:
+        self._last_gradient = mark_time(self.recorder, parameter.device)
 
     def backward(self, loss: Tensor) -> None:
         trace = self.recorder.trace
         if trace and not self._is_recording:
             self._start_recording()
         super().backward(loss)
-        if trace:  # what follows the last gradient is DDP's wait for its buckets
-            self.recorder.synchronize()
-            start = max([self._last_gradient, *(call.end for call in trace.collectives)])
+        # What follows the last gradient is DDP's wait for its buckets.
+        if trace and self.module.require_backward_grad_sync:
+            start = max([self._last_gradient(), *(call.end for call in trace.collectives)])
             trace.collectives.append(Collective("the last buckets", start, self.recorder.now()))

@@ -6,6 +6,7 @@ host, each rank is a worker.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,10 @@ _LEAVE_THE_BLOCK = "leave the block of shared_weights() first"
 class DiLoCo:
     """Surrounds each step of the `inner` strategy, which runs among a worker's ranks."""
 
-    check_supported = AllReduce.check_supported
+    @staticmethod
+    def check_supported(optimizer: Optimizer, named: dict[str, Tensor]) -> None:
+        if group_indices(optimizer).keys().isdisjoint(named.values()):
+            raise UsageError("the optimizer has no trainable parameter; give it the module's")
 
     def __init__(
         self,
@@ -41,7 +45,10 @@ class DiLoCo:
         plan: Plan,
     ) -> None:
         self._context, self._optimizer, self._module = context, optimizer, module
-        self._parameters, hosts = [*named.values()], context.hosts
+        # Another wrapper may train the module's other parameters, and has its own outer optimizer.
+        held = group_indices(optimizer)
+        own = {name: each for name, each in named.items() if each in held}
+        self._parameters, hosts = [*own.values()], context.hosts
         workers = hosts if len(hosts) > 1 else [[rank] for rank in hosts[0]]
         self.worker = workers[host_of(workers, context.comm.rank)]
         self.worker_context = context.among(self.worker)
@@ -49,9 +56,9 @@ class DiLoCo:
         if len(self.worker) > 1:
             exact = Plan(bucket_bytes=plan.bucket_bytes)
             self.inner = AllReduce(self.worker_context, optimizer, named, exact)
-        self.outer = OuterOptimizer(context, named, plan)
-        self._checker = ReplicaChecker(context, optimizer, module, named)
-        self._loading = WeightLoading(module, self._parameters)
+        self.outer = OuterOptimizer(context, own, plan)
+        self._checker = ReplicaChecker(context, optimizer, module, own)
+        self.loading = WeightLoading(module, self._parameters)
         # The shared weights are taken at the first step, since the user may load some until then.
         self._has_started = False
         # This worker's weights, while the module holds the shared ones.
@@ -61,7 +68,7 @@ class DiLoCo:
     def is_running(self) -> bool:
         """Returns whether the module's weights stem from the outer optimizer's."""
         return self._has_started and (
-            self._put_aside is not None or not self._loading.has_new_weights
+            self._put_aside is not None or not self.loading.has_new_weights
         )
 
     @torch.no_grad()
@@ -70,13 +77,25 @@ class DiLoCo:
             raise UsageError(f"step() would train the shared weights; {_LEAVE_THE_BLOCK}")
         if not self.is_running:
             self.outer.restart()
-            self._checker.check_weights(in_full=True)
+            self._checker.check_weights(in_full=True, is_due=True)
             self._has_started = True
 
     @torch.no_grad()
     def after_step(self) -> None:
         self.outer.after_inner_step()
-        self._loading.record({})
+        self.loading.record({})
+
+    @torch.no_grad()
+    def merge_workers(self) -> None:
+        """Gives every rank the exact mean of the workers' weights. All ranks must call it."""
+        if not self.is_running:
+            return
+        context = self._context
+        context.finish()
+        context.compare("the end of training")
+        for each in self._parameters:
+            context.run("merge", partial(context.comm.all_reduce, each.data, "avg"))
+        self._has_started = False
 
     @contextlib.contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -126,7 +145,7 @@ class DiLoCo:
                 saved[buffer] = [each["buffers"].get(name, buffer) for each in workers]
         for tensor, values in saved.items():
             tensor.copy_(values[0])
-        self._loading.record(saved)
+        self.loading.record(saved)
 
     def _load_inner_state(self, by_index: dict[int, Any]) -> None:
         """Replaces the state of each parameter, through the optimizer's own way of loading."""
@@ -139,9 +158,3 @@ class DiLoCo:
                 loaded["state"][number_of[parameter]] = by_index[index]
         self._optimizer.load_state_dict(loaded)
         match_layouts(self._optimizer)
-
-    def remove(self) -> None:
-        """Ends the worker's group, once any fragment under way has reached the other workers."""
-        self._loading.remove()
-        self._context.linger()
-        self.worker_context.close()

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
-from gradwire.comm.base import Finish, finished
+from gradwire.comm.base import Finish, then
 from gradwire.comm.quantization.buckets import QuantizedShard, Span, spans_of
 from gradwire.comm.quantization.collectives import advance, run_to_end
 from gradwire.errors import UsageError
@@ -28,7 +28,14 @@ from gradwire.training.plan import Plan
 from gradwire.training.sharding.buffers import shard_buffers_for
 from gradwire.training.sharding.gradients import ShardedGradients
 from gradwire.training.sharding.optimizer import ShardedOptimizer, is_elementwise
-from gradwire.training.shards import LANES, SHARD_BYTES, split_shards, whole_shards
+from gradwire.training.shards import (
+    LANES,
+    PACKED_SHARD_BYTES,
+    SHARD_BYTES,
+    packed_shards,
+    split_shards,
+    whole_shards,
+)
 from gradwire.training.strategies.base import Strategy
 from gradwire.training.tensors import by_dtype, group_indices, wire_dtype
 
@@ -58,8 +65,10 @@ class ParameterServer(Strategy):
         self, context: CommContext, optimizer: Optimizer, named: dict[str, Tensor], plan: Plan
     ) -> None:
         comm, parameters = context.comm, [*named.values()]
-        cut = split_shards if is_elementwise(optimizer) else whole_shards
-        size = SHARD_BYTES if plan.bucket_bytes is None else plan.bucket_bytes
+        cut = packed_shards if context.on_gpu else split_shards
+        cut = cut if is_elementwise(optimizer) else whole_shards
+        usual = PACKED_SHARD_BYTES if context.on_gpu else SHARD_BYTES
+        size = usual if plan.bucket_bytes is None else plan.bucket_bytes
         shards = [
             shard
             for dtype, counts in by_dtype(parameters).items()
@@ -77,6 +86,8 @@ class ParameterServer(Strategy):
             self.feedback = ErrorFeedback(self._quantized)
             self._sums_in_hosts = collectives.has_shared_hosts
         self._lanes = LANES if context.overlaps else _LANES_WITHOUT_OVERLAP
+        if context.on_gpu:  # waiting for a shard would hold up the backward pass
+            self._lanes = len(self._shards)
         self._last_gradients: dict[int, Tensor | None] = {}
         self._in_flight: deque[tuple[Finish, list[tuple[Tensor, Tensor]]]] = deque()
         self._owned = [pair for shard in self._shards for pair in shard.owned]
@@ -138,7 +149,7 @@ class ParameterServer(Strategy):
         rounds, which is added to it afterwards.
         """
         comm, shard = self.context.comm, self._shards[bucket]
-        finish: Finish = finished
+        finish: Finish
         if self._quantized:
             stages = advance([self._quantized[bucket].average(shard.mean, rows)])
             if self._sums_in_hosts:  # only the second stage then uses the link
@@ -147,8 +158,8 @@ class ParameterServer(Strategy):
         elif wire := wire_dtype(self.wire, shard.mean.dtype):
             # Divided first, as the sum might not fit the wire's type.
             narrow = [(row / comm.size).to(wire) for row in rows]
-            comm.reduce_scatter_parts(narrow[comm.rank], narrow)
-            shard.mean.copy_(narrow[comm.rank])
+            own = narrow[comm.rank]
+            finish = then(comm.start_reduce_scatter(own, narrow), partial(shard.mean.copy_, own))
         else:
             finish = comm.start_averaging(shard.mean, rows, bucket % self._lanes)
         self._in_flight.append((finish, earlier))

@@ -45,6 +45,8 @@ _SPECS = [
         lossy=True,
         overlaps=False,
         traffic="low rank",
+        extra_code=f"ddp.register_comm_hook(PowerSGDState(None, {POWERSGD_RANK}, "
+        "start_powerSGD_iter=2), powerSGD_hook)  # lossy",
     ),
     StrategySpec(
         "zero",
@@ -58,10 +60,11 @@ _SPECS = [
     ),
     StrategySpec(
         "fsdp",
-        None,
+        "gradwire.training.strategies.fsdp:FSDPBaseline",
         kind="torch",
-        options=("bucket_bytes",),
+        options=(),
         tunable=False,
+        extra_code="[fully_shard(each) for each in (*blocks, module)]  # in place of DDP",
         traffic="fsdp",
         shards="everything",
     ),

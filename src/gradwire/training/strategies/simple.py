@@ -5,6 +5,7 @@ from torch.optim import Optimizer
 
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.comm.algorithms.steps import steps_of
+from gradwire.comm.base import Finish, finished
 from gradwire.comm.reducer import Reducer
 from gradwire.comm.run_steps import run_steps
 from gradwire.training.comm_context import CommContext
@@ -37,10 +38,9 @@ class Simple(AllReduce):
     def _is_bucket_ready(self, round_: Round) -> bool:
         return False
 
-    def _average(self, bucket: int) -> None:
+    def _start_averaging(self, bucket: int) -> Finish:
         if self.feedback:
-            super()._average(bucket)
-            return
+            return super()._start_averaging(bucket)
         comm, worker, flat = self.context.comm, self._worker, self._flats[bucket]
         flat.div_(comm.size)  # first, as the sum might not fit 16 bits
         if worker:
@@ -52,3 +52,4 @@ class Simple(AllReduce):
                 run_steps(comm, self._leaders, steps, carried, "sum")
         if worker:
             worker.broadcast(flat, 0)
+        return finished

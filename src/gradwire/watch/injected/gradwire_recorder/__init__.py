@@ -1,11 +1,12 @@
 """Records the steps and collectives of one rank of a watched job, and sends them to `watch`.
 
 This package runs in the job's own Python, where Gradwire may not be installed. It may import only
-the standard library and torch, and must run on Python 3.10. Until the job imports torch, it does
-nothing but wait for that.
+the standard library and torch, unless a plan needs Gradwire, and must run on Python 3.10.
+Until the job imports torch, it does nothing but wait for that.
 """
 
 import importlib.util
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -46,6 +47,10 @@ class _TorchImportHook:
 def _attach() -> None:
     from . import guard
 
+    if text := os.getenv("GRADWIRE_WATCH_PLAN"):
+        from . import plan
+
+        plan.apply(text)
     try:
         from . import hooks
 

@@ -150,7 +150,7 @@ def train_without_stalls(place, strategy):
             net(batch).square().mean().backward()
             optimizer.clip_grad_norm_(1.0)
             optimizer.step()
-            debug_mode("error")  # only the first step compares checksums
+            debug_mode("error")  # the first step may wait
     finally:
         debug_mode("default")
     optimizer.consolidate_state_dict()
@@ -179,9 +179,9 @@ def use_nccl_beside_the_engine(place):
 
 
 def check_nccl_and_events(place):
-    """NCCL must be connected at once, and a mark must lie after the kernels queued before it."""
+    """NCCL must be bound to its GPU, and a mark must lie after the kernels queued before it."""
     comm = connect("nccl", place.group.with_prefix("bound"))
-    assert comm._backend._is_initialized()
+    assert comm._backend.bound_device_id == place.group.device
     assert re.fullmatch(r"NCCL 2\.\d+\.\d+", comm.path(torch.float32))
     comm.close()
     recorder = StepRecorder()

@@ -21,6 +21,7 @@ from gradwire.backend.operands import tensors_in
 from gradwire.comm.backends import nccl
 from gradwire.comm.backends.c10d import TorchComm
 from gradwire.models.builtin import MODULES
+from gradwire.system import network
 from gradwire.training import comm_context
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.replica import check_device
@@ -184,3 +185,13 @@ def test_a_module_left_on_the_cpu_is_refused():
     replica = Replica(module, torch.optim.SGD(module.parameters()), [0], print)
     with pytest.raises(UsageError, match=r"is on the CPU, although this rank has cuda:1"):
         check_device(replica, torch.device("cuda", 1))
+
+
+@pytest.mark.parametrize(
+    ("named", "address"),
+    [("ib,lo", "127.0.0.1"), ("=lo", "127.0.0.1"), ("^ib,lo", None), ("", None)],
+)
+def test_flags_travel_on_the_interface_that_is_named_for_nccl(named, address, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", named)
+    monkeypatch.setattr(network, "addresses", lambda: {"10.0.0.1": "eth0", "127.0.0.1": "lo"})
+    assert network.address_for_nccl() == address

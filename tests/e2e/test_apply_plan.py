@@ -17,7 +17,11 @@ def _train(folder, plan):
     if plan:
         plan.save(folder / "plan.json")
     flags = "--ranks 2" + " --plan plan.json" * bool(plan)
-    process, result = watch(folder, flags, *JOB, "--steps", 12, "--save", "weights.pt")
+    # Before DDP, it takes the step with which `get_state_dict` makes an optimizer's state.
+    before = "    torch.optim.SGD(network.parameters(), lr=0).step()\n    model = network if"
+    (folder / "job.py").write_text(JOB[1].read_text().replace("    model = network if", before))
+    job = [PYTHON, "job.py", *JOB[2:]]
+    process, result = watch(folder, flags, *job, "--steps", 12, "--save", "weights.pt")
     assert process.returncode == 0, process.stderr
     return process.stderr, result.job, torch.load(folder / "weights.pt")
 

@@ -16,7 +16,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=
 def test_an_example_trains_and_resumes_with_each_plan(example, tmp_path):
     job = [ROOT / "tests/jobs/with_each_plan.py", ROOT / f"examples/{example}.py"]
     process = run(tmp_path, sys.executable, *TORCHRUN, *job)
-    assert process.returncode == 0, process.stderr[-6000:]
+    assert process.returncode == 0, process.stderr
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     whole = {name: each for (name, resumed), each in first.items() if not resumed}
     for name, outcome in whole.items():
@@ -36,6 +36,14 @@ def test_an_example_trains_and_resumes_with_each_plan(example, tmp_path):
     assert whole["ps"]["rounds"] == 12
     assert whole["stock"]["calls on our backend"] == 0
     assert whole["backend"]["calls on our backend"] >= 12
+
+
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_training_ends_with_all_steps_saved_and_the_module_free_to_train_again(framework, tmp_path):
+    job = [ROOT / "tests/jobs/in_two_stages.py", framework]
+    process = run(tmp_path, sys.executable, *TORCHRUN, *job)
+    assert process.returncode == 0, process.stderr
+    assert len([*tmp_path.glob("stage-*")]) == 4
 
 
 def test_what_is_not_a_framework_or_a_plan_is_refused():

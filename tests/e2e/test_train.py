@@ -125,5 +125,6 @@ def test_a_workload_in_bfloat16_with_accumulation_and_fsdp(tmp_path):
     rows = {key[0]: row for key, row in _rows(tmp_path / "a.json").items()}
     assert {row.status for row in rows.values()} == {"ok"}
     assert {row.bytes for row in rows.values()} == {2 * result.workload["parameters"]}
+    assert "0.00 us" not in run.stdout  # the parts of fsdp's step are unknown, and not zero
     assert sum(rows["fsdp"].optimizer_bytes) / sum(rows["ddp"].optimizer_bytes) < 0.51
     assert throughput(rows["ddp"], 2) * mean_step(rows["ddp"]) == pytest.approx(2 * 2 * 3)

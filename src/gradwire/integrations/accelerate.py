@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
 from gradwire.integrations.planned_training import PlannedTraining, override
@@ -18,11 +19,16 @@ from gradwire.training.tensors import group_indices
 Original = Callable[..., Any]
 
 
-class _Adapter:
+def _put_inside(outer: Any, optimizer: Optimizer) -> None:
+    """Makes one of Accelerate's optimizers step this one. Its constructor keeps that `step`."""
+    type(outer).__init__(outer, optimizer, False, outer.scaler)
+
+
+class Adapter:
     """Holds the methods that take the place of one accelerator's own."""
 
     def __init__(self, accelerator: Any, training: PlannedTraining) -> None:
-        self._accelerator, self._training = accelerator, training
+        self._accelerator, self.training = accelerator, training
         # The optimizer whose state dict holds that of the hooks.
         self._saves_hooks: object = None
 
@@ -33,7 +39,7 @@ class _Adapter:
         device_placement: bool | None = None,
         evaluation_mode: bool = False,
     ) -> Any:
-        accelerator, training = self._accelerator, self._training
+        accelerator, training = self._accelerator, self.training
         is_prepared = getattr(model, "_is_accelerate_prepared", False)
         if evaluation_mode or is_prepared or not training.keeps_ddp:
             # This mode does all but wrap the model in DDP.
@@ -52,7 +58,7 @@ class _Adapter:
 
     def adopt_optimizers(self) -> None:
         """Wraps each prepared optimizer whose model has been prepared too."""
-        accelerator, training = self._accelerator, self._training
+        accelerator, training = self._accelerator, self.training
         if training.keeps_ddp:
             for outer in accelerator._optimizers[:1]:
                 if outer.optimizer is not self._saves_hooks:
@@ -64,22 +70,29 @@ class _Adapter:
             is_new = not isinstance(outer.optimizer, DistributedOptimizer)
             if is_new and not prepared.isdisjoint(group_indices(outer)):
                 wrapped = training.wrap(outer.optimizer, accelerator._models)
-                # Its constructor keeps the `step` of the optimizer that it is given.
-                type(outer).__init__(outer, wrapped, False, outer.scaler)
-                outer.shared_weights = wrapped.shared_weights
+                _put_inside(outer, wrapped)
+                outer.shared_weights = training.shared_weights
+
+    def end_training(self) -> None:
+        """Gives the accelerator its plain optimizers back. More training wraps them again."""
+        self.training.unwrap()
+        for outer in self._accelerator._optimizers:
+            if isinstance(outer.optimizer, DistributedOptimizer):
+                _put_inside(outer, outer.optimizer._optimizer)
 
     def prepare(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
-        self.adopt_optimizers()
+        if any(isinstance(each, nn.Module | Optimizer) for each in args):
+            self.adopt_optimizers()
         return prepared
 
     def backward(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """Runs the backward pass, and refuses a model whose gradients nothing would average."""
         self.adopt_optimizers()  # they may have come through `prepare_optimizer`
         original(*args, **kwargs)
-        if self._training.keeps_ddp:
+        if self.training.keeps_ddp:
             return
-        wrapped = {part for each in self._training.optimizers for part in each._module.modules()}
+        wrapped = {part for each in self.training.optimizers for part in each._module.modules()}
         for model in self._accelerator._models:
             if model not in wrapped and any(p.grad is not None for p in model.parameters()):
                 raise UsageError(
@@ -90,7 +103,7 @@ class _Adapter:
     @contextlib.contextmanager
     def no_sync(self, original: Original, model: nn.Module) -> Iterator[None]:
         self.adopt_optimizers()
-        with original(model), self._training.no_sync():
+        with original(model), self.training.no_sync():
             yield
 
     def clip_grad_norm_(
@@ -98,10 +111,10 @@ class _Adapter:
     ) -> Tensor:
         if norm_type != 2:
             raise UsageError("sharded gradients have only a 2-norm; use strategy='allreduce'")
-        return self._training.clip_sharded(parameters, max_norm)
+        return self.training.clip_sharded(parameters, max_norm)
 
 
-def apply_plan(accelerator: Any, plan: Plan) -> PlannedTraining | None:
+def apply_plan(accelerator: Any, plan: Plan) -> Adapter | None:
     """Changes the accelerator's methods. With one process there is nothing to do."""
     if accelerator.num_processes == 1:
         return None
@@ -111,9 +124,9 @@ def apply_plan(accelerator: Any, plan: Plan) -> PlannedTraining | None:
     if accelerator._models or "prepare" in vars(accelerator):
         raise UsageError("the plan comes too late; call apply_plan once, before prepare or train")
     training = PlannedTraining(plan, scales_loss=accelerator.scaler is not None)
-    adapter = _Adapter(accelerator, training)
+    adapter = Adapter(accelerator, training)
     names = ["prepare_model", "prepare", "backward", "no_sync"]
     for name in names + ["clip_grad_norm_"] * training.is_sharded:
         override(accelerator, name, getattr(adapter, name))
     accelerator.register_save_state_pre_hook(lambda *_: training.consolidate())
-    return training
+    return adapter

@@ -1,6 +1,7 @@
 """Makes a Lightning `Trainer` follow a plan, by changing the methods of its `DDPStrategy`."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -70,8 +71,20 @@ class _Adapter:
         self._validation.close()
         original()
 
+    def _after_batch(self, trainer: Any, *_: object) -> None:
+        """Gives all ranks the same weights before the last validation and the last checkpoint."""
+        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if ends_last_epoch or 0 <= trainer.max_steps <= trainer.global_step:
+            self._training.merge_workers()
+
+    def _after_training(self, *_: object) -> None:
+        self._training.merge_workers()
+
     def on_train_end(self, original: Original) -> None:
-        self._training.end_training()
+        strategy = self._strategy
+        if not self._training.keeps_ddp:
+            self._training.unwrap()
+            strategy.optimizers = [each._optimizer for each in strategy.optimizers]
         original()
 
     def teardown(self, original: Original) -> None:
@@ -105,3 +118,8 @@ def apply_plan(trainer: Any, plan: Plan) -> None:
             override(strategy, name, getattr(adapter, name))
     if training.is_sharded:
         override(precision, "clip_grad_by_norm", adapter.clip_grad_by_norm)
+    is_old_name = isinstance(trainer, getattr(sys.modules.get("pytorch_lightning"), "Trainer", ()))
+    package = sys.modules["pytorch_lightning" if is_old_name else "lightning.pytorch"]
+    hooks = {"on_train_batch_end": adapter._after_batch, "on_train_end": adapter._after_training}
+    # It goes first, since the user's own callbacks may export the model.
+    trainer.callbacks.insert(0, package.callbacks.LambdaCallback(**hooks))

@@ -36,7 +36,7 @@ class PlannedTraining:
     """Holds what a plan has made of one training run: DDP's hooks, or wrapped optimizers."""
 
     def __init__(self, plan: Plan, scales_loss: bool) -> None:
-        self.plan, self.keeps_ddp = plan, keeps_ddp(plan)
+        self.plan, self.keeps_ddp, self._scales_loss = plan, keeps_ddp(plan), scales_loss
         # Whether no rank holds a whole gradient.
         self.is_sharded = STRATEGIES[plan.strategy].traffic == "sharded"
         if self.is_sharded and scales_loss:
@@ -103,8 +103,14 @@ class PlannedTraining:
         held = group_indices(optimizer)
         trained = [each for each in modules if any(p in held for p in each.parameters())]
         module = trained[0] if len(trained) == 1 else nn.ModuleList(trained)
-        self.optimizers.append(DistributedOptimizer(optimizer, module, plan=self.plan))
-        return self.optimizers[-1]
+        for earlier in [e for e in self.optimizers if not held.keys().isdisjoint(group_indices(e))]:
+            self.optimizers.remove(earlier)  # of a run that failed, and is being tried again
+            earlier.close()
+        wrapped = DistributedOptimizer(optimizer, module, plan=self.plan)
+        if not self._scales_loss:  # Lightning does not clip for an optimizer that claims this
+            wrapped._step_supports_amp_scaling = False
+        self.optimizers.append(wrapped)
+        return wrapped
 
     @contextlib.contextmanager
     def _in_each(self, name: str) -> Iterator[None]:
@@ -138,8 +144,19 @@ class PlannedTraining:
             self._gathered = [None] * dist.get_world_size()
             dist.all_gather_object(self._gathered, [e.state_dict() for e in self._hook_states])
 
-    def end_training(self) -> None:
+    def merge_workers(self) -> None:
         """Gives all ranks the same weights, without losing the steps of an unfinished period."""
         for optimizer in self.optimizers:
             if optimizer._diloco:
                 optimizer._diloco.merge_workers()
+
+    def unwrap(self) -> None:
+        """Closes the wrappers, so that the modules can be trained again in any way.
+
+        The plain optimizers then hold their whole state. All ranks must call it.
+        """
+        self.merge_workers()
+        while self.optimizers:
+            optimizer = self.optimizers.pop()
+            optimizer._step_strategy.consolidate()
+            optimizer.close()

@@ -23,20 +23,29 @@ def _with_shared_weights(
 
 
 class _EndOfTraining(TrainerCallback):
-    """Leaves the same weights on all ranks when training ends."""
+    """Gives all ranks the same weights before the last evaluation and the last checkpoint."""
 
-    def __init__(self, training: PlannedTraining) -> None:
-        self._training = training
+    def __init__(self, adapter: accelerate.Adapter) -> None:
+        self._adapter = adapter
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            self._adapter.training.merge_workers()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:
+            self._adapter.training.merge_workers()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._training.end_training()
+        self._adapter.end_training()
 
 
 def apply_plan(trainer: Any, plan: Plan) -> None:
-    if (training := accelerate.apply_plan(trainer.accelerator, plan)) is None:
+    if (adapter := accelerate.apply_plan(trainer.accelerator, plan)) is None:
         return
     # All ranks call it, and then only one saves.
-    override(trainer, "_save_optimizer_and_scheduler", _consolidated, training)
+    override(trainer, "_save_optimizer_and_scheduler", _consolidated, adapter.training)
     for name in ("evaluate", "predict", "save_model"):
-        override(trainer, name, _with_shared_weights, training)
-    trainer.add_callback(_EndOfTraining(training))
+        override(trainer, name, _with_shared_weights, adapter.training)
+    # It goes first, since the user's own callbacks may export the model.
+    trainer.callback_handler.callbacks.insert(0, _EndOfTraining(adapter))

@@ -58,6 +58,14 @@ def address_of(interface: str) -> str:
     )
 
 
+def address_for_nccl() -> str | None:
+    """Returns the address of an interface whose name starts as NCCL_SOCKET_IFNAME says, if any."""
+    prefixes = tuple(filter(None, os.getenv("NCCL_SOCKET_IFNAME", "").lstrip("=").split(",")))
+    if prefixes and prefixes[0].startswith("^"):  # that only rules some out
+        return None
+    return next((each for each, name in addresses().items() if name.startswith(prefixes)), None)
+
+
 def resolve(name: str) -> list[str]:
     """Returns the addresses of a host name, IPv4 first, or none if it does not resolve."""
     try:

@@ -93,7 +93,7 @@ class CommContext:
         self.workers = workers
         self.recorder, self._name = StepRecorder(), ""
         self.hosts = find_hosts(group.with_prefix("hosts"))
-        self.group = dataclasses.replace(group, device=device, address=self._address(group))
+        self.group = dataclasses.replace(group, device=device, address=self._address(group, device))
         self._backend = "nccl" if (backend, device.type) == ("auto", "cuda") else backend
         self.comm = self._connect()
         self._comms = [self.comm]
@@ -135,12 +135,14 @@ class CommContext:
         for comm in self._comms:
             comm.abort(RankError(self.deadlock))
 
-    def _address(self, group: Group) -> str:
+    def _address(self, group: Group, device: torch.device) -> str:
         """Returns the address at which the other ranks can reach this one."""
         if group.address or len(self.hosts) == 1:
             return group.address or network.LOOPBACK
         if group.interfaces:
             return network.address_of(group.interfaces[0])
+        if device.type == "cuda" and (address := network.address_for_nccl()):
+            return address
         return next(iter(network.resolve(socket.gethostname())), network.LOOPBACK)
 
     def _connect(self) -> Comm:

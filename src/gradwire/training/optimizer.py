@@ -25,7 +25,7 @@ from gradwire.training.strategies.base import Strategy
 from gradwire.training.strategies.diloco import DiLoCo
 from gradwire.training.strategies.registry import STRATEGIES
 from gradwire.training.strategies.unsynchronised import Unsynchronised
-from gradwire.training.tensors import group_indices, match_layouts
+from gradwire.training.tensors import group_indices, match_layouts, move_state_to_devices
 
 _PARAMETERS_FIXED = "a wrapped optimizer's parameters cannot change; change them, then wrap"
 
@@ -113,6 +113,8 @@ class DistributedOptimizer(Optimizer):
         self._step_strategy: Strategy | Unsynchronised
         self._diloco: DiLoCo | None = None
         spec = STRATEGIES[plan.strategy]
+        if spec.traffic != "sharded":
+            move_state_to_devices(optimizer)
         if spec.has_outer_optimizer:
             self._diloco = diloco = spec.load()(context, optimizer, module, named, plan)
             # From here on, "the ranks" are those of this worker.

@@ -57,6 +57,15 @@ def match_layouts(optimizer: Optimizer) -> None:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def move_state_to_devices(optimizer: Optimizer) -> None:
+    """Moves state that `ps` has consolidated on the CPU back to its parameters' devices."""
+    for parameter in (each for each in group_indices(optimizer) if not each.is_cpu):
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.numel() > 1:
+                state[key] = value.to(parameter.device)
+
+
 def by_dtype(parameters: Sequence[Tensor]) -> dict[torch.dtype, dict[int, int]]:
     """Maps each dtype to its parameters' element counts, by index. A bucket holds one dtype."""
     found: dict[torch.dtype, dict[int, int]] = {}

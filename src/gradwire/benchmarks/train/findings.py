@@ -55,6 +55,11 @@ class _Steps:
         return min(self.synchronised, key=_step)
 
     @property
+    def fastest_with_parts(self) -> Measurement:
+        """Returns the fastest row whose step was split into parts, which that of `fsdp` is not."""
+        return min(self.synchronised, key=lambda row: (not row.parts, _step(row)))
+
+    @property
     def exact(self) -> list[Measurement]:
         return [row for row in self.synchronised if not is_lossy(row)]
 
@@ -66,7 +71,7 @@ class _Steps:
 
     def straggler(self) -> Iterator[Finding]:
         """Yields the rank that the others wait for, and the part of the step that delays it."""
-        row = self.fastest
+        row = self.fastest_with_parts
         if len(row.parts) < 2:
             return
         waits = _part(row, "waiting")
@@ -104,14 +109,14 @@ class _Steps:
     @property
     def loader_is_slow(self) -> bool:
         """Returns whether every rank's loader is slow. If only one is, that rank is a straggler."""
-        row = self.fastest
+        row = self.fastest_with_parts
         data = min(_part(row, "data"))
         # The parts are medians too, so a few long steps hide nothing.
         assert row.seconds
         return data >= _LOADER * row.seconds.median and data >= _part(row, "transfer")[0]
 
     def slow_loader(self) -> Iterator[Finding]:
-        row = self.fastest
+        row = self.fastest_with_parts
         data = median(_part(row, "data"))
         yield Finding(
             id="slow-data",
@@ -124,7 +129,9 @@ class _Steps:
 
     def exposed(self) -> Iterator[Finding]:
         """Yields the communication that holds up the step, or else that which slows the compute."""
-        row = self.ddp or self.fastest
+        row = self.ddp if self.ddp and self.ddp.parts else self.fastest_with_parts
+        if strategy_of(row).traffic == "fsdp":
+            return
         exposed, whole = _part(row, "transfer")[0], row.exchange_seconds
         if exposed < _EXPOSED * _step(row):
             yield from self._slowed_compute(row, exposed)
@@ -195,6 +202,8 @@ class _Steps:
         exposed, link = _part(row, "transfer")[0], self.machine.link
         excess = _step(row) - alone
         remedy = "A faster link alone would not change that"
+        if strategy_of(row).traffic == "fsdp":
+            remedy = "`gradwire predict` gives the link rate that it would need"
         if exposed > excess:
             speedup = exposed / (exposed - excess)  # as if no more of it were hidden than now
             rate = format_rate(link * speedup) if link else f"{times(speedup)} as fast"

@@ -114,11 +114,8 @@ def _throughput_lines(entry: Entry, batch: int) -> Iterator[str]:
     assert overall
     yield f"Throughput: {figures(overall)} samples a second, over all timed steps"
     if not batches_vary(row):  # or the median step might be that of any batch
-        median = (
-            row.ranks
-            * (mean_batch(row) or batch * (settings_of(row).accumulate or 1))
-            / entry.seconds.median
-        )
+        per_rank = mean_batch(row) or batch * (settings_of(row).accumulate or 1)
+        median = row.ranks * per_rank / entry.seconds.median
         yield f"Median throughput: {figures(median)} samples a second"
     if peak := _peak_throughput(row, batch):
         yield f"Peak throughput: {figures(peak)}, over only the best {_WINDOW} steps in a row"
@@ -130,11 +127,12 @@ def _batch(found: dict[int, Ranking], result: Result) -> tuple[int | None, str]:
     if not (mean := mean_batch(row)):
         batch = settings_of(row).batch_size or result.workload.get("batch_size")
         return batch, f"batch {batch} per rank" if batch else ""
-    text = f"batch {round(mean)} per rank"
+    count = settings_of(row).accumulate or 1  # a step's sizes are those of all its micro-batches
+    text = f"batch {round(mean / count)} per rank"
     if batches_vary(row):
-        sizes = [size for step in step_batches(row) for size in step]
+        sizes = [round(size / count) for step in step_batches(row) for size in step]
         text += f" on average, from {min(sizes)} to {max(sizes)}"
-    return math.ceil(mean), text
+    return math.ceil(mean / count), text
 
 
 def render_train(result: Result) -> list[Part]:

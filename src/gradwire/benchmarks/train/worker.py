@@ -215,14 +215,21 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
-    def record(action: Callable[[_Training], object], step: int) -> StepTrace:
+    def wait_for_compute() -> None:
+        """Leaves NCCL's stream running, since waiting for it too would undo the overlap."""
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+
+    def record(
+        action: Callable[[_Training], object], step: int, wait: Callable[[], None]
+    ) -> StepTrace:
         trace = StepTrace(source="train", rank=rank.group.rank, step=step)
         rank.heartbeat()
         operation.prepare(0)
         align()
         align()
         if isinstance(operation, _Training):
-            operation.stepper.recorder.synchronize = partial(synchronize, rank)
+            operation.stepper.recorder.synchronize = wait
             operation.stepper.recorder.start(trace)
             action(operation)
         return trace
@@ -230,7 +237,7 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
     context = operation.context if isinstance(operation, _Training) else nullcontext
     steps = math.ceil(steps / setup.steps_per_sample)
     with context():
-        found = [record(_Training.run_sample, n) for n in range(steps)]
+        found = [record(_Training.run_sample, n, wait_for_compute) for n in range(steps)]
     peak = peak_memory() if resettable else None
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
@@ -238,7 +245,8 @@ def analyse_steps(rank: Rank, setup: Setup, steps: int) -> StepAnalysis | None:
     weights = _hash_weights(operation.stepper) if isinstance(operation, _Training) else b""
     with context():
         exchanges = [
-            record(lambda each: each.stepper.exchange(), n) for n in range(max(2, steps // 3))
+            record(lambda each: each.stepper.exchange(), n, partial(synchronize, rank))
+            for n in range(max(2, steps // 3))
         ]
     if not isinstance(operation, _Training):
         return None

@@ -29,6 +29,8 @@ _SEARCH_SHARE, _MOST_SEARCH_ROUNDS = 0.35, 3
 _FEWEST_LAUNCHES, _MOST_LAUNCHES = 2, 10
 # In the search, one more change has to gain this much, and a candidate this far behind drops out.
 _GAIN_PER_CHANGE, _HOPELESS = 1.08, 1.3
+# Nothing is known yet of how long the job takes to load. `watch` ends one that hangs much sooner.
+_FIRST_RUN_SECONDS = 3600
 _BUCKETS = (4 * 2**20, 100 * 2**20)
 
 
@@ -74,7 +76,7 @@ class JobTuning:
     def measure(self) -> None:
         self._started = _now()
         self.progress("running the job as it is written")
-        first = self.runner.run(None, self._steps, self.budget)
+        first = self.runner.run(None, self._steps, max(self.budget, _FIRST_RUN_SECONDS))
         self._job = job = _checked_job(first.result)
         self.result.environment = first.result.environment
         # The steps may take half as long as starting the job does.

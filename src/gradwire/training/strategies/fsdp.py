@@ -21,7 +21,7 @@ def _units(module: nn.Module) -> Iterator[nn.Module]:
     """Yields the blocks to shard apart: the members of the outermost lists of layers."""
     for child in module.children():
         if isinstance(module, nn.Sequential | nn.ModuleList) and not isinstance(
-            child, nn.ModuleList
+            child, nn.ModuleList | nn.ModuleDict
         ):
             if sum(each.nbytes for each in child.parameters()) >= _LEAST_UNIT_BYTES:
                 yield child

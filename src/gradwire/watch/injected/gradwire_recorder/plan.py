@@ -124,8 +124,10 @@ def _change_ddp(bucket_bytes: int | None, wire: str | None) -> None:
             register(args[0], *_state_and_hook(wire, args[0].process_group))
             _tell("changed", f"DDP has a hook that sends gradients as {wire}, which is lossy")
 
-    def refuse_first_step(*_: object) -> None:
-        if dist.is_initialized() and dist.get_world_size() > 1:
+    def refuse_first_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # torch's `get_state_dict` makes a new optimizer's state by a step with no learning rate.
+        trains = any(group.get("lr") != 0 for group in optimizer.param_groups)
+        if trains and dist.is_initialized() and dist.get_world_size() > 1:
             _refuse(
                 "the job trains without DistributedDataParallel, which bucket_bytes and wire_dtype "
                 "are for; use a plan without them"

@@ -94,7 +94,9 @@ class Rank:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         address = (store.host, store.port) if isinstance(store, dist.TCPStore) else None
-        self.process.update(backend=str(dist.get_backend()), store=address)
+        if (backend := str(dist.get_backend())) == "undefined":  # the job has left it to torch
+            backend = dist.get_backend_config().rpartition(":")[2]
+        self.process.update(backend=backend, store=address)
         self._groups.clear()  # the names of an earlier default group are used again
         self.announce("running", (dist.get_rank(), dist.get_world_size()))
 

@@ -58,10 +58,10 @@ def _with_batch_norm(device):
     return nn.Sequential(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Linear(300, 8)).to(device)
 
 
-def run_checked_loops(*arguments):
+def run_checked_loops(place, strategy, seeds, backend):
     """Each loop ends with a fault on one rank, which a GPU would notice only in a later step."""
     with mock.patch("gradwire.training.checks.replicas._FULL_CHECK_STEPS", 1):
-        return run_loops(*arguments)
+        return run_loops(place, strategy, seeds, backend)
 
 
 def train_in_mixed_precision(place, strategy, backend):

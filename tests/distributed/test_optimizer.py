@@ -413,7 +413,7 @@ def test_a_plan_is_saved_loaded_and_validated(tmp_path):
         ('{"format": 1, "measurements": []}', "not a plan"),
         ('{"format": 1, "bucket_bytes": "1MB"}', "whole number"),
         ('{"format": 1, "strategy": "ps", "algorithm": "ring"}', "its own algorithm"),
-        ('{"format": 1, "wire_dtype": "int8"}', "use float16"),
+        ('{"format": 1, "wire_dtype": "int16"}', "use float16"),
         ("[", "cannot read"),
     ]:
         path.write_text(text)

@@ -258,7 +258,7 @@ def test_usage_errors_keep_the_weights_and_a_failure_names_its_rank(tmp_path):
         with pytest.raises(RankError, match=r"(?s)rank 0: ZeroDivisionError.*in <lambda>"):
             sgd.foreach_model(lambda _: 1 / 0)
         assert_same(sgd.foreach_model(_weights), before)
-        with pytest.raises(RankError, match=r"(?s)rank 1: RuntimeError: mat1.*in _loss"):
+        with pytest.raises(RankError, match=r"(?s)rank 1: RuntimeError: .*mat1.*in _loss"):
             sgd.step()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -177,7 +178,7 @@ def test_an_error_in_a_rank_names_the_users_line_and_verbose_adds_the_traceback(
     run = gradwire(*flags, cwd=tmp_path)
     (line,) = _errors(run)
     assert run.returncode == 1
-    assert "RuntimeError: mat1 and mat2 shapes cannot be multiplied" in line
+    assert re.search("RuntimeError: .*mat1 and mat2 shapes cannot be multiplied", line)
     assert line.endswith(" at model.py:3; --verbose shows the traceback")
     assert 'model.py", line 3, in loss' in gradwire(*flags, "--verbose", cwd=tmp_path).stderr
 

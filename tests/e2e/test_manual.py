@@ -63,6 +63,7 @@ def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_pat
         "gradwire.launch.local.fork_server.fork_server", lambda _: contextlib.nullcontext()
     )
     monkeypatch.setattr(JobProcess, "__init__", _refuse_to_start)
+    monkeypatch.setattr("gradwire.benchmarks.tune.job_runs.JobRunner.run", _refuse_to_start)
     monkeypatch.setattr("gradwire.harness.memory.free_memory", lambda: 2**40)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     for name in ("survey", "old", "new"):
@@ -87,7 +88,7 @@ def test_each_command_runs_to_its_end_or_to_the_start_of_its_ranks(line, tmp_pat
         status, _, errors = command(*shlex.split(line))
     except Started:
         return
-    assert status == 0 or re.search("--launches 5|needs a GPU", errors), errors
+    assert status == 0 or re.search("--launches 5|needs a GPU|add --yes", errors), errors
 
 
 def python(code, folder, *launcher):

@@ -91,7 +91,8 @@ def test_with_no_change_named_it_tries_the_usual_ones(tmp_path):
     rows, _, out = replayed(result_of(JOB, tmp_path, "--hosts", 2, "--link", "10gbit"))
     assert [*rows] == [
         "as it was", "a link of 20.0 Gbit/s", "buckets of 4 MiB", "buckets of 100 MiB",
-        "bfloat16 on the wire (lossy)", "2 micro-batches, reduced once",
+        "bfloat16 on the wire (lossy)", "int8 on the wire (lossy)", "int4 on the wire (lossy)",
+        "diloco every 30 steps (lossy)", "2 micro-batches, reduced once",
     ]  # fmt: skip
     assert "Its measured step is" in out
     assert command("report", tmp_path / "p", "--out", tmp_path / "p.html")[0] == 0

@@ -33,6 +33,7 @@ _OPERATORS = {
     "reduce_scatter_single": "_reduce_scatter_base_",
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced_",
     "gather": "gather_",
+    "gather_single": "gather_into_tensor_",
     "scatter": "scatter_",
     "alltoall": "alltoall_",
     "all_to_all_single": "alltoall_base_",
@@ -47,7 +48,7 @@ _FROM_OPTIONS: dict[str, Callable[[Any], object]] = {
     "async_op": lambda options: options.asyncOp,
     "timeout": lambda options: options.timeout // timedelta(milliseconds=1),
 }
-_UNUSED = ("process_group", "sparse_indices", "root_tensor", "tensor", "device_ids")
+_UNUSED = ("process_group", "sparse_indices", "root_tensor", "tensor", "device_ids", "config")
 
 
 class DeviceBackend(_Backend):  # type: ignore[misc]
@@ -102,4 +103,5 @@ def _method(name: str, operator: str) -> Callable[..., Any]:
 
 
 for _name, _operator in _OPERATORS.items():
-    setattr(DeviceBackend, _name, _method(_name, _operator))
+    if hasattr(torch.ops.c10d, _operator):
+        setattr(DeviceBackend, _name, _method(_name, _operator))

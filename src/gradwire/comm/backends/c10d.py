@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.backends.library import LibraryComm, as_bytes, divide_
+from gradwire.comm.backends.library import LibraryComm, as_bytes
 from gradwire.comm.base import Finish, Handle, Op
 from gradwire.comm.forking import forked_child_error, protect_from_children
 from gradwire.comm.group import Group
@@ -131,8 +131,8 @@ class TorchComm(LibraryComm):
         return self._start("allreduce", [flat], self._options["sum"])
 
     def start_averaging(self, share: Tensor, parts: list[Tensor], slot: int) -> Finish:
-        # Dividing first lets 16-bit gradients travel in 16 bits, as with DDP.
-        return self._start_scatter(share, divide_(torch.cat([*map(flat_view, parts)]), self.size))
+        whole = torch.cat([*map(flat_view, parts)])
+        return self._start_mean(partial(self._start_scatter, share, whole), whole, share)
 
     def start_reduce_scatter(self, share: Tensor, parts: list[Tensor]) -> Finish:
         return self._start_scatter(share, torch.cat([*map(flat_view, parts)]))

@@ -1,11 +1,13 @@
 """Supplies what other libraries lack of the `Comm` interface: averages, and some dtypes."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradwire.comm.base import Comm, Finish, Op, finished
+from gradwire.comm.base import Comm, Finish, Op, finished, then
 from gradwire.comm.tensors import flat_view
 
 
@@ -50,8 +52,17 @@ class LibraryComm(Comm):
         return finished
 
     def start_all_reduce_mean(self, flat: Tensor) -> Finish:
-        # Dividing first lets 16-bit gradients travel in 16 bits, as with DDP.
-        return self.start_sum(divide_(flat, self.size))
+        return self._start_mean(partial(self.start_sum, flat), flat, flat)
+
+    def _start_mean(self, start_sum: Callable[[], Finish], addend: Tensor, total: Tensor) -> Finish:
+        """Turns a sum of each rank's `addend`, into `total`, into their mean.
+
+        16-bit floats are divided first, as DDP does, so that their sum can travel in 16 bits.
+        """
+        if wide_type(addend.dtype) == addend.dtype:
+            return then(start_sum(), partial(divide_, total, self.size))
+        divide_(addend, self.size)
+        return start_sum()
 
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         if op != "avg" and tensor.dtype not in self.missing_types:

@@ -46,6 +46,9 @@ class WeightLoading:
         After resuming, `saved` has each tensor's values in the checkpoint, this worker's first.
         """
         self._saved = saved
+        self.forget_loads()
+
+    def forget_loads(self) -> None:
         # The checksum of the weights before the first load since then, if there has been one.
         self._checksum: int | None = None
 

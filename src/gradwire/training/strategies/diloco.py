@@ -111,6 +111,7 @@ class DiLoCo:
         finally:
             torch._foreach_copy_([each.data for each in self._parameters], self._put_aside)
             self._put_aside = None
+            self.loading.forget_loads()  # any in the block have just been undone
         after = versions(self._parameters)
         # Moving the module, as to save it from the CPU, changes only the addresses.
         if any(old and new and old[1] != new[1] for old, new in zip(before, after, strict=False)):

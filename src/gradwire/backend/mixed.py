@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from gradwire.backend.dispatch import Call
 from gradwire.backend.group import GradwireGroup
+from gradwire.backend.operands import tensors_in
 from gradwire.backend.untraced import untraced
 
 _Backend: Any = torch._C._distributed_c10d.Backend
@@ -95,8 +96,10 @@ def _method(name: str, operator: str) -> Callable[..., Any]:
             for each in names
         }
         self.group._check_call(args[:1] if name != "send" else (), args)
-        if router.skips(operator, args[0]):
+        if router.skips(operator, args[0]) or any(each.is_sparse for each in tensors_in(args)):
             return getattr(self.group._direct, name)(*args)  # type: ignore[no-any-return]
+        if name == "monitored_barrier":  # Gloo's method takes a timeout in place of the options
+            args = args[0].timeout, *args[1:]
         return router.run(Call(operator, arguments, lambda _: getattr(router.gloo, name)(*args)))
 
     return untraced(method)

@@ -34,10 +34,11 @@ TITLES = ["Job", "Tuning took", "As written", "Best candidate", "Gain (95% inter
 
 def tune(name: str, flags: str, command: list[object], folder: Path) -> list[object]:
     """Tunes a command, leaves the plan in `folder`, and returns a line of the table."""
-    files = ["--out", folder / f"{name}.json", "--plan-out", folder / "plan.json"]
+    out = folder / (re.sub(r"\W+", "-", name) + ".json")
+    files = ["--out", out, "--plan-out", folder / "plan.json"]
     start = time.monotonic()
     run_or_exit(f"tune --yes {flags}", *files, "--", *command)
-    seconds, result = time.monotonic() - start, load_result(files[1])
+    seconds, result = time.monotonic() - start, load_result(out)
     written, best = confirmed_pair(result)
     ratio, low, high, _ = compare(written, best)
     advice = plan_arguments(Plan.load(files[3])) if winner_of(result) else "No clear gain"

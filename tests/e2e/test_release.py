@@ -86,6 +86,10 @@ def test_a_plan_of_format_1_opens():
     assert gradwire.Plan.load(RELEASED / "plan-1.json") == gradwire.Plan(
         backend="gloo", algorithm="ps#1:2k:ring", bucket_bytes=2**22, wire_dtype="bfloat16"
     )
+    outer = {"sync_every": 4, "overlap_steps": 1, "outer_lr": 0.8, "outer_momentum": 0.5}
+    assert gradwire.Plan.load(RELEASED / "plan-1-diloco.json") == gradwire.Plan(
+        strategy="diloco", wire_dtype="int4", **outer
+    )
 
 
 def create(worker, device):
@@ -108,6 +112,19 @@ def test_a_checkpoint_of_format_1_trains_on_as_it_did(tmp_path):
                 sgd.restore_checkpoint(tmp_path / "damaged")
             losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(4)]
             torch.testing.assert_close(losses, expected, rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("name", ["diloco", "int8"])
+def test_a_checkpoint_of_a_lossy_plan_trains_on_as_it_did(name):
+    """That of diloco was saved while a fragment was under way."""
+    plan = gradwire.Plan(wire_dtype="int8")
+    if name == "diloco":
+        plan = gradwire.Plan.load(RELEASED / "plan-1-diloco.json")
+    expected = json.loads((RELEASED / f"checkpoint-1-{name}-losses.json").read_text())
+    with gradwire.DistributedSGD(create, plan=plan) as sgd:
+        assert sgd.restore_checkpoint(RELEASED / f"checkpoint-1-{name}.ckpt") == 7
+        losses = [sgd.step(fetch_stats=True)["loss"] for _ in range(6)]
+    torch.testing.assert_close(losses, expected, rtol=1e-6, atol=0)
 
 
 ANY_JSON = st.recursive(

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 from made_up import command
-from support import COLD_GRADWIRE
+from support import COLD_GRADWIRE, ROOT
 from warm import REAL
 from watching import FRAMEWORKS, PLANTED, PYTHON, TORCHRUN, line_of, named, run, watch
 
@@ -76,6 +76,13 @@ def test_each_way_to_train(way, ops, tmp_path):
     calls = assert_follows_the_slow_loader(process, result)
     assert ops <= {op for op, site in calls if site.startswith("frameworks.py:")}
     assert "gradwire_recorder" not in process.stderr
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_the_flaw_of_the_job_that_make_run_watches(fixed, tmp_path):
+    job = [PYTHON, ROOT / "examples/slow_job.py", *["--fixed"] * fixed]
+    _, result = watch(tmp_path, "--ranks 2 --steps 12", *job)
+    assert (("missing-no-sync", []) in named(result.findings)) != fixed
 
 
 def test_lightning_which_starts_its_own_ranks(tmp_path):

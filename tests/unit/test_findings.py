@@ -90,6 +90,19 @@ def test_a_training_step_is_allowed_the_bytes_of_its_algorithm():
     assert "unexplained" not in said("ps")
 
 
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_fsdp_is_allowed_its_three_collectives_for_each_micro_batch(accumulate):
+    def said(seconds):
+        rows = steps("fsdp", ranks=2, hosts=2, transfer=seconds)
+        for row in rows:
+            row.settings["accumulate"], row.parts = accumulate, []
+        return " ".join(findings(made(*rows, link_bytes_per_second=GIGABIT)))
+
+    on_the_link = 1.2 * accumulate  # three times half of 100 MB, at 125 MB/s
+    assert "unexplained" not in said(on_the_link)
+    assert f"at most {on_the_link:.2f} s; the other" in said(2 * on_the_link)
+
+
 def slow_sum(seconds, algorithm, ranks=8, backend="gloo"):
     """Returns an all-reduce on two hosts, beside a link that needs 35 ms."""
     row = timed("allreduce", backend, seconds, ranks=ranks, hosts=2, algorithm=algorithm)
@@ -119,6 +132,14 @@ def test_a_ring_is_blamed_even_if_its_bytes_are_all_that_it_loses():
     (said,) = findings(slow_sum(0.035 * 1.75, "ring"))
     assert "Its algorithm sends 1.75 times the bytes" in said
     assert findings(slow_sum(0.035 * 1.75, "native/ring")) == []
+
+
+@pytest.mark.parametrize("wire", ["int8", "int4"])
+def test_a_quantised_sum_on_gloo_is_not_taken_for_its_ring(wire):
+    result = slow_sum(0.035 * 1.75, "native")
+    for row in result.measurements:
+        row.settings["wire_dtype"] = wire
+    assert findings(result) == []
 
 
 def test_the_link_is_not_suspected_for_a_ring_whose_ranks_share_cores():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gradwire.comm.algorithms.spec import Algorithm, parse_spec
 from gradwire.comm.algorithms.traffic import algorithm_crossing, bus_factor
+from gradwire.comm.wire import QUANTIZED_BITS
 from gradwire.errors import UsageError
 from gradwire.results.comparison import compare
 from gradwire.results.environment import Environment, environment_of
@@ -24,6 +25,8 @@ _FAR_IF_WASTEFUL, _FAR = 1.5, 2
 
 def _algorithm_of(row: Measurement) -> Algorithm | None:
     """Returns the algorithm that reduced the row's bytes, if it was the same for all of them."""
+    if settings_of(row).wire_dtype in QUANTIZED_BITS:  # it has its own, on every backend
+        return None
     try:
         spec = parse_spec((settings_of(row).algorithm or "native"), row.ranks)
     except UsageError:  # one that a later release knows

@@ -14,6 +14,7 @@ from gradwire.results.findings.machine import is_crowded
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Finding, Measurement
 from gradwire.results.sections import Section
+from gradwire.results.settings import settings_of
 from gradwire.results.throughput import batches_vary, rank_step_times, step_batches
 from gradwire.results.throughput import compared_seconds as _step
 from gradwire.training.strategies.registry import is_lossy, strategy_of
@@ -40,6 +41,14 @@ def _usually_has_most(row: Measurement, rank: int) -> bool:
     """Returns whether the rank's batch is larger than the others' in three steps of four."""
     steps = [step for step in step_batches(row) if rank < len(step) > 1]
     return sum(_excess([*map(float, step)], rank) > 0 for step in steps) >= 0.75 * len(steps)
+
+
+def _all_reduces_per_step(row: Measurement) -> float:
+    """Returns the bytes that a step sends, as a multiple of one all-reduce of the gradients."""
+    traffic = strategy_of(row).traffic
+    if traffic == "fsdp":  # two all-gathers and a reduce-scatter, for each micro-batch
+        return 1.5 * (settings_of(row).accumulate or 1)
+    return 2 if traffic == "allreduce+broadcast" else 1
 
 
 @dataclass(frozen=True)
@@ -178,8 +187,7 @@ class _Steps:
         if "algorithm" in strategy_of(row).options:
             factor = crossing_of_algorithm(row, self.machine) or factor
         # As if nothing overlapped, and as if the wire were no narrower than the gradients.
-        passes = 2 if strategy_of(row).traffic == "allreduce+broadcast" else 1
-        crossing = passes * row.bytes * factor / link
+        crossing = _all_reduces_per_step(row) * row.bytes * factor / link
         rest = _step(row) - _step(self.none) - crossing
         if rest >= _UNEXPLAINED * _step(row):
             yield Finding(

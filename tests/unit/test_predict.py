@@ -47,7 +47,7 @@ def test_the_bytes_of_each_strategy(predict):
     found = {strategy: row.seconds.median for (strategy, _), row in rows.items()}
     del found["zero"]
     ring = 2 * 31 / 32
-    expected = {"ps": 1.5, "allreduce": 1.5, "simple": 48, "ddp": ring, "fsdp": 1.5 * ring}
+    expected = {"ps": 1.5, "allreduce": 1.5, "simple": 48, "ddp": ring, "fsdp": 2 * ring}
     expected["hsdp"] = 1.5
     assert found == pytest.approx(expected)
     assert {row.benchmark for row in rows.values()} == {"exchange"}
@@ -76,9 +76,18 @@ def test_accumulation_spares_all_but_fsdp_and_a_narrow_wire_spares_only_gradient
         rows = predict(f"{SLOW} --link 1gbit {flags}")[0]
         return [rows[name, 2].exchange_seconds for name in ("allreduce", "ps", "fsdp")]
 
-    assert transfer("") == pytest.approx([0.8, 0.8, 1.2])
-    assert transfer("--accumulate 4") == pytest.approx([0.8, 0.8, 4.8])
-    assert transfer("--wire-dtype bf16") == pytest.approx([0.4, 0.6, 1.2])
+    assert transfer("") == pytest.approx([0.8, 0.8, 1.6])
+    assert transfer("--accumulate 4") == pytest.approx([0.8, 0.8, 6.4])
+    assert transfer("--wire-dtype bf16") == pytest.approx([0.4, 0.6, 1.6])
+    assert transfer("--device cuda") == pytest.approx([0.8, 0.8, 1.2])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "hsdp"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_fsdp_overlaps_only_on_gpus(predict, strategy, device):
+    flags = f"{SLOW} --link 1gbit --ranks-per-host 2 --strategy {strategy} --device {device}"
+    row = predict(flags)[0][strategy, 2]
+    assert (row.prediction.exposed_seconds < 0.99 * row.exchange_seconds) == (device == "cuda")
 
 
 def test_results_give_the_links_share_and_the_compute_and_the_rest_is_marked(predict):

@@ -194,10 +194,15 @@ def _exposed_seconds(ready: Array, costs: Array) -> float:
 def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     """Simulates FSDP, which gathers the weights twice and scatters the gradients once.
 
-    It does so for each micro-batch, and prefetches one unit ahead.
+    It does so for each micro-batch, and on GPUs it prefetches one unit ahead.
     """
     sizes, ready = model.buckets
     each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
+    own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
+    if cluster.backend == "gloo":
+        # Gloo's reduce-scatter is a whole all-reduce, and FSDP overlaps only through GPU streams.
+        transfer = 4 * work.accumulate * float(each.sum())
+        return Step(own + transfer, transfer, transfer)
     backward = work.compute * BACKWARD_SHARE
     # With time reversed, gathering ahead of the forward pass is like sending behind a backward one.
     forward_wait = _exposed_seconds((ready - 1) * (work.compute - backward), each)
@@ -205,7 +210,6 @@ def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
         each[0] + _exposed_seconds((ready - 1) * backward, each), 2 * each.sum() - backward
     )
     exposed = work.accumulate * (forward_wait + float(backward_wait))
-    own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
     return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
 
 
@@ -215,7 +219,8 @@ def _simulate_hsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     sizes, ready = model.buckets
     # Each rank of a host all-reduces its own shard, so the link carries the whole model once.
     costs = cluster._replace(ranks_per_host=1).seconds(sizes, bus_factor(cluster.hosts), 2)
-    exposed = _exposed_seconds((ready - 1) * work.compute * BACKWARD_SHARE, costs)
+    hidden_behind = 0 if cluster.backend == "gloo" else work.compute * BACKWARD_SHARE
+    exposed = _exposed_seconds((ready - 1) * hidden_behind, costs)
     return Step(
         inside.seconds + exposed, inside.transfer + float(costs.sum()), inside.exposed + exposed
     )

@@ -23,6 +23,7 @@ from gradwire.cli.streams import guarded_streams
 from gradwire.errors import UsageError
 from gradwire.launch.external.detect import detect
 from gradwire.options.parsing import Command, with_flag_groups
+from gradwire.system.messages import print_message
 from gradwire.watch.command import watch
 
 _WAIT_FOR_RANK_0_SECONDS = 5
@@ -75,10 +76,6 @@ def _gradwire(
     """Measure, explain and cut the cost of communication in data-parallel training."""
 
 
-def _print_message(message: str) -> None:
-    print(f"gradwire: {message}", file=sys.stderr, flush=True)
-
-
 def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str | None]:
     """Runs the command, and returns its exit status and its error message, if any."""
     try:
@@ -110,7 +107,7 @@ def main() -> None:
     follower = world is not None and world.rank > 0
     arguments = sys.argv[1:] or ["--help"]
     with guarded_streams() as output:
-        status, error = _run(arguments, (lambda _: None) if follower else _print_message)
+        status, error = _run(arguments, (lambda _: None) if follower else print_message)
         output.flush()
         if output.error and not error:
             status = status or FAILED
@@ -123,7 +120,7 @@ def main() -> None:
             time.sleep(_WAIT_FOR_RANK_0_SECONDS)
             error = f"rank {world.rank}: {error}"
         if error:
-            _print_message(error)
+            print_message(error)
     if error and world:
         # A thread may be stuck in a collective, and MPI would wait for the others at exit.
         os._exit(status)

@@ -63,7 +63,7 @@ def _interval_from_resampling(values: list[float], median: float) -> tuple[float
 
 @cache
 def _middles_of_resamples(count: int) -> NDArray[np.int64]:
-    """Return, for each resample of `count` sorted values, the indices of its two middle ones."""
+    """Returns the indices of the two middle values of each resample of `count` sorted values."""
     draws = np.sort(np.random.default_rng(0).integers(count, size=(_RESAMPLES, count)))
     return draws[:, [(count - 1) // 2, count // 2]]
 

@@ -14,6 +14,7 @@ from typer import Context, Option
 
 from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
+from gradwire.system.messages import print_message
 from gradwire.training.plan import Plan
 from gradwire.units import link_ports, parse_duration
 
@@ -130,5 +131,5 @@ def watch(
     if applied and applied.refusal:
         raise applied.error()
     if applied and not applied.changes:
-        print("gradwire: the plan changed nothing in this job", file=sys.stderr)
+        print_message("the plan changed nothing in this job")
     exit_like(status)

@@ -39,11 +39,8 @@ def _calls_by_group(attempt: Attempt) -> dict[str, _Calls]:
 
 def _signature(call: Call) -> tuple[str, str]:
     """Returns what has to be the same in all ranks' calls."""
-    return call.op.replace("recv", "send"), call.what if call.op in (
-        *SAME_INPUT,
-        "send",
-        "recv",
-    ) else ""
+    is_alike = call.op in (*SAME_INPUT, "send", "recv")
+    return call.op.replace("recv", "send"), call.what if is_alike else ""
 
 
 def _first_disagreement(calls: _Calls) -> dict[int, Call] | None:

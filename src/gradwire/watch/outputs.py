@@ -1,6 +1,5 @@
 """Writes what `watch` has seen: the result, a host's records, the timeline and the report."""
 
-import sys
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +14,7 @@ from gradwire.results.job import Stall
 from gradwire.results.loading import for_display
 from gradwire.results.schema import Finding, Result
 from gradwire.system.files import save_json
+from gradwire.system.messages import print_message
 from gradwire.tracing.chrome_trace import job_trace
 from gradwire.units import printable
 from gradwire.watch.records import Records, records_path, reports_of
@@ -23,10 +23,6 @@ from gradwire.watch.session import Session
 
 _RECORDS_SECONDS = 30
 _CONTAINERS = ("docker", "podman", "singularity", "apptainer", "enroot", "kubectl", "ssh")
-
-
-def _say(message: str) -> None:
-    print(f"gradwire: {message}", file=sys.stderr, flush=True)
 
 
 def why_no_rank_attached(command: list[str]) -> Finding:
@@ -69,7 +65,7 @@ class Outputs:
             save_json(content, path)
         except GradwireError as error:
             if not self._warned:
-                _say(f"warning: {error}")
+                print_message(f"warning: {error}")
             self._warned = True
             return False
         return True
@@ -110,7 +106,7 @@ class Outputs:
         result, attempt = session.collector.result(complete=status == 0), session.collector.attempt
         if attempt is None or result.job is None:
             result.findings = [why_no_rank_attached(command)]
-            _say(printable(str(result.findings[0])))
+            print_message(printable(str(result.findings[0])))
             if self.out:
                 self._write(result, self.out)
             return
@@ -126,14 +122,14 @@ class Outputs:
         else:
             delivered = session.relay.has_delivered and status == 0
             if delivered:
-                _say("the report is on the host of rank 0")
+                print_message("the report is on the host of rank 0")
         if delivered or not session.has_other_hosts:
             if self._records:
                 self._records.unlink(missing_ok=True)
             return
         out = self.out or Path(f"watch-{datetime.now():%Y%m%d-%H%M%S}.json")
         if records := self._save_records(session, out, result.complete):
-            _say(
+            print_message(
                 f"the hosts may not have heard all of each other, so this one's records are in "
                 f"{records}; `gradwire import` merges those of all hosts"
             )

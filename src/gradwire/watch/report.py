@@ -178,8 +178,7 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
     if job.profiled and job.source == "watch" and (bins := job.timeline.step_seconds):
         yield (
             f"Over the whole run a step took {format_seconds(fmean(bins))}, which includes any "
-            "rare "
-            "long steps, and saving the profiles."
+            "rare long steps, and saving the profiles."
         )
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]

@@ -1,6 +1,5 @@
 """Follows a running job: takes its reports, notices a hang, and ends the job if asked to."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gradwire.results.job import Stall
+from gradwire.system.messages import print_message
 from gradwire.units import format_seconds
 from gradwire.watch.applied_plan import AppliedPlan
 from gradwire.watch.attempt import Attempt
@@ -152,7 +152,7 @@ class Session:
     def _check_plan(self) -> int | None:
         """Prints what the plan has changed, and returns an exit status if it has been refused."""
         for change in self.plan.read() if self.plan else ():
-            print(f"gradwire: with the plan, {change}", file=sys.stderr, flush=True)
+            print_message(f"with the plan, {change}")
         return 2 if self.plan and self.plan.refusal else None
 
     def _check_job(self) -> int | None:
@@ -182,7 +182,7 @@ class Session:
                 replace(attempt.stall, resumed=True, message=message),
                 None,
             )
-            print(f"gradwire: {resumed}", file=sys.stderr)
+            print_message(resumed)
         if now - last < _STALLED_SECONDS:
             self._suspicion = None
         elif is_active and self._stall_began is None and not self.relay.has_receiver:

@@ -20,6 +20,7 @@ from gradwire.render.findings import all_findings
 from gradwire.render.terminal import render, show
 from gradwire.results.schema import Result
 from gradwire.system.files import save_json
+from gradwire.system.messages import print_message
 from gradwire.units import parse_duration
 
 _DEFAULT_BUDGET_SECONDS = 150
@@ -29,13 +30,9 @@ _WARNING = (
 )
 
 
-def _say(message: str) -> None:
-    print(f"gradwire: {message}", file=sys.stderr, flush=True)
-
-
 def _ask_first(yes: bool) -> None:
     """Says what starting the job can do, and raises unless the user agrees."""
-    _say(_WARNING)
+    print_message(_WARNING)
     if yes:
         return
     if sys.stdin and sys.stdin.isatty():
@@ -96,7 +93,7 @@ def tune_job(
             backends=[name for name in bench_flags.backend or () if name != "nccl"],
             buckets=buckets,
             wires=wires,
-            progress=_say,
+            progress=print_message,
             save=save_so_far,
         )
         try:

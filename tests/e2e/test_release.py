@@ -64,7 +64,7 @@ def _holds(loaded, stored):
 
 def test_results_of_format_1_open_whole(tmp_path):
     files = sorted(RELEASED.glob("result-1-*.json"))
-    assert len(files) == 4
+    assert len(files) == 12
     for file in files:
         loaded = json.loads(msgspec.json.encode(gradwire.load_result(file)))
         assert _holds(loaded, json.loads(file.read_text()))

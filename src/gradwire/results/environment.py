@@ -11,6 +11,7 @@ import msgspec
 from gradwire.results.nccl_log import NcclLog
 from gradwire.results.numbers import Amount, Count, Positive, Rate
 from gradwire.results.schema import Result
+from gradwire.units import counted, format_rate
 
 
 class RankFacts(msgspec.Struct, kw_only=True):
@@ -81,6 +82,8 @@ class Environment(msgspec.Struct, kw_only=True):
     profiled: bool = False
     jobs: list[LoggedJob] = []
     nccl: NcclLog | None = None
+    # What `watch --plan` changed in the job, in words.
+    plan_changes: list[str] = []
 
     def name_of_host(self, host: int) -> str:
         return self.hosts[host] if host < len(self.hosts) else f"host {host}"
@@ -114,3 +117,10 @@ def link_of(result: Result) -> tuple[float | None, int]:
     Unlike `environment_of`, this takes no longer for a log of many runs, so each run can ask.
     """
     return result.environment.get("link_bytes_per_second"), result.environment.get("link_ports", 1)
+
+
+def ranks_and_hosts(ranks: int, hosts: int, machine: Environment) -> str:
+    """Says where a user's job ran, as in `4 ranks on 2 hosts`. `hosts` is 0 if it is not known."""
+    place = f" on {counted(hosts, 'emulated host' if machine.emulated else 'host')}" * bool(hosts)
+    link = f" with links of {format_rate(machine.link)}" if machine.link else ""
+    return f"{counted(ranks, 'rank')}{place}{link}"

@@ -12,7 +12,7 @@ from gradwire.render.charts import Bars, Chart, ChartInput, HeatMap, Lines, Poin
 from gradwire.render.findings import findings
 from gradwire.render.spec import ReportSpec
 from gradwire.render.tables import Part, add_row, new_table, percent
-from gradwire.results.environment import Environment, environment_of
+from gradwire.results.environment import Environment, environment_of, ranks_and_hosts
 from gradwire.results.job import (
     DEVICE_TOTALS,
     JOB_PARTS,
@@ -29,7 +29,6 @@ from gradwire.units import (
     counted,
     figures,
     format_gigabytes,
-    format_rate,
     format_seconds,
     format_size,
     name_ranks,
@@ -56,13 +55,9 @@ def _time(seconds: float) -> str:
 def _heading(job: Job, result: Result) -> str:
     machine = environment_of(result)
     hosts = job.host_count or len(machine.hosts) * (job.source == "watch")
-    place = f" on {counted(hosts, 'emulated host' if machine.emulated else 'host')}" * bool(hosts)
-    link = f" with links of {format_rate(machine.link)}" if machine.link else ""
+    place = ranks_and_hosts(job.world_size, hosts, machine)
     backend = f", over {job.backend}" * bool(job.backend)
-    title = (
-        f"{_TITLES.get(job.source, 'Job')}: "
-        f"{counted(job.world_size, 'rank')}{place}{link}{backend}\n"
-    )
+    title = f"{_TITLES.get(job.source, 'Job')}: {place}{backend}\n"
     if job.source == "flight-recorder":
         return title
     steps = counted(job.steps, "step")
@@ -192,6 +187,7 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
             f"is an upper bound{', and busbw a lower one' * job.profiled}, as it may include "
             "waiting for those ranks."
         )
+    yield from (f"With the plan, {each}." for each in environment_of(result).plan_changes)
     yield from result.workload.get("notes", [])
     if job.crowded and job.measured_steps:
         yield "The ranks have more threads than cores, so only large delays are blamed on a rank."

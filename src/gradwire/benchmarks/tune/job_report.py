@@ -8,8 +8,9 @@ from gradwire.benchmarks.train.advice import lines_for
 from gradwire.benchmarks.tune.recommendation import WORTHWHILE, is_worthwhile
 from gradwire.render.notes import notes
 from gradwire.render.spec import ReportSpec
-from gradwire.render.tables import Part, add_row, new_table, where
+from gradwire.render.tables import Part, add_row, new_table
 from gradwire.results.comparison import compare
+from gradwire.results.environment import environment_of, ranks_and_hosts
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Finding, Measurement, Result
 from gradwire.results.sections import CONFIRMATION, JOB_TUNING, Section
@@ -70,7 +71,9 @@ def render_job_tuning(result: Result) -> list[Part]:
         name = f"as written ({row.backend})" if _is_as_written(row) else name_of(row)
         cells = [name, format_seconds(mean_step(row)), str(len(row.samples))]
         add_row(table, [settings_of(row).stage, *cells])
-    parts: list[Part] = [Text(f"Tuning your job\n{where(result)}\n"), table, Text()]
+    first = result.measurements[0]
+    place = ranks_and_hosts(first.ranks, first.hosts, environment_of(result))
+    parts: list[Part] = [Text(f"Tuning your job\n{place}\n"), table, Text()]
     parts += [*notes(result, []), Text("Only the confirmation decides.")]
     if best := winner_of(result):
         parts.append(Text("\nThe same change in the job's own code:", style="bold"))

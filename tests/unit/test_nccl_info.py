@@ -196,3 +196,18 @@ def test_hosts_that_share_nvlink_do_not_use_their_sockets(tmp_path):
         tmp_path, [each.replace("NET/Socket", "P2P/MNNVL") for each in lines]
     )
     assert (result.findings, "P2P/CUMEM P2P/MNNVL" in out) == ([], True)
+
+
+def test_gpus_of_one_process_use_p2p_too(tmp_path):
+    own = [line.replace("P2P/CUMEM", "P2P/direct pointer") for line in host_lines(2)]
+    result, out = import_lines(tmp_path, [*host_lines(0), *host_lines(1), *own])
+    assert named(result) == []
+    assert "node2 P2P/direct pointer NET/IB/GDRDMA" in out
+
+
+def test_p2p_through_a_third_gpu_is_one_transport_whichever_gpu_that_is(tmp_path):
+    opening = "node0:100:200 [0] NCCL INFO Channel 00/1 : 0[0] -> 5[5] via P2P/indirect"
+    indirect = [f"{opening}/{rank}[{rank:x}b000]/read" for rank in range(16)]
+    result, out = import_lines(tmp_path, [*indirect, *HEALTHY])
+    assert named(result) == []
+    assert "node0 P2P/CUMEM, P2P/indirect NET/IB/GDRDMA" in out

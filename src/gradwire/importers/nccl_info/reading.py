@@ -28,6 +28,11 @@ _FACT = re.compile(
     r"|(?P<no_rdma>NET/IB ?: No device found|NCCL_IB_DISABLE set by environment to 1"
     r"|Failed to open libibverbs\S*)"
 )
+# The numbers are those of devices and ranks, and `read` and `direct` say who copies. But
+# `P2P/direct pointer` is the name of the transport between the GPUs of one process.
+_TRANSPORT_DETAILS = re.compile(
+    r"/(?:\d+(?:\(\d+\)|\[\w+\])?|read|direct(?! pointer)|Shared)(?=/|\s|$)| comm .*"
+)
 _BARE_VERSION = re.compile(r"[NR]CCL version ?:? (\d[\w.+-]{1,40})")
 # These are how torch reports an error of NCCL's that ends the job.
 _FATAL = re.compile(
@@ -107,11 +112,7 @@ class NcclLogReader:
     def _add_fact(self, process: tuple[str, str, str], fact: re.Match[str]) -> None:
         host = self._host(process[0])
         if fact["via"]:
-            # The numbers are those of devices, and `read` and `direct` say who copies.
-            transport = re.sub(
-                r"/(?:\d+(?:\(\d+\))?|read|direct|Shared)(?=/|\s|$)| comm .*", "", fact["via"]
-            )
-            transport = transport.strip(" |`*")
+            transport = _TRANSPORT_DETAILS.sub("", fact["via"]).strip(" |`*")
             if transport not in host.transports and len(host.transports) < 16:
                 host.transports.append(transport)
         elif fact["rank"]:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import subprocess
 import tarfile
 
@@ -393,3 +394,57 @@ def test_one_very_long_step_does_not_make_the_last_look_empty(tmp_path):
     events += [common | {"cat": "cpu_op", "name": "aten::mm", "ts": t, "dur": 9} for t, _ in marks]
     trace = write_json({"schemaVersion": 1, "traceEvents": events}, tmp_path / "a.json")
     assert imported(tmp_path, trace)[0].job.steps == 4
+
+
+NUMBERS = "\n".join(str(n**3) for n in range(30_000)).encode()
+UNRELATED_FILES = {
+    "short text": gzip.compress(NUMBERS[:5000])[:-20],
+    "long text": gzip.compress(NUMBERS)[:-20],
+    "binary": gzip.compress(b"\1\0" + NUMBERS[:5000])[:-20],
+    "only a header": gzip.compress(NUMBERS)[:10],
+    "wrong checksum": gzip.compress(NUMBERS[:5000])[:-8] + bytes(8),
+    "archive": archive_of({"a.txt": NUMBERS, "b.txt": NUMBERS})[:-2000],
+}
+
+
+@pytest.mark.parametrize("name", UNRELATED_FILES)
+def test_a_damaged_file_of_another_kind_in_a_folder_is_left_out(tmp_path, name):
+    folder = HEALTHY.write(tmp_path / "traces")
+    (folder / "samples.gz").write_bytes(UNRELATED_FILES[name])
+    result, out = imported(tmp_path, folder)
+    assert len(result.job.ranks) == 2
+    assert out.count("samples.gz") == 1
+    assert "samples.gz" in refusal(folder / "samples.gz")
+
+
+NCCL_LINE = b"node0:1:1 [0] NCCL INFO Using network IB\n"
+NEEDED_FILES = {
+    "short trace": gzip.compress(WHOLE[:5000])[:-20],
+    "long trace": gzip.compress(WHOLE)[:-20],
+    "dump": gzip.compress(b'{"version": "2.10", "pg_config": {}, "x": "' + NUMBERS)[:-20],
+    "short log": gzip.compress(NCCL_LINE + NUMBERS[:5000])[:-20],
+    "long log": gzip.compress(NCCL_LINE + NUMBERS)[:-20],
+    "archive": archive_of({"0.json": WHOLE, "b.txt": NUMBERS})[:-2000],
+}
+
+
+@pytest.mark.parametrize("name", NEEDED_FILES)
+def test_a_truncated_trace_dump_or_log_in_a_folder_is_refused(tmp_path, name):
+    folder = HEALTHY.write(tmp_path / "traces")
+    (folder / "cut.gz").write_bytes(NEEDED_FILES[name])
+    message = refusal(folder)
+    assert "cut.gz" in message
+    assert "is truncated or damaged" in message
+
+
+def test_a_folder_with_only_a_damaged_file_names_it(tmp_path):
+    (tmp_path / "rank0.json.gz").write_bytes(gzip.compress(WHOLE)[:10])
+    assert "rank0.json.gz is truncated or damaged" in refusal(tmp_path)
+
+
+def test_a_scatter_counts_one_ranks_share(tmp_path):
+    # NCCL's backend records the root's whole input, on every rank.
+    texts = (json.dumps(HEALTHY.trace(rank)) for rank in (0, 1))
+    traces = (json.loads(re.sub("all_?reduce", "scatter", text)) for text in texts)
+    (calls,) = import_traces(tmp_path, *traces)[0].job.collectives
+    assert (calls.op, calls.bytes_per_step) == ("scatter", 40e6 / 2)

@@ -17,7 +17,7 @@ from gradwire.importers.logs import MOST_LOG_BYTES, NoRowsError, parse_log, too_
 from gradwire.importers.nccl_info.reading import NcclLogReader, has_nccl_lines
 from gradwire.importers.profiler.job import job_from_traces
 from gradwire.importers.profiler.steps import RankTrace, read_rank_trace
-from gradwire.importers.sources import Source, files_in, open_sources
+from gradwire.importers.sources import DamagedFileError, Source, files_in, open_sources
 from gradwire.results.schema import Result
 from gradwire.units import counted, format_size, listed
 
@@ -30,6 +30,7 @@ _KINDS_READ = "profiler traces, flight-recorder dumps or logs of NCCL"
 
 
 def _kind_of(source: Source) -> _Kind:
+    """Returns a file's kind, from its first bytes. Any file of no other kind counts as a log."""
     if re.match(rb"\x80[\2-\5]", source.head):
         # A folder may hold other pickles, such as checkpoints.
         is_dump = source.is_named or re.search(_DUMP_KEYS.encode(), source.head)
@@ -57,10 +58,29 @@ class _Found:
     # The benchmarks' tables, by the name of their log.
     tables: dict[str, Result] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    # For each damaged file that was left out, what is wrong with it.
+    damaged: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, source: Source) -> None:
-        kind = _kind_of(source)
+    def add_file(self, path: Path | None, is_named: bool) -> None:
+        """Reads a file or an archive.
+
+        A damaged one is left out, unless the user named it or it is seen to hold a trace, a dump or
+        NCCL's lines. Without those, the diagnosis could blame the wrong rank.
+        """
+        is_needed = is_named
+        try:
+            for source in open_sources(path, is_named):
+                kind = _kind_of(source)
+                is_needed |= kind in ("profiler trace", "flight-recorder dump")
+                is_needed = is_needed or has_nccl_lines(source.head_text)
+                self._add(source, kind)
+        except DamagedFileError as error:
+            if is_needed:
+                raise
+            self.damaged.append(str(error))
+
+    def _add(self, source: Source, kind: _Kind) -> None:
         if kind == "profiler trace":
             self.traces.append(read_rank_trace(source))
         elif kind == "flight-recorder dump":
@@ -134,8 +154,7 @@ def import_files(
     for path in dict.fromkeys(paths):
         is_folder = path is not None and os.path.isdir(path)  # noqa: PTH112
         for file in files_in(path) if path and is_folder else [path]:
-            for source in open_sources(file, is_named=not is_folder):
-                found.add(source)
+            found.add_file(file, is_named=not is_folder)
     kinds = {"profiler traces": found.traces, "flight-recorder dumps": found.dumps}
     given = [name for name, files in kinds.items() if files]
     if len(given) > 1:
@@ -145,6 +164,8 @@ def import_files(
         )
     has_logs = bool(found.tables or found.nccl.has_lines)
     if not (given or has_logs):
+        if found.damaged:
+            raise UsageError(found.damaged[0])
         places = listed([str(path or "standard input") for path in paths[:3]])
         raise UsageError(f"there are no {_KINDS_READ} in {places}; name a benchmark's log itself")
     if found.traces:
@@ -158,5 +179,8 @@ def import_files(
             f"Left out {counted(len(found.skipped), 'file')} of another kind, such as "
             f"{Path(found.skipped[0]).name}."
         )
+    if found.damaged:
+        files = counted(len(found.damaged), "damaged file")
+        found.notes.append(f"Left out {files} of unknown kind. {found.damaged[0]}.")
     result.workload["notes"] = [*result.workload.get("notes", []), *found.notes]
     return result

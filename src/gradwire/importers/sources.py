@@ -32,21 +32,46 @@ _OTHER_ARCHIVES = {
 }
 
 
-class _Metered(io.RawIOBase):
+class DamagedFileError(UsageError):
+    """Says that a gzipped file or a tar archive is truncated or corrupt."""
+
+
+class _LimitedReader(io.RawIOBase):
     """Counts the bytes that are read from a stream, and refuses more than the limits allow."""
 
-    def __init__(self, stream: IO[bytes], name: str, packed: "_Metered | None") -> None:
+    def __init__(
+        self, stream: io.BufferedIOBase, name: str, packed: "_LimitedReader | None"
+    ) -> None:
         """`packed` is the file on disk from which `stream` is being unpacked, if any."""
         self._stream, self._name, self._packed = stream, name, packed
         self.count: int = 0
         self._began = packed.count if packed else 0
+        self._damage: DamagedFileError | None = None
 
     def readable(self) -> bool:
         return True
 
+    def _read_head(self, size: int) -> bytes:
+        """Returns the first bytes, even of a damaged file, so that its kind can be told.
+
+        The next read then raises the error.
+        """
+        data = b""
+        try:
+            with _read_errors_reported(self._name):
+                while len(data) < size and (piece := self._stream.read1(size - len(data))):
+                    data += piece
+        except DamagedFileError as error:
+            if not data:
+                raise
+            self._damage = error
+        return data
+
     def readinto(self, buffer: Any) -> int:
-        with _damage_named(self._name):
-            data = self._stream.read(len(buffer))
+        if self._damage:
+            raise self._damage
+        with _read_errors_reported(self._name):
+            data = self._stream.read(len(buffer)) if self.count else self._read_head(len(buffer))
         buffer[: len(data)] = data
         self.count += len(data)
         packed = self._packed.count - self._began if self._packed else self.count
@@ -59,11 +84,12 @@ class _Metered(io.RawIOBase):
 
 
 @contextmanager
-def _damage_named(name: str) -> Iterator[None]:
+def _read_errors_reported(name: str) -> Iterator[None]:
+    """Turns the errors of gzip, tarfile and the system into usage errors that name the file."""
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
-        raise UsageError(
+        raise DamagedFileError(
             f"{name} is truncated or damaged: {printable(str(error))}; copy it again"
         ) from None
     except OSError as error:
@@ -100,21 +126,24 @@ def _too_large(name: str) -> UsageError:
 
 
 def _unpacked(
-    name: str, stream: IO[bytes], is_named: bool, packed: _Metered | None = None, depth: int = 0
+    name: str,
+    stream: io.BufferedIOBase,
+    is_named: bool,
+    packed: _LimitedReader | None = None,
+    depth: int = 0,
 ) -> Iterator[Source]:
     """Yields the stream itself, or the files that are packed in it."""
-    metered = _Metered(stream, name, packed)
-    buffered = io.BufferedReader(metered, _HEAD_BYTES)
-    head, packed = buffered.peek(_HEAD_BYTES), packed or metered
+    limited = _LimitedReader(stream, name, packed)
+    buffered = io.BufferedReader(limited, _HEAD_BYTES)
+    head, packed = buffered.peek(_HEAD_BYTES), packed or limited
     is_gzip, is_tar = head.startswith(b"\x1f\x8b"), head[257:262] == b"ustar"
     if (is_gzip or is_tar) and depth > _MOST_NESTING:
         raise UsageError(f"{name} has archives within archives; unpack it first")
     if is_gzip:
-        unzipped: Any = gzip.GzipFile(fileobj=buffered)
-        yield from _unpacked(name, unzipped, is_named, packed, depth + 1)
+        yield from _unpacked(name, gzip.GzipFile(fileobj=buffered), is_named, packed, depth + 1)
     elif is_tar:
         with (
-            _damage_named(name),
+            _read_errors_reported(name),
             tarfile.open(fileobj=buffered, mode="r|", bufsize=_HEAD_BYTES) as archive,
         ):
             for number, member in enumerate(archive):
@@ -123,8 +152,8 @@ def _unpacked(
                     raise UsageError(f"{name} holds more than {MOST_FILES:,} files; give fewer")
                 if member.size > MOST_FILE_BYTES:
                     raise _too_large(inner)
-                # macOS adds a hidden file for each real one.
                 is_plain = member.isfile() and not member.issparse()
+                # macOS adds a hidden file for each real one.
                 if is_plain and not Path(member.name).name.startswith("."):
                     content: Any = archive.extractfile(member)
                     yield from _unpacked(inner, content, False, packed, depth + 1)
@@ -154,7 +183,10 @@ def files_in(folder: Path) -> list[Path]:
 def open_sources(path: Path | None, is_named: bool) -> Iterator[Source]:
     """Yields the file at `path`, or those packed in it. None is standard input."""
     name = printable(str(path or "standard input"))
-    with _damage_named(name), path.open("rb") if path else open(0, "rb", closefd=False) as file:
+    with (
+        _read_errors_reported(name),
+        path.open("rb") if path else open(0, "rb", closefd=False) as file,
+    ):
         for source in _unpacked(name, file, is_named):
             if source.name == name and os.fstat(file.fileno()).st_size > MOST_FILE_BYTES:
                 raise _too_large(name)

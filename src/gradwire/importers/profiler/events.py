@@ -88,6 +88,10 @@ def _details(args: Args | None) -> Details:
     if args is None:
         return Details()
     count, width = _whole(args.elements), element_bytes(args.dtype)
+    group_size = _whole(args.group_size) or 0
+    if count and args.collective == "scatter":
+        # torch records the root's whole input, but the size of a scatter is one rank's share.
+        count //= group_size or 1
     if count is None:
         dims, types = msgspec.json.decode(args.dims), msgspec.json.decode(args.types)
         pairs = zip(dims, types, strict=False) if type(dims) is type(types) is list else ()
@@ -99,7 +103,7 @@ def _details(args: Args | None) -> Details:
         bytes=count * width if width and 0 <= count < 2**56 else None,
         element_bytes=width,
         group=str(args.group or ""),
-        group_size=_whole(args.group_size) or 0,
+        group_size=group_size,
         group_description=str(args.group_description or ""),
     )
 

@@ -1,1 +1,1 @@
-"""`gradwire import`: reads other tools' logs as results, and judges their bandwidth."""
+"""`gradwire import`: reads profiler traces, flight-recorder dumps and other tools' logs."""

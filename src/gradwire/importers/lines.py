@@ -10,7 +10,7 @@ _MOST_LINES = 1_000_000
 _LONGEST_LINE = 2000
 # Apart from the echo of Ctrl-C, no line under six characters means anything to the readers.
 _LINE = re.compile(r"\S[^\n\r\v\f\x85\u2028\u2029]{5,}|\^C")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _HAS_TIME = re.compile(r":[0-9][0-9]:")
 _TIME = re.compile(
     # From `docker logs -t`, `kubectl logs` and CI systems.
@@ -39,7 +39,7 @@ def _without_inner_tags(line: str) -> str:
 def _clean_line(line: str) -> str:
     """Removes colour codes, timestamps, table markup, repeated tags and extra spaces."""
     if "\x1b" in line:
-        line = _COLOUR.sub("", line)
+        line = COLOUR_CODE.sub("", line)
     if _HAS_TIME.search(line):
         line = _TIME.sub(" ", line).lstrip()
     if "|" in line or "│" in line or "┃" in line:

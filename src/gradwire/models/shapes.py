@@ -48,7 +48,7 @@ def module_shapes(module: "nn.Module") -> Shapes:
     if len(elements) > 1:
         notes.append(f"The parameters mix {' and '.join(elements)}; all are timed in one type.")
     if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in module.modules()):
-        notes.append("Embeddings with sparse gradients are timed as if dense, so cost less.")
+        notes.append("Embeddings with sparse gradients are timed as if dense; yours cost less.")
     return Shapes(
         {name: tuple(parameter.shape) for name, parameter in trainable.items()},
         elements.most_common(1)[0][0] if elements else None,

@@ -56,7 +56,7 @@ def _one_host_faster(section: Section) -> Iterator[Finding]:
 
 
 def _simplest_of_the_fastest(rows: list[Measurement]) -> Measurement:
-    """Returns the row to choose. Of those that are about as fast, it takes the least change."""
+    """Returns the row that changes the job least, of those about as fast as the fastest."""
 
     def change(row: Measurement) -> tuple[bool, bool, bool, float]:
         settings, is_ours = settings_of(row), strategy_of(row).kind == "ours"

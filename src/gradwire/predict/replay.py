@@ -55,10 +55,11 @@ class _Cluster:
 
 
 def _wire_seconds(link: float, ports: int, ranks_per_host: float) -> float:
+    """Returns the seconds that one byte of payload takes on the ports that a host's ranks use."""
     return 1 / (PAYLOAD_SHARE * link * ports_in_use(ports, ranks_per_host))
 
 
-def _run(step: ReplayStep, costs: list[float]) -> list[float]:
+def _simulate_step(step: ReplayStep, costs: list[float]) -> list[float]:
     """Returns each rank's seconds for a step, given the seconds that each of its calls takes."""
     # A rank's clock is its own work so far, plus its delay.
     delays, link_free = [rank.start for rank in step.ranks], 0.0
@@ -161,7 +162,9 @@ class Replay:
         cluster, steps = self.cluster_for(change), self.steps
 
         def run(step: ReplayStep) -> list[float]:
-            return _run(step, [self._cost(call, cluster) * communicates for call in step.calls])
+            return _simulate_step(
+                step, [self._cost(call, cluster) * communicates for call in step.calls]
+            )
 
         if change.without:
             steps = [without_ranks(step, change.without) for step in steps]

@@ -16,6 +16,7 @@ _MOST_BUCKETS = 4000
 
 
 def reduces_gradients(call: ReplayCall) -> bool:
+    """Returns whether a call sums gradients across data-parallel ranks."""
     is_reduction = call.op in ("allreduce", "reduce_scatter", "reduce") and call.role != "model"
     is_reduction |= call.role == "hook"
     return (
@@ -26,6 +27,7 @@ def reduces_gradients(call: ReplayCall) -> bool:
 
 
 def is_bucket(call: ReplayCall) -> bool:
+    """Returns whether a call reduces one of DDP's buckets."""
     return call.role == "ddp" and reduces_gradients(call)
 
 

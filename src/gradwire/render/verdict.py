@@ -16,7 +16,7 @@ def _ratio(slow: Entry, fast: Entry) -> float:
 
 
 def _outcome(ranking: Ranking) -> tuple[int, list[str]]:
-    """Returns what decides a sentence's wording: whether there is a contest, and who leads.
+    """Returns what decides a sentence's wording: whether backends compete, and which lead.
 
     Neighbouring sizes with the same outcome share a sentence.
     """
@@ -66,7 +66,7 @@ def _leader_needs_launches(ranking: Ranking) -> bool:
 def verdict(rankings: list[Ranking]) -> str:
     """Returns a line that names the winners at each size.
 
-    A lossy wire dtype gives a different sum, so each dtype has a contest and a line of its own.
+    A lossy wire dtype gives a different sum, so each dtype is ranked on a line of its own.
     """
     wires = dict.fromkeys(ranking.wire for ranking in rankings)
     lines = [_sentences([each for each in rankings if each.wire == wire]) for wire in wires]

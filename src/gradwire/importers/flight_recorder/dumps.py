@@ -91,6 +91,11 @@ class Call(NamedTuple):
     # Innermost first. Only the oldest unfinished calls and the latest ones have it.
     stack: tuple[tuple[str, int, str], ...]
 
+    @property
+    def key(self) -> tuple[str, int]:
+        """Returns what identifies a collective on all ranks: its group and sequence number."""
+        return self.group, self.sequence
+
 
 @dataclass
 class Dump:

@@ -65,7 +65,7 @@ class WaitGraph:
 
     def _is_in(self, rank: int, call: Call) -> bool:
         own = self.current.get(rank)
-        return bool(own and own.peer is None and own[1:3] == call[1:3])
+        return bool(own and own.peer is None and own.key == call.key)
 
     def _awaited_by(self, rank: int, call: Call) -> frozenset[int]:
         members = self.members[call.group]
@@ -79,7 +79,7 @@ class WaitGraph:
                 and (other.peer is not None and members[other.peer : other.peer + 1] == [rank])
             )
             return frozenset(() if has_partner or peer == rank else [peer])
-        key = call.group, call.sequence
+        key = call.key
         if key not in self._absent:
             self._absent[key] = frozenset(
                 each
@@ -89,10 +89,14 @@ class WaitGraph:
         return self._absent[key]
 
     @cached_property
+    def _stuck(self) -> dict[int, Call]:
+        """Returns by rank the unfinished collectives in which no other rank is awaited."""
+        return {r: c for r, c in self.current.items() if not self.awaited[r] and c.peer is None}
+
+    @cached_property
     def left_behind(self) -> set[int]:
         """Returns the ranks that wait for nobody, in a collective that another has completed."""
-        stuck = {r: c for r, c in self.current.items() if not self.awaited[r] and c.peer is None}
-        calls = {call[1:3]: call for call in stuck.values()}
+        calls = {call.key: call for call in self._stuck.values()}
         passed = {
             key
             for key, call in calls.items()
@@ -101,14 +105,15 @@ class WaitGraph:
                 for other in self.members[call.group]
             )
         }
-        return {rank for rank, call in stuck.items() if call[1:3] in passed}
+        return {rank for rank, call in self._stuck.items() if call.key in passed}
 
     @cached_property
     def not_started(self) -> set[int]:
         """Returns the ranks whose GPU has not begun a collective that all have queued."""
-        stuck = {r: c for r, c in self.current.items() if not self.awaited[r] and c.peer is None}
-        begun = {call[1:3] for call in stuck.values() if call.has_started}
-        return {rank for rank, call in stuck.items() if not call.has_started and call[1:3] in begun}
+        begun = {call.key for call in self._stuck.values() if call.has_started}
+        return {
+            rank for rank, call in self._stuck.items() if not call.has_started and call.key in begun
+        }
 
     @cached_property
     def roots(self) -> list[int]:
@@ -135,7 +140,7 @@ class WaitGraph:
             for calls in dump.calls.values():
                 for call in calls:
                     if call.peer is None:
-                        made[call.group, call.sequence].setdefault(rank, call)
+                        made[call.key].setdefault(rank, call)
         for (group, sequence), calls_made in sorted(
             made.items(), key=lambda each: min(each[1].values())
         ):

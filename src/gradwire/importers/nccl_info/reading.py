@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from gradwire.errors import UsageError
+from gradwire.importers.lines import COLOUR_CODE
 from gradwire.results.nccl_log import NcclHost, NcclLog, NcclWarning
 
 _MOST_HOSTS, _MOST_WARNINGS, _LONGEST_TEXT = 100_000, 200, 300
 # The host, process and GPU of a line that does not show them.
-_NOBODY = "", "", "-1"
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_UNKNOWN_PROCESS = "", "", "-1"
 # Other ranks' output can break into a line, so a message also ends where the next one begins.
 _MARKER = re.compile(r"NCCL[ \xa0]+(INFO|WARN)[ \xa0]+")
 _SENDER = re.compile(
@@ -50,7 +50,7 @@ class NcclLogReader:
 
     def __init__(self) -> None:
         self._hosts: dict[str, NcclHost] = {}
-        # Each process's rank in its largest communicator, after that one's size.
+        # For each process: the size of its largest communicator, and its rank in that.
         self._places: dict[tuple[str, str, str], tuple[int, int]] = {}
         self._warnings: dict[str, tuple[str, tuple[str, str, str], NcclWarning]] = {}
         # How often each process ID has come with each host's name.
@@ -73,7 +73,7 @@ class NcclLogReader:
         self._add_lines(rest)
 
     def _add_lines(self, text: str) -> None:
-        text = _COLOUR.sub("", text).replace("\r", "\n").replace("\xa0", " ")
+        text = COLOUR_CODE.sub("", text).replace("\r", "\n").replace("\xa0", " ")
         if not self._version and (version := _BARE_VERSION.search(text)):
             self._version = version[1]
         if not self.failure and (fatal := _FATAL.search(text)):
@@ -89,7 +89,9 @@ class NcclLogReader:
             if sender:
                 self._names[sender[3]][sender[2]] += 1
         for sender, fact, warning in lines:
-            process = (self._host_name(sender), sender[3], sender[4]) if sender else _NOBODY
+            process = (
+                (self._host_name(sender), sender[3], sender[4]) if sender else _UNKNOWN_PROCESS
+            )
             if fact and sender:
                 self._add_fact(process, fact)
             if warning:
@@ -134,7 +136,7 @@ class NcclLogReader:
             host.no_rdma_reason = host.no_rdma_reason or fact["no_rdma"]
 
     def _add_warning(self, process: tuple[str, str, str], time: str, text: str) -> None:
-        if process != _NOBODY:
+        if process != _UNKNOWN_PROCESS:
             self._host(process[0])
         # Addresses and sizes differ within a kind of warning, but the code of the error does not.
         codes = re.findall(r"(?:error|status|failure)[ =:]+(\d{1,4})\b", text[:_LONGEST_TEXT])

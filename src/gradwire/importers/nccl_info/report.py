@@ -147,19 +147,20 @@ def _differences(log: NcclLog) -> Iterator[Finding]:
 def _first_warning(warnings: list[NcclWarning], has_failed: bool) -> Iterator[Finding]:
     """Yields the earliest warning that is neither harmless nor a mere consequence, if any is."""
 
-    def doubt(warning: NcclWarning) -> int:
+    def priority(warning: NcclWarning) -> int:
+        """Returns 0 for a possible cause, 1 for a consequence and 2 for a harmless warning."""
         return 2 if _HARMLESS.search(warning.text) else bool(_CONSEQUENCE.search(warning.text))
 
-    first = min(warnings, key=doubt)
+    first = min(warnings, key=priority)
     who = f"{first.host}, GPU {first.gpu}" + f" (rank {first.rank})" * (first.rank is not None)
     who = who if first.host else "a rank that it does not name"
     message = f"NCCL's first warning that matters is from {who}: `{first.text}`."
     fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, first.text))
     fix = next(fixes, "Mend that first, and run the job again.")
-    if doubt(first) == 2:
+    if priority(first) == 2:
         message = f"NCCL's warnings are those that healthy jobs print too, such as `{first.text}`."
         fix = "They matter only if the transport is not the one that you expect."
-    elif doubt(first) == 1:
+    elif priority(first) == 1:
         message = (
             f"NCCL's warnings only show that a peer went away. The first is from {who}: "
             f"`{first.text}`."
@@ -167,12 +168,12 @@ def _first_warning(warnings: list[NcclWarning], has_failed: bool) -> Iterator[Fi
         fix = (
             "Look for the first error, or a kill for memory, in the log of the peer that it names."
         )
-    elif later := sum(each.count for each in warnings if doubt(each) < 2) - 1:
+    elif later := sum(each.count for each in warnings if priority(each) < 2) - 1:
         message += f" The other {counted(later, 'warning')} may follow from it."
     yield Finding(
         id="nccl-warning",
-        severity="info" if doubt(first) == 2 else "error" if has_failed else "warning",
-        ranks=() if first.rank is None or doubt(first) else (first.rank,),
+        severity="info" if priority(first) == 2 else "error" if has_failed else "warning",
+        ranks=() if first.rank is None or priority(first) else (first.rank,),
         message=message,
         fix=fix,
     )

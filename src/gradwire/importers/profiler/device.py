@@ -1,4 +1,4 @@
-"""Ties a GPU's work to the host's calls that launched it, and adds up the device totals."""
+"""Matches a GPU's events with the host's calls that launched them, and adds up their times."""
 
 from typing import NamedTuple
 

@@ -94,7 +94,7 @@ def _calls_differ(ranks: list[StepTrace]) -> bool:
     return len({*map(frozenset, calls)}) > 1
 
 
-def _gaps(job: Job, traces: list[RankTrace]) -> Iterator[str]:
+def _notes_on_missing_data(job: Job, traces: list[RankTrace]) -> Iterator[str]:
     """Yields what could not be worked out, each with what would supply it."""
     if job.boundary in _BOUNDARY_NOTES:
         yield f"{_BOUNDARY_NOTES[job.boundary]} Give the profiler a schedule, and call prof.step()."
@@ -179,7 +179,7 @@ def job_from_traces(
     return Result(
         complete=True,
         environment={"hosts": [*dict.fromkeys(filter(None, (each.host for each in job.ranks)))]},
-        workload={"notes": [*notes, *_gaps(job, traces)]},
+        workload={"notes": [*notes, *_notes_on_missing_data(job, traces)]},
         measurements=[],
         job=job,
     )

@@ -42,7 +42,6 @@ class Args(msgspec.Struct, gc=False):
 class Event(msgspec.Struct, gc=False):
     """Holds one event of Chrome's trace format. Its times are microseconds."""
 
-    ph: str = ""
     cat: str | None = ""
     name: str | None = ""
     tid: int | str | None = 0
@@ -73,6 +72,7 @@ _decode_header = msgspec.json.Decoder(Header, strict=False).decode
 
 
 def _decoded(decode: Callable[[str], T], text: str) -> T:
+    """Decodes JSON. If that fails, it tries again without the profiler's invalid values."""
     try:
         return decode(text)
     except msgspec.DecodeError:

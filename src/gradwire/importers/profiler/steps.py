@@ -252,7 +252,7 @@ class _StepBuilder:
 
 
 def keep_sends_apart(step: StepTrace) -> None:
-    """Keeps a rank's sends and receives from being matched, as a trace does not name the peer."""
+    """Gives a rank's sends and receives groups of their own, so that none is matched."""
     step.collectives = [
         call._replace(group=f"{call.group}|{step.rank}")
         if "|send|" in call.group or "|recv|" in call.group

@@ -30,6 +30,22 @@ def send_mismatched_dtype_in_group(group, backend):
     return outcome
 
 
+def reduce_in_and_out_of_inference_mode(group):
+    totals = []
+    with connect("tcp", group) as comm:
+        for count, wire in ((3, torch.float16), (3, torch.float32), (9, torch.float32)):
+            for inference in (True, False):
+                with torch.inference_mode(inference):
+                    flat = torch.ones(count, dtype=torch.float64)
+                    comm.all_reduce_as(flat, "sum", wire)
+                totals += flat.tolist()
+    return totals
+
+
+def test_a_scratch_buffer_first_used_in_inference_mode_is_writable_outside_it():
+    assert run_ranks(2, reduce_in_and_out_of_inference_mode) == [[2] * 30] * 2
+
+
 MISMATCH_TEXT = "rank 0 sent 5 x torch.float32 but rank 1 expected 5 x torch.int32"
 
 

@@ -133,11 +133,15 @@ class Comm(ABC):
         memory, view = self._scratch.get(use, (None, None))
         if view is not None and view.dtype == dtype and view.numel() == count:
             return view  # making a view costs as much as a short message
-        nbytes = count * dtype.itemsize
-        if memory is None or len(memory) < nbytes:
-            with torch.inference_mode(False):  # an inference tensor is read-only outside that mode
-                memory = torch.empty(nbytes or 8, dtype=torch.uint8, device=self.device)
-        view = memory[:nbytes].view(dtype)
+        if memory is None or memory.dtype != dtype or memory.numel() < count:
+            # An inference tensor is read-only outside inference mode. In that mode `view(dtype)`
+            # makes one, as allocating does, while a slice of an ordinary tensor stays ordinary.
+            with torch.inference_mode(False):
+                if memory is None or memory.nbytes < count * dtype.itemsize:
+                    nbytes = (count * dtype.itemsize // 16 + 1) * 16  # whole elements of any dtype
+                    memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+                memory = memory.view(dtype)
+        view = memory[:count]
         self._scratch[use] = memory, view
         return view
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support import running
 
-from gradwire.errors import RankError, WaitTimeoutError
+from gradwire.errors import GradwireError, RankError, UnavailableError, WaitTimeoutError
 from gradwire.harness.timing import get_comm
 from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.mpiexec import Mpiexec, find_mpiexec
@@ -72,6 +72,20 @@ def test_the_first_failure_is_shown_and_nothing_is_left(
         assert not any(map(running, processes))
         assert not pool._supervisor.folder.exists()
         assert set(Path("/dev/shm").iterdir()) <= shared_files
+
+
+def raise_own_subclass(rank, unavailable):
+    class OwnError(UnavailableError if unavailable else GradwireError):
+        pass
+
+    raise OwnError("the data is missing")
+
+
+@pytest.mark.parametrize("kind", [GradwireError, UnavailableError])
+def test_a_users_subclass_of_our_errors_is_reported_as_its_base(pools, kind):
+    with pytest.raises(GradwireError, match=r"^rank 0: the data is missing") as caught:
+        pools(1).call(raise_own_subclass, kind is UnavailableError)
+    assert caught.type is kind
 
 
 def die_while_writing_to_the_store(rank, file):

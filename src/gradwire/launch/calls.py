@@ -90,7 +90,9 @@ def describe_exception(error: BaseException) -> Raised:
     """Converts an exception on a rank into the reply that reports it to the coordinator."""
     if isinstance(error, errors.GradwireError):
         # Input is checked before ranks start, so a usage error in one is a failure like others.
-        kind = errors.RankError if isinstance(error, errors.UsageError) else type(error)
+        raised = errors.RankError if isinstance(error, errors.UsageError) else type(error)
+        # The coordinator knows only the classes of `errors`, and not a user's subclass of one.
+        kind = next(base for base in raised.__mro__ if base.__module__ == errors.__name__)
         return Raised(time.time(), kind.__name__, str(error))
     return Raised(time.time(), "RankError", describe_load_failure(error) or with_traceback(error))
 

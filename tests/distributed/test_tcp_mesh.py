@@ -173,6 +173,16 @@ def test_ipv6():
     assert run_ranks(2, _over_ipv6) == [([2], {socket.AF_INET6})] * 2
 
 
+def _names_looked_up(group):
+    with mock.patch.object(network, "resolve", return_value=[]) as resolve:
+        connected(group).barrier()
+    return resolve.call_count
+
+
+def test_a_rank_that_knows_its_address_does_not_wait_for_a_name_server():
+    assert run_ranks(2, _names_looked_up) == [0, 0]
+
+
 def _behind_a_firewall(group):
     mesh_setup._CONNECT_SECONDS = 1
     if group.rank == 2:

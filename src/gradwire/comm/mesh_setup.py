@@ -17,9 +17,9 @@ from gradwire.comm.store import StoreAllGather
 from gradwire.errors import RankError, UnavailableError
 from gradwire.system import network
 
-# Every listener is open before the first call, so only a firewall makes connecting take long.
+# Every listener is open before any rank connects, so only a firewall makes that take long.
 _CONNECT_SECONDS = 10.0
-_PARALLEL_CALLS = 16
+_PARALLEL_CONNECTS = 16
 
 
 class Connections(NamedTuple):
@@ -41,16 +41,18 @@ class _Endpoint(NamedTuple):
 
 
 def _own_address(group: Group) -> str:
-    """Returns the address of the interface that torch's own Gloo would use."""
+    """Returns the address that the group names, or else the one that torch's Gloo would use."""
     if group.interfaces:
         return network.address_of(group.interfaces[0])
+    if group.address:
+        return group.address
     own = network.addresses()
     named = (
         each
         for each in network.resolve(socket.gethostname())
         if each in own or network.is_loopback(each)
     )
-    return group.address or next(named, network.LOOPBACK)
+    return next(named, network.LOOPBACK)
 
 
 def _require_same_version(group: Group, ranks: StoreAllGather) -> None:
@@ -70,7 +72,7 @@ def _connect(
     endpoints: list[_Endpoint],
     sockets: list[socket.socket | None],
 ) -> str:
-    """Calls the lower ranks and answers the higher ones. Returns what went wrong, if anything."""
+    """Connects to the lower ranks and accepts the higher ones. Returns any problem as text."""
     seconds = min(_CONNECT_SECONDS, group.timeout / 2)
     deadline = time.monotonic() + seconds
 
@@ -85,7 +87,7 @@ def _connect(
         return ""
 
     callers = {peer for peer in peers if peer > group.rank}
-    with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
+    with ThreadPoolExecutor(_PARALLEL_CONNECTS) as pool:
         calls = pool.map(call, [peer for peer in peers if peer < group.rank])
         with contextlib.suppress(OSError):
             while callers:
@@ -102,7 +104,7 @@ def _connect(
 
 
 def _require_no_problem(group: Group, problems: list[str]) -> None:
-    # The highest rank has made the most calls, so it knows best why one failed.
+    # The highest rank has opened the most connections, so it knows best why one failed.
     for rank, problem in reversed([*enumerate(problems)]):
         if problem:
             raise UnavailableError(f"rank {group.name_of(rank)} {problem}")

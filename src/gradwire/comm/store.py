@@ -35,7 +35,7 @@ def _pause(start: float) -> None:
 
 
 def with_fresh_keys(group: Group) -> Group:
-    """Returns the same ranks, with keys that no earlier group has used. All ranks must call it.
+    """Returns the group with store keys that no earlier group has used. All ranks must call it.
 
     torch gives a group that is made again, or restarted, the keys of the one before. So each rank
     draws a random nonce. Rank 0 writes its own under "call", the others answer with theirs, and

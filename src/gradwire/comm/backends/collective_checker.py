@@ -83,7 +83,7 @@ class CollectiveChecker:
         if isinstance(error, WaitTimeoutError):
             return self._publish(WaitTimeoutError(text))
         # A rank that times out loses its sockets before it can store the cause, so give it time.
-        # Ranks that only pass a known failure on do not wait, or it would creep round a ring.
+        # A rank that finds the cause stored does not wait, or the delays would add up round a ring.
         if not self._ask_store(lambda: self._group.store.check([_KEY])):
             time.sleep(_GRACE_SECONDS)
         return self._publish(RankError(text))

@@ -74,9 +74,9 @@ class Engine(CoreMessages, Comm):
         self.timeout = seconds
         self.core.set_timeout(seconds)
 
-    def set_in_background(self, beside: bool) -> None:
+    def set_in_background(self, in_background: bool) -> None:
         """Tells the core whether calls come from a background thread while another computes."""
-        self.core.set_in_background(beside)
+        self.core.set_in_background(in_background)
 
     def abort(self, error: RankError) -> None:
         """Ends the group and tells the other ranks why. Any thread may call it.

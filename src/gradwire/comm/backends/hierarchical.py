@@ -109,10 +109,10 @@ class HierarchicalComm(LibraryComm):
         self._engine.set_timeout(seconds + 1)
         self._between.set_timeout(seconds)
 
-    def set_in_background(self, beside: bool) -> None:
-        self._engine.set_in_background(beside)
+    def set_in_background(self, in_background: bool) -> None:
+        self._engine.set_in_background(in_background)
         if self._mesh:
-            self._mesh.set_in_background(beside)
+            self._mesh.set_in_background(in_background)
 
     def abort(self, error: RankError) -> None:
         """Ends the group. Any thread may call it.
@@ -151,7 +151,7 @@ class HierarchicalComm(LibraryComm):
         TwoLevelAllReduce(self, self._hosts, self._engine, between).all_reduce(flat, op, wire)
 
     def _leaders(self, root: int) -> tuple[list[int], int, int]:
-        """Returns the rank that acts for each host, and the places of this host and the root's."""
+        """Returns the rank that acts for each host, and the indices of this host and the root's."""
         leaders = [root if root in host else host[0] for host in self._hosts]
         return leaders, host_of(self._hosts, self.rank), host_of(self._hosts, root)
 

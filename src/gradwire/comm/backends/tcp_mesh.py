@@ -62,7 +62,7 @@ class TcpMesh(CoreMessages, MessageComm):
         small_bytes = _ONE_STEP_BYTES // (group.size - 1) // 64 * 64
         self._adopt(_core.Mesh(group.rank, sockets, names, connections.hosts, hosts, small_bytes))
         self._interface, self._engine = connections.interface, engine
-        self._place = host_of(hosts, group.rank), len(hosts)
+        self._host_index, self._host_count = host_of(hosts, group.rank), len(hosts)
 
     def path(self, dtype: torch.dtype) -> str:
         return f"TCP on {self._interface}"
@@ -70,8 +70,8 @@ class TcpMesh(CoreMessages, MessageComm):
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
 
-    def set_in_background(self, beside: bool) -> None:
-        self.core.set_in_background(beside)
+    def set_in_background(self, in_background: bool) -> None:
+        self.core.set_in_background(in_background)
 
     def abort(self, error: RankError) -> None:
         """Makes every call raise `error`, even one that another thread is blocked in."""
@@ -86,8 +86,11 @@ class TcpMesh(CoreMessages, MessageComm):
         return tensor.is_cpu and tensor.dtype in TYPES
 
     def all_reduce_if_agreed(self, call: str, tensor: Tensor, op: Op) -> bool:
-        """Does `agree`, and if they do, reduces a contiguous tensor that it `can_reduce`."""
-        schedule = _schedule(*self._place, tensor.numel(), tensor.itemsize)
+        """Reduces `tensor` if all ranks give the same `call`, and returns whether they do.
+
+        The tensor must be contiguous, and one for which `can_reduce` is true.
+        """
+        schedule = _schedule(self._host_index, self._host_count, tensor.numel(), tensor.itemsize)
         operands = tensor.data_ptr(), TYPES[tensor.dtype], OP_CODES[op]
         return self.core.all_reduce(self._engine.core, call, schedule, *operands, self.timeout)
 

@@ -115,7 +115,7 @@ class _Segment(ErrorBuffer):
 
 
 class QuantizedBucket:
-    """All-reduces a flat floating-point tensor that holds `spans`, again and again."""
+    """All-reduces a flat floating-point tensor that holds `spans`, with error feedback."""
 
     def __init__(
         self, collectives: QuantizedCollectives, spans: Iterable[Span], device: torch.device
@@ -135,7 +135,7 @@ class QuantizedBucket:
 
 
 class QuantizedShard(ErrorBuffer):
-    """Reduce-scatters one row of `span.length` elements to each rank, again and again."""
+    """Reduce-scatters one row of `span.length` elements to each rank, with error feedback."""
 
     def __init__(self, collectives: QuantizedCollectives, span: Span, device: torch.device) -> None:
         """Numbers the blocks of all rows, from `span.first_block` on."""

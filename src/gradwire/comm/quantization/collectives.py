@@ -83,7 +83,7 @@ def _started(finish: Finish) -> Stages:
 
 
 class QuantizedCollectives:
-    """Knows which parts this rank is the proxy of, and moves them."""
+    """Runs the quantised reduce-scatter and all-gather, in the steps listed above."""
 
     def __init__(
         self, all_to_all: AllToAll, rank: int, hosts: list[list[int]], bits: int, owners: int = 0

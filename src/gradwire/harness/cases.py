@@ -48,7 +48,7 @@ class PoolFactory:
 
     @classmethod
     def holding(cls, pool: Pool) -> "PoolFactory":
-        """Returns a factory that lends a running pool. Whoever started the pool must end it."""
+        """Returns a factory that reuses a running pool. Whoever started the pool must end it."""
         return cls(lambda: nullcontext(pool))
 
 
@@ -58,7 +58,7 @@ class Case:
 
     measurement: Measurement
     factory: PoolFactory
-    # Ways to run it, of which the warm-up picks the fastest. A computed figure has none.
+    # Ways to run it, of which the warm-up picks the fastest. A skipped or computed row has none.
     variants: list[Sampler]
     # The bytes that one operation must send over the links of all emulated hosts together.
     must_cross: int = 0

@@ -31,7 +31,7 @@ _MAX_SAMPLES_PER_TURN = 20
 _ENOUGH_ROUNDS, _TOLERANCE = 10, 0.02
 _MAX_ROUNDS = 200
 
-# Takes what is going on, and the share of the run that is done.
+# Takes a description of the current stage, and the share of the run that is done.
 ProgressCallback = Callable[[str, float], None]
 # Takes a row that has new samples, and their number.
 SampleCallback = Callable[[Measurement, int], None]
@@ -89,13 +89,13 @@ class Coordinator:
         finally:
             for case in self._active():
                 if case.measurement.seconds is None:
-                    case.drop("the run ended before its turn", skipped=True)
+                    case.drop("the run ended before it was timed", skipped=True)
 
     def _active(self) -> list[Case]:
         return [case for case in self._cases if case.is_active]
 
     def _profile_paths(self, folder: Path) -> dict[PoolFactory, Path]:
-        """Returns how the paths of each pool's flame graphs start."""
+        """Returns the path prefix of each pool's flame graphs."""
         paths = {}
         for case in self._active():
             row = case.measurement
@@ -172,7 +172,7 @@ class Coordinator:
             case.measurement.link_bytes = crossed
             if crossed < case.must_cross and case.is_active:
                 case.drop(
-                    f"it went round the emulated links, which carried {crossed:,} bytes of the "
+                    f"it bypassed the emulated links, which carried {crossed:,} bytes of the "
                     f"{case.must_cross:,} that must cross"
                 )
         self._batches_taken = max(self._batches_taken, *(timed.batches_taken for timed in ranks))

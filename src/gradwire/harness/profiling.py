@@ -87,7 +87,7 @@ def finish_profile(rank: Rank) -> bytes:
 
 
 def save_profiles(pool: Pool, prefix: Path) -> None:
-    """Writes each rank's flame graph. A rank that py-spy never found at work has none."""
+    """Writes each rank's flame graph. A rank that py-spy never saw active has none."""
     for rank, graph in enumerate(pool.call(finish_profile)):
         if graph:
             write_in_folder(Path(f"{prefix}-rank{rank}.svg"), graph)

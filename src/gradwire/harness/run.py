@@ -111,7 +111,7 @@ class Run:
         self.result.workload.setdefault("notes", []).append(text)
 
     def save(self) -> None:
-        """Writes the result so far. An error is held back, so a full disk costs only the file."""
+        """Writes the result so far. Errors are deferred, so a full disk does not end the run."""
         try:
             self._save_error = None
             if out := self.files["--out"]:

@@ -112,7 +112,7 @@ class AllReduce(Benchmark):
                 yield choice, spec, "shared"
 
     def _setup(self, operation: Counts, wire: str | None, topology: Topology) -> Setup:
-        """Returns what all cases of one size and wire type share, as the limit's set-up."""
+        """Returns the limit's set-up for one size and wire type, which the other cases adapt."""
         width = DTYPE_BYTES[self.workload.dtype]
         return Setup(
             backend=LIMIT,
@@ -134,9 +134,8 @@ class AllReduce(Benchmark):
                 continue
             # As in nccl-tests, a size is rounded down until the ranks' parts are equal.
             unit = self.launch.ranks if op in SHARDED_COLLECTIVES else 1
-            for rounded, whole in {
-                each[0] // unit * unit: each for each in self.operations
-            }.items():
+            by_rounded_count = {each[0] // unit * unit: each for each in self.operations}
+            for rounded, whole in by_rounded_count.items():
                 common = replace(self._setup(whole, None, topology), counts=(rounded,))
                 cases += self._other_cases(op, common, topology)
         return cases

@@ -81,7 +81,7 @@ def _why_slower(best: Entry, limit: Entry, excess: float, crowded: bool) -> Find
         "Use one that sums inside each host first: --algorithm native/ring, or the gradwire "
         "backend's own."
     )
-    # Ranks that take turns at the cores are slow on any link, and another finding says so.
+    # Ranks that share cores are slow on any link, and another finding says so.
     if not crowded and _takes_longer(best, limit, _FAR * excess):
         fix += f" The other {format_seconds(seconds - explained)} is unexplained. {test_links}"
     return Finding(id="wasteful-algorithm", message=message, fix=fix)

@@ -46,6 +46,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     batch: int
     # All cases of a run cut their tensors from one arena of this many elements.
     arena: int
+    # Whether the ranks have to share cores.
     crowded: bool
 
 
@@ -127,9 +128,8 @@ def rounding_error(rank: Rank, setup: Setup) -> float:
     noise = partial(Pattern.of_noise, dtype=getattr(torch, setup.dtype), device=group.device)
     noise([group.rank]).fill(operation.tensors, 0)
     functions: list[Callable[[Tensor], object]] = []
-    for _ in range(
-        setup.batch
-    ):  # new ones, or error feedback would add one sum's error to the next
+    # New reducers for each sum, or error feedback would add one sum's error to the next.
+    for _ in range(setup.batch):
         functions += _reducers(rank, setup)
     for function, tensor in zip(functions, operation.tensors, strict=True):
         function(tensor)

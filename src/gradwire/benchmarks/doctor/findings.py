@@ -10,6 +10,7 @@ from gradwire.results.findings.cluster import SLOW_LINK, host_faults
 from gradwire.results.schema import Finding, Measurement, Result
 from gradwire.results.sections import Section, sections
 from gradwire.results.settings import settings_of
+from gradwire.results.throughput import step_times
 from gradwire.units import format_rate
 
 # A few sockets cannot be expected to fill a link faster than this, in bytes a second.
@@ -51,8 +52,7 @@ def _slow_link(message: str, fix: str = _LINK_FIX) -> Finding:
 
 def _best_rate(row: Measurement) -> float | None:
     """Returns a link's best rate, since a busy machine slows some samples but a fault slows all."""
-    times = [time for rounds in row.samples for turn in rounds for time in turn]
-    best = min(times, default=row.seconds and row.seconds.median)
+    best = min(step_times(row), default=row.seconds and row.seconds.median)
     return row.bytes / best if best and row.status == "ok" else None
 
 

@@ -37,7 +37,7 @@ def _links(result: Result) -> Iterator[Part]:
         for row in result.measurements
         if row.seconds and row.benchmark == "latency"
     }
-    # Each pair stands where its slower direction does.
+    # Pairs are ordered by their slower direction.
     pairs = [*dict.fromkeys(tuple(sorted(pair)) for pair in sorted(rates, key=rates.__getitem__))]
     table = new_table(["host A", "host B", "latency", "A to B", "B to A"], left=2)
     for a, b in sorted(pairs[:_MOST_PAIRS]):

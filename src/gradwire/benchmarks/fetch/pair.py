@@ -1,4 +1,4 @@
-"""Holds what `transfer` and `matmul` share: two ranks, of which one fetches from the other."""
+"""Defines the two ranks of a fetch, the server's side, and the base class of its benchmarks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ class FetchBenchmark(Benchmark):
 
     def __post_init__(self) -> None:
         if self.launch.ranks < 2:
-            raise UsageError("one rank has nobody to fetch from; use 2 ranks or more")
+            raise UsageError("one rank has no other to fetch from; use 2 ranks or more")
 
     def _rows(
         self, settings: Settings, topology: Topology, nbytes: int, calls: int

@@ -65,10 +65,8 @@ class Tasks:
 
     @classmethod
     def _start(cls, rank: Rank, pair: Sequence[int]) -> "Tasks":
-        tf, group = (
-            rank.cached("tensorflow", _library),
-            rank.group.with_prefix("tf").subset([*pair]),
-        )
+        tf = rank.cached("tensorflow", _library)
+        group = rank.group.with_prefix("tf").subset([*pair])
         # Each task has to know the other's port before it starts.
         with network.listen(group.address) as listener:
             own = network.endpoint(group.address, listener.getsockname()[1])
@@ -154,7 +152,8 @@ class GraphOperation(Operation):
         return fault
 
     @abstractmethod
-    def _check(self, sample: int) -> str | None: ...
+    def _check(self, sample: int) -> str | None:
+        """Describes what is wrong with the graph's outputs, or returns None."""
 
 
 def part_sizes(count: int, piece: int) -> list[int]:

@@ -53,7 +53,8 @@ class Matmul(FetchBenchmark):
         weights, products = (count * _WIDTH for count in self._arenas)
         inputs = sum(batch * features for batch, features in {s[:2] for s in self.shapes}) * _WIDTH
         pools = len(self.factories)
-        # Over both ranks. Each pool checks with its own copies, and each backend receives in one.
+        # For both ranks together. Each pool has its own tensors, and more to check the products.
+        # Each backend has a buffer that receives the weights.
         total = pools * (3 * weights + 2 * products + 2 * inputs)
         total += weights * len(self.selection.choices)
         sharing = self.launch.ranks if self.launch.launcher == "local" else 1

@@ -27,7 +27,8 @@ _COUNTS = [2**8, 2**13, 2**18, 2**22]
 _SHAPES = [Shape(batch, 1024, 1024) for batch in (1, 16, 256)]
 # Each stage's share of the time that is left when it begins.
 _SHARES = {"transfer": 0.1, "matmul": 0.1, "all-reduce": 0.2, "training": 0.85}
-_LEADING = {"train": 0, "allreduce": 1}
+# The benchmarks whose rows come first in the result.
+_ROW_ORDER = {"train": 0, "allreduce": 1}
 
 
 @dataclass
@@ -91,4 +92,4 @@ class Survey:
             self.run.note(f"Left out {name}: {error}.")
         finally:
             # The screen and the report follow the order of the rows, and lead with the model.
-            self.run.result.measurements.sort(key=lambda row: _LEADING.get(row.benchmark, 2))
+            self.run.result.measurements.sort(key=lambda row: _ROW_ORDER.get(row.benchmark, 2))

@@ -1,4 +1,4 @@
-"""Writes the code that gives the user's own script what a row measured."""
+"""Writes the code with which the user's own script trains as a measured row did."""
 
 from gradwire.comm.backends.registry import BACKENDS
 from gradwire.errors import UsageError

@@ -45,7 +45,7 @@ class RepeatableBatchIterator(BatchIterator):
     """
 
     def __init__(self, batches: Iterable[Any]) -> None:
-        """Call it right after the user's creator, so that ranks which it seeded alike stay so."""
+        """Draws the seeds. Call it right after the user's creator, whose seeding they follow."""
         super().__init__(batches)
         self._seeds = (
             int(torch.randint(_SEEDS, (), device="cpu")),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _TrainFlags(flags.BenchFlags):
-    """Holds the benchmark flags, with the help for `--backend` that is true of training."""
+    """Holds the benchmark flags, with training's own help for `--backend`."""
 
     backend: Annotated[
         flags.Names,
@@ -172,7 +172,8 @@ def train(
         launch, counts = run.launch, counts or [run.launch.ranks]
         if launch.ranks % devices_per_worker:
             raise UsageError(
-                f"{launch.ranks} ranks make no workers of {devices_per_worker}; give --num-workers"
+                f"{launch.ranks} ranks do not divide into workers of {devices_per_worker} devices; "
+                "give --num-workers"
             )
         parsing.specs([each.algorithm for each in plans], min(counts))
         if (seq_len or dtype) and not is_synthetic(model):

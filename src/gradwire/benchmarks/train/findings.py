@@ -22,7 +22,7 @@ from gradwire.units import format_rate, format_seconds, times
 
 # Each is a share of the step.
 _LATE, _LATE_IF_CROWDED, _LOADER, _EXPOSED, _UNEXPLAINED, _GAIN = 0.1, 0.3, 0.25, 0.2, 0.25, 0.05
-# Less than this is the scheduler's doing.
+# A shorter delay may come from the operating system's scheduler.
 _LEAST_LATE_SECONDS = 2e-3
 _OWN_PARTS = ("data", "compute", "optimizer")
 
@@ -230,7 +230,7 @@ class _Steps:
         ddp = self.ddp
         if ddp is None:
             return
-        # A lossy option trains another model, so it is the user's call, and is named apart.
+        # A lossy option trains another model, so it gets a finding of its own.
         best = min(self.exact, key=_step)
         if ratio := self._gain(best, ddp, len(self.exact) - 1):
             yield Finding(

@@ -86,7 +86,7 @@ def _torchrun_context(rank: Rank, members: tuple[int, ...]) -> Context:
 
 
 def _unfreeze_gc() -> None:
-    """Gives the garbage collector our imports to scan again, as it would in the user's job."""
+    """Undoes `gc.freeze()`, so that collections take as long as they would in the user's job."""
     gc.unfreeze()
     gc.collect()
 
@@ -97,11 +97,11 @@ class _Training(Operation):
     collects_garbage = True
 
     def __init__(self, rank: Rank, setup: Setup, context: Context) -> None:
-        """Builds the replica. Like all that runs the user's code, it must run inside `context`."""
+        """Builds the replica. Call it inside `context`, since it runs the user's code."""
         group, plan = rank.group.with_prefix(f"train {setup}").subset([*setup.members]), setup.plan
         self.context, self._heartbeat = context, rank.heartbeat
         if not is_synthetic(setup.model):
-            rank.cached("thawed heap", _unfreeze_gc)
+            rank.cached("gc unfrozen", _unfreeze_gc)
         # A creator that sets no seed of its own still makes the same data for every strategy.
         seed_generators(group.rank, group.rank, group.rank)
         where = divmod(group.rank, setup.devices)
@@ -192,10 +192,8 @@ def sample_training(rank: Rank, setup: Setup, first: int, count: int) -> RankSam
         timed = time_operation(rank, operation, first, count)
     timed.losses, operation.losses = [loss.item() for loss in operation.losses], []
     timed.batch_sizes, operation.batch_sizes = operation.batch_sizes, []
-    timed.batches_taken, timed.ddp_options = (
-        operation.batch_iterator.position,
-        operation.ddp_options,
-    )
+    timed.batches_taken = operation.batch_iterator.position
+    timed.ddp_options = operation.ddp_options
     return timed
 
 

@@ -65,8 +65,8 @@ class Transfer(FetchBenchmark):
     def _pieces(self, backend: str, count: int, topology: Topology) -> list[int]:
         """Returns the lengths of message to try, in elements."""
         table = {name: each.pieces for name, each in BACKENDS.items()}
-        if len(topology.hosts) > 1:
-            table["gradwire"] = table["gloo"]  # which is what it uses there
+        if len(topology.hosts) > 1:  # over TCP it is tried with the same pieces as Gloo
+            table["gradwire"] = table["gloo"]
         sizes = (table | {LOCAL: (), TF_GRPC: tensorflow.PIECES})[backend]
         shorter = [size // self._width for size in sizes if size < count * self._width]
         return shorter if shorter and count * self._width > _LARGEST_WHOLE else [count, *shorter]

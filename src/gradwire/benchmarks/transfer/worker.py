@@ -30,10 +30,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     piece: int
     # Which of the limit's kernels.
     kernel: int = 0
-    # A sample adds each of so many vectors so many times.
+    # A sample adds each of `vectors` vectors `repeats` times.
     vectors: int
     repeats: int
     arena: int
+    # Whether the ranks have to share cores.
     crowded: bool
 
 

@@ -200,3 +200,11 @@ def test_a_rank_that_skips_a_groups_first_call_is_named(tmp_path, backend):
         (tmp_path / f"rank{rank}/trace.pkl").write_bytes(pickle.dumps(content))
     assert named(imported(tmp_path, tmp_path, status=1)[0]) == [("hang", [2])]
     assert "correct --ranks" in refusal(tmp_path, "--ranks", 2)
+
+
+def test_a_call_that_nccl_retired_without_completing_it_has_timed_out(tmp_path):
+    timed_out = call("1", 5) | {"retired": True}
+    ranks = {0: [timed_out], 1: [done("1", 4)], 2: [], 3: []}
+    assert named(diagnose(tmp_path, ranks)[0]) == [("hang", [1])]
+    ranks = {0: [timed_out, done("1", 6)], 1: [done("1", 6)], 2: [], 3: []}
+    assert named(diagnose(tmp_path, ranks, status=0)[0]) == []

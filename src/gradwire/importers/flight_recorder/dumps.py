@@ -171,9 +171,12 @@ def _stack(entry: _Entry) -> tuple[tuple[str, int, str], ...]:
 
 def _group_calls(name: str, entries: list[tuple[int, _Entry]]) -> list[Call]:
     """Returns a group's oldest unfinished calls, a few before them, and its last call."""
-    done, batch_is_done = [], False
+    done, batch_is_done, later_is_done = [], False, False
     for _, entry in reversed(entries):
-        is_done = entry.retired or entry.state == "completed"
+        # Gloo marks a finished call only as retired. NCCL also retires one that has timed out.
+        went_on = later_is_done or not entry.profiling_name.startswith("nccl")
+        is_done = entry.state == "completed" or (entry.retired and went_on)
+        later_is_done |= is_done
         # Only the entry that closes a batch of coalesced calls is ever marked as completed.
         batch_is_done |= is_done and entry.profiling_name.endswith("coalesced")
         done.append(is_done or batch_is_done)

@@ -91,14 +91,16 @@ def test_a_training_step_is_allowed_the_bytes_of_its_algorithm():
 
 
 @pytest.mark.parametrize("accumulate", [1, 4])
-def test_fsdp_is_allowed_its_three_collectives_for_each_micro_batch(accumulate):
+@pytest.mark.parametrize(("backend", "halves"), [("nccl", 3), ("gloo", 4)])
+def test_fsdp_is_allowed_its_three_collectives_for_each_micro_batch(accumulate, backend, halves):
     def said(seconds):
         rows = steps("fsdp", ranks=2, hosts=2, transfer=seconds)
         for row in rows:
             row.settings["accumulate"], row.parts = accumulate, []
+            row.backend = backend if row.settings["strategy"] == "fsdp" else row.backend
         return " ".join(findings(made(*rows, link_bytes_per_second=GIGABIT)))
 
-    on_the_link = 1.2 * accumulate  # three times half of 100 MB, at 125 MB/s
+    on_the_link = 0.4 * halves * accumulate  # half of 100 MB takes 0.4 s at 125 MB/s
     assert "unexplained" not in said(on_the_link)
     assert f"at most {on_the_link:.2f} s; the other" in said(2 * on_the_link)
 

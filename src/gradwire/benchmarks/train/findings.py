@@ -47,7 +47,8 @@ def _all_reduces_per_step(row: Measurement) -> float:
     """Returns the bytes that a step sends, as a multiple of one all-reduce of the gradients."""
     traffic = strategy_of(row).traffic
     if traffic == "fsdp":  # two all-gathers and a reduce-scatter, for each micro-batch
-        return 1.5 * (settings_of(row).accumulate or 1)
+        # Gloo's reduce-scatter is a whole all-reduce.
+        return (2 if row.backend == "gloo" else 1.5) * (settings_of(row).accumulate or 1)
     return 2 if traffic == "allreduce+broadcast" else 1
 
 

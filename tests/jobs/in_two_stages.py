@@ -65,6 +65,32 @@ def trainer_of_lightning(net, plan, folder):
     return torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]["net.layer.weight"]
 
 
+def assert_same_on_all_ranks(net, label):
+    weights = [None] * dist.get_world_size()
+    dist.all_gather_object(weights, parameters_to_vector(net.parameters()).tolist())
+    assert weights[0] == weights[1], label
+
+
+def train_a_prepared_module(plan, compile_backend):
+    """Checks that the ranks stay equal after Accelerate has prepared the module without DDP."""
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(
+        "twice", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=1, max_steps=2,
+        learning_rate=0.01, save_strategy="no", torch_compile_backend=compile_backend,
+        remove_unused_columns=False,
+    )  # fmt: skip
+    trainer = Trainer(net := Net(), arguments, train_dataset=SAMPLES, eval_dataset=SAMPLES)
+    gradwire.integrations.apply_plan(trainer, plan)
+    trainer.evaluate()
+    for run in range(2):
+        trainer.train()
+        assert_same_on_all_ranks(net, (plan.strategy, compile_backend, run))
+    if plan.strategy == "ps":
+        Trainer(net, arguments, train_dataset=SAMPLES).train()
+        assert_same_on_all_ranks(net, ("no plan", compile_backend))
+
+
 # A script's earlier trainers usually live on, in its variables.
 KEPT = []
 
@@ -80,3 +106,7 @@ if __name__ == "__main__":
         assert (after - before).abs().min() > 0.005, strategy
         assert torch.equal(saved, net.layer.weight), strategy
         dist.barrier()
+    if sys.argv[1] == "transformers":
+        for strategy in ("allreduce", "ps"):
+            for backend in (None, "eager"):
+                train_a_prepared_module(gradwire.Plan(strategy=strategy), backend)

@@ -19,9 +19,28 @@ from gradwire.training.tensors import group_indices
 Original = Callable[..., Any]
 
 
-def _put_inside(outer: Any, optimizer: Optimizer) -> None:
-    """Makes one of Accelerate's optimizers step this one. Its constructor keeps that `step`."""
+def _set_inner_optimizer(outer: Any, optimizer: Optimizer) -> None:
+    """Makes an `AcceleratedOptimizer` wrap `optimizer`.
+
+    It runs the constructor again, since that stores the inner optimizer's `step`.
+    """
     type(outer).__init__(outer, optimizer, False, outer.scaler)
+
+
+def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
+    """Returns the DDP module that `model` is, or is compiled from, or else None."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def _set_prepared_flag(model: Any, is_prepared: bool) -> None:
+    """Sets the flag that makes Accelerate's `prepare` skip a model, unless the model is in DDP.
+
+    Accelerate leaves that flag even on a model that it has not wrapped. No accelerator would then
+    ever wrap it in DDP, and each rank would train its own copy without any error.
+    """
+    if ddp_of(model) is None:
+        model._is_accelerate_prepared = is_prepared
 
 
 class Adapter:
@@ -40,10 +59,13 @@ class Adapter:
         evaluation_mode: bool = False,
     ) -> Any:
         accelerator, training = self._accelerator, self.training
-        is_prepared = getattr(model, "_is_accelerate_prepared", False)
-        if evaluation_mode or is_prepared or not training.keeps_ddp:
+        wants_ddp = training.keeps_ddp and not evaluation_mode
+        _set_prepared_flag(model, not wants_ddp and model in accelerator._models)
+        if not wants_ddp or getattr(model, "_is_accelerate_prepared", False):
             # This mode does all but wrap the model in DDP.
-            return original(model, device_placement, evaluation_mode=True)
+            prepared = original(model, device_placement, evaluation_mode=True)
+            _set_prepared_flag(prepared, False)
+            return prepared
         theirs = accelerator.ddp_handler
         accelerator.ddp_handler = ours = copy.copy(theirs or DistributedDataParallelKwargs())
         arguments = ours.to_kwargs() | training.ddp_arguments(accelerator.device)
@@ -52,11 +74,11 @@ class Adapter:
             prepared = original(model, device_placement)
         finally:
             accelerator.ddp_handler = theirs
-        if isinstance(ddp := getattr(prepared, "_orig_mod", prepared), DistributedDataParallel):
+        if (ddp := ddp_of(prepared)) is not None:
             training.add_hook(ddp)
         return prepared
 
-    def adopt_optimizers(self) -> None:
+    def wrap_optimizers(self) -> None:
         """Wraps each prepared optimizer whose model has been prepared too."""
         accelerator, training = self._accelerator, self.training
         if training.keeps_ddp:
@@ -70,7 +92,7 @@ class Adapter:
             is_new = not isinstance(outer.optimizer, DistributedOptimizer)
             if is_new and not prepared.isdisjoint(group_indices(outer)):
                 wrapped = training.wrap(outer.optimizer, accelerator._models)
-                _put_inside(outer, wrapped)
+                _set_inner_optimizer(outer, wrapped)
                 outer.shared_weights = training.shared_weights
 
     def end_training(self) -> None:
@@ -78,17 +100,19 @@ class Adapter:
         self.training.unwrap()
         for outer in self._accelerator._optimizers:
             if isinstance(outer.optimizer, DistributedOptimizer):
-                _put_inside(outer, outer.optimizer._optimizer)
+                _set_inner_optimizer(outer, outer.optimizer._optimizer)
 
     def prepare(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
+        for model in self._accelerator._models:
+            _set_prepared_flag(model, False)
         if any(isinstance(each, nn.Module | Optimizer) for each in args):
-            self.adopt_optimizers()
+            self.wrap_optimizers()
         return prepared
 
     def backward(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """Runs the backward pass, and refuses a model whose gradients nothing would average."""
-        self.adopt_optimizers()  # they may have come through `prepare_optimizer`
+        self.wrap_optimizers()  # they may have come through `prepare_optimizer`
         original(*args, **kwargs)
         if self.training.keeps_ddp:
             return
@@ -102,7 +126,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def no_sync(self, original: Original, model: nn.Module) -> Iterator[None]:
-        self.adopt_optimizers()
+        self.wrap_optimizers()
         with original(model), self.training.no_sync():
             yield
 

@@ -1,4 +1,4 @@
-"""Makes a `transformers.Trainer` follow a plan. It trains through Accelerate, which does most."""
+"""Makes a `transformers.Trainer` follow a plan, mostly through the `Accelerator` that it uses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,16 @@ def _with_shared_weights(
         return original(*args, **kwargs)
 
 
+def _train(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs `train`, and makes it prepare the model again if that has only been compiled.
+
+    `Trainer` takes any wrapper for DDP, and would skip the step at which the plan is applied.
+    """
+    if accelerate.ddp_of(trainer.model_wrapped) is None:
+        trainer.model_wrapped = trainer.model
+    return original(*args, **kwargs)
+
+
 class _EndOfTraining(TrainerCallback):
     """Gives all ranks the same weights before the last evaluation and the last checkpoint."""
 
@@ -43,6 +53,7 @@ class _EndOfTraining(TrainerCallback):
 def apply_plan(trainer: Any, plan: Plan) -> None:
     if (adapter := accelerate.apply_plan(trainer.accelerator, plan)) is None:
         return
+    override(trainer, "train", _train, trainer)
     # All ranks call it, and then only one saves.
     override(trainer, "_save_optimizer_and_scheduler", _consolidated, adapter.training)
     for name in ("evaluate", "predict", "save_model"):

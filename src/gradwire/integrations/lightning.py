@@ -26,7 +26,7 @@ class _Adapter:
 
     def configure_ddp(self, original: Original) -> None:
         strategy, training = self._strategy, self._training
-        training.forget()
+        training.reset()
         if not training.keeps_ddp:
             return
         theirs = strategy._ddp_kwargs

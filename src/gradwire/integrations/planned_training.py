@@ -33,7 +33,7 @@ def override(owner: Any, name: str, replacement: Callable[..., Any], *arguments:
 
 
 class PlannedTraining:
-    """Holds what a plan has made of one training run: DDP's hooks, or wrapped optimizers."""
+    """Holds the DDP hooks or the wrapped optimizers that apply a plan to one training run."""
 
     def __init__(self, plan: Plan, scales_loss: bool) -> None:
         self.plan, self.keeps_ddp, self._scales_loss = plan, keeps_ddp(plan), scales_loss
@@ -44,10 +44,10 @@ class PlannedTraining:
                 f"the strategy {plan.strategy} cannot work with float16's GradScaler; train in "
                 "bfloat16, or use strategy='allreduce'"
             )
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Lets go of the optimizers and hooks of an earlier run."""
+    def reset(self) -> None:
+        """Drops the optimizers and hooks of an earlier run."""
         self.optimizers: list[DistributedOptimizer] = []
         self._hook_states: list[QuantizedState] = []
         # Every rank's state of each hook, from the last `consolidate`.
@@ -113,17 +113,17 @@ class PlannedTraining:
         return wrapped
 
     @contextlib.contextmanager
-    def _in_each(self, name: str) -> Iterator[None]:
+    def _enter_on_all(self, name: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
                 stack.enter_context(getattr(optimizer, name)())
             yield
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return self._in_each("no_sync")
+        return self._enter_on_all("no_sync")
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self._in_each("shared_weights")
+        return self._enter_on_all("shared_weights")
 
     def clip_sharded(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
         """Clips the norm of sharded gradients, which must be those of one optimizer."""
@@ -137,7 +137,7 @@ class PlannedTraining:
         )
 
     def consolidate(self) -> None:
-        """Lets any rank save all ranks' state. All of them must call it."""
+        """Gathers all ranks' state on every rank, so that any can save it. All must call it."""
         for optimizer in self.optimizers:
             optimizer.consolidate_state_dict()
         if self._hook_states:

@@ -34,11 +34,11 @@ from gradwire.training.tensors import broadcast_coalesced
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 32 * 2**20
-_LINGER_SECONDS = 60
+_CLOSE_WAIT_SECONDS = 60
 # The operation and one rank's bytes, as `gradwire watch` lists a job's collective calls.
 Traffic = tuple[str, int]
 _CHECK = ("check", 0)
-# Communicators that must not be closed, as destroying them would.
+# Keeps communicators alive that must stay open, since garbage collection would close them.
 _left_open: list[Comm] = []
 
 
@@ -106,8 +106,8 @@ class CommContext:
         self._thread = ThreadPoolExecutor(1, "gradwire") if self.overlaps else None
         self._last_job: Future[None] | None = None
         # A GPU's collectives run on a stream of their own. Waiting for one holds up the compute,
-        # so that is put off until `finish`.
-        self._put_off: list[Finish] = []
+        # so that is deferred until `finish`.
+        self._deferred_waits: list[Finish] = []
         # Headers and flags stay on the CPU, since reading them from a GPU would stall the host.
         self.control = self.comm
         if self.on_gpu:
@@ -162,7 +162,7 @@ class CommContext:
         self._comms.append(connect(self._backend, self.group.with_prefix("part").subset(ranks)))
         return self._comms[-1]
 
-    def among(self, ranks: list[int]) -> "CommContext":
+    def subcontext(self, ranks: list[int]) -> "CommContext":
         """Returns a new context of the same backend for `ranks`, which include this one."""
         group = self.group.with_prefix("among").subset(ranks)
         context = CommContext(group, self._backend, self.group.device, Workers())
@@ -247,7 +247,7 @@ class CommContext:
         elif not self.on_gpu:
             self.run(what, whole_job, traffic)
         elif finish := self.run(what, job, traffic):
-            self._put_off.append(finish)
+            self._deferred_waits.append(finish)
 
     def _submit(self, job: Callable[[], object]) -> None:
         """Queues `job` on the background thread. It is skipped if an earlier job has failed."""
@@ -264,9 +264,9 @@ class CommContext:
 
     def finish(self) -> None:
         """Waits for all background jobs, and raises the error of the first that failed."""
-        put_off, self._put_off = self._put_off, []
-        if put_off:
-            self.run("the last buckets", lambda: [finish() for finish in put_off], ("wait", 0))
+        waits, self._deferred_waits = self._deferred_waits, []
+        if waits:
+            self.run("the last buckets", lambda: [finish() for finish in waits], ("wait", 0))
         last_job, self._last_job = self._last_job, None
         if last_job:
             try:
@@ -277,10 +277,10 @@ class CommContext:
             finally:
                 self.blocked = False
 
-    def linger(self) -> None:
+    def wait_for_jobs(self) -> None:
         """Gives the background jobs some time to end, since other ranks may need their messages."""
         if self._last_job:
-            wait([self._last_job], _LINGER_SECONDS)
+            wait([self._last_job], _CLOSE_WAIT_SECONDS)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Copies rank 0's `tensors` to every rank, in one call for each dtype and 32 MiB."""

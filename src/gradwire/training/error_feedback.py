@@ -1,4 +1,4 @@
-"""Looks after one rank's rounding errors between steps, and saves and loads them."""
+"""Keeps one rank's quantisation errors between steps, and saves and loads them."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ from gradwire.training.loss_scale import current_loss_scale, follow_grad_scalers
 Errors = tuple[Tensor, Tensor]
 
 
-def joined(parts: Sequence[Errors]) -> Errors:
+def _concatenate(parts: Sequence[Errors]) -> Errors:
     """Returns the errors of all parts as one copy on the CPU, without any padding."""
     blocks = torch.cat([torch.tensor([PADDING], device="cpu"), *(each for each, _ in parts)])
     first = torch.zeros(1, BLOCK, dtype=torch.float32, device="cpu")
@@ -35,11 +35,11 @@ class ErrorFeedback:
         follow_grad_scalers()
         self._buffers = [*buffers]
         # The errors of blocks that are in no bucket at present.
-        self._spare = joined([])
+        self._spare = _concatenate([])
         self._loss_scale: Tensor | None = None
 
     def add(self, buffers: Sequence[ErrorBuffer]) -> None:
-        """Takes in the buffers of a new bucket, and gives them the errors known of their blocks."""
+        """Adds a new bucket's buffers, and fills them with any errors kept for their blocks."""
         blocks, errors = self._spare
         unused = torch.ones_like(blocks, dtype=torch.bool)
         for each in buffers if len(blocks) else ():
@@ -51,8 +51,8 @@ class ErrorFeedback:
         self._buffers += buffers
 
     def remove(self, buffers: Sequence[ErrorBuffer]) -> None:
-        """Lets go of a bucket's buffers, and keeps their errors for the buckets that replace it."""
-        self._spare = joined([self._spare, *_errors_in(buffers)])
+        """Removes a bucket's buffers, and keeps their errors for the buckets that replace it."""
+        self._spare = _concatenate([self._spare, *_errors_in(buffers)])
         self._buffers = [each for each in self._buffers if each not in buffers]
 
     def _multiply(self, factor: Tensor) -> None:
@@ -82,7 +82,7 @@ class ErrorFeedback:
 
     def state_dict(self) -> dict[str, Any]:
         self._forget_after_overflow()
-        blocks, errors = joined([self._spare, *_errors_in(self._buffers)])
+        blocks, errors = _concatenate([self._spare, *_errors_in(self._buffers)])
         scale = None if self._loss_scale is None else self._loss_scale.cpu()
         return {"blocks": blocks, "errors": errors, "loss_scale": scale}
 
@@ -92,7 +92,9 @@ class ErrorFeedback:
         for each in buffers:
             each.errors.zero_()
             each.overflowed.zero_()
-        self._spare = joined([(state["blocks"].cpu(), state["errors"].float())] if state else [])
+        self._spare = _concatenate(
+            [(state["blocks"].cpu(), state["errors"].float())] if state else []
+        )
         scale = state["loss_scale"] if state else None
         self._loss_scale = None if scale is None else scale.cpu()
         self.add(buffers)

@@ -40,7 +40,7 @@ def _release(contexts: list[CommContext], hooks: list[Any], together: bool = Fal
     for hook in hooks:
         hook.remove()
     for context in contexts:
-        context.linger()
+        context.wait_for_jobs()
         context.close(together)
 
 

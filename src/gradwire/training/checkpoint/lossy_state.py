@@ -59,13 +59,16 @@ class LossyState:
         return {"hosts": self._context.hosts, "blocks": self._blocks, "outer": outer}
 
     def own(self, whole_worker: bool) -> dict[str, Any]:
-        """Returns this rank's part. Unless `whole_worker`, a worker's first rank speaks for it."""
+        """Returns this rank's part.
+
+        Only a worker's first rank includes the worker's state, unless `whole_worker` is set.
+        """
         self._context.finish()
         diloco, part = self._diloco, {}
         if self._feedback:
             part["feedback"] = self._feedback.state_dict()
-        speaks = diloco and (whole_worker or diloco.worker[0] == self._context.comm.rank)
-        if diloco and speaks and diloco.is_running:
+        saves_worker = diloco and (whole_worker or diloco.worker[0] == self._context.comm.rank)
+        if diloco and saves_worker and diloco.is_running:
             part["worker"] = diloco.worker_state()
         return part
 

@@ -93,11 +93,8 @@ class OuterOptimizer:
 
     def _apply(self, index: int) -> None:
         """Takes the outer step of a fragment, and moves this worker's weights along with it."""
-        plan, fragment, (shared, own, mean) = (
-            self._plan,
-            self._fragments[index],
-            self._buffers(index),
-        )
+        plan, fragment = self._plan, self._fragments[index]
+        shared, own, mean = self._buffers(index)
         weights, momentum = fragment.views(self._parameters), self._momentum[fragment.elements]
         if plan.overlap_steps:  # what is left of the weights is what they learnt meanwhile
             torch._foreach_sub_(weights, split_like(torch.sub(shared, own, out=own), weights))

@@ -29,7 +29,7 @@ def _after_load(layer: nn.Module, _: object) -> None:
 
 
 class WeightLoading:
-    """Follows `load_state_dict` on a module and on each of its layers."""
+    """Hooks `load_state_dict` on a module and on each of its layers."""
 
     def __init__(self, module: nn.Module, parameters: Sequence[Tensor]) -> None:
         self._parameters, self._layers = parameters, {*module.modules()}

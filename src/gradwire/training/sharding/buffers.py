@@ -61,9 +61,7 @@ class ShardBuffers:
         return flat_view(self._detached[piece.tensor])[piece.start : piece.stop]
 
     def _flat_gradient(self, piece: Piece, gradient: Tensor | None) -> Tensor:
-        """Returns a piece of a gradient, flat and in the parameter's memory order. None gives
-        zeros.
-        """
+        """Returns a flat piece of a gradient in the parameter's memory order, or zeros for None."""
         weights, length = self._detached[piece.tensor], piece.stop - piece.start
         if gradient is None:
             return weights.new_zeros(length)

@@ -75,9 +75,7 @@ class ShardedGradients:
         return self._parameters[index].grad
 
     def hide_local(self, index: int) -> None:
-        """Puts the placeholder back in `.grad` if the local gradient is only a part of the true
-        one.
-        """
+        """Puts the placeholder back in `.grad` if this rank's gradient adds to an earlier mean."""
         gradient = self._parameters[index].grad
         if self.carries(index) and gradient is not None:
             self._unsent[index] = gradient

@@ -24,8 +24,7 @@ _TENSORWISE = ("Adafactor", "Muon")
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    """Returns whether the optimizer treats each element alone, and so may be given parts of
-    tensors.
+    """Returns whether the optimizer treats each element alone, so that tensors may be split.
 
     Raises a UsageError for an unknown optimizer. The exact type is tested, because a subclass may
     combine elements, and would then give another result on a piece.

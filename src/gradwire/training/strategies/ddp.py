@@ -35,7 +35,7 @@ def _has_unused_parameters(stepper: Stepper, group: Any) -> bool:
 
 
 def mark_time(recorder: StepRecorder, device: torch.device) -> Callable[[], float]:
-    """Returns a function that tells when the device reached this point, once it is idle.
+    """Returns a function that waits for the device, and gives the time it reached this point.
 
     A GPU runs kernels long after their launch, so the host's clock would be too early.
     """

@@ -29,7 +29,7 @@ _LEAVE_THE_BLOCK = "leave the block of shared_weights() first"
 
 
 class DiLoCo:
-    """Surrounds each step of the `inner` strategy, which runs among a worker's ranks."""
+    """Runs the outer optimizer after each step of `inner`, the strategy within a worker."""
 
     @staticmethod
     def check_supported(optimizer: Optimizer, named: dict[str, Tensor]) -> None:
@@ -51,7 +51,7 @@ class DiLoCo:
         self._parameters, hosts = [*own.values()], context.hosts
         workers = hosts if len(hosts) > 1 else [[rank] for rank in hosts[0]]
         self.worker = workers[host_of(workers, context.comm.rank)]
-        self.worker_context = context.among(self.worker)
+        self.worker_context = context.subcontext(self.worker)
         self.inner: AllReduce | Unsynchronised = Unsynchronised(optimizer)
         if len(self.worker) > 1:
             exact = Plan(bucket_bytes=plan.bucket_bytes)
@@ -62,18 +62,18 @@ class DiLoCo:
         # The shared weights are taken at the first step, since the user may load some until then.
         self._has_started = False
         # This worker's weights, while the module holds the shared ones.
-        self._put_aside: list[Tensor] | None = None
+        self._own_weights: list[Tensor] | None = None
 
     @property
     def is_running(self) -> bool:
-        """Returns whether the module's weights stem from the outer optimizer's."""
+        """Returns whether training has begun, and no other weights have been loaded since."""
         return self._has_started and (
-            self._put_aside is not None or not self.loading.has_new_weights
+            self._own_weights is not None or not self.loading.has_new_weights
         )
 
     @torch.no_grad()
     def before_step(self) -> None:
-        if self._put_aside is not None:
+        if self._own_weights is not None:
             raise UsageError(f"step() would train the shared weights; {_LEAVE_THE_BLOCK}")
         if not self.is_running:
             self.outer.restart()
@@ -100,17 +100,17 @@ class DiLoCo:
     @contextlib.contextmanager
     def shared_weights(self) -> Iterator[None]:
         """Puts the shared weights into the module for the block, without communicating."""
-        if self._put_aside is not None or not self.is_running:
+        if self._own_weights is not None or not self.is_running:
             yield
             return
         weights = [each.data for each in self._parameters]
-        self._put_aside, before = [each.clone() for each in weights], versions(self._parameters)
+        self._own_weights, before = [each.clone() for each in weights], versions(self._parameters)
         try:
             torch._foreach_copy_(weights, self.outer.shared_weights)
             yield
         finally:
-            torch._foreach_copy_([each.data for each in self._parameters], self._put_aside)
-            self._put_aside = None
+            torch._foreach_copy_([each.data for each in self._parameters], self._own_weights)
+            self._own_weights = None
             self.loading.forget_loads()  # any in the block have just been undone
         after = versions(self._parameters)
         # Moving the module, as to save it from the CPU, changes only the addresses.
@@ -121,7 +121,7 @@ class DiLoCo:
         """Returns what differs between the workers: weights, buffers and the optimizer's state."""
         state, places = self._optimizer.state, enumerate(self._parameters)
         return {
-            "weights": self._put_aside or [each.detach() for each in self._parameters],
+            "weights": self._own_weights or [each.detach() for each in self._parameters],
             "buffers": {name: each.detach() for name, each in self._module.named_buffers()},
             "optimizer": {index: state[each] for index, each in places if each in state},
             "own_gradient": self.outer.own_gradient(),
@@ -130,7 +130,7 @@ class DiLoCo:
     @torch.no_grad()
     def load(self, outer: dict[str, Any] | None, workers: Sequence[dict[str, Any]]) -> None:
         """Loads the outer optimizer's state, and the first of the saved `workers` as this one."""
-        if self._put_aside is not None:
+        if self._own_weights is not None:
             raise UsageError(f"the loaded weights would be undone; {_LEAVE_THE_BLOCK}")
         self._has_started = outer is not None
         if outer is None:
@@ -139,8 +139,8 @@ class DiLoCo:
         self.outer.load_state_dict(outer, own["own_gradient"])
         if own["optimizer"] is not None:
             self._load_inner_state(own["optimizer"])
-        versions_of = zip(*(w["weights"] for w in workers), self.outer.shared_weights, strict=True)
-        saved = dict(zip(self._parameters, map(list, versions_of), strict=True))
+        candidates = zip(*(w["weights"] for w in workers), self.outer.shared_weights, strict=True)
+        saved = dict(zip(self._parameters, map(list, candidates), strict=True))
         for name, buffer in self._module.named_buffers():
             if name in own["buffers"] and own["buffers"][name].shape == buffer.shape:
                 saved[buffer] = [each["buffers"].get(name, buffer) for each in workers]

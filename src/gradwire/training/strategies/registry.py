@@ -7,7 +7,7 @@ from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
 from gradwire.training.strategies.spec import StrategySpec
 
-# The rank of the factors that the peer `powersgd` sends. torch suggests 1 to 4.
+# The rank of the factors that the baseline `powersgd` sends. torch suggests 1 to 4.
 POWERSGD_RANK = 4
 
 _SPECS = [

@@ -19,8 +19,8 @@ import probes
 from runs import load_rows, measure_to, parse_arguments, print_table, run_or_exit
 
 from gradwire.benchmarks.matmul.overhead import by_shape, estimated_break_even, overheads
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement

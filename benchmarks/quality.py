@@ -15,8 +15,8 @@ import quality_job
 from quality_tasks import TASKS
 from runs import parse_arguments, print_table
 
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 
 SEEDS = (0, 1, 2)
 METHODS = [*quality_job.HOOKS, *quality_job.PLANS]

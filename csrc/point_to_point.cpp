@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 namespace gradwire {
 namespace {
@@ -201,7 +202,7 @@ bool PointToPoint::pull(int from) {
 }
 
 // Chooses where the message at the head of the ring goes: to the oldest receive with its tag, or
-// else to the heap. Returns false if that receive does not fit the message.
+// else to the heap. Returns false if that receive does not fit the message, or the heap does not.
 bool PointToPoint::match_message(int from) {
   Peer& peer = peers_[from];
   Ring& ring = segment_.ring(from, segment_.rank);
@@ -210,7 +211,15 @@ bool PointToPoint::match_message(int from) {
   const auto receive = peer.receives.take(sent.tag);
   peer.arriving_unexpected = !receive;
   if (peer.arriving_unexpected) {
-    peer.unexpected.push_back({sent, std::unique_ptr<char[]>(new char[sent.bytes()])});
+    // An exception on the background thread would end the whole process.
+    std::unique_ptr<char[]> held(new (std::nothrow) char[sent.bytes()]);
+    if (!held) {
+      waiter_.abort({ErrorKind::rank, "there is no memory for an early message of " +
+                                          sent.describe() + " from " + segment_.name(from) +
+                                          "; post its receive sooner"});
+      return false;
+    }
+    peer.unexpected.push_back({sent, std::move(held)});
     char* data = peer.unexpected.back().data.get();
     peer.arriving = std::make_shared<Request>(RequestKind::receive, from, sent, data);
     return true;

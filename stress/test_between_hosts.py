@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from gradwire.comm.connect import join_engine
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.emulation import INTERFACE, find_tool
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 
 
 def _trouble(rng):

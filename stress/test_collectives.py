@@ -11,8 +11,8 @@ from gradwire.comm.backends import tcp_mesh
 from gradwire.comm.backends.engine import join_host
 from gradwire.comm.base import OPS
 from gradwire.comm.connect import join_engine
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 
 CALLS, LONGEST = 1_000_000, 6000
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.uint8]

@@ -9,9 +9,9 @@ import torch
 from support import GRADWIRE
 
 from gradwire import Plan, RankError, Replica, load_result
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.emulation import INTERFACE, find_tool
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.training.trainer import Trainer
 
 

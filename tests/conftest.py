@@ -9,10 +9,10 @@ import system_packages
 from hypothesis import HealthCheck, settings
 from warm import REAL, warm_programs
 
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.fork_server import FOR_TRAINING, fork_server
 from gradwire.launch.local.mpiexec import find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.pool import RayPool
 from gradwire.launch.ray.session import ray_session
 

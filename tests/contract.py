@@ -231,7 +231,7 @@ def a_fetch_adds_or_borrows_the_servers_tensor(comm):
         mine = inputs[comm.rank].clone()
         pieces = mine.split(max(1, count // 70))
         if comm.rank == server:
-            endpoint.stand_by([pieces, [mine], [mine]])()
+            endpoint.prepare_replies([pieces, [mine], [mine]])()
             continue
         endpoint.add_to(pieces)
         endpoint.add_to([mine])

@@ -34,8 +34,8 @@ from gradwire import (
 from gradwire.comm.connect import connect
 from gradwire.comm.quantization import codec
 from gradwire.hooks import QuantizedState, quantized_hook
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.tracing.recorder import StepRecorder
 from gradwire.training.strategies.ddp import mark_time
 from gradwire.training.strategies.registry import OURS, lossless

@@ -370,7 +370,7 @@ def test_accelerate(tmp_path):
 
 RAY_TRAIN = """
 import sys, ray
-from gradwire.launch.ray.session import keep_ray_quiet
+from gradwire.launch.ray.session import disable_api_server
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -384,7 +384,7 @@ def train():
     assert type(model.process_group).__name__ == "GradwireGroup"
     assert model.module.weight.grad.item() == 1
 
-keep_ray_quiet()
+disable_api_server()
 ray.init(num_cpus=3, include_dashboard=False, runtime_env={"worker_process_setup_hook": register})
 TorchTrainer(
     train,

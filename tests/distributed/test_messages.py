@@ -1,9 +1,11 @@
 """Tests how the backends that have only messages fail, and that they require the run's token."""
 
 import os
+import resource
 import socket
 import time
 
+import psutil
 import pytest
 import torch
 from support import raised, run_ranks
@@ -118,7 +120,7 @@ def fetch_over_2_gib(comm):
     endpoint = Fetching(comm, 1 - comm.rank)
     if comm.rank == 0:
         mine[-1] = 7
-        return endpoint.stand_by([[mine]])()
+        return endpoint.prepare_replies([[mine]])()
     endpoint.add_to([mine])
     return [int(value) for value in (*mine[:-1].aminmax(), mine[-1])]
 
@@ -131,3 +133,20 @@ def fetch_over_2_gib_in_group(group, backend):
 @pytest.mark.parametrize("backend", [*MESSAGE_BACKENDS, "gradwire"])
 def test_one_message_past_two_gib(backend):
     assert run_ranks(2, fetch_over_2_gib_in_group, backend, timeout=200)[1] == [3, 3, 9]
+
+
+def receive_with_no_memory_for_an_early_message(group):
+    with connect("gradwire", group) as comm:
+        if comm.rank == 0:
+            group.store.wait(["limited"])
+            return raised(lambda: comm.isend(torch.empty(2**29), 1, tag=1).wait())[:2]
+        receiving = comm.irecv(torch.empty(1), 0, tag=2)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, -1))
+        group.store.set("limited", "")
+        time.sleep(1)  # so that the background thread meets the message
+        return raised(receiving.wait)[:2]
+
+
+def test_an_early_message_that_does_not_fit_in_memory_is_an_error_on_both_ranks():
+    for kind, text in run_ranks(2, receive_with_no_memory_for_an_early_message):
+        assert (kind, "no memory for an early message" in text) == ("RankError", True), text

@@ -75,7 +75,7 @@ def test_replicas_that_drift_apart_fail_the_command(tmp_path):
         "import sys\n"
         "if 'gradwire.launch.local.fork_server' in sys.orig_argv:\n"
         "    from gradwire.training.strategies.ps import ParameterServer\n"
-        "    ParameterServer._hand_back = lambda self: None\n"
+        "    ParameterServer._gather_weights = lambda self: None\n"
         # The optimizer would notice first. The benchmark's own check also has to guard DDP.
         "    from gradwire.training.checks.replicas import ReplicaChecker\n"
         "    ReplicaChecker._compare_tensors = lambda *_: None\n"

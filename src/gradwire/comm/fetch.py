@@ -28,7 +28,7 @@ class Fetching:
         if not comm.pulls_from(peer):
             self._request = torch.zeros(1, dtype=torch.uint8, device=comm.device)
 
-    def stand_by(self, replies: Sequence[Sequence[Tensor]]) -> Callable[[], None]:
+    def prepare_replies(self, replies: Sequence[Sequence[Tensor]]) -> Callable[[], None]:
         """Prepares for one fetch per reply, and returns the function that serves them all."""
         comm, peer, request = self._comm, self._peer, self._request
         if request is None:

@@ -12,11 +12,11 @@ from gradwire.comm.connect import why_unavailable
 from gradwire.errors import UnavailableError, UsageError
 from gradwire.harness.cases import PoolFactory
 from gradwire.harness.timing import get_comm
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.external.detect import detect
 from gradwire.launch.external.mpi import start_world
 from gradwire.launch.local.mpiexec import find_mpiexec
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.launch.ray.emulated import emulated_ray_pool
 from gradwire.launch.ray.pool import ray_pool

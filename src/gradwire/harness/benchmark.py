@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gradwire.harness.backends import BackendSelection
 from gradwire.harness.cases import Case, PoolFactory
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import Settings

@@ -12,7 +12,7 @@ from gradwire.comm.connect import core_missing
 from gradwire.comm.sockets import Sockets
 from gradwire.harness.cases import Case, PoolFactory, on_pool
 from gradwire.harness.timing import Call, Operation, RankSamples, common_barrier, time_operation
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import Interval, Measurement

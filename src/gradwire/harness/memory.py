@@ -3,7 +3,7 @@
 import torch
 
 from gradwire.errors import UsageError
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.topology import Topology
 from gradwire.system.cgroup import free_memory
 from gradwire.units import counted, format_size

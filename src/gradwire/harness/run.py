@@ -17,7 +17,7 @@ from gradwire.harness.benchmark import Benchmark
 from gradwire.harness.cases import PoolFactory, Schedule
 from gradwire.harness.coordinator import Coordinator, ProgressCallback, SampleCallback
 from gradwire.harness.profiling import find_py_spy
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.options.flags import BenchFlags
 from gradwire.options.outputs import checked_folder
 from gradwire.render.findings import all_findings

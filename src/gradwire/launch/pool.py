@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from gradwire.errors import WaitTimeoutError
 from gradwire.launch.calls import decode_results, encode_call
-from gradwire.launch.config import LaunchConfig as LaunchConfig
 from gradwire.units import ranks_text
 
 # `Rank` loads torch, and this module is imported by processes that have not loaded it yet.

@@ -18,7 +18,8 @@ from gradwire.harness.coordinator import ProgressCallback
 from gradwire.harness.hardware_limit import STREAMS, SocketStreams, sockets_of
 from gradwire.harness.run import Run
 from gradwire.harness.timing import Call, Operation, RankSamples, get_comm, time_operation
-from gradwire.launch.pool import LaunchConfig, Pool
+from gradwire.launch.config import LaunchConfig
+from gradwire.launch.pool import Pool
 from gradwire.launch.rank import Rank
 from gradwire.launch.topology import Topology
 from gradwire.results.schema import Measurement

@@ -9,8 +9,8 @@ from gradwire.errors import UnavailableError
 from gradwire.harness.backends import BackendChoice, BackendSelection
 from gradwire.harness.cases import PoolFactory
 from gradwire.harness.run import Run
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.results.schema import LOCAL, TF_GRPC
 
 

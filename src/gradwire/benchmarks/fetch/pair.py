@@ -53,7 +53,7 @@ class Server(Operation):
 
     def prepare(self, sample: int) -> None:
         self._pattern.fill(self._tensors, sample)
-        self._serve = self._end.stand_by(self._replies)
+        self._serve = self._end.prepare_replies(self._replies)
 
     def calls(self) -> list[Call]:
         return [(lambda _: self._serve(), None)]

@@ -10,7 +10,7 @@ from gradwire.comm.connect import core_missing
 from gradwire.errors import UsageError
 from gradwire.harness.backends import BackendChoice, BackendSelection
 from gradwire.harness.cases import PoolFactory
-from gradwire.launch.pool import LaunchConfig
+from gradwire.launch.config import LaunchConfig
 from gradwire.training.plan import Plan
 from gradwire.training.strategies.registry import STRATEGIES, has_lossy_peers
 from gradwire.training.strategies.spec import StrategySpec

@@ -47,7 +47,7 @@ def object_store_bytes(nodes: int = 1) -> int:
     return max(_SMALLEST_STORE, room_for_objects() // nodes)
 
 
-def keep_ray_quiet() -> None:
+def disable_api_server() -> None:
     """Keeps Ray from starting its API server. Call it in a process that starts a head.
 
     Even with the dashboard and usage reports off, that server asks the cloud's metadata address
@@ -153,7 +153,7 @@ def ray_session(launch: LaunchConfig) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    keep_ray_quiet()
+    disable_api_server()
     if sys.argv[1] == "start":
         from ray.scripts.scripts import main
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from gradwire.comm.algorithms.spec import parse_spec
 from gradwire.errors import GradwireError, UnavailableError, UsageError
+from gradwire.launch.config import LaunchConfig
 from gradwire.launch.local.pool import LocalPool
-from gradwire.launch.pool import LaunchConfig
 from gradwire.launch.ray.pool import ray_pool
 from gradwire.system.files import user_path
 from gradwire.training.plan import Plan, check_plan

@@ -249,7 +249,7 @@ class ParameterServer(Strategy):
         check(True)
         initializing = self._is_initializing_step()
         self._sharded.step(self._has_mean())
-        self.context.run("step", self._hand_back, ("allgather", self._own_bytes))
+        self.context.run("step", self._gather_weights, ("allgather", self._own_bytes))
         if initializing:
             self.consolidate()
         return loss
@@ -266,7 +266,7 @@ class ParameterServer(Strategy):
         """
         return not self.optimizer.state and all(g["lr"] == 0 for g in self.optimizer.param_groups)
 
-    def _hand_back(self) -> None:
+    def _gather_weights(self) -> None:
         """All-gathers the weights that each rank has updated."""
         started = [self.context.comm.start_gathering(shard.weight_rows()) for shard in self._shards]
         for shard, finish in zip(self._shards, started, strict=True):
@@ -314,7 +314,7 @@ class ParameterServer(Strategy):
         super().warm_up()
         self.context.compare("warmup()")
         self._track_weights()
-        self.context.run("step", self._hand_back)
+        self.context.run("step", self._gather_weights)
 
     def consolidate(self) -> None:
         if not self._sharded.is_consolidated:

@@ -15,6 +15,7 @@ from support import eventually, raised, run_ranks
 
 from gradwire.comm.backends.engine import join_host
 from gradwire.comm.host_discovery import HostDiscovery
+from gradwire.system.linux import create_memfd
 
 KILLED = -signal.SIGKILL
 
@@ -279,9 +280,9 @@ def _wrong_token(group):
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outsider,
     ):
         outsider.connect(discovery._endpoint.address)
-        socket.send_fds(outsider, [b"not the token"], [os.memfd_create("other")])
+        socket.send_fds(outsider, [b"not the token"], [create_memfd("other")])
         refusal = raised(discovery.receive_fd)[0]
-        discovery.send_fd(os.memfd_create("ours"), 0)
+        discovery.send_fd(create_memfd("ours"), 0)
         return refusal, str(Path(f"/proc/self/fd/{discovery.receive_fd()}").readlink())
 
 
@@ -291,7 +292,7 @@ def test_a_descriptor_without_the_token_is_not_taken():
 
 def _send_fd_to_400_sockets(group):
     with HostDiscovery(group) as discovery:
-        fd = os.memfd_create("ours")
+        fd = create_memfd("ours")
         receivers = [socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(400)]
         for rank, receiver in enumerate(receivers, start=1):
             receiver.bind(address := f"{discovery._endpoint.address}-{rank}")

@@ -86,9 +86,18 @@ def test_a_backend_that_sums_wrongly_fails_the_command(tmp_path):
     assert not any(line.startswith("gloo") for line in run.stdout.splitlines())
 
 
+def test_the_engine_runs_on_a_python_without_memfd_create_as_condas_is(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
+    flags = ["--sizes", "1KiB", "--iters", 1, "--backend", "gradwire"]
+    run = gradwire("allreduce", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert run.returncode == 0, run.stderr
+    assert any(line.startswith("gradwire") for line in run.stdout.splitlines())
+
+
 def test_ranks_that_cannot_share_memory_skip_the_engine_together(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\ndef refuse(*_): raise PermissionError('not here')\nos.memfd_create = refuse\n"
+        "from gradwire.system import linux\n"
+        "def refuse(*_): raise PermissionError('not here')\nlinux.create_memfd = refuse\n"
         "import sys; sys.modules.update(ray=None, mpi4py=None)  # which take long to start\n"
     )
     flags = ["--sizes", "1KiB", "--iters", 1]

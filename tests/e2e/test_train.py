@@ -99,7 +99,8 @@ def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
 
 def test_gloo_stands_in_where_memory_cannot_be_shared(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\ndef refuse(*_): raise PermissionError('not here')\nos.memfd_create = refuse\n"
+        "from gradwire.system import linux\n"
+        "def refuse(*_): raise PermissionError('not here')\nlinux.create_memfd = refuse\n"
     )
     flags = ["--model", "mlp-small", "--iters", 1, "--out", tmp_path / "a.json"]
     run = gradwire("train", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -1,13 +1,15 @@
 """Tests that a watched command gets its arguments, signals and exit status as without `watch`."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
 
 import psutil
 import pytest
-from support import COLD_GRADWIRE, eventually, running
+from made_up import command
+from support import COLD_GRADWIRE, ROOT, eventually, running
 from watching import PYTHON, named, run, watch
 
 from gradwire import load_result
@@ -138,3 +140,38 @@ def test_suspending_the_job_together_with_watch_is_no_hang(tmp_path):
         os.killpg(process.pid, signal.SIGCONT)
         assert process.wait(120) == 0
     assert load_result(out).job.stall is None
+
+
+def test_a_mistyped_command_leaves_the_earlier_result(tmp_path):
+    shutil.copy(earlier := ROOT / "tests/released/result-1-watched.json", tmp_path / "job.json")
+    process, _ = watch(tmp_path, "", PYTHON, "typo.py")
+    assert (process.returncode, (tmp_path / "job.json").read_bytes()) == (2, earlier.read_bytes())
+    assert "The command ended with status 2 first" in process.stderr
+
+
+SLOW_IMPORTS = """
+import importlib, pathlib, sys, torch.distributed
+torch.distributed.init_process_group("gloo")
+for name in "abcdefghijkl":
+    pathlib.Path(f"slow_{name}.py").write_text("import time; time.sleep(0.6)")
+    importlib.invalidate_caches(), importlib.import_module(f"slow_{name}")
+"""
+
+
+def test_slow_imports_before_the_first_step_are_no_hang(tmp_path):
+    flags = "--ranks 1 --hang-after 4s --exit-on-hang"
+    process, result = watch(tmp_path, flags, PYTHON, "-c", SLOW_IMPORTS)
+    assert (process.returncode, result.job.stall) == (0, None), process.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        (["watch", "--", "A=1", "python"], "put env in front"),
+        (["tune", "--", "python train.py"], "leave out the quotes"),
+        (["predict", "job.json"], "use --from FILE"),
+    ],
+)
+def test_a_common_mistake_gets_its_own_fix(words, fix):
+    status, _, errors = command(*words)
+    assert (status, fix in errors) == (2, True), errors

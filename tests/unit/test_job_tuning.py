@@ -7,10 +7,10 @@ import msgspec
 import pytest
 from support import ROOT
 
-from gradwire import Plan, UsageError, load_result
+from gradwire import GradwireError, Plan, UsageError, load_result
 from gradwire.benchmarks.train.advice import plan_of
 from gradwire.benchmarks.tune.job_report import REPORT, winner_of
-from gradwire.benchmarks.tune.job_runs import JobRun, PlanRefusedError
+from gradwire.benchmarks.tune.job_runs import JobFailedError, JobRun, PlanRefusedError
 from gradwire.benchmarks.tune.job_search import JobTuning
 from gradwire.render.findings import all_findings
 from gradwire.results.schema import Result
@@ -73,7 +73,7 @@ def test_a_refused_candidate_is_left_out_with_its_reason(tune):
 
     result = tune(MadeUpRunner(seconds), ["int8"], [2**20])
     assert plan_of(winner_of(result)) == Plan(backend="gradwire", bucket_bytes=2**20)
-    assert 'wire_dtype="int8": the job has a hook' in result.workload["notes"][0]
+    assert 'wire_dtype="int8": the job has a hook' in result.workload["notes"][-1]
 
 
 @pytest.mark.parametrize(("ranks", "reason"), [(1, "no communication"), (4, "on other hosts")])
@@ -82,3 +82,22 @@ def test_a_job_that_cannot_be_tuned_is_started_only_once(tune, ranks, reason):
     with pytest.raises(UsageError, match=reason):
         tune(runner)
     assert runner.plans == [None]
+
+
+def _raising(error):
+    def seconds(plan):
+        if plan:
+            raise error
+        return 0.1
+
+    return MadeUpRunner(seconds)
+
+
+def test_a_job_that_fails_with_every_candidate_is_an_error_and_no_verdict(tune):
+    with pytest.raises(GradwireError, match='with backend="gradwire", it crashed'):
+        tune(_raising(JobFailedError("it crashed")))
+
+
+def test_where_every_candidate_is_refused_nothing_is_said_to_be_compared(tune):
+    (finding,) = all_findings(tune(_raising(PlanRefusedError("it has pg_options"))), [REPORT])
+    assert "nothing was compared" in finding.message

@@ -20,7 +20,7 @@ import psutil
 
 from gradwire.launch.local.supervisor import _end_descendants
 from gradwire.system.imports import freeze_gc
-from gradwire.system.linux import adopt_orphans, die_with_parent
+from gradwire.system.linux import _call_libc, adopt_orphans, die_with_parent
 
 # Not Ray or mpi4py, which read their settings as they load.
 LOADED = [
@@ -30,13 +30,18 @@ LOADED = [
 ]  # fmt: skip
 
 
+def pidfd_open(pid):
+    """Makes the system call by its number, since conda's Pythons have no `os.pidfd_open`."""
+    return _call_libc("syscall", 434, pid, 0)
+
+
 def watch(child, connection, client):
     """Returns when whatever the child has left running should end."""
-    leaders = [os.pidfd_open(os.getppid())]
+    leaders = [pidfd_open(os.getppid())]
     with contextlib.suppress(OSError):  # a session can outlive its leader
-        leaders.append(os.pidfd_open(os.getsid(client)))
+        leaders.append(pidfd_open(os.getsid(client)))
     connection.send(b"%d" % child)
-    if connection in select.select([connection, os.pidfd_open(child)], [], [])[0]:
+    if connection in select.select([connection, pidfd_open(child)], [], [])[0]:
         os.kill(child, signal.SIGKILL)  # as the client was
         return
     connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

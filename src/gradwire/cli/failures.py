@@ -56,7 +56,9 @@ def _describe(error: Exception) -> tuple[int, str]:
         return BAD_USAGE, f"{error.param.opts[0]}: {error.message.removeprefix(_FROM_PARSER)}"
     if isinstance(error, typer.TyperException):
         message = getattr(error, "format_message", error.__str__)()
-        return BAD_USAGE, f"{message.rstrip('.')}; see --help"
+        command = getattr(getattr(error, "ctx", None), "info_name", "")
+        is_file = command == "gradwire predict" and "extra argument" in message
+        return BAD_USAGE, f"{message.rstrip('.')}; {'use --from FILE' if is_file else 'see --help'}"
     if isinstance(error, UsageError | UnavailableError):
         return BAD_USAGE, str(error)
     if reason := describe_load_failure(error):

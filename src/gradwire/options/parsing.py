@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import re
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -75,6 +76,20 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
         return parse(text)
     except UsageError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+def check_command(command: Sequence[str], name: str) -> None:
+    """Refuses a user's command that cannot be started. `name` is our command that was to run it."""
+    if not command:
+        raise UsageError(f"there is no command; write it like: gradwire {name} -- python train.py")
+    if shutil.which(command[0]):
+        return
+    fix = f"write it like: gradwire {name} -- python train.py"
+    if re.match(r"\w+=", command[0]):
+        fix = "set variables in front of gradwire, or put env in front of them"
+    elif " " in command[0]:
+        fix = "leave out the quotes around the command"
+    raise UsageError(f"{command[0]} is not a program; {fix}")
 
 
 def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:

@@ -23,7 +23,7 @@ def render_replays(result: Result) -> list[Part]:
     if not rows or not (first := rows[0].prediction):
         return [Text("Replayed job\nThe result has no replay.")]
     error = first.replay_error or 0
-    titles = ["change", "step", "exposed\ntransfer", "samples a second,\nagainst as it was"]
+    titles = ["change", "step", "exposed\ntransfer", "relative\nthroughput"]
     table = new_table([*titles, "error of the\nreplay as it was"], left=1)
     for row in rows:
         assert row.seconds

@@ -17,6 +17,7 @@ from gradwire.results.job import Job
 from gradwire.results.schema import Interval, Measurement, Prediction, Result
 from gradwire.results.settings import Settings
 from gradwire.tracing.findings.own_work import stragglers
+from gradwire.tracing.trace import SMALL_BYTES
 from gradwire.training.plan import Plan
 from gradwire.units import counted, format_rate, format_seconds, format_size, name_ranks
 
@@ -110,7 +111,9 @@ def _usual_changes(replay: Replay, job: Job) -> Iterator[Change]:
         yield Change(without=tuple(each.rank for each in late))
     if replay.link and calls:
         yield Change(link=2 * replay.link, ports=replay.ports)
-    if any(map(is_bucket, calls)):
+    # The time of small calls is latency, which neither buckets nor a wire type change.
+    large = [call for call in calls if call.bytes > SMALL_BYTES]
+    if any(map(is_bucket, large)):
         yield from (
             Change(bucket_bytes=size)
             for size in (4 * 2**20, 100 * 2**20)
@@ -118,7 +121,7 @@ def _usual_changes(replay: Replay, job: Job) -> Iterator[Change]:
         )
     between_hosts = replay.hosts > 1 and any(map(is_bucket, calls))
     for wire in ("bfloat16", "int8", "int4") if between_hosts else ("bfloat16",):
-        if any(can_be_narrowed(call, wire) for call in calls):
+        if any(can_be_narrowed(call, wire) for call in large):
             yield Change(wire_dtype=wire)
     if between_hosts:
         yield Change(sync_every=Plan.sync_every)

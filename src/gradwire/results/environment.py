@@ -84,6 +84,8 @@ class Environment(msgspec.Struct, kw_only=True):
     nccl: NcclLog | None = None
     # What `watch --plan` changed in the job, in words.
     plan_changes: list[str] = []
+    # That of a watched command, once it has ended. A negative one is the signal that killed it.
+    exit_status: int | None = None
 
     def name_of_host(self, host: int) -> str:
         return self.hosts[host] if host < len(self.hosts) else f"host {host}"

@@ -1,4 +1,4 @@
-"""Wraps the Linux system calls that Python 3.11 does not."""
+"""Wraps the Linux system calls that some Pythons do not."""
 
 import contextlib
 import ctypes
@@ -19,15 +19,26 @@ _CLONE_NEWNS = 0x20000
 _MS_REC_SLAVE = 0x4000 | 0x80000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
+_MFD_CLOEXEC = 1
 
 
-def _call_libc(name: str, *args: int | bytes) -> None:
+def _call_libc(name: str, *args: int | bytes) -> int:
     """Calls a function of the C library, and raises OSError if it fails."""
     if sys.platform != "linux":
         raise OSError("this system is not Linux")
     values = [ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in args]
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*values) != 0:
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*values)
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def create_memfd(name: str) -> int:
+    """Returns the descriptor of a new file that lives only in memory.
+
+    Pythons that were built for an old C library, as conda's are, have no `os.memfd_create`.
+    """
+    return _call_libc("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def die_with_parent() -> None:

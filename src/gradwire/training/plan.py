@@ -97,7 +97,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         """Reads a file that `save` wrote. Raises a UsageError if it is not a valid plan."""
-        fix = "give a file that Plan.save wrote"
+        fix = "give a file that `gradwire tune --plan-out` or Plan.save wrote"
         fields = read_versioned(Path(path), FORMAT, "plan", fix, _LARGEST_FILE)
         del fields["format"]
         if unknown := set(fields) - {field.name for field in dataclasses.fields(cls)}:

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from gradwire.errors import UsageError
 from gradwire.options import flags, outputs, parsing
 from gradwire.system.messages import print_message
 from gradwire.training.plan import Plan
@@ -83,9 +82,7 @@ def watch(
     if loaded := plan and Plan.load(plan):
         check_applies(loaded)
     files = Outputs(out, trace_file)
-    if not command or not shutil.which(command[0]):
-        problem = f"{command[0]} is not a program" if command else "there is no command to watch"
-        raise UsageError(f"{problem}; write it like: gradwire watch -- python train.py")
+    parsing.check_command(command, "watch")
     environment: dict[str, Any] = {"started": datetime.now(UTC).isoformat(timespec="seconds")}
     environment |= describe_machine() | {"link_ports": link_ports(link or "")}
     if len(hosts) > 1:

@@ -106,6 +106,7 @@ def _doing(report: Report | None, waits_in: Call | None) -> str:
 def _stack_lines(report: Report | None) -> list[str]:
     """Returns the innermost frames, and then only the user's own, with the innermost last."""
     stack = report.stack if report and (report.can_hang or not report.is_done) else []
+    stack = [frame for frame in stack if not frame.file.startswith("<frozen importlib")]
     inner = [*takewhile(lambda frame: not frame.is_user, stack)][: _MOST_FRAMES // 2]
     kept = inner + [frame for frame in stack if frame.is_user]
     return [f"{each.file}:{each.line} in {each.function}" for each in kept[:_MOST_FRAMES]][::-1]

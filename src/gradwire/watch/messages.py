@@ -63,7 +63,7 @@ class Report(msgspec.Struct, kw_only=True):
     process: Process
     steps: list[StepTrace] = []
     step_count: Count = 0
-    # It grows with every batch, backward pass and collective.
+    # It grows with every batch, backward pass and collective, and with a first step's imports.
     progress: Count = 0
     # Whether the training loop is inside a collective, and its thread, line and stack. The stack
     # is innermost first, and is given only while there is no progress.

@@ -18,18 +18,20 @@ from gradwire.system.messages import print_message
 from gradwire.tracing.chrome_trace import job_trace
 from gradwire.units import printable
 from gradwire.watch.records import Records, records_path, reports_of
-from gradwire.watch.report import REPORT, render_states
+from gradwire.watch.report import REPORT, how_it_ended, render_states
 from gradwire.watch.session import Session
 
 _RECORDS_SECONDS = 30
 _CONTAINERS = ("docker", "podman", "singularity", "apptainer", "enroot", "kubectl", "ssh")
 
 
-def why_no_rank_attached(command: list[str]) -> Finding:
+def why_no_rank_attached(command: list[str], status: int) -> Finding:
     """Returns the likeliest reason that no process of the command reported."""
     program = Path(command[0]).name
     options = [word for word in command[1:3] if word[:1] == "-" and word[1:].isalpha()]
-    if program.startswith("python") and any({*"IES"} & {*word} for word in options):
+    if status:
+        reason, fix = f"The command {how_it_ended(status)} first.", "See its own output for why."
+    elif program.startswith("python") and any({*"IES"} & {*word} for word in options):
         reason = "Python ignores PYTHONPATH and sitecustomize under -I, -E and -S."
         fix = "Leave that option out."
     elif program in _CONTAINERS:
@@ -104,10 +106,14 @@ class Outputs:
     def finish(self, session: Session, status: int, command: list[str]) -> None:
         """Writes the files for the last time, and prints the report on standard error."""
         result, attempt = session.collector.result(complete=status == 0), session.collector.attempt
+        result.environment["exit_status"] = status
         if attempt is None or result.job is None:
-            result.findings = [why_no_rank_attached(command)]
+            result.findings = [why_no_rank_attached(command, status)]
             print_message(printable(str(result.findings[0])))
-            if self.out:
+            # A mistyped command must not cost the result of the run before.
+            if self.out and status and self.out.exists():
+                print_message(f"{self.out} is left as it was")
+            elif self.out:
                 self._write(result, self.out)
             return
         if session.is_receiver:

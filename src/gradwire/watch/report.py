@@ -160,13 +160,22 @@ def render_states(stall: Stall) -> list[Part]:
     """Returns where each rank was during a hang, with the stacks of those that others wait for."""
     parts: list[Part] = []
     for state in stall.states:
-        lines = [f"{name_ranks(state.ranks)}: {state.doing}", *(f"    {at}" for at in state.stack)]
+        who = "each of " * (len(state.ranks) > 1) + name_ranks(state.ranks)
+        lines = [f"{who}: {state.doing}", *(f"    {at}" for at in state.stack)]
         parts.append(Text("\n".join(map(printable, lines))))
     return parts
 
 
+def how_it_ended(status: int) -> str:
+    return f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
+
+
 def _notes(job: Job, result: Result) -> Iterator[str]:
-    if not result.complete and job.source == "watch":
+    if status := environment_of(result).exit_status:
+        # After a stall, the status may be that of --exit-on-hang, and not the job's own.
+        ending = "got no further" if job.stall and not job.stall.resumed else how_it_ended(status)
+        yield f"The job {ending}. These are its steps until then."
+    elif not result.complete and job.source == "watch":
         yield "The job failed, was interrupted or is still running. These are its steps so far."
     if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
@@ -202,7 +211,10 @@ def _findings(section: Section) -> Iterator[Finding]:
     """Yields the findings of the last attempt, and then the hangs that ended earlier ones."""
     result, machine = section.result, environment_of(section.result)
     if job := result.job:
-        yield from with_gains(job_findings(job, machine), job, machine)
+        for found in with_gains(job_findings(job, machine), job, machine):
+            if found.id == "inconclusive" and machine.exit_status and not job.measured_steps:
+                found = replace(found, fix="If it failed, see its own output for why.")
+            yield found
     for number, earlier in enumerate(result.earlier_attempts, start=1):
         if earlier.stall:
             found = job_findings(earlier, machine)[0]

@@ -194,7 +194,8 @@ class Session:
                 self._suspicion, self._diagnosed_at = diagnose(attempt, now - last), now
             if now - last >= self.hang_after:
                 attempt.stall, self._stall_began = diagnose(attempt, now - last), last
-                self.show_stall(attempt.stall)
+                if not (self.exit_on_hang and self.is_receiver):  # or the report follows at once
+                    self.show_stall(attempt.stall)
                 self._save_at = 0
 
     def _explain_end(self, failed: bool) -> None:

@@ -1,7 +1,6 @@
 """Runs `gradwire tune -- COMMAND`, which tunes the user's own job."""
 
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -44,10 +43,7 @@ def _ask_first(yes: bool) -> None:
 
 def _watch_flags(command: list[str], flags: RankFlags, backends: Sequence[str]) -> list[str]:
     """Checks the arguments, and returns the flags that `watch` takes over."""
-    if not shutil.which(command[0]):
-        raise UsageError(
-            f"{command[0]} is not a program; write it like: gradwire tune -- torchrun train.py"
-        )
+    parsing.check_command(command, "tune")
     if world := detect(os.environ):
         raise UsageError(f"tune starts the job itself; put {world.launcher} after the --")
     if unknown := {*backends} - {"gradwire", "gloo", "nccl"}:
@@ -104,5 +100,6 @@ def tune_job(
     if plan_out:
         # With no gain, the plan is that of the job as written, which changes nothing.
         plan_of(winner_of(result) or result.measurements[0]).save(plan_out)
+        print_message(f"the plan is in {plan_out}")
     save()
     return 0

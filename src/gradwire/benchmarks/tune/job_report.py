@@ -52,6 +52,13 @@ def _verdict(section: Section) -> Iterator[Finding]:
             fix="Write the plan with --plan-out plan.json and run `gradwire watch --plan plan.json "
             "-- COMMAND`, or change the job's code as shown.",
         )
+    elif section.result.complete and all(map(_is_as_written, section.result.measurements)):
+        yield Finding(
+            id="no-clear-gain",
+            severity="info",
+            message="No candidate applies to this job, so nothing was compared.",
+            fix="The notes say why. `gradwire watch` shows what takes the time.",
+        )
     elif section.result.complete:
         ratio = compare(*pair).ratio if pair else 1
         doubt = f" The best candidate was {times(ratio)} as fast, which is within the noise."

@@ -72,6 +72,8 @@ class JobTuning:
     # What the latest run of each candidate took. None is the job as written.
     _costs: dict[Plan | None, float] = field(default_factory=dict)
     _rows: dict[tuple[str, Plan | None], Measurement] = field(default_factory=dict)
+    # Why the job first failed with a candidate, if it has.
+    _failure: str = ""
 
     def measure(self) -> None:
         self._started = _now()
@@ -84,8 +86,12 @@ class JobTuning:
         self._steps = min(max(int(starting / 2 / job.step_seconds), _FEWEST_STEPS), _MOST_STEPS)
         self._costs[None] = starting + self._steps * job.step_seconds
         self._record(SEARCH, None, first)
+        if (least := (1 + 2 * _FEWEST_LAUNCHES) * self._costs[None]) > self._left():
+            self.progress(f"this job is slow to run, so tuning takes {least:,.0f} s more at least")
         if winner := self._search():
             self._confirm(winner)
+        elif self._failure:
+            raise GradwireError(f"no candidate could be compared: {self._failure}")
         self.result.complete = True
 
     def _note(self, text: str) -> None:
@@ -132,10 +138,12 @@ class JobTuning:
         """Runs a candidate of the search. Returns whether the job worked with it."""
         try:
             self._run(SEARCH, plan)
-        except (PlanRefusedError, JobFailedError) as error:
-            self._note(
-                f"Left out {plan_arguments(plan)}: {str(error).partition('; --verbose')[0]}."
-            )
+        except PlanRefusedError as error:
+            self._note(f"Left out {plan_arguments(plan)}: {error}.")
+            return False
+        except JobFailedError as error:
+            self._failure = self._failure or f"with {plan_arguments(plan)}, {error}"
+            self._note(f"Left out {plan_arguments(plan)}: {str(error).partition(', which')[0]}.")
             return False
         return True
 
@@ -154,6 +162,8 @@ class JobTuning:
         has_ddp = any(each.role in ("ddp", "hook") for each in self._job.collectives)
         if not has_ddp:
             self._note("The job does not use DDP, so only its backend can be changed.")
+        elif not self._bucket_sizes():
+            self._note("The gradients are too small for the bucket size to matter.")
         untried = 0
         for name, values in (("wire_dtype", self.wires), ("bucket_bytes", self._bucket_sizes())):
             leader = min(tried, key=self._score, default=base)

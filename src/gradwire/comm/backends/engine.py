@@ -15,6 +15,7 @@ from gradwire.comm.base import Comm, Handle, Op, Routed
 from gradwire.comm.group import Group, host_of
 from gradwire.comm.host_discovery import HostDiscovery
 from gradwire.errors import RankError, UnavailableError, UsageError, WaitTimeoutError
+from gradwire.system import linux
 from gradwire.system.cgroup import free_memory
 
 # The numbers by which the core knows each dtype and reduction.
@@ -212,7 +213,7 @@ def join_host(
 
         def share_memfd() -> None:
             if group.rank == members[0]:
-                fds.append(os.memfd_create("gradwire"))
+                fds.append(linux.create_memfd("gradwire"))
                 for rank in members[1:]:
                     discovery.send_fd(fds[0], rank)
 

@@ -122,12 +122,14 @@ def exposed_communication(job: Job) -> Iterator[Finding]:
         fixes.insert(0, "DistributedDataParallel, which sends gradients during the backward pass")
     moved = f", which moves {format_size(round(most.bytes_per_step))} a step" * job.has_sizes
     doubt = " Some of it may be waiting for the ranks that are missing." * bool(job.partial_steps)
+    can_tune = most.role == "ddp" and job.host_count == 1 and job.source == "watch"
+    tune = " `gradwire tune -- COMMAND` tries backends and buckets with no edit to the job."
     yield Finding(
         id="exposed-communication",
         seconds=seconds,
         message=f"Communication that does not overlap with compute takes {cost_of(seconds, job)}. "
         f"The largest share is {most.op}{at_site(most.site)}{moved}.{doubt}",
-        fix=f"Use {'; or '.join(fixes)}.{_lossy_options(job, most.role)}",
+        fix=f"Use {'; or '.join(fixes)}.{tune * can_tune}{_lossy_options(job, most.role)}",
     )
 
 

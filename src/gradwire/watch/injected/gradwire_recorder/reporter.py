@@ -40,7 +40,7 @@ class Reporter:
         """Connects to `watch`. `process` describes the rank, and may change later on."""
         self._log, self._process = log, process
         self._lock = threading.RLock()
-        self._progress = -1
+        self._progress, self._modules = -1, 0
         # The profiles that have been saved, and not yet reported.
         self.profiles: list[str] = []
         self._group_numbers: dict[str, int] = {}
@@ -80,19 +80,23 @@ class Reporter:
             frame = sys._current_frames().get(log.thread)
             if site := site_and_role(frame)[0]:
                 log.sampled_sites.append(site)
+            # A first step imports much, which takes minutes from a slow disk, and is no hang.
+            if not log.steps and any("<frozen importlib" in each[0] for each in stack_of(frame)):
+                self._modules = len(sys.modules)
+            progress = log.progress + self._modules
             report = {
                 "process": self._process,
                 "steps": [log.finished.popleft() for _ in range(len(log.finished))],
                 "profiles": [self.profiles.pop(0) for _ in range(len(self.profiles))],
                 "step_count": log.steps,
-                "progress": log.progress,
+                "progress": progress,
                 "blocked": log.blocked,
                 "thread": log.thread,
                 "site": site,
-                "stack": stack_of(frame) if log.progress == self._progress else [],
+                "stack": stack_of(frame) if progress == self._progress else [],
                 "awaits_reply": stage == "finished",
             }
-            self._progress = log.progress
+            self._progress = progress
             del frame  # it would keep the loop's tensors alive
             # Without the flag, a job that has restored SIGPIPE would die with `watch`.
             flags = getattr(socket, "MSG_NOSIGNAL", 0)

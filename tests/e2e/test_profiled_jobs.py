@@ -28,7 +28,9 @@ def test_a_job_keeps_its_own_profiler_and_its_traces_are_imported(tmp_path):
     process, watched = watch(tmp_path, "", *job, GRADWIRE_WATCH_PROFILE="always")
     assert (process.returncode, watched.job.steps, watched.job.profiled) == (0, 16, False)
     result, _ = imported(tmp_path, tmp_path / "traces")
-    assert (result.job.source, result.job.steps, result.job.host_count) == ("profiler", 6, 1)
+    # The traces of torch 2.11 do not name their host.
+    hosts = int(b'"host_name"' in next((tmp_path / "traces").iterdir()).read_bytes())
+    assert (result.job.source, result.job.steps, result.job.host_count) == ("profiler", 6, hosts)
     assert_finds_the_slow_loader(result)
     for file in ("job.json", ".result.json"):
         words = ["--from", tmp_path / file, "--without-straggler", "--out", tmp_path / "p.json"]

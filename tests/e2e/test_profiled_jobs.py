@@ -1,5 +1,7 @@
 """Tests the readers on what real ranks write, and the profiles that `watch` takes on a GPU."""
 
+import gzip
+
 from made_traces import imported, named
 from made_up import command
 from support import ROOT
@@ -29,7 +31,8 @@ def test_a_job_keeps_its_own_profiler_and_its_traces_are_imported(tmp_path):
     assert (process.returncode, watched.job.steps, watched.job.profiled) == (0, 16, False)
     result, _ = imported(tmp_path, tmp_path / "traces")
     # The traces of torch 2.11 do not name their host.
-    hosts = int(b'"host_name"' in next((tmp_path / "traces").iterdir()).read_bytes())
+    trace = gzip.decompress(next((tmp_path / "traces").iterdir()).read_bytes())
+    hosts = int(b'"host_name"' in trace)
     assert (result.job.source, result.job.steps, result.job.host_count) == ("profiler", 6, hosts)
     assert_finds_the_slow_loader(result)
     for file in ("job.json", ".result.json"):

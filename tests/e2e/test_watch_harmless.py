@@ -175,3 +175,9 @@ def test_slow_imports_before_the_first_step_are_no_hang(tmp_path):
 def test_a_common_mistake_gets_its_own_fix(words, fix):
     status, _, errors = command(*words)
     assert (status, fix in errors) == (2, True), errors
+
+
+def test_no_thread_of_the_recorder_runs_while_python_shuts_down(tmp_path):
+    code = "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
+    process, _ = watch(tmp_path, "--ranks 1", PYTHON, "-c", f"{code}import torch")
+    assert process.stdout == "1\n"

@@ -82,7 +82,7 @@ class Rank:
         if self._reporter is None:
             self._reporter = Reporter(self._folder, self.log, self.process)
             gc.callbacks.append(self.log.gc_callback)
-            atexit.register(self.finish)
+            atexit.register(self._at_exit)
             if util := sys.modules.get("multiprocessing.util"):  # its forks skip atexit
                 util.Finalize(None, self.finish, exitpriority=0)
         self._reporter.send(stage)
@@ -108,6 +108,11 @@ class Rank:
         if self._reporter and self.process["pid"] == os.getpid():
             self.profiler.stop(saves=False)
             self._reporter.finish(failed=bool(code))
+
+    def _at_exit(self) -> None:
+        self.finish()
+        if self._reporter and self.process["pid"] == os.getpid():
+            self._reporter.stop()
 
     def detach(self) -> None:
         """Releases a forked child's copy of the connection, so that its parent's end is seen."""

@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +53,10 @@ class Reporter:
             self._stacks = Path(f"{files}.stacks").open("a")  # noqa: SIM115
             faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
             process["dump_signal"] = int(_DUMP_SIGNAL)
-        thread = threading.Thread(target=self._run, name="watch-recorder", daemon=True)
-        thread.start()
-        process["reporter_thread"] = thread.native_id
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watch-recorder", daemon=True)
+        self._thread.start()
+        process["reporter_thread"] = self._thread.native_id
 
     def record_call(self, group: str, sequence: int, op: str, what: str, site: str) -> None:
         """Writes a collective to the file of recent calls, before it has a chance to crash."""
@@ -67,9 +67,19 @@ class Reporter:
 
     def _run(self) -> None:
         while guard.failure is None:
-            time.sleep(_INTERVAL_SECONDS)
+            if self._stopping.wait(_INTERVAL_SECONDS):
+                return
             self.send()
         self.socket.close()
+
+    def stop(self) -> None:
+        """Ends the background thread, before Python shuts down.
+
+        The garbage collector may free the job's tensors on any thread. If a daemon thread is doing
+        that during the shutdown, the process aborts.
+        """
+        self._stopping.set()
+        self._thread.join(_LAST_DELIVERY_SECONDS)
 
     @guard.guarded
     def send(self, stage: str = "") -> None:

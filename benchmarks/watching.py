@@ -107,8 +107,11 @@ def overhead(folder: Path) -> None:
         f"{stdev(ratios) / len(ratios) ** 0.5:.1%}."
     )
     command = ["watch --hang-after 5s --exit-on-hang --ranks 2 --out", folder / "hang.json", "--"]
-    output = run_gradwire(*command, sys.executable, PLANTED, "hang").stderr
-    print(output.partition("gradwire: ")[2].partition(". ")[0] + ", at --hang-after 5s.")
+    run_gradwire(*command, sys.executable, PLANTED, "hang")
+    print(
+        load_result(folder / "hang.json").job.stall.message.partition(". ")[0]
+        + ", at --hang-after 5s."
+    )
 
 
 if __name__ == "__main__":

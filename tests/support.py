@@ -15,6 +15,7 @@ from torch.distributed import FileStore
 from warm import REAL
 
 from gradwire.comm.group import Group
+from gradwire.training.checkpoint.format import Reader
 
 ROOT = Path(__file__).parents[1]
 GRADWIRE = str(Path(sys.executable).with_name("gradwire"))
@@ -148,3 +149,10 @@ late = lambda worker, device: replica(0.03 * worker)
 very_late = lambda worker=0, device=0: replica(0.1 * worker)
 loading = lambda worker, device: replica(0.1)
 """
+
+
+def decode_checkpoint(data, name):
+    """Returns the state in a whole checkpoint file."""
+    reader = Reader(name)
+    reader.add(data)
+    return reader.finish()

@@ -23,6 +23,7 @@ PACKAGES = {
     "mount": ["mount"],
     "strace": ["strace"],
     "cmake": ["cmake"],
+    "git": ["git"],
     "chromium": ["chromium", "chromedriver"],
     "dataset-fashion-mnist": [FASHION_MNIST],
 }

@@ -9,13 +9,12 @@ import psutil
 import pytest
 import system_packages
 import torch
-from support import PRIVATE_NETWORK, ROOT, assert_same, running
+from support import PRIVATE_NETWORK, ROOT, assert_same, decode_checkpoint, running
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 from gradwire import DistributedSGD, RankError, Replica, UsageError
-from gradwire.training.checkpoint import format
 from gradwire.training.checkpoint.state import check_fits
 from gradwire.training.replica import BatchIterator
 
@@ -188,7 +187,7 @@ def test_a_checkpoint_holds_all_that_training_depends_on(tmp_path):
     with DistributedSGD(lambda worker, _: _unusual_replica(worker, _, order=2 * worker - 1)) as sgd:
         sgd.restore_checkpoint(tmp_path / "7")
         assert_same(_steps(sgd, 7), uninterrupted)
-    state = format.decode((tmp_path / "7").read_bytes(), "it")
+    state = decode_checkpoint((tmp_path / "7").read_bytes(), "it")
     ours = _unusual_replica(0, None, apart=True)
     state["optimizer"]["names"] = [
         ["0.weight", "2.bias"],
@@ -295,7 +294,7 @@ def test_a_script_on_ray_that_is_killed_while_saving_keeps_its_last_checkpoint(t
     command = [*PRIVATE_NETWORK, sys.executable, "-c", SCRIPT]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert run.returncode == -9, run.stderr
-    assert format.decode((tmp_path / "run.ckpt").read_bytes(), "it")["steps"] == 2
+    assert decode_checkpoint((tmp_path / "run.ckpt").read_bytes(), "it")["steps"] == 2
 
 
 def test_the_example_learns_and_resumes(tmp_path):

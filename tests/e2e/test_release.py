@@ -14,13 +14,12 @@ import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import command
-from support import ROOT
+from support import ROOT, decode_checkpoint
 
 import gradwire
 from gradwire import hooks, integrations
 from gradwire.cli.main import app
 from gradwire.models.resolve import load_shapes
-from gradwire.training.checkpoint import format
 
 RELEASED = ROOT / "tests/released"
 
@@ -163,7 +162,7 @@ def test_any_json_is_refused_as_shapes_or_read_as_written(tmp_path_factory, cont
 def test_a_checkpoint_cut_anywhere_is_refused(data):
     whole = (RELEASED / "checkpoint-1.ckpt").read_bytes()
     try:
-        format.decode(whole[: data.draw(st.integers(0, len(whole) - 1))], "cut")
+        decode_checkpoint(whole[: data.draw(st.integers(0, len(whole) - 1))], "cut")
     except gradwire.UsageError:
         return
     raise AssertionError("it was read")

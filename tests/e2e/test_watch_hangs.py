@@ -14,14 +14,14 @@ WAITS = f"Rank 0 waits in allreduce of 10 x float32 at {line_of(STALLS, '# reduc
         ("never-joins", f"Rank 1 is busy at {line_of(STALLS, '# never')}. Rank 0 waits in init"),
     ],
 )
-def test_a_hang_is_diagnosed_while_it_lasts(fault, said, tmp_path):
+def test_a_hang_is_diagnosed_once_and_ends_the_job(fault, said, tmp_path):
     flags = "--ranks 2 --hang-after 4s --exit-on-hang"
     process, result = watch(tmp_path, flags, PYTHON, STALLS, fault)
     assert (process.returncode, result.complete) == (1, False)
     (hang,) = [each for each in result.findings if each.id == "hang"]
     assert (hang.ranks, hang.severity) == ((1,), "error")
     assert said in hang.message
-    assert process.stderr.index(said) < process.stderr.index("Watched job")
+    assert process.stderr.count(said) == 1
 
 
 def test_a_job_that_goes_on_after_a_pause_keeps_its_status(tmp_path):
@@ -29,6 +29,7 @@ def test_a_job_that_goes_on_after_a_pause_keeps_its_status(tmp_path):
     assert (process.returncode, result.findings[0].severity) == (0, "warning")
     assert named(result.findings)[0] == ("hang", [1])
     assert "The job went on after" in result.findings[0].message
+    assert process.stderr.index("Rank 1 is busy") < process.stderr.index("Watched job")
 
 
 def test_a_job_that_dies_of_its_own_timeout_is_diagnosed(tmp_path):

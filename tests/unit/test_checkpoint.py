@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PRIVATE_NETWORK, assert_same
+from support import PRIVATE_NETWORK, assert_same, decode_checkpoint
 
 from gradwire import DistributedSGD, Replica, UsageError
 from gradwire.system.files import write_whole_in_chunks
 from gradwire.system.linux import peak_memory, reset_peak_memory
-from gradwire.training.checkpoint.format import PARTS, Reader, Writer, decode, layout
+from gradwire.training.checkpoint.format import PARTS, Reader, Writer, layout
 
 
 def encode(state):
@@ -61,7 +61,7 @@ def test_every_flipped_bit_is_refused():
             damaged = bytearray(FILE)
             damaged[position] ^= 1 << bit
             with pytest.raises(UsageError):
-                decode(bytes(damaged), "it")
+                decode_checkpoint(bytes(damaged), "it")
 
 
 def _with_header(change):
@@ -87,7 +87,7 @@ def _with_header(change):
 )
 def test_the_error_says_what_is_damaged(damaged, message):
     with pytest.raises(UsageError, match=f"it is damaged.*{message}"):
-        decode(damaged, "it")
+        decode_checkpoint(damaged, "it")
 
 
 def test_a_tensor_that_the_format_lacks_is_refused_when_saving():

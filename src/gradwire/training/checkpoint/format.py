@@ -191,10 +191,3 @@ class Reader:
         for entry in file.entries:
             if head["checksums"].get(entry.name) != _checksum(entry, file.tensors[entry.name]):
                 raise ValueError(f"the tensor {entry.name} does not match its checksum")
-
-
-def decode(data: bytes, name: str) -> dict[str, Any]:
-    """Returns the state in a whole file."""
-    reader = Reader(name)
-    reader.add(data)
-    return reader.finish()

@@ -108,10 +108,8 @@ def overhead(folder: Path) -> None:
     )
     command = ["watch --hang-after 5s --exit-on-hang --ranks 2 --out", folder / "hang.json", "--"]
     run_gradwire(*command, sys.executable, PLANTED, "hang")
-    print(
-        load_result(folder / "hang.json").job.stall.message.partition(". ")[0]
-        + ", at --hang-after 5s."
-    )
+    message = gradwire.load_result(folder / "hang.json").job.stall.message
+    print(message.partition(". ")[0] + ", at --hang-after 5s.")
 
 
 if __name__ == "__main__":

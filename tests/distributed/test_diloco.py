@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from lossy import LAYOUTS, Net, distance, flat, is_same_everywhere, on_each_rank, train, weights
-from support import assert_same, raised
+from support import assert_same, decode_checkpoint, raised
 from test_backend import _join
 from test_sgd import DATA, _replica, _weights
 
 from gradwire import DistributedOptimizer, DistributedSGD, Plan, UsageError
-from gradwire.training.checkpoint.format import decode
 from gradwire.training.outer.fragments import cut_into_fragments
 
 OPTIMIZERS = {
@@ -272,7 +271,9 @@ def test_distributed_sgd_resumes_exactly(tmp_path, plan):
             with pytest.raises(UsageError, match="leave their block"):
                 sgd.step()
         assert torch.equal(first, second)
-        assert_same(dict(decode((tmp_path / "a").read_bytes(), "a")["module"]), dict(shared))
+        assert_same(
+            dict(decode_checkpoint((tmp_path / "a").read_bytes(), "a")["module"]), dict(shared)
+        )
         for _ in range(8):
             sgd.step()
         never_stopped = sgd.foreach_model(_weights)

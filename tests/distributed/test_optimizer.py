@@ -10,12 +10,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support import decode_checkpoint
 from test_backend import _join
 from test_checkpoint import encode
 from torch import nn
 
 from gradwire import DistributedOptimizer, MismatchError, Plan, UsageError
-from gradwire.training.checkpoint.format import PARTS, decode
+from gradwire.training.checkpoint.format import PARTS
 from gradwire.training.comm_context import Workers
 from gradwire.training.sharding.optimizer import _ELEMENTWISE
 
@@ -304,7 +305,7 @@ def replacing_state_and_gradients(process, strategy):
         if step == 1:  # through a file, which forgets that a weight was channels last
             wrapped.consolidate_state_dict()
             data = encode(dict.fromkeys(PARTS) | {"optimizer": wrapped.state_dict()})
-            wrapped.load_state_dict(decode(data, "it")["optimizer"])
+            wrapped.load_state_dict(decode_checkpoint(data, "it")["optimizer"])
     return rank
 
 

@@ -16,11 +16,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import PRIVATE_NETWORK, eventually, running
+from support import PRIVATE_NETWORK, decode_checkpoint, eventually, running
 from warm import REAL
 
 from gradwire import DistributedSGD, RankError, Replica, UsageError
-from gradwire.training.checkpoint.format import decode
 
 
 class Pausing(torch.nn.Linear):
@@ -60,7 +59,7 @@ def steps_taken(sgd):
 
 
 def saved_steps(name):
-    state = decode(Path(name).read_bytes(), name)
+    state = decode_checkpoint(Path(name).read_bytes(), name)
     assert state["steps"] == -state["module"]["weight"].item()
     return state["steps"]
 

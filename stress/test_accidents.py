@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import GRADWIRE, eventually, run_ranks, running
+from support import GRADWIRE, decode_checkpoint, eventually, run_ranks, running
 from test_checkpoint import encode
 from test_cli import stop_a_run
 from test_launchers import kill_a_command
@@ -24,7 +24,6 @@ from gradwire import Plan, RankError, Replica
 from gradwire.comm.backends.engine import join_host
 from gradwire.launch.external.rendezvous import serve_store
 from gradwire.system.files import write_whole
-from gradwire.training.checkpoint import format
 from gradwire.training.trainer import Trainer
 
 RANKS, PAUSE, WORK, TIMEOUT = 3, 0.15, 0.3, 3
@@ -120,7 +119,7 @@ def test_50_kills_and_pauses(phase, tmp_path):
         else:
             assert outcomes == ["done"] * RANKS
         if file.exists():
-            state = format.decode(file.read_bytes(), file.name)
+            state = decode_checkpoint(file.read_bytes(), file.name)
             assert all(w.min() == w.max() == -state["steps"] for w in state["module"].values())
     assert [path.name for path in tmp_path.iterdir() if path.suffix != ".ckpt"] == []
     assert _open_resources() == before

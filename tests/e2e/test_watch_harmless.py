@@ -181,3 +181,15 @@ def test_no_thread_of_the_recorder_runs_while_python_shuts_down(tmp_path):
     code = "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
     process, _ = watch(tmp_path, "--ranks 1", PYTHON, "-c", f"{code}import torch")
     assert process.stdout == "1\n"
+
+
+BRIEFLY_SILENT = """
+import ctypes, os, pathlib, torch
+ctypes.PyDLL(None).sleep(3)  # holds the GIL
+print([each.read_text() for each in pathlib.Path(os.environ["GRADWIRE_WATCH"]).glob("*.stacks")])
+"""
+
+
+def test_a_rank_that_is_briefly_silent_is_not_signalled_for_its_stacks(tmp_path):
+    process, _ = watch(tmp_path, "--ranks 1", PYTHON, "-c", BRIEFLY_SILENT)
+    assert process.stdout == "['']\n"

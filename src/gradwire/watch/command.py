@@ -93,7 +93,7 @@ def watch(
     with ExitStack() as stack:
         folder = make_private_folder()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        local = stack.enter_context(closing(LocalRanks(folder)))
+        local = stack.enter_context(closing(LocalRanks(folder, hang_after)))
         started = launcher_command(Layout(hosts, rates), command) if hosts else command
         applied = AppliedPlan(loaded, folder) if loaded else None
         variables = job_environment(folder, steps) | (applied.variables if applied else {})

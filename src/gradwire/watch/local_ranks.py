@@ -32,6 +32,9 @@ class _Connection:
     heard: float = 0
     progressed: float = 0
     owed_reply: bool = False
+    # For how many checks in a row it has sent nothing and started no collective, and its calls.
+    silent_checks: int = 0
+    calls: list[Call] = field(default_factory=list)
 
 
 def _parse_dump(text: str, thread: int) -> list[Frame]:
@@ -69,8 +72,10 @@ def _add_profile(report: Report, file: Path) -> None:
 class LocalRanks:
     """Listens on a Unix socket in `folder`, where ranks also keep their recent calls."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hang_after: float) -> None:
         self._folder = folder
+        # In time for the diagnosis of a hang, and of a job that is interrupted after 10 s.
+        self._checks_before_dump = min(max(int(hang_after / 2 / QUIET_SECONDS), 2), 8)
         self._listener = socket.create_server(
             str(folder / "socket"),
             family=socket.AF_UNIX,
@@ -99,7 +104,7 @@ class LocalRanks:
         for connection in self._connections.values():
             if connection.latest and time.monotonic() > connection.heard + QUIET_SECONDS:
                 connection.heard = time.monotonic()
-                reports.append(self._report_on_silent(connection.latest))
+                reports.append(self._report_on_silent(connection, connection.latest))
         return reports
 
     def _read(self, peer: socket.socket) -> list[Report]:
@@ -112,6 +117,7 @@ class LocalRanks:
             latest = self._connections.pop(peer).latest
             return [self._with_calls(replace(latest, steps=[], status="ended"))] if latest else []
         connection.received += data
+        connection.silent_checks = 0
         if b"\n" not in data:
             return []
         *lines, connection.received = connection.received.split(b"\n")
@@ -145,16 +151,24 @@ class LocalRanks:
         ]
         return replace(report, calls=sorted(calls))
 
-    def _report_on_silent(self, latest: Report) -> Report:
+    def _report_on_silent(self, connection: _Connection, latest: Report) -> Report:
         """Returns the state of a rank that has stopped reporting: it is stopped, or has the GIL."""
         process, report = latest.process, self._with_calls(replace(latest, steps=[]))
         with contextlib.suppress(psutil.Error):
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             if psutil.Process(process.pid).status() in stopped:
+                connection.silent_checks = 0
                 return replace(report, status="stopped")
+        has_called, connection.calls = report.calls != connection.calls, report.calls
+        connection.silent_checks = 1 if has_called else connection.silent_checks + 1
+        # faulthandler reads frames without the GIL, and can crash a rank that is running Python. A
+        # short silence may only be a busy machine, so a rank is asked once, and only after long.
+        if connection.silent_checks < self._checks_before_dump:
+            return replace(report, status="silent")
+        is_due = connection.silent_checks == self._checks_before_dump
         file = self._folder / f"{process.id}.stacks"
         # Python removes the signal's handler as it exits, and the signal would then kill it.
-        if process.dump_signal and process.reporter_thread and not latest.is_done:
+        if is_due and process.dump_signal and process.reporter_thread and not latest.is_done:
             file.write_bytes(b"")
             with contextlib.suppress(AttributeError):  # glibc has had this call since 2.30
                 ctypes.CDLL(None).tgkill(process.pid, process.reporter_thread, process.dump_signal)

@@ -121,7 +121,9 @@ def test_50_kills_and_pauses(phase, tmp_path):
         if file.exists():
             state = decode_checkpoint(file.read_bytes(), file.name)
             assert all(w.min() == w.max() == -state["steps"] for w in state["module"].values())
-    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".ckpt"] == []
+    # A kill between naming a finished file and renaming it leaves that file, but never a part.
+    for path in tmp_path.iterdir():
+        assert decode_checkpoint(path.read_bytes(), path.name)["steps"] > 0
     assert _open_resources() == before
     assert _shared_memory() < memory + 8 * 2**20
 

@@ -29,6 +29,7 @@ from gradwire.results.schema import Result, has_failed
 from gradwire.system.files import save_json
 from gradwire.system.imports import missing
 from gradwire.system.machine import describe_machine
+from gradwire.system.messages import print_message
 from gradwire.tracing.chrome_trace import TracedCase, chrome_trace
 
 
@@ -42,7 +43,7 @@ def _progress_bar() -> Iterator[ProgressCallback]:
         nonlocal last
         if (stage := doing.partition(",")[0]) != last:
             last = stage
-            print(f"gradwire: {stage}", file=sys.stderr)
+            print_message(stage)
 
     if not console.is_terminal:
         yield log
@@ -178,7 +179,7 @@ class Run:
             if self._logdir and self._has_samples:
                 write_events(self.result, self._logdir)
             if self._profiles and self._profiles.exists():
-                print(f"gradwire: flame graphs are in {self._profiles}", file=sys.stderr)
+                print_message(f"flame graphs are in {self._profiles}")
             elif self._profiles and self.result.measurements:
                 print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
         if self.traced_cases and (trace_file := self.files["--trace-file"]):

@@ -80,11 +80,11 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
 
 def check_command(command: Sequence[str], name: str) -> None:
     """Refuses a user's command that cannot be started. `name` is our command that was to run it."""
+    fix = f"write it like: gradwire {name} -- python train.py"
     if not command:
-        raise UsageError(f"there is no command; write it like: gradwire {name} -- python train.py")
+        raise UsageError(f"there is no command; {fix}")
     if shutil.which(command[0]):
         return
-    fix = f"write it like: gradwire {name} -- python train.py"
     if re.match(r"\w+=", command[0]):
         fix = "set variables in front of gradwire, or put env in front of them"
     elif " " in command[0]:

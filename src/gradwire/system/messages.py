@@ -1,4 +1,4 @@
-"""Prints the command's own messages, apart from its results and from a watched job's output."""
+"""Prints progress and errors on standard error, marked as coming from Gradwire."""
 
 import sys
 

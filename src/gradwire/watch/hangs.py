@@ -39,8 +39,8 @@ def _calls_by_group(attempt: Attempt) -> dict[str, _Calls]:
 
 def _signature(call: Call) -> tuple[str, str]:
     """Returns what has to be the same in all ranks' calls."""
-    is_alike = call.op in (*SAME_INPUT, "send", "recv")
-    return call.op.replace("recv", "send"), call.what if is_alike else ""
+    inputs_must_match = call.op in (*SAME_INPUT, "send", "recv")
+    return call.op.replace("recv", "send"), call.what if inputs_must_match else ""
 
 
 def _first_disagreement(calls: _Calls) -> dict[int, Call] | None:

@@ -32,8 +32,9 @@ class _Connection:
     heard: float = 0
     progressed: float = 0
     owed_reply: bool = False
-    # For how many checks in a row it has sent nothing and started no collective, and its calls.
+    # For how many checks in a row it has sent nothing and started no collective.
     silent_checks: int = 0
+    # The collectives that it had started at the last of those checks.
     calls: list[Call] = field(default_factory=list)
 
 
@@ -74,7 +75,8 @@ class LocalRanks:
 
     def __init__(self, folder: Path, hang_after: float) -> None:
         self._folder = folder
-        # In time for the diagnosis of a hang, and of a job that is interrupted after 10 s.
+        # A silent rank's stacks must be dumped before a hang is diagnosed, which is after
+        # `hang_after`, or from 10 s on if the user interrupts the job.
         self._checks_before_dump = min(max(int(hang_after / 2 / QUIET_SECONDS), 2), 8)
         self._listener = socket.create_server(
             str(folder / "socket"),
@@ -162,7 +164,7 @@ class LocalRanks:
         has_called, connection.calls = report.calls != connection.calls, report.calls
         connection.silent_checks = 1 if has_called else connection.silent_checks + 1
         # faulthandler reads frames without the GIL, and can crash a rank that is running Python. A
-        # short silence may only be a busy machine, so a rank is asked once, and only after long.
+        # short silence may only be a busy machine, so the dump waits for a long silence.
         if connection.silent_checks < self._checks_before_dump:
             return replace(report, status="silent")
         is_due = connection.silent_checks == self._checks_before_dump

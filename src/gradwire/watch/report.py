@@ -171,7 +171,8 @@ def how_it_ended(status: int) -> str:
 
 
 def _notes(job: Job, result: Result) -> Iterator[str]:
-    if status := environment_of(result).exit_status:
+    machine = environment_of(result)
+    if status := machine.exit_status:
         # After a stall, the status may be that of --exit-on-hang, and not the job's own.
         ending = "got no further" if job.stall and not job.stall.resumed else how_it_ended(status)
         yield f"The job {ending}. These are its steps until then."
@@ -196,7 +197,7 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
             f"is an upper bound{', and busbw a lower one' * job.profiled}, as it may include "
             "waiting for those ranks."
         )
-    yield from (f"With the plan, {each}." for each in environment_of(result).plan_changes)
+    yield from (f"With the plan, {each}." for each in machine.plan_changes)
     yield from result.workload.get("notes", [])
     if job.crowded and job.measured_steps:
         yield "The ranks have more threads than cores, so only large delays are blamed on a rank."

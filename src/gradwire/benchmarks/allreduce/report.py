@@ -1,6 +1,5 @@
 """Shows the result of an all-reduce, or of another collective, as a table with its notes."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ from gradwire.results.ranking import Entry, Ranking, name_of, rankings
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.sections import COLLECTIVE
 from gradwire.results.settings import settings_of
+from gradwire.system.messages import print_message
 from gradwire.units import counted, format_gigabytes, format_seconds, format_size
 
 
@@ -89,7 +89,7 @@ def print_steps(every: int, row: Measurement, new_samples: int) -> None:
     for number, time in list(enumerate(times, start=1))[-new_samples:]:
         if number % every == 0:
             step = format_seconds(time * (settings_of(row).iters_per_step or 1))
-            print(f"gradwire: {name_of(row)}, step {number}: {step}", file=sys.stderr)
+            print_message(f"{name_of(row)}, step {number}: {step}")
 
 
 REPORT = ReportSpec(

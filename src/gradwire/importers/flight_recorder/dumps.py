@@ -174,8 +174,8 @@ def _group_calls(name: str, entries: list[tuple[int, _Entry]]) -> list[Call]:
     done, batch_is_done, later_is_done = [], False, False
     for _, entry in reversed(entries):
         # Gloo marks a finished call only as retired. NCCL also retires one that has timed out.
-        went_on = later_is_done or not entry.profiling_name.startswith("nccl")
-        is_done = entry.state == "completed" or (entry.retired and went_on)
+        retired_means_done = later_is_done or not entry.profiling_name.startswith("nccl")
+        is_done = entry.state == "completed" or (entry.retired and retired_means_done)
         later_is_done |= is_done
         # Only the entry that closes a batch of coalesced calls is ever marked as completed.
         batch_is_done |= is_done and entry.profiling_name.endswith("coalesced")

@@ -39,7 +39,7 @@ class Reporter:
         """Connects to `watch`. `process` describes the rank, and may change later on."""
         self._log, self._process = log, process
         self._lock = threading.RLock()
-        self._progress, self._modules = -1, 0
+        self._progress, self._imported_modules = -1, 0
         # The profiles that have been saved, and not yet reported.
         self.profiles: list[str] = []
         self._group_numbers: dict[str, int] = {}
@@ -90,10 +90,10 @@ class Reporter:
             frame = sys._current_frames().get(log.thread)
             if site := site_and_role(frame)[0]:
                 log.sampled_sites.append(site)
-            # A first step imports much, which takes minutes from a slow disk, and is no hang.
+            # Imports before the first step can take minutes, so each module counts as progress.
             if not log.steps and any("<frozen importlib" in each[0] for each in stack_of(frame)):
-                self._modules = len(sys.modules)
-            progress = log.progress + self._modules
+                self._imported_modules = len(sys.modules)
+            progress = log.progress + self._imported_modules
             report = {
                 "process": self._process,
                 "steps": [log.finished.popleft() for _ in range(len(log.finished))],

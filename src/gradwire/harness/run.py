@@ -1,7 +1,6 @@
 """Runs a benchmark for the command line, with its progress bar, result file and tables."""
 
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -181,7 +180,7 @@ class Run:
             if self._profiles and self._profiles.exists():
                 print_message(f"flame graphs are in {self._profiles}")
             elif self._profiles and self.result.measurements:
-                print("gradwire: no flame graphs, as the run ended too soon", file=sys.stderr)
+                print_message("no flame graphs, as the run ended too soon")
         if self.traced_cases and (trace_file := self.files["--trace-file"]):
             save_json(chrome_trace(self.traced_cases), trace_file)
         return int(has_failed(self.result))

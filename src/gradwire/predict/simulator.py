@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire.comm.algorithms.traffic import bus_factor, crossing_factor
+from gradwire.comm.algorithms.traffic import bus_factor, crossing_factor, fsdp_all_reduces
 from gradwire.comm.wire import QUANTIZED_BITS, wire_bytes
 from gradwire.training.buckets import assign_buckets
 from gradwire.training.plan import Plan
@@ -199,9 +199,8 @@ def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
     sizes, ready = model.buckets
     each = cluster.seconds(sizes, crossing_factor("fsdp", "", cluster.ranks, cluster.hosts) / 2, 1)
     own = work.alone - work.optimizer * (1 - 1 / cluster.ranks)
-    if cluster.backend == "gloo":
-        # Gloo's reduce-scatter is a whole all-reduce, and FSDP overlaps only through GPU streams.
-        transfer = 4 * work.accumulate * float(each.sum())
+    transfer = 2 * fsdp_all_reduces(cluster.backend) * work.accumulate * float(each.sum())
+    if cluster.backend == "gloo":  # FSDP overlaps only through GPU streams
         return Step(own + transfer, transfer, transfer)
     backward = work.compute * BACKWARD_SHARE
     # With time reversed, gathering ahead of the forward pass is like sending behind a backward one.
@@ -210,7 +209,7 @@ def _simulate_fsdp(model: Model, work: Work, cluster: Cluster) -> Step:
         each[0] + _exposed_seconds((ready - 1) * backward, each), 2 * each.sum() - backward
     )
     exposed = work.accumulate * (forward_wait + float(backward_wait))
-    return Step(own + exposed, 3 * work.accumulate * float(each.sum()), exposed)
+    return Step(own + exposed, transfer, exposed)
 
 
 def _simulate_hsdp(model: Model, work: Work, cluster: Cluster) -> Step:

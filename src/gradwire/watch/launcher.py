@@ -17,6 +17,7 @@ import msgspec
 from gradwire.launch.local import emulation
 from gradwire.launch.local.supervisor import module_command
 from gradwire.system import linux, network
+from gradwire.system.messages import print_message
 from gradwire.watch.job_process import FORWARDED_SIGNALS, exit_like
 
 # How long the other ranks have to end after one has failed, as under torchrun.
@@ -96,10 +97,9 @@ def main() -> None:
     try:
         ranks = _start_ranks(msgspec.json.decode(layout, type=Layout), command)
     except OSError as error:
-        print(
-            f"gradwire: cannot start the ranks ({error}); check the command. --emulate-hosts also "
-            "needs the right to make user and network namespaces",
-            file=sys.stderr,
+        print_message(
+            f"cannot start the ranks ({error}); check the command. --emulate-hosts also needs the "
+            "right to make user and network namespaces"
         )
         sys.exit(2)
     for number in FORWARDED_SIGNALS:

@@ -212,10 +212,7 @@ def _findings(section: Section) -> Iterator[Finding]:
     """Yields the findings of the last attempt, and then the hangs that ended earlier ones."""
     result, machine = section.result, environment_of(section.result)
     if job := result.job:
-        for found in with_gains(job_findings(job, machine), job, machine):
-            if found.id == "inconclusive" and machine.exit_status and not job.measured_steps:
-                found = replace(found, fix="If it failed, see its own output for why.")
-            yield found
+        yield from with_gains(job_findings(job, machine), job, machine)
     for number, earlier in enumerate(result.earlier_attempts, start=1):
         if earlier.stall:
             found = job_findings(earlier, machine)[0]

@@ -1,6 +1,5 @@
 """Defines the command `gradwire train` and its flags."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +15,7 @@ from gradwire.harness.spec import BenchmarkSpec
 from gradwire.options import flags, parsing
 from gradwire.results.schema import Measurement
 from gradwire.results.settings import settings_of
+from gradwire.system.messages import print_message
 from gradwire.training.plan import OUTER_FIELDS, Plan
 from gradwire.training.strategies.registry import STRATEGIES, TRAINED, strategy_of
 from gradwire.units import LARGEST_SIZE, figures, format_seconds, parse_counts, parse_dtype
@@ -85,10 +85,10 @@ def _print_steps(bench: "Train", every: int, row: Measurement, fresh: int) -> No
     times = [time for turn in row.samples[-1] for time in turn]
     steps = zip([*enumerate(times, start=1)][-fresh:], bench.losses[-fresh:], strict=True)
     for (number, seconds), loss in steps:
-        line = f"gradwire: step {number}: {format_seconds(seconds)}"
+        line = f"step {number}: {format_seconds(seconds)}"
         if batch := settings_of(row).batch_size * (settings_of(row).accumulate or 1):
             line += f", {figures(row.ranks * batch / seconds)} samples a second"
-        print(line + f", loss {loss:.4g}" * (number % every == 0), file=sys.stderr)
+        print_message(line + f", loss {loss:.4g}" * (number % every == 0))
 
 
 def train(
@@ -152,7 +152,7 @@ def train(
     if all_reduce_alg != "simple" and not any(
         "all_reduce_alg" in STRATEGIES[name].options for name in strategies
     ):
-        print("gradwire: --all-reduce-alg has no effect without --strategy simple", file=sys.stderr)
+        print_message("--all-reduce-alg has no effect without --strategy simple")
     with start_run(
         rank_flags,
         bench_flags,

@@ -7,7 +7,7 @@ from statistics import median
 from gradwire.benchmarks.allreduce.findings import crossing_of_algorithm
 from gradwire.benchmarks.train.advice import change_to
 from gradwire.benchmarks.train.uneven_work import uneven_work_findings
-from gradwire.comm.algorithms.traffic import crossing_factor, ports_in_use
+from gradwire.comm.algorithms.traffic import crossing_factor, fsdp_all_reduces, ports_in_use
 from gradwire.results.comparison import alpha_for_best_of, compare
 from gradwire.results.environment import Environment, environment_of
 from gradwire.results.findings.machine import is_crowded
@@ -46,9 +46,8 @@ def _usually_has_most(row: Measurement, rank: int) -> bool:
 def _all_reduces_per_step(row: Measurement) -> float:
     """Returns the bytes that a step sends, as a multiple of one all-reduce of the gradients."""
     traffic = strategy_of(row).traffic
-    if traffic == "fsdp":  # two all-gathers and a reduce-scatter, for each micro-batch
-        # Gloo's reduce-scatter is a whole all-reduce.
-        return (2 if row.backend == "gloo" else 1.5) * (settings_of(row).accumulate or 1)
+    if traffic == "fsdp":
+        return fsdp_all_reduces(row.backend) * (settings_of(row).accumulate or 1)
     return 2 if traffic == "allreduce+broadcast" else 1
 
 

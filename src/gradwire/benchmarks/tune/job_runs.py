@@ -22,6 +22,10 @@ _SHOWN_LINES = 12
 class JobFailedError(GradwireError):
     """Reports a run of the job that failed, hung or took too long."""
 
+    def __init__(self, reason: str, last_lines: str = "") -> None:
+        super().__init__(f"{reason}, which ends with:\n{last_lines}" if last_lines else reason)
+        self.reason = reason
+
 
 class PlanRefusedError(UsageError):
     """Reports a plan that `watch` could not apply to the job."""
@@ -68,8 +72,7 @@ class JobRunner:
         if status:
             last = "\n".join(map(printable, text.splitlines()[-_SHOWN_LINES:]))
             raise JobFailedError(
-                f"the job ended with status {status}; --verbose shows all of its output, which "
-                f"ends with:\n{last}"
+                f"the job ended with status {status}; --verbose shows all of its output", last
             )
         return JobRun(load_result(out), seconds)
 

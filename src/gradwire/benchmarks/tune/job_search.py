@@ -143,7 +143,7 @@ class JobTuning:
             return False
         except JobFailedError as error:
             self._failure = self._failure or f"with {plan_arguments(plan)}, {error}"
-            self._note(f"Left out {plan_arguments(plan)}: {str(error).partition(', which')[0]}.")
+            self._note(f"Left out {plan_arguments(plan)}: {error.reason}.")
             return False
         return True
 

@@ -52,6 +52,15 @@ def crossing_factor(traffic: str, backend: str, ranks: int, hosts: int) -> float
     return bus_factor(hosts if backend == "gradwire" else ranks)
 
 
+def fsdp_all_reduces(backend: str) -> float:
+    """Returns the bytes that FSDP sends for a micro-batch, in all-reduces of the whole model.
+
+    Its two all-gathers and its reduce-scatter each send half as much as an all-reduce, except that
+    Gloo's reduce-scatter is a whole all-reduce.
+    """
+    return 2 if backend == "gloo" else 1.5
+
+
 def ports_in_use(ports: int, ranks_per_host: float) -> float:
     """Returns the share of a host's ports that this many ranks drive.
 

@@ -40,7 +40,7 @@ def _too_few_profiled_steps(job: Job) -> tuple[str, str]:
     return message, "Profile with schedule(wait=5, warmup=2, active=10), and call prof.step()."
 
 
-def _why_times_say_nothing(job: Job) -> Finding | None:
+def _why_times_say_nothing(job: Job, machine: Environment) -> Finding | None:
     """Returns why the job's times cannot be judged, if they cannot."""
     bins = job.timeline.step_seconds
     fewest = FEWEST_PROFILED_STEPS if job.profiled else FEWEST_STEPS
@@ -66,6 +66,8 @@ def _why_times_say_nothing(job: Job) -> Finding | None:
     elif job.measured_steps < fewest or not job.step_seconds:
         message = f"The job took {counted(job.steps, 'step')}, which is too few to judge its speed."
         fix = f"Let it run for {WARM_UP_STEPS + FEWEST_STEPS} steps at least, and better for 50."
+        if machine.exit_status and not job.measured_steps:
+            fix = "If it failed, see its own output for why."
     elif bins and fmean(bins) < LEAST_SECONDS / 2:
         message = "A step takes under 0.5 ms, so the recorder itself is much of its time."
         fix = "Watch the job with its real model and batch size."
@@ -79,7 +81,7 @@ def job_findings(job: Job, machine: Environment) -> list[Finding]:
     found = []
     if job.measured_steps >= 2 and job.step_seconds:
         found += [*gradient_sync(job), *small_collectives(job)]
-    if doubt := _why_times_say_nothing(job):
+    if doubt := _why_times_say_nothing(job, machine):
         found += [doubt] * (job.stall is None and job.source != "flight-recorder")
     else:
         late = [*late_ranks(job)]

@@ -1,15 +1,21 @@
-"""Runs `gradwire watch` for the tests, on the real Python, which alone loads sitecustomize."""
+"""Runs `gradwire watch` for the tests.
+
+A job on PYTHON or TORCHRUN starts as a user's does, and the recorder has to wait for it to import
+torch. One on WARM_PYTHON or WARM_TORCHRUN has torch loaded, which saves seconds for each rank.
+"""
 
 import os
 import subprocess
+import sys
 
 from support import COLD_GRADWIRE, PRIVATE_NETWORK, ROOT
 from warm import REAL
 
 from gradwire import load_result
 
-PYTHON = str(REAL / "python")
+PYTHON, WARM_PYTHON = str(REAL / "python"), sys.executable
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+WARM_TORCHRUN = [WARM_PYTHON, *TORCHRUN[1:]]
 PLANTED = ROOT / "benchmarks/planted.py"
 FRAMEWORKS, STALLS = (ROOT / f"tests/jobs/{name}.py" for name in ("frameworks", "stalls"))
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}

@@ -58,7 +58,6 @@ def _train_in_one_process(batches):
         (2, 2, {"grad_shard_bytes": 64}),
     ],
 )
-@pytest.mark.usefixtures("cold")
 def test_it_matches_one_process_on_the_joined_batch(workers, devices, options):
     def creator(worker, device):
         rank = worker * devices + device
@@ -73,9 +72,15 @@ def test_it_matches_one_process_on_the_joined_batch(workers, devices, options):
         pids = sgd.foreach_model(lambda _: os.getpid())
         assert sgd.foreach_worker(lambda _: os.getpid()) == pids[::devices]
         assert sgd.for_model(lambda _: os.getpid()) == pids[0]
-        processes = [*map(psutil.Process, pids)]
     assert_same(everyone, everyone[:1] * workers * devices)
     torch.testing.assert_close(everyone[0], weights, rtol=0, atol=1e-12)
+
+
+@pytest.mark.usefixtures("cold")
+def test_the_ranks_end_with_the_block():
+    with DistributedSGD(_shuffling_replica) as sgd:
+        sgd.step()
+        processes = [*map(psutil.Process, sgd.foreach_model(lambda _: os.getpid()))]
     assert not any(map(running, processes))
     with pytest.raises(RankError, match="have ended"):
         sgd.step()

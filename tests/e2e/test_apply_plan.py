@@ -4,15 +4,15 @@ import pytest
 import torch
 from made_up import command
 from support import COLD_GRADWIRE, ROOT
-from watching import PYTHON, run, watch
+from watching import PYTHON, WARM_PYTHON, run, watch
 
 from gradwire import Plan, load_result
 
-JOB = [PYTHON, ROOT / "benchmarks/plain_job.py", "--width", 300, "--batch", 8]
+JOB = [WARM_PYTHON, ROOT / "benchmarks/plain_job.py", "--width", 300, "--batch", 8]
 GRADIENT_BYTES = 4 * (785 * 300 + 2 * 301 * 300 + 301 * 10)
 
 
-def _train(folder, plan):
+def _train(folder, plan, python=WARM_PYTHON):
     """Returns what `watch` printed, what it saw of the job, and the weights."""
     if plan:
         plan.save(folder / "plan.json")
@@ -20,7 +20,7 @@ def _train(folder, plan):
     # Before DDP, it takes the step with which `get_state_dict` makes an optimizer's state.
     before = "    torch.optim.SGD(network.parameters(), lr=0).step()\n    model = network if"
     (folder / "job.py").write_text(JOB[1].read_text().replace("    model = network if", before))
-    job = [PYTHON, "job.py", *JOB[2:]]
+    job = [python, "job.py", *JOB[2:]]
     process, result = watch(folder, flags, *job, "--steps", 12, "--save", "weights.pt")
     assert process.returncode == 0, process.stderr
     return process.stderr, result.job, torch.load(folder / "weights.pt")
@@ -30,7 +30,7 @@ def test_a_plan_changes_the_backend_the_buckets_and_the_wire_type(tmp_path):
     _, job, stock = _train(tmp_path, None)
     assert (job.backend, job.collectives[0].calls_per_step) == ("gloo", 1)
 
-    printed, job, weights = _train(tmp_path, Plan(bucket_bytes=2**17))
+    printed, job, weights = _train(tmp_path, Plan(bucket_bytes=2**17), PYTHON)
     assert 'with the plan, the backend is "gradwire" in place of "gloo"' in printed
     assert printed.count("with the plan, DDP's bucket_cap_mb is 0.125") == 1
     assert (job.backend, job.collectives[0].calls_per_step) == ("gradwire", 3)
@@ -56,7 +56,8 @@ def test_what_cannot_be_applied_ends_the_job_before_its_first_step(flag, reason,
     Plan(wire_dtype="float16").save(tmp_path / "plan.json")
     hidden = "import sys; sys.modules['gradwire'] = None\n" * ("environment" in reason)
     (tmp_path / "job.py").write_text(hidden + JOB[1].read_text())
-    job = [PYTHON, "job.py", "--width", 8, "--steps", 1, "--save", "weights.pt", flag]
+    python = PYTHON if hidden else WARM_PYTHON  # which has imported Gradwire already
+    job = [python, "job.py", "--width", 8, "--steps", 1, "--save", "weights.pt", flag]
     process = run(tmp_path, COLD_GRADWIRE, "watch", "--ranks", 2, "--plan", "plan.json", "--", *job)
     assert (process.returncode, (tmp_path / "weights.pt").exists()) == (2, False)
     assert reason in process.stderr

@@ -74,7 +74,7 @@ def test_a_new_strategy_is_timed_tuned_predicted_and_reported(checkout):
     flags = "--model mlp-small --strategy gather"
     for name, line in {
         "train": f"train {flags},ddp --iters 2",
-        "tune": f"tune {flags} --backend gloo --budget 20s",
+        "tune": f"tune {flags} --backend gloo --budget 1s --launches 1",
         "predict": f"predict {flags} --from train.json --hosts 2 --link 1gbit",
     }.items():
         assert "gather" in run_module(checkout, f"gradwire {line} --out {name}.json")

@@ -5,7 +5,7 @@ import gzip
 from made_traces import imported, named
 from made_up import command
 from support import ROOT
-from watching import TORCHRUN, line_of, run, watch
+from watching import WARM_TORCHRUN, line_of, run, watch
 
 from gradwire import load_result
 
@@ -26,7 +26,7 @@ def assert_finds_the_slow_loader(result):
 
 def test_a_job_keeps_its_own_profiler_and_its_traces_are_imported(tmp_path):
     # It makes its profiler while that of `watch` is running.
-    job = [*TORCHRUN, PROFILED, "--profile-from", 6]
+    job = [*WARM_TORCHRUN, PROFILED, "--profile-from", 6]
     process, watched = watch(tmp_path, "", *job, GRADWIRE_WATCH_PROFILE="always")
     assert (process.returncode, watched.job.steps, watched.job.profiled) == (0, 16, False)
     result, _ = imported(tmp_path, tmp_path / "traces")
@@ -43,26 +43,26 @@ def test_a_job_keeps_its_own_profiler_and_its_traces_are_imported(tmp_path):
 
 
 def test_watch_profiles_a_few_steps_and_changes_nothing(tmp_path):
-    process, result = watch(tmp_path, "", *TORCHRUN, PROFILED, GRADWIRE_WATCH_PROFILE="always")
+    process, result = watch(tmp_path, "", *WARM_TORCHRUN, PROFILED, GRADWIRE_WATCH_PROFILE="always")
     job = result.job
     assert (job.source, job.profiled, job.steps, job.measured_steps) == ("watch", True, 14, 5)
     calls = assert_finds_the_slow_loader(result)
     assert calls["ddp"].site == line_of(PROFILED, "reduces the gradients")
     assert calls["other"].site == line_of(PROFILED, "reduces the loss")
-    plain = run(tmp_path, *TORCHRUN, PROFILED)
+    plain = run(tmp_path, *WARM_TORCHRUN, PROFILED)
     assert sorted(process.stdout.splitlines()) == sorted(plain.stdout.splitlines()) != []
     assert "profiler" not in process.stderr.partition("Watched job")[0].lower()
 
 
 def test_no_profile_is_used_if_one_rank_has_its_own(tmp_path):
-    job = [*TORCHRUN, PROFILED, "--legacy-profiler-on-rank-1"]
+    job = [*WARM_TORCHRUN, PROFILED, "--legacy-profiler-on-rank-1"]
     process, result = watch(tmp_path, "", *job, GRADWIRE_WATCH_PROFILE="always")
     assert (process.returncode, result.job.profiled) == (0, False)
     assert ("straggler", [1]) in named(result)
 
 
 def test_the_dumps_of_a_hung_job_name_the_rank_and_the_line(tmp_path):
-    run(tmp_path, *TORCHRUN, PROFILED, "--hang")
+    run(tmp_path, *WARM_TORCHRUN, PROFILED, "--hang")
     for folder in ("json", "pickled"):
         result, out = imported(tmp_path, tmp_path / folder, status=1)
         assert named(result) == [("hang", [1])]

@@ -8,14 +8,18 @@ import pytest
 from made_up import command
 from support import COLD_GRADWIRE, ROOT
 from warm import REAL
-from watching import FRAMEWORKS, PLANTED, PYTHON, TORCHRUN, line_of, named, run, watch
+from watching import FRAMEWORKS, PLANTED, PYTHON, TORCHRUN, WARM_PYTHON, line_of, named, run, watch
 
 from gradwire import load_result
 from gradwire.results.environment import environment_of
 from gradwire.tracing.findings import job_findings
 
 CAUSES = runpy.run_path(str(PLANTED))["CAUSES"]
-ACCELERATE = [REAL / "accelerate", "launch", "--cpu"]
+# The recorder's hooks have to work whether the compiler is imported before them or after.
+LAUNCHERS = {
+    "compiled": [PYTHON],
+    "accelerate": [WARM_PYTHON, REAL / "accelerate", "launch", "--cpu"],
+}
 
 
 def assert_follows_the_slow_loader(process, result):
@@ -71,7 +75,7 @@ def test_ddp_under_torchrun_has_the_same_output_and_weights(tmp_path):
     ],
 )
 def test_each_way_to_train(way, ops, tmp_path):
-    launcher = ACCELERATE if way == "accelerate" else [PYTHON]
+    launcher = LAUNCHERS.get(way, [WARM_PYTHON])
     process, result = watch(tmp_path, "--ranks 2", *launcher, FRAMEWORKS, *way.split())
     calls = assert_follows_the_slow_loader(process, result)
     assert ops <= {op for op, site in calls if site.startswith("frameworks.py:")}
@@ -80,13 +84,13 @@ def test_each_way_to_train(way, ops, tmp_path):
 
 @pytest.mark.parametrize("fixed", [False, True])
 def test_the_flaw_of_the_job_that_make_run_watches(fixed, tmp_path):
-    job = [PYTHON, ROOT / "examples/slow_job.py", *["--fixed"] * fixed]
+    job = [WARM_PYTHON, ROOT / "examples/slow_job.py", *["--fixed"] * fixed]
     _, result = watch(tmp_path, "--ranks 2 --steps 12", *job)
     assert (("missing-no-sync", []) in named(result.findings)) != fixed
 
 
 def test_lightning_which_starts_its_own_ranks(tmp_path):
-    assert_follows_the_slow_loader(*watch(tmp_path, "", PYTHON, FRAMEWORKS, "lightning"))
+    assert_follows_the_slow_loader(*watch(tmp_path, "", WARM_PYTHON, FRAMEWORKS, "lightning"))
 
 
 def test_every_planted_cause_is_named_and_each_job_is_an_attempt(tmp_path):
@@ -103,7 +107,9 @@ def test_every_planted_cause_is_named_and_each_job_is_an_attempt(tmp_path):
 
 def test_under_mpirun_each_rank_may_have_a_watch_of_its_own(tmp_path):
     variables = "RANK=$PMI_RANK WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
-    inner = f"{variables} exec {COLD_GRADWIRE} watch --out job.json -- {PYTHON} {FRAMEWORKS} ddp"
+    inner = (
+        f"{variables} exec {COLD_GRADWIRE} watch --out job.json -- {WARM_PYTHON} {FRAMEWORKS} ddp"
+    )
     process = run(tmp_path, REAL / "mpiexec", "-n", 2, "sh", "-c", inner)
     assert_follows_the_slow_loader(process, load_result(tmp_path / "job.json"))
     assert process.stderr.count("Watched job") == 1
@@ -115,7 +121,7 @@ def on_two_hosts(folder, flags, *job):
     """Runs a `watch` on each of two emulated hosts, each in a folder of its own."""
     inner = f'mkdir $RANK && cd $RANK && exec {COLD_GRADWIRE} watch --out job.json {flags} -- "$@"'
     outer = [COLD_GRADWIRE, "watch", "--emulate-hosts", 2, "--link", "200mbit", "--"]
-    return run(folder, *outer, "sh", "-c", inner, "-", PYTHON, *job)
+    return run(folder, *outer, "sh", "-c", inner, "-", WARM_PYTHON, *job)
 
 
 def test_two_hosts_report_through_the_store_and_their_slow_link_is_found(tmp_path):

@@ -1,7 +1,7 @@
 """Tests how `watch` diagnoses a job that hangs, disagrees or dies."""
 
 import pytest
-from watching import PYTHON, STALLS, TORCHRUN, line_of, named, watch
+from watching import PYTHON, STALLS, WARM_PYTHON, WARM_TORCHRUN, line_of, named, watch
 
 WAITS = f"Rank 0 waits in allreduce of 10 x float32 at {line_of(STALLS, '# reduces')}."
 
@@ -16,7 +16,7 @@ WAITS = f"Rank 0 waits in allreduce of 10 x float32 at {line_of(STALLS, '# reduc
 )
 def test_a_hang_is_diagnosed_once_and_ends_the_job(fault, said, tmp_path):
     flags = "--ranks 2 --hang-after 4s --exit-on-hang"
-    process, result = watch(tmp_path, flags, PYTHON, STALLS, fault)
+    process, result = watch(tmp_path, flags, WARM_PYTHON, STALLS, fault)
     assert (process.returncode, result.complete) == (1, False)
     (hang,) = [each for each in result.findings if each.id == "hang"]
     assert (hang.ranks, hang.severity) == ((1,), "error")
@@ -25,7 +25,7 @@ def test_a_hang_is_diagnosed_once_and_ends_the_job(fault, said, tmp_path):
 
 
 def test_a_job_that_goes_on_after_a_pause_keeps_its_status(tmp_path):
-    process, result = watch(tmp_path, "--ranks 2 --hang-after 3s", PYTHON, STALLS, "pause")
+    process, result = watch(tmp_path, "--ranks 2 --hang-after 3s", WARM_PYTHON, STALLS, "pause")
     assert (process.returncode, result.findings[0].severity) == (0, "warning")
     assert named(result.findings)[0] == ("hang", [1])
     assert "The job went on after" in result.findings[0].message
@@ -33,7 +33,7 @@ def test_a_job_that_goes_on_after_a_pause_keeps_its_status(tmp_path):
 
 
 def test_a_job_that_dies_of_its_own_timeout_is_diagnosed(tmp_path):
-    process, result = watch(tmp_path, "", *TORCHRUN, STALLS, "timeout")
+    process, result = watch(tmp_path, "", *WARM_TORCHRUN, STALLS, "timeout")
     assert process.returncode == 1
     assert ("hang", [1]) in named(result.findings), process.stderr
     assert f"Rank 1 is busy at {line_of(STALLS, '# sleeps')}. {WAITS}" in process.stderr

@@ -201,3 +201,13 @@ def test_cuda(pools, backend):
     for algorithm in ALGORITHMS:
         pool = pools(ranks, device="cuda")
         assert pool.call(run_algorithm, backend, algorithm, ["every_length"]) == list(range(ranks))
+
+
+def connect_and_close(rank):
+    for number in range(25):
+        connect("gloo", rank.group.with_prefix(f"brief {number}")).close()
+    return rank.group.rank
+
+
+def test_closing_gloo_at_once_does_not_fail_a_rank_that_is_still_connecting(pools):
+    assert pools(5).call(connect_and_close) == [*range(5)]

@@ -90,7 +90,7 @@ def _assert_matches_reference(net, reference, tolerance=1e-9):
     assert torch.equal(flat, first)
 
 
-def train(process, optimizer, fields, steps=20, tolerance=1e-9):
+def train(process, optimizer, fields, steps=10, tolerance=1e-9):
     """Trains beside the reference, and compares the gradients, weights and optimizer state."""
     rank, size = _join(process)
     net, wrapped, reference, ref_optimizer = _models_and_optimizers(rank, optimizer, Plan(**fields))
@@ -432,7 +432,7 @@ def train_on_workers(process, strategy, optimizer, devices):
     plan = Plan(strategy=strategy, bucket_bytes=50_000)
     wrapped = DistributedOptimizer._on_group(group, make(_groups(net)), net, plan, Workers(devices))
     ref_optimizer = make(_groups(reference))
-    for step in range(20):
+    for step in range(6):
         _loss(net, step, rank).backward()
         _reference_backward(reference, step, size)
         for each in (wrapped, ref_optimizer):

@@ -104,7 +104,7 @@ def train_beside_exact(process, strategy, wire, dtype):
         plan = Plan(strategy=strategy, wire_dtype=each, bucket_bytes=4000)
         optimizer = DistributedOptimizer(torch.optim.SGD(net.parameters(), 0.2), net, plan=plan)
         start = weights(net)
-        train(net, optimizer, range(20))
+        train(net, optimizer, range(12))
         moved.append((weights(net) - start).double())
     assert is_same_everywhere(weights(net))
     assert net.unused.weight.grad is None

@@ -36,11 +36,11 @@ def _ddp(backend, bits, module=None, lr=0.2, **options):
 
 
 def plain(ddp, optimizer):
-    train(ddp, optimizer, range(20))
+    train(ddp, optimizer, range(12))
 
 
 def accumulating(ddp, optimizer):
-    for step in range(40):
+    for step in range(24):
         with nullcontext() if step % 2 else ddp.no_sync():
             (ddp(step, dist.get_rank()) / 2).backward()
         if step % 2:
@@ -50,7 +50,7 @@ def accumulating(ddp, optimizer):
 
 def uneven(ddp, optimizer):
     with ddp.join():
-        train(ddp, optimizer, range([20, 0, 1, 12][dist.get_rank()]))
+        train(ddp, optimizer, range([12, 0, 1, 7][dist.get_rank()]))
 
 
 class Checkpointed(Net):

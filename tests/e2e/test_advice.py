@@ -82,7 +82,7 @@ def create(worker, device):
 
 def test_tuning_a_users_model_writes_a_plan_that_trains(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    flags = """--model own.py:create --budget 10s --launches 1 --backend gradwire --plan-out p.json
+    flags = """--model own.py:create --budget 5s --launches 1 --backend gradwire --plan-out p.json
         --out a.json"""
     run = gradwire("tune", *flags.split(), cwd=tmp_path)
     assert run.returncode == 0, run.stderr

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from made_up import command
 from support import COLD_GRADWIRE, ROOT, eventually, running
-from watching import PYTHON, named, run, watch
+from watching import PYTHON, WARM_PYTHON, named, run, watch
 
 from gradwire import load_result
 
@@ -107,7 +107,7 @@ def test_the_job_outlives_a_watch_that_is_killed(tmp_path):
 
 def test_a_fault_in_the_recorder_costs_one_warning(tmp_path):
     breaks = "import torch, sys; sys.modules['gradwire_recorder.hooks'].rank.log._open = None\n"
-    process = run(tmp_path, COLD_GRADWIRE, "watch", "--", PYTHON, "-c", breaks + LOOP, "5")
+    process = run(tmp_path, COLD_GRADWIRE, "watch", "--", WARM_PYTHON, "-c", breaks + LOOP, "5")
     assert (process.returncode, process.stdout.split()) == (0, [*"01234"])
     assert process.stderr.count("is no longer recorded") == 1
 
@@ -124,7 +124,7 @@ for _ in range(5):
     except ZeroDivisionError:
         print("raised")
 """
-    process, _ = watch(tmp_path, "", PYTHON, "-c", LOOP + collects, "2")
+    process, _ = watch(tmp_path, "", WARM_PYTHON, "-c", LOOP + collects, "2")
     assert (process.stdout.count("raised"), "ignored" in process.stderr) == (5, False)
 
 

@@ -51,7 +51,10 @@ class Gloo(TorchComm):
             ]
             options._threads = 2 * len(places)  # as torch sets it
             options._timeout = timedelta(seconds=group.timeout)
-            return gloo(group.store, group.rank, group.size, options)
+            backend = gloo(group.store, group.rank, group.size, options)
+            # A rank that closed its sockets soon would fail those that are still connecting.
+            backend.barrier().wait()
+            return backend
 
         with sockets_closed_in_children():
             super().__init__(group, connect)

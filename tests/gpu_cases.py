@@ -40,8 +40,9 @@ from gradwire.tracing.recorder import StepRecorder
 from gradwire.training.strategies.ddp import mark_time
 from gradwire.training.strategies.registry import OURS, lossless
 
+JOBS = Path(__file__).parent / "jobs"
 NEEDS_MORE = {
-    "NCCL between ranks, and its overlap with the backward pass": "it needs a GPU for each rank",
+    "NCCL over NVLink or RDMA, and the speed of anything": "it needs a GPU for each rank",
     "transfer, matmul and doctor's link from each GPU": "they need two GPUs",
 }
 
@@ -56,6 +57,11 @@ class Case(NamedTuple):
 def _with_batch_norm(device):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Linear(300, 8)).to(device)
+
+
+def act_as_own_host(place):
+    """NCCL refuses two ranks of one host on one GPU. As two hosts they talk over loopback."""
+    os.environ["NCCL_HOSTID"] = f"host{place.group.rank}"
 
 
 def run_checked_loops(place, strategy, seeds, backend):
@@ -112,15 +118,16 @@ def quantize_on_the_device(place):
         torch.testing.assert_close(on_device.cpu(), on_cpu, rtol=0, atol=0, equal_nan=True)
 
 
-def train_with_lossy_options(place):
+def train_with_lossy_options(place, backend):
     """The hook, and diloco with a period of one, must both stay close to the mean gradient."""
     rank, size = _join(place)
     torch.manual_seed(0)
     alone = nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 8)).to(place.group.device)
-    hooked, outer = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), copy.deepcopy(alone)
-    hooked.register_comm_hook(QuantizedState(), quantized_hook)
+    group, outer = dist.new_group(backend=backend), copy.deepcopy(alone)
+    hooked = nn.parallel.DistributedDataParallel(copy.deepcopy(alone), process_group=group)
+    hooked.register_comm_hook(QuantizedState(group), quantized_hook)
     optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (alone, hooked, outer)]
-    plan = Plan(strategy="diloco", backend="gloo", sync_every=1, outer_lr=1, outer_momentum=0)
+    plan = Plan(strategy="diloco", backend=backend, sync_every=1, outer_lr=1, outer_momentum=0)
     optimizers[2] = DistributedOptimizer(optimizers[2], outer, plan=plan)
     scaler = torch.amp.GradScaler(place.group.device.type, growth_interval=1)
     for batches in torch.randn(4, size, 16, 8).to(place.group.device):
@@ -224,6 +231,7 @@ class Cases:
             # The launcher waits one and a half times as long for a rank that is silent.
             launch = LaunchConfig(ranks=ranks, timeout=self._seconds / 2, device=key[1])
             self._key, self._pool = key, LocalPool(launch)
+            self._pool.call(act_as_own_host)
         return self._pool.call(function, *args)
 
     def _collectives(self, ranks, backend, device=None):
@@ -255,55 +263,87 @@ class Cases:
             where = sgd.for_model(lambda replica: next(replica.module.parameters()).device.type)
             assert where == self._device
 
+    def _gradwire(self, folder, *words, **variables):
+        """Runs a command that must succeed, and returns it and the result that it wrote."""
+        command = [sys.executable, "-m", "gradwire", words[0], "--out", "result.json", *words[1:]]
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=self._seconds,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done, load_result(Path(folder, "result.json"))
+
     def _command(self, *words):
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--device", self._device, "--ranks", "1", "--out", f"{folder}/result.json"]
-            command = [sys.executable, "-m", "gradwire", *words, *flags]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=self._seconds)
-            assert done.returncode == 0, done.stdout + done.stderr
-            statuses = {each.status for each in load_result(flags[-1]).measurements}
-            assert statuses == {"ok"}, done.stdout
+            done, result = self._gradwire(folder, *words, "--device", self._device, "--ranks", "1")
+        assert {each.status for each in result.measurements} == {"ok"}, done.stdout
 
-    def _watch(self, ranks):
+    def _watch(self, ranks, backend):
         """Checks that `watch` profiles the device, and that `import` reads a real trace of it."""
-        job = [sys.executable, Path(__file__).parent / "jobs/profiled.py", "--device", self._device]
-        watch = ["watch", "--ranks", str(ranks), "--out", "job.json", "--", *job]
-        variables = os.environ | {"GRADWIRE_WATCH_PROFILE": "always"}
+        job = [sys.executable, JOBS / "profiled.py", "--device", self._device, "--backend", backend]
         with tempfile.TemporaryDirectory() as folder:
             for words in (
-                [*watch, "--profile-from", "12"],
-                ["import", "traces", "--out", "job.json"],
+                ["watch", "--ranks", str(ranks), "--", *job, "--profile-from", "16"],
+                ["import", "traces"],
             ):
-                command = [sys.executable, "-m", "gradwire", *words]
-                done = subprocess.run(
-                    command,
-                    cwd=folder,
-                    env=variables,
-                    capture_output=True,
-                    text=True,
-                    timeout=self._seconds,
-                )
-                assert done.returncode == 0, done.stderr
-                found = load_result(Path(folder, "job.json")).job
-                assert found.profiled, done.stdout + done.stderr
-                assert (found.ranks[0].device is not None) == (self._device == "cuda")
-                assert ranks == 1 or found.ranks[1].breakdown["data"] >= 0.09
+                done, result = self._gradwire(folder, *words, GRADWIRE_WATCH_PROFILE="always")
+                assert result.job.profiled, done.stdout + done.stderr
+                assert (result.job.ranks[0].device is not None) == (self._device == "cuda")
+                if ranks > 1:
+                    assert result.job.ranks[1].breakdown["data"] >= 0.08
+                    assert [(each.id, each.ranks) for each in result.findings] == [
+                        ("straggler", (1,))
+                    ]
+
+    def _far_behind(self, command, ranks, way, steps):
+        """Runs a job whose GPU is far behind its host. Returns what it printed, and the result."""
+        job = ["--ranks", str(ranks), "--", sys.executable, JOBS / "gpu_bound.py", way, str(steps)]
+        with tempfile.TemporaryDirectory() as folder:
+            done, result = self._gradwire(folder, *command.split(), *job)
+        return done.stdout, result
+
+    def _watch_far_behind(self):
+        printed, result = self._far_behind("watch", 1, "ddp", 80)
+        assert result.job.profiled
+        assert result.job.step_seconds == pytest.approx(float(printed), rel=0.1)
+
+    def _tune_far_behind(self):
+        printed, _ = self._far_behind("watch", 2, "ddp", 30)
+        _, result = self._far_behind("tune --yes --budget 1s", 2, "ddp", 300)
+        assert result.measurements[0].seconds.median == pytest.approx(float(printed), rel=0.2)
+
+    def _exit_far_behind(self):
+        printed, _ = self._far_behind("watch", 2, "ps", 20)
+        assert float(printed) > 0
 
     def __iter__(self):
-        alone = "nccl" if self._device == "cuda" else "gloo"
-        for ranks, backend, where in ((1, alone, "1 rank"), (2, "gloo", "2 ranks of one device")):
-            on = f"{backend} on {where}"
+        only_cuda = None if self._device == "cuda" else "it needs a GPU"
+        alone = "gloo" if only_cuda else "nccl"
+        for ranks, backend in dict.fromkeys([(1, alone), (2, "gloo"), (2, alone)]):
+            on = f"{backend} on {'1 rank' if ranks == 1 else '2 ranks of one device'}"
             yield Case(f"{on}: collectives", partial(self._collectives, ranks, backend))
             yield Case(f"{on}: all-reduce algorithms", partial(self._algorithms, ranks, backend))
             for strategy in lossless(OURS):
                 run = partial(self._strategy, ranks, backend, strategy)
                 yield Case(f"{on}: the strategy {strategy} against one process", run)
-            yield Case(f"{on}: watch and import profile the device", partial(self._watch, ranks))
+            if ranks > 1:
+                run = partial(self._call, ranks, train_with_lossy_options, backend)
+                yield Case(f"{on}: the hook and diloco", run)
+            run = partial(self._watch, ranks, backend)
+            yield Case(f"{on}: watch and import profile the device", run)
+        for name, run in (
+            ("watch gives the GPU's step", self._watch_far_behind),
+            ("tune compares the GPU's steps", self._tune_far_behind),
+            ("a rank that exits first finishes its collectives", self._exit_far_behind),
+        ):
+            yield Case(f"far behind its host: {name}", run, only_cuda)
         yield Case("DDP on the backend gradwire, 2 ranks", partial(self._call, 2, train_with_ddp))
-        yield Case("the hook and diloco, 2 ranks", partial(self._call, 2, train_with_lossy_options))
         yield Case("the codec of int8 and int4", partial(self._call, 2, quantize_on_the_device))
         yield Case("DistributedSGD resumes from a checkpoint", self._resume)
-        only_cuda = None if self._device == "cuda" else "it needs a GPU"
         run = partial(self._call, 2, train_with_sync_batch_norm)
         yield Case("SyncBatchNorm on the backend gradwire, 2 ranks", run, only_cuda)
         for strategy in ("allreduce", "ps"):

@@ -178,6 +178,7 @@ def test_nccl_is_bound_to_its_gpu_and_gives_the_version_that_is_loaded(monkeypat
     comm = nccl.Nccl(mock.Mock(rank=0, size=2, timeout=5, device=device))
     library.return_value.eager_connect_single_device.assert_called_once_with(device)
     assert comm.path(torch.float32) == "NCCL 2.30.1"
+    comm.close()
 
 
 def test_a_module_left_on_the_cpu_is_refused():

@@ -16,7 +16,7 @@ def test_every_case_passes_on_the_cpu():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "passed   the engine on 4 ranks" in done.stdout
     assert "not run  the engine on 8 ranks (there are 4 cores)" in done.stdout
-    assert done.stdout.endswith("21 passed, 0 failed, 8 not run\n")
+    assert done.stdout.endswith("21 passed, 0 failed, 11 not run\n")
 
 
 def test_without_a_gpu_it_says_so_and_fails():

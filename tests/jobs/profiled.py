@@ -14,12 +14,13 @@ from torch.profiler import profile, schedule, tensorboard_trace_handler
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--backend", default="gloo")
 parser.add_argument("--profile-from", type=int)
 parser.add_argument("--hang", action="store_true")
 parser.add_argument("--legacy-profiler-on-rank-1", action="store_true")
 options = parser.parse_args()
-alone_on_gpu = options.device == "cuda" and os.environ["WORLD_SIZE"] == "1"
-dist.init_process_group("nccl" if alone_on_gpu else "gloo")
+os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"  # lets the ranks share a GPU
+dist.init_process_group(options.backend)
 rank = dist.get_rank()
 torch.manual_seed(0)
 layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1))

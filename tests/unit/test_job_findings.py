@@ -11,6 +11,7 @@ from gradwire.results.schema import Result
 from gradwire.tracing.findings import job_findings
 from gradwire.tracing.summary import JobSummary
 from gradwire.tracing.trace import Collective, Phase, StepTrace
+from gradwire.watch.report import render_job
 
 MODEL_BYTES = 4 * 10**6
 
@@ -126,6 +127,36 @@ def test_a_gpus_launch_times_are_not_judged():
     job = job_of(step_of(step, [0.05, 0.5]) for step in range(30))
     job.on_gpu = True
     assert named(job) == [("inconclusive", [])]
+
+
+def profiled_on_gpus(work, busy, usual=None):
+    """Returns a job over Gloo whose kernels take `busy` in each step, profiled or `usual`."""
+    job = job_of(step_of(step, work) for step in range(30))
+    job.on_gpu = job.profiled = True
+    for rank in job.ranks:
+        span = 7 * rank.step_seconds
+        rank.device = {"span": span, "compute": 7 * busy, "idle": span - 7 * busy}
+    job.timeline.step_seconds = [job.step_seconds] * 7 + [1] + [usual or job.step_seconds] * 20
+    return job
+
+
+def test_the_time_that_the_profiler_adds_is_not_an_idle_gpu():
+    assert named(profiled_on_gpus([0.092] * 2, busy=0.04, usual=0.05)) == []
+    (found,) = job_findings(profiled_on_gpus([0.092] * 2, busy=0.02, usual=0.075), Environment())
+    assert "launch work for 50.0 ms of a 75.0 ms step (67%)" in found.message
+
+
+def test_a_gpu_that_waits_for_gloo_is_not_blamed_on_its_host():
+    assert named(profiled_on_gpus([0.02, 0.1], busy=0.02)) == [("straggler", [1])]
+
+
+@pytest.mark.parametrize(("usual", "is_given"), [(0.08, True), (0.002, False)])
+def test_the_hosts_step_is_given_unless_the_host_ran_ahead(usual, is_given):
+    job = profiled_on_gpus([0.092] * 2, busy=0.08, usual=usual)
+    text = "".join(
+        map(str, render_job(Result(complete=True, environment={}, measurements=[], job=job)))
+    )
+    assert ("a step usually took 80.0 ms" in text) == ("usually" in text) == is_given
 
 
 @pytest.mark.slow

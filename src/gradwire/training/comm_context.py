@@ -38,8 +38,6 @@ _CLOSE_WAIT_SECONDS = 60
 # The operation and one rank's bytes, as `gradwire watch` lists a job's collective calls.
 Traffic = tuple[str, int]
 _CHECK = ("check", 0)
-# Keeps communicators alive that must stay open, since garbage collection would close them.
-_left_open: list[Comm] = []
 
 
 def timeout_of(group: dist.ProcessGroup | None) -> timedelta:
@@ -299,7 +297,5 @@ class CommContext:
             comm = self._comms.pop()
             if together or not isinstance(comm, Nccl):
                 comm.close()
-            else:
-                _left_open.append(comm)
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)

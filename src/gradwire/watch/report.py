@@ -25,6 +25,7 @@ from gradwire.results.schema import Finding, Result
 from gradwire.results.sections import Section
 from gradwire.tracing.bandwidth import bus_bytes, link_allowance
 from gradwire.tracing.findings import job_findings
+from gradwire.tracing.gpu_times import unprofiled_step_seconds
 from gradwire.units import (
     counted,
     figures,
@@ -180,10 +181,11 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
         yield "The job failed, was interrupted or is still running. These are its steps so far."
     if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
-    if job.profiled and job.source == "watch" and (bins := job.timeline.step_seconds):
+    if usual := unprofiled_step_seconds(job):
         yield (
-            f"Over the whole run a step took {format_seconds(fmean(bins))}, which includes any "
-            "rare long steps, and saving the profiles."
+            f"The profiler slows the host. Over the whole run a step usually took "
+            f"{format_seconds(usual)}. With rare long steps and the saving of profiles, the mean "
+            f"is {format_seconds(fmean(job.timeline.step_seconds))}."
         )
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]

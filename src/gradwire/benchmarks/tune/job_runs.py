@@ -1,6 +1,7 @@
 """Runs the user's job for a few steps under `gradwire watch`, with or without a plan."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -17,6 +18,9 @@ from gradwire.training.plan import Plan
 from gradwire.units import format_seconds, printable
 
 _SHOWN_LINES = 12
+# Runs are compared by the host's clock. On a GPU that holds only if no profile slows the host, and
+# the host does not run ahead.
+_VARIABLES = {"GRADWIRE_WATCH_PROFILE": "never", "GRADWIRE_WATCH_KEEP_PACE": "1"}
 
 
 class JobFailedError(GradwireError):
@@ -82,7 +86,12 @@ class JobRunner:
         with log.open("wb") as file:
             # In a session of its own the job does not see Ctrl-C, and so saves no checkpoint.
             process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=os.environ | _VARIABLES,
+                start_new_session=True,
             )
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

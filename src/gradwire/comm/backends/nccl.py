@@ -3,6 +3,8 @@
 NCCL ignores tags. Messages between two ranks match in the order in which they were posted.
 """
 
+import atexit
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -38,6 +40,21 @@ class Nccl(TorchComm):
 
         torch.cuda.set_device(group.device)
         super().__init__(group, connect)
+        # This also keeps it from the garbage collector, which would abort it.
+        atexit.register(self._finish_at_exit)
+
+    def _finish_at_exit(self) -> None:
+        """Lets the queued collectives run, unless the program is ending with an exception.
+
+        torch aborts a communicator that is still open at exit, and the other ranks would lose this
+        one's part of the last steps. NCCL's watchdog keeps the deadline.
+        """
+        if not self._forked and not hasattr(sys, "last_value"):
+            torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        atexit.unregister(self._finish_at_exit)
+        super().close()
 
     def message_timeout(self) -> timedelta:
         # Given a timeout, NCCL's wait polls with sleeps. Its watchdog keeps the deadline anyway.

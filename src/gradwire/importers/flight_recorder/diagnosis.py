@@ -186,7 +186,8 @@ def job_from_dumps(dumps: list[Dump], world_size: int | None) -> Result:
         notes.append("The dumps hold no calls. Set TORCH_FR_BUFFER_SIZE=2000 for the job.")
     elif stall and not any(call.stack for call in calls):
         notes.append(
-            "The dumps have no stacks. Pickled ones can, with TORCH_INCLUDE_STACK_TRACE=1."
+            "The last calls have no stacks. Those of a backward pass on a GPU never do. Others "
+            "can, in pickled dumps and with TORCH_INCLUDE_STACK_TRACE=1."
         )
     job = Job(
         source="flight-recorder",

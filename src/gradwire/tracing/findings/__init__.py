@@ -50,8 +50,9 @@ def _why_times_say_nothing(job: Job, machine: Environment) -> Finding | None:
             "only when work is launched, so only the findings that need no times are given."
         )
         fix = (
-            "Let it run for 12 steps at least. If it uses torch.profiler itself, give those traces "
-            "to `gradwire import`."
+            "If the run was short, let it take 30 steps. A job with CUDA graphs or Gradwire's "
+            "optimizer is never profiled, nor is one that uses torch.profiler itself. Give that "
+            "one's traces to `gradwire import`."
             if job.source == "watch"
             else "Add ProfilerActivity.CUDA to the profiler's activities."
         )

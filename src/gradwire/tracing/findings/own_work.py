@@ -13,6 +13,7 @@ from gradwire.tracing.findings.common import (
     at_site,
     cost_of,
 )
+from gradwire.tracing.gpu_times import idle_seconds, unprofiled_step_seconds
 from gradwire.tracing.summary import LATE_SHARE
 from gradwire.units import format_seconds, name_ranks
 
@@ -184,16 +185,27 @@ def gc_pauses(job: Job) -> Iterator[Finding]:
         )
 
 
+def _launch_gaps(rank: RankSummary) -> float:
+    """Returns for how long in a step a rank's GPU is idle, other than for data or for Gloo."""
+    # NCCL waits in a kernel, which does not count as idle.
+    has_nccl = (rank.device or {}).get("communication")
+    explained = ["data"] if has_nccl else ["data", "transfer", "waiting"]
+    return idle_seconds(rank) - sum(rank.breakdown.get(part, 0) for part in explained)
+
+
 def idle_gpus(job: Job) -> Iterator[Finding]:
-    """Yields GPUs that all have nothing to do for much of the step, and not for lack of data."""
-    totals = [each.device for each in job.ranks if each.device and each.device.get("span")]
-    share = min((each.get("idle", 0) / each["span"] for each in totals), default=0)
-    seconds = share * job.step_seconds - job.mean_part("data")
-    if seconds >= _IDLE_SHARE * job.step_seconds:
+    """Yields GPUs that all have nothing to do for much of the step, because of their own hosts."""
+    usual = unprofiled_step_seconds(job)
+    step = min(usual or job.step_seconds, job.step_seconds)
+    # The profiler slows the host and not the kernels, so all that it adds to a step is idle time.
+    seconds = min(map(_launch_gaps, job.ranks)) - (job.step_seconds - step)
+    if seconds >= _IDLE_SHARE * step:
+        caveat = "The profiler slows the host, so it waits less in other steps."
         yield Finding(
             id="idle-gpu",
             seconds=seconds,
-            message=f"The GPU waits for the host to launch work for {cost_of(seconds, job)}. The "
-            "profiler slows the host, so it waits less in other steps.",
+            message=f"The GPU waits for the host to launch work for {format_seconds(seconds)} of a "
+            f"{format_seconds(step)} step ({seconds / step:.0%}). "
+            + ("That leaves out what the profiler adds." if usual else caveat),
             fix="Use a larger batch, torch.compile or CUDA graphs, and avoid .item() in the step.",
         )

@@ -1,6 +1,7 @@
 """Profiles a few steps now and then, since only a profiler knows when a GPU did what.
 
-The device is never synchronised. The last profiled step may thus be unfinished, and gets no mark.
+The device is never synchronised. A profile has only the kernels that have finished, so it goes on
+for as many more steps as the GPU needs to finish the marked ones.
 """
 
 import os
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from .gpu import Gpu
 from .step_log import CallId
 
-# Each profile has this many steps, between one that warms the profiler up and one that has no mark.
+# Each profile has this many steps, between one that warms the profiler up and some with no mark.
 _MARKED_STEPS = 5
 _FIRST_STARTS, _LATER_INTERVAL = (4, 100, 1000), 10_000
 # Nsight and other tools that set these need the GPU's one profiling interface for themselves.
@@ -37,13 +39,15 @@ def call_annotation(op: str, call: CallId, nbytes: int) -> Any:
 class StepProfiler:
     """Runs torch's profiler in the same steps on every rank, unless the job has one of its own."""
 
-    def __init__(self, path: str, on_saved: Callable[[str], None]) -> None:
+    def __init__(self, path: str, gpu: Gpu, on_saved: Callable[[str], None]) -> None:
         """`on_saved` is given the name of each trace, which begins with `path`."""
-        self._path, self._on_saved = path, on_saved
+        self._path, self._gpu, self._on_saved = path, gpu, on_saved
         self._mode = os.getenv("GRADWIRE_WATCH_PROFILE", "")
         self._stands_aside = self._mode == "never" or any(map(os.getenv, _OTHER_TOOLS))
         self._began: int | None = None
         self._step_mark: Any = None
+        # The GPU's event that follows the last marked step.
+        self._end_on_gpu: Any = None
         self._is_starting = self._is_muted = self._is_taken_over = False
         self._thread = 0
 
@@ -77,8 +81,12 @@ class StepProfiler:
             self.mute()
         elif 0 < step - self._began <= _MARKED_STEPS:
             self._step_mark = profiler.record_function(f"ProfilerStep#{step}").__enter__()
-        elif step - self._began != _MARKED_STEPS + 1:
-            self.stop(saves=step > self._began)
+        elif step - self._began == _MARKED_STEPS + 1:
+            self._end_on_gpu = self._gpu.mark()
+        elif step <= self._began:  # the steps are being counted afresh
+            self.stop(saves=False)
+        elif self._end_on_gpu is None or self._end_on_gpu.query():
+            self.stop(saves=True)
 
     def _start(self, step: int) -> None:
         on_gpu = torch.cuda.is_initialized()

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from .call_sites import site_and_role
+from .gpu import Gpu
 from .guard import guarded
 from .profiling import StepProfiler
 from .reporter import Reporter
@@ -66,7 +67,9 @@ class Rank:
             "groups": {},
             "versions": {"python": sys.version.split()[0], "torch": str(torch.__version__)},
         }
-        self.profiler = StepProfiler(f"{folder}/{self.process['id']}", self._report_profile)
+        self._gpu = Gpu()
+        path = f"{folder}/{self.process['id']}"
+        self.profiler = StepProfiler(path, self._gpu, self._report_profile)
 
     def _report_profile(self, path: str) -> None:
         if self._reporter:
@@ -122,12 +125,13 @@ class Rank:
 
     @guarded
     def note_optimizer(self, optimizer: Any) -> None:
-        """Counts the bytes of the parameters that an optimizer trains, the first time it steps."""
+        """Notes the bytes and the GPU of an optimizer's parameters, the first time it steps."""
         if id(optimizer) not in self._parameters and len(self._parameters) < 10_000:
             tensors = [each for group in optimizer.param_groups for each in group["params"]]
             trained = (each for each in tensors if each.requires_grad)
             self._parameters[id(optimizer)] = sum(t.numel() * t.element_size() for t in trained)
             self.process["parameter_bytes"] = sum(self._parameters.values())
+            self._gpu.device = next((t.device for t in tensors if t.is_cuda), self._gpu.device)
 
     def _after_step(self) -> None:
         if self.log.steps <= 2:
@@ -141,6 +145,7 @@ class Rank:
         if self.process["stage"] == "loading":  # it trains without a process group
             self.announce("running")
         if self.log.boundary == "optimizer":
+            self._gpu.after_step()
             self.profiler.before_step(self.log.steps)
         # Before the optimizer exists, a short loop of bare collectives may only be set-up.
         log = self.log

@@ -36,6 +36,8 @@ class MadeUpJob:
     synchronises: bool = True
     # What the host takes to launch a kernel.
     launch: float = 20
+    # Whether a short kernel on another stream follows each all-reduce, as with DDP's 16-bit hooks.
+    has_hook: bool = False
 
     def _bucket_ends(self) -> list[float]:
         """Returns when each all-reduce ends, from the start of the step's forward pass."""
@@ -121,6 +123,8 @@ class MadeUpJob:
             )
             name = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
             yield from kernel(name, _AUTOGRAD, _NCCL_STREAM, start, end, **details)
+            if self.has_hook:
+                yield from kernel("copy_kernel", _AUTOGRAD, _NCCL_STREAM + 1, end - 1, end)
 
         for step in range(self.steps):
             began = host

@@ -307,8 +307,9 @@ class Cases:
         return done.stdout, result
 
     def _watch_far_behind(self):
-        printed, result = self._far_behind("watch", 1, "ddp", 80)
-        assert result.job.profiled
+        # DDP itself waits for the GPU in its first ten steps, so the second profile is the test.
+        printed, result = self._far_behind("watch", 1, "ddp", 200)
+        assert result.job.measured_steps == 10
         assert result.job.step_seconds == pytest.approx(float(printed), rel=0.1)
 
     def _tune_far_behind(self):

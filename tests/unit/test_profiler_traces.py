@@ -66,6 +66,16 @@ def test_steps_are_the_gpus_own_when_the_host_runs_ahead(tmp_path):
     assert job.mean_part("transfer") == pytest.approx(0.005, abs=1e-5)
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_buckets_that_queue_up_are_exposed_transfer_also_with_a_hook(tmp_path, has_hook):
+    """The first of 8 buckets is ready 4 ms into a backward pass of 32 ms, and each takes 10 ms."""
+    job = MadeUpJob(buckets=8, transfer=10_000, has_hook=has_hook)
+    result, _ = imported(tmp_path, job.write(tmp_path / "traces"))
+    parts = [result.job.mean_part(part) for part in ("compute", "transfer")]
+    assert parts == pytest.approx([0.048, 0.052], abs=1e-4)
+    assert named(result) == [("exposed-communication", [])]
+
+
 def test_a_slow_gpu_is_named_and_the_network_is_not_blamed(tmp_path):
     result, out = imported(tmp_path, MadeUpJob(ranks=4, slower={2: 1.5}).write(tmp_path / "traces"))
     assert named(result) == [("straggler", [2])]

@@ -182,10 +182,14 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
     if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
     if usual := unprofiled_step_seconds(job):
+        # The host may have ended ahead of its GPU, so the mean is only a lower bound.
+        mean = fmean(job.timeline.step_seconds)
         yield (
-            f"The profiler slows the host. Over the whole run a step usually took "
-            f"{format_seconds(usual)}. With rare long steps and the saving of profiles, the mean "
-            f"is {format_seconds(fmean(job.timeline.step_seconds))}."
+            "The profiler slows the host. Over the whole run a step usually took "
+            f"{format_seconds(usual)}."
+        ) + (
+            f" Rare long steps and saving the profiles raise the mean to {format_seconds(mean)}."
+            * (mean > 1.1 * usual)
         )
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]

@@ -25,6 +25,15 @@ class _Work(NamedTuple):
         return Intervals.of(self.starts[seen], self.ends[seen])
 
 
+def _queued(compute: _Work, streams: Times) -> Intervals:
+    """Returns when the busiest stream had a kernel that was launched, and had not started."""
+    if not len(streams):
+        return Intervals.of([], [])
+    busiest = np.bincount(streams.astype(int), compute.ends - compute.starts).argmax()
+    own = (streams == busiest) & ~np.isnan(compute.launched)
+    return Intervals.of(compute.launched[own], compute.starts[own])
+
+
 class Clock:
     """Says when the device had finished all that the host had launched by a given time."""
 
@@ -61,6 +70,8 @@ class Device:
         self._computing, self._communicating = compute.times, self.communication.times
         # The times at which the device did the rank's own work.
         self.busy = self._computing | copies.times
+        # The times at which it did none, although the host had launched some.
+        self.blocked = _queued(compute, np.asarray(events.streams)) - self.busy
         self.is_present = bool(self.busy or self._communicating)
         first = launches[0, 2] if self.is_present else -np.inf
         self.own_work_done = Clock([compute, copies], first)

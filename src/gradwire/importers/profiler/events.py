@@ -130,6 +130,8 @@ class TraceEvents:
         # A launch has its start, its thread and its correlation.
         kinds = ("operator", "backward", "gradient", "compute", "copy", "launch")
         self._numbers = {kind: array("d") for kind in kinds}
+        # The stream of each event of the kind "compute", numbered as the threads are.
+        self.streams = array("d")
         self.marks: defaultdict[str, list[Mark]] = defaultdict(list)
 
     def add(self, events: list[Event]) -> None:
@@ -158,6 +160,8 @@ class TraceEvents:
                 numbers[kind].extend((start, threads[event.tid], correlation))
             elif kind in numbers:
                 numbers[kind].extend((start, end, correlation))
+                if kind == "compute":
+                    self.streams.append(threads[event.tid])
             else:
                 details = _details(event.args) if kind in _WITH_SIZES else Details()
                 mark = Mark(start, end, threads[event.tid], name[:200], details, correlation)

@@ -41,6 +41,9 @@ class Intervals:
     def __invert__(self) -> "Intervals":
         return Intervals.of(np.r_[-np.inf, self.ends], np.r_[self.starts, np.inf])
 
+    def __and__(self, other: "Intervals") -> "Intervals":
+        return self - ~other
+
     def __sub__(self, other: "Intervals") -> "Intervals":
         return ~(~self | other)
 

@@ -6,7 +6,7 @@ optimizer, counts from when the device had finished all that was launched before
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -25,6 +25,8 @@ from gradwire.importers.sources import Source
 from gradwire.tracing.trace import SAME_INPUT, Collective, Phase, PhaseKind, StepTrace
 
 _BACKWARD = ("backward", "gradient", "batch_norm")
+# A GPU is idle for a few microseconds between any two kernels.
+_SHORTEST_BLOCK_SECONDS = 5e-5
 
 
 class _Window(NamedTuple):
@@ -159,21 +161,33 @@ class _StepBuilder:
         work_after = end - idle.starts - np.cumsum(lengths[::-1])[::-1]
         return [*Intervals(idle.starts[work_after <= lengths], idle.ends[work_after <= lengths])]
 
+    def _waits_for_buckets(
+        self, buckets: list[tuple[float, float, Collective]]
+    ) -> Iterator[tuple[float, float, Collective]]:
+        """Yields the times in which one backward pass may have waited for DDP's buckets.
+
+        DDP waits for them all together, once the last is ready. A communication hook's kernels
+        follow each bucket, so the last may look ready only when the others are done. Until then
+        they hold the rank up whenever its GPU has work queued, and runs none.
+        """
+        starts, ends, (*_, last) = zip(*buckets, strict=True)
+        blocked = self.device.blocked.within(min(starts), last.start) & Intervals.of(starts, ends)
+        yield from ((a, b, last) for a, b in blocked if b - a >= _SHORTEST_BLOCK_SECONDS)
+        yield last.start, max(ends), last
+
     def _waits(
         self, calls: list[tuple[Call, Collective]], start: float, end: float
     ) -> Iterator[Collective]:
         """Yields the times for which the step's collectives held it up, none of them twice."""
-        spans: dict[object, tuple[float, float, Collective]] = {}
+        spans: list[tuple[float, float, Collective]] = []
+        passes: defaultdict[int, list[tuple[float, float, Collective]]] = defaultdict(list)
         for call, launch in calls:
-            if not call.ran:
-                continue
-            if launch.role == "ddp" and launch.op == "allreduce" and not call.works_in_call:
-                # DDP waits for all of its buckets together, once the last is ready.
-                until = spans[launch.backward_pass][1] if launch.backward_pass in spans else start
-                spans[launch.backward_pass] = launch.start, max(until, call.ran[1]), launch
-            else:
-                spans[launch.group, launch.sequence] = *call.ran, launch
-        for first, last, launch in sorted(spans.values(), key=lambda span: span[0]):
+            is_bucket = launch.role == "ddp" and launch.op == "allreduce" and not call.works_in_call
+            if call.ran:
+                (passes[launch.backward_pass] if is_bucket else spans).append((*call.ran, launch))
+        for buckets in passes.values():
+            spans += self._waits_for_buckets(buckets)
+        for first, last, launch in sorted(spans, key=lambda span: span[0]):
             for stall in self._stalls(max(first, start), min(last, end)):
                 yield launch._replace(op="wait", start=stall[0], end=stall[1], bytes=None, ran=None)
                 start = stall[1]

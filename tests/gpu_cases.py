@@ -313,8 +313,8 @@ class Cases:
         assert result.job.step_seconds == pytest.approx(float(printed), rel=0.1)
 
     def _tune_far_behind(self):
-        printed, _ = self._far_behind("watch", 2, "ddp", 30)
-        _, result = self._far_behind("tune --yes --budget 1s", 2, "ddp", 300)
+        printed, _ = self._far_behind("watch", 2, "by hand", 30)
+        _, result = self._far_behind("tune --yes --budget 1s", 2, "by hand", 300)
         assert result.measurements[0].seconds.median == pytest.approx(float(printed), rel=0.2)
 
     def _exit_far_behind(self):

@@ -21,13 +21,15 @@ model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 if way == "ps":
     optimizer = gradwire.DistributedOptimizer(optimizer, model, strategy="ps")
-else:
+elif way == "ddp":
     model = torch.nn.parallel.DistributedDataParallel(model)
 inputs, ends = torch.ones(8, 64).cuda(), []
 for _ in range(steps):
     torch.cuda._sleep(4 * 10**7)  # cycles
     optimizer.zero_grad()
     model(inputs).square().mean().backward()
+    if way == "by hand":
+        dist.all_reduce(model[0].weight.grad)
     optimizer.step()
     ends.append(torch.cuda.Event(enable_timing=True))
     ends[-1].record()

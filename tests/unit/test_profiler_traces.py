@@ -76,6 +76,16 @@ def test_buckets_that_queue_up_are_exposed_transfer_also_with_a_hook(tmp_path, h
     assert named(result) == [("exposed-communication", [])]
 
 
+@pytest.mark.parametrize("dtype", ["Float", "BFloat16"])
+def test_the_16_bit_hook_is_advised_only_for_wider_gradients(tmp_path, dtype):
+    traces = [MadeUpJob(transfer=20_000).trace(rank) for rank in (0, 1)]
+    for event in (each for trace in traces for each in trace["traceEvents"]):
+        if "dtype" in event.get("args", {}):
+            event["args"]["dtype"] = dtype
+    (found,) = import_traces(tmp_path, *traces)[0].findings
+    assert ("bf16_compress_hook" in found.fix) == (dtype == "Float")
+
+
 def test_a_slow_gpu_is_named_and_the_network_is_not_blamed(tmp_path):
     result, out = imported(tmp_path, MadeUpJob(ranks=4, slower={2: 1.5}).write(tmp_path / "traces"))
     assert named(result) == [("straggler", [2])]

@@ -91,7 +91,9 @@ def gradient_sync(job: Job) -> Iterator[Finding]:
 def _lossy_options(job: Job, role: str) -> str:
     """Returns a sentence on the lossy ways to send fewer gradients, if any suit the job."""
     options = []
-    if role == "ddp" and (job.on_gpu or job.host_count != 1):
+    calls = (call for step in job.replay for call in step.calls if call.role == "ddp")
+    widths = {call.element_bytes for call in calls if call.op == "allreduce"}
+    if role == "ddp" and widths != {2} and (job.on_gpu or job.host_count != 1):
         # DDP refuses its bf16 hook unless it has NCCL.
         options.append(f"DDP's {'bf16' if job.on_gpu else 'fp16'}_compress_hook")
     if role in ("ddp", "hook", "optimizer") and job.host_count != 1:

@@ -113,7 +113,9 @@ def backward_with_a_hook_that_scales(loop, seed):
 def backward_that_fails_and_is_tried_again(loop, seed):
     with contextlib.suppress(torch.OutOfMemoryError):
         loop.loss(seed, fail=True).backward()
-    (loop.net if seed % 2 else loop.optimizer).zero_grad(set_to_none=True)
+    # On a GPU only the optimizer's zero_grad() is sure to end the failed round.
+    by_module = seed % 2 and loop.device.type == "cpu"
+    (loop.net if by_module else loop.optimizer).zero_grad(set_to_none=True)
     loop.loss(seed).backward()
 
 

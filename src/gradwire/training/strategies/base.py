@@ -165,7 +165,10 @@ class Strategy(ABC):
             # DDP reads and writes the gradients until its own callback is over.
             self._after_backward(round_, self._after_ddp if self._ddp else self.close_round)
         elif round_.end_of_backward is None:
-            self._reject("backward() failed part-way; call optimizer.zero_grad() after that")
+            self._reject(
+                "an earlier backward() failed part-way; clear the gradients after that with "
+                "optimizer.zero_grad(), and not with the module's"
+            )
             self._after_backward(round_, self.close_round)
         if index not in round_.arrived:
             round_.arrived.add(index)
@@ -224,10 +227,11 @@ class Strategy(ABC):
 
     def _on_failed_backward(self, _: object) -> None:
         """Ends the round before the user's `except` block can touch the gradients."""
-        if self._round is None:
+        if (round_ := self._round) is None:
             return
-        self._round.end_of_backward = None
-        # A GPU's backward pass has a thread of its own, which rarely outlasts the caller's wait.
+        round_.end_of_backward = None
+        # A GPU's backward pass has a thread of its own, which sometimes gets here only once the
+        # caller has gone on. The caller's `optimizer.zero_grad()` then ends the round.
         foreign = isinstance(threading.current_thread(), threading._DummyThread)
         if foreign and self.context.comm.device.type != "cpu":
             return

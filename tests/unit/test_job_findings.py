@@ -123,6 +123,13 @@ def test_model_parallel_collectives_get_no_data_parallel_advice():
     assert (named(job("ddp")), named(job("model"))) == ([("exposed-communication", [])], [])
 
 
+def test_ddp_is_advised_only_to_a_job_that_lacks_it():
+    job = job_of(step_of(step, [0.05] * 2, transfer=0.05, role="other") for step in range(30))
+    assert "DistributedDataParallel" in job_findings(job, Environment())[0].fix
+    job.collectives += job_of(step_of(step, [0.05] * 2) for step in range(30)).collectives
+    assert "DistributedDataParallel" not in job_findings(job, Environment())[0].fix
+
+
 def test_a_gpus_launch_times_are_not_judged():
     job = job_of(step_of(step, [0.05, 0.5]) for step in range(30))
     job.on_gpu = True
@@ -150,13 +157,18 @@ def test_a_gpu_that_waits_for_gloo_is_not_blamed_on_its_host():
     assert named(profiled_on_gpus([0.02, 0.1], busy=0.02)) == [("straggler", [1])]
 
 
-@pytest.mark.parametrize(("usual", "is_given"), [(0.08, True), (0.002, False)])
+@pytest.mark.parametrize(("usual", "is_given"), [(0.08, True), (0.002, False), (0.074, False)])
 def test_the_hosts_step_is_given_unless_the_host_ran_ahead(usual, is_given):
-    job = profiled_on_gpus([0.092] * 2, busy=0.08, usual=usual)
+    job = profiled_on_gpus([0.092] * 2, busy=0.08, usual=usual)  # and 4 ms of exposed transfer
     text = "".join(
         map(str, render_job(Result(complete=True, environment={}, measurements=[], job=job)))
     )
     assert ("a step usually took 80.0 ms" in text) == ("usually" in text) == is_given
+    job.timeline.steps_per_bin = 512
+    text = "".join(
+        map(str, render_job(Result(complete=True, environment={}, measurements=[], job=job)))
+    )
+    assert ("80.0 ms, in means of 512 steps" in text) == is_given
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import tarfile
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -74,6 +75,18 @@ def test_buckets_that_queue_up_are_exposed_transfer_also_with_a_hook(tmp_path, h
     parts = [result.job.mean_part(part) for part in ("compute", "transfer")]
     assert parts == pytest.approx([0.048, 0.052], abs=1e-4)
     assert named(result) == [("exposed-communication", [])]
+
+
+def test_a_wait_for_another_collective_is_not_charged_to_the_bucket_that_runs_meanwhile(tmp_path):
+    traces = [HEALTHY.trace(rank) for rank in (0, 1)]
+    for trace in traces:
+        kernels = [each for each in trace["traceEvents"] if each["cat"] == "kernel"]
+        for bucket, layer in pairwise(kernels):
+            if "AllReduce" in bucket["name"] and layer["dur"] == 4000:
+                layer.update(name="ncclDevKernel_AllGather", tid=30, ts=layer["ts"] + 5, dur=3995)
+    job = import_traces(tmp_path, *traces)[0].job
+    exposed = {each.role: each.transfer_seconds for each in job.collectives}
+    assert exposed == pytest.approx({"model": 0.004, "ddp": 0.005}, abs=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["Float", "BFloat16"])

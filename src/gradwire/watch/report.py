@@ -20,12 +20,13 @@ from gradwire.results.job import (
     Job,
     RankSummary,
     Stall,
+    Timeline,
 )
 from gradwire.results.schema import Finding, Result
 from gradwire.results.sections import Section
 from gradwire.tracing.bandwidth import bus_bytes, link_allowance
 from gradwire.tracing.findings import job_findings
-from gradwire.tracing.gpu_times import unprofiled_step_seconds
+from gradwire.tracing.gpu_times import usual_step_seconds
 from gradwire.units import (
     counted,
     figures,
@@ -171,6 +172,20 @@ def how_it_ended(status: int) -> str:
     return f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
 
 
+def _whole_run_note(usual: float, timeline: Timeline) -> str:
+    """Returns a sentence or two on the steps of the whole run, of which few were profiled."""
+    note = "The profiler slows the host. Over the whole run a step usually took "
+    note += format_seconds(usual)
+    if timeline.steps_per_bin > 1:
+        note += f", in means of {timeline.steps_per_bin:,} steps that include any long ones"
+    # The host may have ended ahead of its GPU, so a mean below the usual step says nothing.
+    if (mean := fmean(timeline.step_seconds)) > 1.1 * usual:
+        note += (
+            f". Rare long steps and saving the profiles raise the mean to {format_seconds(mean)}"
+        )
+    return f"{note}."
+
+
 def _notes(job: Job, result: Result) -> Iterator[str]:
     machine = environment_of(result)
     if status := machine.exit_status:
@@ -181,16 +196,8 @@ def _notes(job: Job, result: Result) -> Iterator[str]:
         yield "The job failed, was interrupted or is still running. These are its steps so far."
     if job.measured_steps and job.has_only_launch_times:
         yield "These are the host's times, which on a GPU are those of launching work."
-    if usual := unprofiled_step_seconds(job):
-        # The host may have ended ahead of its GPU, so the mean is only a lower bound.
-        mean = fmean(job.timeline.step_seconds)
-        yield (
-            "The profiler slows the host. Over the whole run a step usually took "
-            f"{format_seconds(usual)}."
-        ) + (
-            f" Rare long steps and saving the profiles raise the mean to {format_seconds(mean)}."
-            * (mean > 1.1 * usual)
-        )
+    if usual := usual_step_seconds(job):
+        yield _whole_run_note(usual, job.timeline)
     if job.steps and job.boundary in _BOUNDARY_NOTES:
         yield _BOUNDARY_NOTES[job.boundary]
     if len(job.ranks) > _MOST_RANKS:

@@ -44,7 +44,7 @@ class Nccl(TorchComm):
         atexit.register(self._finish_at_exit)
 
     def _finish_at_exit(self) -> None:
-        """Lets the queued collectives run, unless the program is ending with an exception.
+        """Lets the queued collectives run, unless an uncaught exception is ending the program.
 
         torch aborts a communicator that is still open at exit, and the other ranks would lose this
         one's part of the last steps. NCCL's watchdog keeps the deadline.

@@ -162,17 +162,18 @@ class _StepBuilder:
         return [*Intervals(idle.starts[work_after <= lengths], idle.ends[work_after <= lengths])]
 
     def _waits_for_buckets(
-        self, buckets: list[tuple[float, float, Collective]]
+        self, buckets: list[tuple[float, float, Collective]], others: Intervals
     ) -> Iterator[tuple[float, float, Collective]]:
         """Yields the times in which one backward pass may have waited for DDP's buckets.
 
         DDP waits for them all together, once the last is ready. A communication hook's kernels
         follow each bucket, so the last may look ready only when the others are done. Until then
-        they hold the rank up whenever its GPU has work queued, and runs none.
+        they hold the rank up whenever its GPU has work queued and runs none, unless that is during
+        one of the `others` collectives.
         """
         starts, ends, (*_, last) = zip(*buckets, strict=True)
         blocked = self.device.blocked.within(min(starts), last.start) & Intervals.of(starts, ends)
-        yield from ((a, b, last) for a, b in blocked if b - a >= _SHORTEST_BLOCK_SECONDS)
+        yield from ((a, b, last) for a, b in blocked - others if b - a >= _SHORTEST_BLOCK_SECONDS)
         yield last.start, max(ends), last
 
     def _waits(
@@ -185,8 +186,9 @@ class _StepBuilder:
             is_bucket = launch.role == "ddp" and launch.op == "allreduce" and not call.works_in_call
             if call.ran:
                 (passes[launch.backward_pass] if is_bucket else spans).append((*call.ran, launch))
+        others = Intervals.of([span[0] for span in spans], [span[1] for span in spans])
         for buckets in passes.values():
-            spans += self._waits_for_buckets(buckets)
+            spans += self._waits_for_buckets(buckets, others)
         for first, last, launch in sorted(spans, key=lambda span: span[0]):
             for stall in self._stalls(max(first, start), min(last, end)):
                 yield launch._replace(op="wait", start=stall[0], end=stall[1], bytes=None, ran=None)

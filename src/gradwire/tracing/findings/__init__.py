@@ -50,9 +50,9 @@ def _why_times_say_nothing(job: Job, machine: Environment) -> Finding | None:
             "only when work is launched, so only the findings that need no times are given."
         )
         fix = (
-            "If the run was short, let it take 30 steps. A job with CUDA graphs or Gradwire's "
-            "optimizer is never profiled, nor is one that uses torch.profiler itself. Give that "
-            "one's traces to `gradwire import`."
+            "If the run was short, let it take 50 steps. CUDA graphs, Gradwire's optimizer and "
+            "another profiler each turn the profiles off. If the job uses torch.profiler, give its "
+            "traces to `gradwire import`."
             if job.source == "watch"
             else "Add ProfilerActivity.CUDA to the profiler's activities."
         )

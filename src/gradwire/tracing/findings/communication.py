@@ -120,7 +120,8 @@ def exposed_communication(job: Job) -> Iterator[Finding]:
         and most.role != "optimizer"
     ):
         fixes.insert(0, 'the backend "gradwire" in place of "gloo" (after import gradwire.backend)')
-    if most.role == "other" and most.op == "allreduce":
+    has_ddp = any(each.role == "ddp" for each in job.collectives)
+    if most.role == "other" and most.op == "allreduce" and not has_ddp:
         fixes.insert(0, "DistributedDataParallel, which sends gradients during the backward pass")
     moved = f", which moves {format_size(round(most.bytes_per_step))} a step" * job.has_sizes
     doubt = " Some of it may be waiting for the ranks that are missing." * bool(job.partial_steps)

@@ -13,7 +13,7 @@ from gradwire.tracing.findings.common import (
     at_site,
     cost_of,
 )
-from gradwire.tracing.gpu_times import idle_seconds, unprofiled_step_seconds
+from gradwire.tracing.gpu_times import gpu_seconds, usual_step_seconds
 from gradwire.tracing.summary import LATE_SHARE
 from gradwire.units import format_seconds, name_ranks
 
@@ -190,22 +190,20 @@ def _launch_gaps(rank: RankSummary) -> float:
     # NCCL waits in a kernel, which does not count as idle.
     has_nccl = (rank.device or {}).get("communication")
     explained = ["data"] if has_nccl else ["data", "transfer", "waiting"]
-    return idle_seconds(rank) - sum(rank.breakdown.get(part, 0) for part in explained)
+    return gpu_seconds(rank, "idle") - sum(rank.breakdown.get(part, 0) for part in explained)
 
 
 def idle_gpus(job: Job) -> Iterator[Finding]:
     """Yields GPUs that all have nothing to do for much of the step, because of their own hosts."""
-    usual = unprofiled_step_seconds(job)
-    step = min(usual or job.step_seconds, job.step_seconds)
+    step = min(usual_step_seconds(job) or job.step_seconds, job.step_seconds)
     # The profiler slows the host and not the kernels, so all that it adds to a step is idle time.
     seconds = min(map(_launch_gaps, job.ranks)) - (job.step_seconds - step)
     if seconds >= _IDLE_SHARE * step:
-        caveat = "The profiler slows the host, so it waits less in other steps."
         yield Finding(
             id="idle-gpu",
             seconds=seconds,
             message=f"The GPU waits for the host to launch work for {format_seconds(seconds)} of a "
-            f"{format_seconds(step)} step ({seconds / step:.0%}). "
-            + ("That leaves out what the profiler adds." if usual else caveat),
+            f"{format_seconds(step)} step ({seconds / step:.0%}). The profiler slows the host, so "
+            "it may wait less without one.",
             fix="Use a larger batch, torch.compile or CUDA graphs, and avoid .item() in the step.",
         )

@@ -47,7 +47,7 @@ stress: $(INSTALLED) system-packages
 
 # Measures the figures of docs/performance.md, skipping the parts that are finished for this source.
 # PARTS="sums hosts" measures those afresh. Nothing else should run on the machine meanwhile.
-bench: $(INSTALLED) $(OPENMPI)
+bench: setup
 	$(BIN)/python benchmarks/everything.py $(PARTS)
 
 # Lists the parts of `bench`, with the estimated duration and the state of each.

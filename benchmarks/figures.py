@@ -16,6 +16,7 @@ from pathlib import Path
 
 import backend
 import probes
+from quality_tasks import system_packages
 from runs import load_rows, measure_to, parse_arguments, print_table, run_or_exit
 
 from gradwire.benchmarks.matmul.overhead import by_shape, estimated_break_even, overheads
@@ -262,9 +263,10 @@ def accuracy(folder: Path) -> None:
     """Prints the accuracy that the Fashion-MNIST example reaches with each strategy."""
     for strategy in ("ps", "allreduce", "simple"):
         flags = ["--strategy", strategy, "--checkpoint", folder / f"{strategy}.ckpt"]
+        flags += ["--data", system_packages.fashion_mnist()]
         command = [sys.executable, HERE.parent / "examples/fashion_mnist.py", *flags]
-        out = subprocess.run(command, capture_output=True, text=True, check=True, timeout=1800)
-        print(f"{strategy}: {out.stdout.splitlines()[-1]}")
+        printed = subprocess.check_output(command, text=True, timeout=1800)
+        print(f"{strategy}: {printed.splitlines()[-1]}")
 
 
 def survey(folder: Path) -> None:

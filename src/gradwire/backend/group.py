@@ -123,9 +123,26 @@ class GradwireGroup(dist.ProcessGroup):
                 return work
         given = [argument for argument in (tensors, opts) if argument is not None]
         self._check_call(tensors, tensors)
+        if one_tensor and tensors[0].is_sparse and opts.reduceOp == _SUM:  # Gloo refuses others
+            return self._all_reduce_sparse(tensors, opts)
         with Dispatching() as dispatching:
-            work = dispatching.python_work(_Base.allreduce(self, *given, *args, **kwargs))
-        if one_tensor and tensors[0].is_sparse and type(work) is dist.Work:
+            return dispatching.python_work(_Base.allreduce(self, *given, *args, **kwargs))
+
+    def _all_reduce_sparse(self, tensors: list[Tensor], opts: Any) -> Any:
+        """Starts the sum of a sparse tensor, which torch's own kernel gives to Gloo.
+
+        torch's method would hold the GIL while it waits for Gloo's queue. Gloo's thread holds that
+        queue while it frees the previous call's tensors, which needs the GIL, so both could hang.
+        Calling the operator releases the GIL.
+        """
+        boxed_sum = torch.classes.c10d.ReduceOp()
+        milliseconds = opts.timeout // timedelta(milliseconds=1)
+        with Dispatching() as dispatching:
+            _, boxed = torch.ops.c10d.allreduce_.default(
+                tensors, self.boxed(), boxed_sum, None, opts.asyncOp, milliseconds
+            )
+            work = dispatching.python_work(dist.Work.unbox(boxed))
+        if type(work) is dist.Work:
             self._ordering.track_gloo_work(self._router.wrap_gloo_work(work))
         return work
 

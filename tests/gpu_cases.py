@@ -294,7 +294,9 @@ class Cases:
                 assert result.job.profiled, done.stdout + done.stderr
                 assert (result.job.ranks[0].device is not None) == (self._device == "cuda")
                 if ranks > 1:
-                    assert result.job.ranks[1].breakdown["data"] >= 0.08
+                    # With NCCL the host runs ahead, so the GPU hides part of the loader's 0.1 s.
+                    least = 0.08 if backend == "nccl" else 0.09
+                    assert result.job.ranks[1].breakdown["data"] >= least
                     assert [(each.id, each.ranks) for each in result.findings] == [
                         ("straggler", (1,))
                     ]

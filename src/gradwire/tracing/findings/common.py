@@ -10,8 +10,9 @@ DATA_SHARE, EXPOSED_SHARE, LONG_SHARE, RARE_SHARE = 0.2, 0.2, 0.1, 0.05
 LEAST_SECONDS = 1e-3
 
 
-def cost_of(seconds: float, job: Job) -> str:
-    step = job.step_seconds
+def cost_of(seconds: float, job: Job, step: float | None = None) -> str:
+    """Returns `seconds` as a share of `step`, which by default is the job's mean step."""
+    step = step or job.step_seconds
     return f"{format_seconds(seconds)} of a {format_seconds(step)} step ({seconds / step:.0%})"
 
 

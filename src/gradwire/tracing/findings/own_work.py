@@ -202,8 +202,7 @@ def idle_gpus(job: Job) -> Iterator[Finding]:
         yield Finding(
             id="idle-gpu",
             seconds=seconds,
-            message=f"The GPU waits for the host to launch work for {format_seconds(seconds)} of a "
-            f"{format_seconds(step)} step ({seconds / step:.0%}). The profiler slows the host, so "
-            "it may wait less without one.",
+            message=f"The GPU waits for the host to launch work for {cost_of(seconds, job, step)}. "
+            "Profiling slows the host, so the GPU may wait less in a run that is not profiled.",
             fix="Use a larger batch, torch.compile or CUDA graphs, and avoid .item() in the step.",
         )

@@ -7,7 +7,7 @@ import torch
 
 
 class Gpu:
-    """Marks the ends of steps in the stream of the GPU that holds the trained parameters."""
+    """Records CUDA events at the ends of steps, on the GPU that holds the trained parameters."""
 
     def __init__(self) -> None:
         # Not the current device, which is GPU 0 on every rank of a job that never sets it.
@@ -16,7 +16,7 @@ class Gpu:
         self._keeps_pace = bool(os.getenv("GRADWIRE_WATCH_KEEP_PACE"))
         self._previous_step: Any = None
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """Returns an event that follows all work launched so far, or None if there can be none."""
         if self.device is None or torch.cuda.is_current_stream_capturing():
             return None
@@ -25,6 +25,6 @@ class Gpu:
     def after_step(self) -> None:
         """Under `tune`, waits for the step before this one, so that the GPU still has work."""
         if self._keeps_pace:
-            previous, self._previous_step = self._previous_step, self.mark()
+            previous, self._previous_step = self._previous_step, self.record_event()
             if previous and self._previous_step:
                 previous.synchronize()

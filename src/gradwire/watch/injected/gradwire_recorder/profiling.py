@@ -82,7 +82,7 @@ class StepProfiler:
         elif 0 < step - self._began <= _MARKED_STEPS:
             self._step_mark = profiler.record_function(f"ProfilerStep#{step}").__enter__()
         elif step - self._began == _MARKED_STEPS + 1:
-            self._end_on_gpu = self._gpu.mark()
+            self._end_on_gpu = self._gpu.record_event()
         elif step <= self._began:  # the steps are being counted afresh
             self.stop(saves=False)
         elif self._end_on_gpu is None or self._end_on_gpu.query():

@@ -1,7 +1,10 @@
 """Tests the backend "gradwire" through torch.distributed alone."""
 
 import os
+import threading
+import time
 import warnings
+import weakref
 from datetime import timedelta
 
 import drop_in_async  # noqa: F401 (it adds to PROGRAMS)
@@ -134,3 +137,33 @@ def beside_another_devices_backend(rank):
 
 def test_a_group_with_a_backend_for_each_device(pools):
     assert pools(2).call(beside_another_devices_backend) == [0, 1]
+
+
+def sum_while_gloo_frees_a_tensor(rank):
+    """Starts a sparse sum while Gloo's thread holds its queue and needs the GIL."""
+    own, size = _join(rank)
+    store = rank.group.with_prefix("sparse").store
+    summed, dropped, freeing = (threading.Event() for _ in range(3))
+    first, second = (torch.eye(size)[own].to_sparse() for _ in range(2))
+    if own:
+        store.wait(["hooked"])
+        dist.all_reduce(first)
+        dist.barrier()
+    else:
+        weakref.finalize(first, lambda: (freeing.set(), time.sleep(0.3)))
+        work = dist.all_reduce(first, async_op=True)
+        # The callback holds up Gloo's thread until that thread is the tensor's last owner.
+        work.get_future().add_done_callback(lambda _: (summed.set(), dropped.wait(20)))
+        store.set("hooked", "")
+        assert summed.wait(20)
+        del first, work
+        dist.barrier()
+        assert not freeing.is_set()
+        dropped.set()
+        assert freeing.wait(20)
+    dist.all_reduce(second)
+    return second.to_dense().tolist()
+
+
+def test_a_sparse_all_reduce_waits_for_gloos_queue_without_the_gil(pools):
+    assert pools(2).call(sum_while_gloo_frees_a_tensor) == [[1, 1]] * 2

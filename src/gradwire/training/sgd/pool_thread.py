@@ -51,6 +51,9 @@ class PoolThread:
         # Receives one item when the last task is over.
         self._idle: SimpleQueue[None] = SimpleQueue()
         self._closing = False
+        # Thread.is_alive() cannot tell this: before Python 3.13, an exception from a signal handler
+        # inside it marks a running thread as ended for good.
+        self._serving = True
         # The error that ended the ranks. Its own caller may have been interrupted, and not seen it.
         self._failure: str | None = None
         with contextlib.ExitStack() as exits:
@@ -99,7 +102,7 @@ class PoolThread:
     def _wait_for(self, task: _Task) -> tuple[Any, BaseException | None]:
         """Returns the task's value and exception, waking regularly so that signal handlers run."""
         while True:
-            serving = self._thread.is_alive()
+            serving = self._serving
             with contextlib.suppress(Empty):
                 return task.outcome.get(timeout=_POLL_SECONDS)
             self._check_owner()  # a signal handler may have forked
@@ -108,12 +111,15 @@ class PoolThread:
 
     def _serve(self) -> None:
         """Runs the tasks until `close` is called, and then leaves the pool."""
-        with self._exits:
-            while task := self._tasks.get():
-                if not task.abandoned:
-                    task.outcome.put(self._perform(task.function))
-                del task  # it may hold a large value
-            self._idle.put(None)
+        try:
+            with self._exits:
+                while task := self._tasks.get():
+                    if not task.abandoned:
+                        task.outcome.put(self._perform(task.function))
+                    del task  # it may hold a large value
+                self._idle.put(None)
+        finally:
+            self._serving = False
 
     def _perform(self, function: Callable[[Pool], Any]) -> tuple[Any, BaseException | None]:
         """Returns the function's value and its exception, one of which is None."""

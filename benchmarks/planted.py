@@ -82,7 +82,7 @@ def train(cause: str, options: argparse.Namespace) -> None:
     rank, rows = dist.get_rank(), 16 if options.sleep else 2048
     rows //= 16 if cause == "exposed-communication" and not options.sleep else 1
     torch.manual_seed(rank)
-    random.seed(rank + os.getpid())
+    random.seed(rank + (os.getpid() if options.seed is None else options.seed))
     width = options.width if cause == "exposed-communication" else 1
     net = Net(width, DELAY * ((cause, rank) == ("straggler", 1)), options.sleep / rows)
     model = net if cause == "no-gradient-sync" else nn.parallel.DistributedDataParallel(net)
@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--sleep", type=float, default=0, help="seconds in the place of compute")
     parser.add_argument("--width", type=int, default=5_000_000, help="of the large gradient")
     parser.add_argument("--kill-after", type=float, default=4)
+    parser.add_argument("--seed", type=int, help="of the uneven batches; by default it varies")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for cause in options.causes:

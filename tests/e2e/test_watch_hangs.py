@@ -57,5 +57,6 @@ def test_a_rank_that_exits_with_an_error_is_no_mismatch(tmp_path):
 
 def test_a_rank_that_raises_is_neither_a_hang_nor_a_mismatch(tmp_path):
     process, result = watch(tmp_path, "--ranks 2", PYTHON, STALLS, "raises")
-    assert (process.returncode, "ValueError: a bad batch" in process.stderr) == (1, True)
+    assert "ValueError: a bad batch" in process.stderr
+    assert process.returncode == 1, process.stderr
     assert {each.id for each in result.findings} == {"incomplete-run", "inconclusive"}

@@ -1,5 +1,6 @@
 """Runs a loop of all-reduces in which rank 1 goes wrong in its sixth step, in the way named."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 fault, rank = sys.argv[1], int(os.environ["RANK"])
+# torch aborts if Python exits while Gloo's thread still needs the GIL to free a tensor.
+atexit.register(time.sleep, 0.2)
 if (fault, rank) == ("never-joins", 1):
     time.sleep(600)  # never joins
 dist.init_process_group("gloo", timeout=timedelta(seconds=5 if fault == "timeout" else 200))

@@ -96,7 +96,7 @@ def test_lightning_which_starts_its_own_ranks(tmp_path):
 def test_every_planted_cause_is_named_and_each_job_is_an_attempt(tmp_path):
     causes = [*CAUSES, "accumulation"]
     flags = ["--sleep", "0.06", "--kill-after", "8", "--steps", "25", "--width", "20000000"]
-    flags += ["--seed", "3"]  # By chance, the ranks' batches can be equal in most steps.
+    flags += ["--seed", "3"]  # Unseeded, the uneven batches are sometimes too alike to be named.
     process, result = watch(tmp_path, "--hang-after 2s", PYTHON, PLANTED, *causes, *flags)
     jobs = dict(zip(causes, [*result.earlier_attempts, result.job], strict=True))
     found = {cause: named(job_findings(job, environment_of(result))) for cause, job in jobs.items()}

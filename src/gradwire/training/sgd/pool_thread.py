@@ -51,8 +51,8 @@ class PoolThread:
         # Receives one item when the last task is over.
         self._idle: SimpleQueue[None] = SimpleQueue()
         self._closing = False
-        # Thread.is_alive() cannot tell this: before Python 3.13, an exception from a signal handler
-        # inside it marks a running thread as ended for good.
+        # Whether the thread still runs. Thread.is_alive() is not safe for this: before Python 3.13,
+        # an exception from a signal handler inside it marks a running thread as ended for good.
         self._serving = True
         # The error that ended the ranks. Its own caller may have been interrupted, and not seen it.
         self._failure: str | None = None

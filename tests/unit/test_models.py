@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from gradwire.errors import UsageError
 from gradwire.models.builtin import MODULES
+from gradwire.models.replicas import make_replica
 from gradwire.models.resolve import load_shapes
 
 GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
@@ -36,6 +37,13 @@ def test_built_in_models(name, parameters, inputs, outputs):
     assert sum(load_shapes(name).counts) == parameters
     with torch.device("meta"):
         assert MODULES[name]()(torch.empty(inputs)).shape == outputs
+
+
+def test_the_transformer_trains_on_the_given_length_and_type():
+    replica = make_replica("transformer", 0, 0, 2, torch.device("cpu"), 4, "bfloat16")
+    batch = next(iter(replica.batches))
+    assert (batch["inputs"].shape, batch["labels"].shape) == ((2, 4, 512), (8,))
+    assert replica.loss(replica.module, batch).dtype == torch.bfloat16
 
 
 def test_tfcnn_names():

@@ -27,6 +27,7 @@ from gradwire.results.comparison import compare
 from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement
 from gradwire.training.strategies.registry import OURS, STRATEGIES, lossless
+from gradwire.units import format_seconds
 
 MODEL, BATCH, PLANS_AT_ONCE, ROUNDS = "mlp", 64, 20, 6
 BACKENDS = ["gradwire", "gloo", "tcp"]
@@ -56,6 +57,13 @@ def measure(run: Run, workload: Workload, plans: list[Plan]) -> list[Measurement
     return run.result.measurements[-len(plans) :]
 
 
+def step_line(row: Measurement) -> list[object]:
+    """Returns a plan's name and times, which show which side of a surprising ratio has moved."""
+    step = row.seconds
+    bounds = " to ".join(format_seconds(each) for each in (step.low, step.high) if each)
+    return [name_of(row), format_seconds(step.median), bounds]
+
+
 def main() -> None:
     section, folder = parse_arguments(SECTIONS)
     title, options = SECTIONS[section]
@@ -71,6 +79,7 @@ def main() -> None:
         for start in range(0, len(others), PLANS_AT_ONCE):
             ours, *rest = measure(run, workload, [tuned, *others[start : start + PLANS_AT_ONCE]])
             pairs += [(compare(row, ours), row) for row in rest]
+            print_table(["Plan", "Step", "95% interval"], [*map(step_line, [ours, *rest])])
     gain = next((found.ratio for found, row in pairs if plan_of(row) == Plan()), 1)
     ratio, best = min(((found.ratio, row) for found, row in pairs), key=lambda pair: pair[0])
     faster = sum(found.verdict == "faster" for found, _ in pairs)

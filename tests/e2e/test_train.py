@@ -86,18 +86,14 @@ def test_replicas_that_drift_apart_fail_the_command(tmp_path):
     assert "FAILED ps (gradwire) at 814.1 kB: the replicas' weights differ" in run.stdout
 
 
-def _tiny_bert(folder):
-    """Saves the configuration of a hub model, and returns its name for --model."""
+def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
     config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 50}
     sizes = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 16}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
-    return f"hf:{folder}"
-
-
-def test_a_hub_model_with_an_unused_pooler_under_ddp_on_our_backend(tmp_path):
-    flags = ["--model", _tiny_bert(tmp_path), "--strategy", "ddp", "--backend", "gradwire"]
-    run = gradwire("train", *flags, "--iters", 1, "--out", tmp_path / "a.json")
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes))
+    flags = ["--model", f"hf:{tmp_path}", "--strategy", "ddp", "--backend", "gradwire"]
+    run = gradwire("train", *flags, "--seq-len", 4, "--iters", 1, "--out", tmp_path / "a.json")
     assert run.returncode == 0, run.stderr
+    assert "4 tokens a sample, batch" in run.stdout
     row = _rows(tmp_path / "a.json")["ddp", "gradwire", 2]
     assert (row.status, "find_unused_parameters" in row.ddp_options) == ("ok", True)
 
@@ -123,11 +119,11 @@ def test_gradients_through_mpi_and_rays_object_store(tmp_path):
 
 def test_a_workload_in_bfloat16_with_accumulation_and_fsdp(tmp_path):
     # The model is tiny, since a processor without bfloat16 instructions multiplies it very slowly.
-    flags = """--seq-len 4 --batch-size 2 --dtype bfloat16 --accumulate 3
+    flags = """--model mlp-small --batch-size 2 --dtype bfloat16 --accumulate 3
         --strategy ps,ddp,fsdp --iters 2 --out a.json"""
-    run = gradwire("train", "--model", _tiny_bert(tmp_path), *flags.split(), cwd=tmp_path)
+    run = gradwire("train", *flags.split(), cwd=tmp_path)
     assert run.returncode == 0, run.stderr
-    assert "bfloat16, 4 tokens a sample, batch 2 per rank, 3 micro-batches a step" in run.stdout
+    assert "bfloat16, batch 2 per rank, 3 micro-batches a step" in run.stdout
     result = load_result(tmp_path / "a.json")
     rows = {key[0]: row for key, row in _rows(tmp_path / "a.json").items()}
     assert {row.status for row in rows.values()} == {"ok"}

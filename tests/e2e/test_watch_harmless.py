@@ -84,7 +84,8 @@ def test_the_result_is_rewritten_as_the_job_runs_and_survives_sigterm(tmp_path):
 
 
 def test_steps_ends_the_job_without_its_exit_handlers(tmp_path):
-    process, result = watch(tmp_path, "--steps 15", PYTHON, "-c", LOOP, "1000000")
+    # With no PYTHONPATH, this job also lacks the tests' sitecustomize, as most users' jobs do.
+    process, result = watch(tmp_path, "--steps 15", PYTHON, "-c", LOOP, "1000000", PYTHONPATH="")
     assert (process.returncode, result.job.steps, result.complete) == (0, 15, True)
     assert process.stdout.split() == [str(step) for step in range(15)]
     assert not (tmp_path / "saved").exists()

@@ -22,10 +22,8 @@ run: $(RUNNABLE)
 	$(BIN)/gradwire watch --ranks 2 -- $(BIN)/python examples/slow_job.py
 	$(BIN)/gradwire survey
 
-# Many tests wait for a timeout or a slow link, so it takes three workers to keep two cores busy.
-# Each takes whole files, since the tests of a file share their ranks.
 test: setup
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # These tests start so few processes that loading torch for them beforehand would not pay.
 test-quick: $(INSTALLED)

@@ -20,6 +20,8 @@ dist.init_process_group("gloo", timeout=timedelta(seconds=5 if fault == "timeout
 dist.barrier()
 for step in range(20):
     tensor = torch.ones(10)
+    if (fault, rank, step) == ("native", 0, 4):
+        time.sleep(1)  # so that rank 1 last reports from inside a collective
     if (rank, step) == (1, 5):
         if fault == "native":
             ctypes.PyDLL(None).sleep(600)  # holds the GIL

@@ -155,7 +155,9 @@ class LocalRanks:
 
     def _report_on_silent(self, connection: _Connection, latest: Report) -> Report:
         """Returns the state of a rank that has stopped reporting: it is stopped, or has the GIL."""
-        process, report = latest.process, self._with_calls(replace(latest, steps=[]))
+        # It may have left the collective that it last reported from. If it were still waiting
+        # there, it would have released the GIL and gone on reporting.
+        process, report = latest.process, self._with_calls(replace(latest, steps=[], blocked=False))
         with contextlib.suppress(psutil.Error):
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             if psutil.Process(process.pid).status() in stopped:

@@ -129,6 +129,24 @@ for _ in range(5):
     assert (process.stdout.count("raised"), "ignored" in process.stderr) == (5, False)
 
 
+FILLS_THE_DISK = """
+import os, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+os.system("LC_ALL=C cat /dev/zero > /mnt/ballast")
+for _ in range(100):
+    dist.barrier()
+"""
+
+
+def test_recording_goes_on_if_the_disk_fills_up_after_the_first_collective(tmp_path):
+    mount = 'mount -t tmpfs -o size=4m none /mnt && TMPDIR=/mnt exec "$@"'
+    words = [COLD_GRADWIRE, "watch", "--ranks", 1, "--", PYTHON, "-c", FILLS_THE_DISK]
+    process = run(tmp_path, "unshare", "-m", "sh", "-c", mount, "-", *words)
+    assert (process.returncode, "No space left" in process.stderr) == (0, True), process.stderr
+    assert "no longer recorded" not in process.stderr
+
+
 def test_suspending_the_job_together_with_watch_is_no_hang(tmp_path):
     out = tmp_path / "job.json"
     flags = ["--out", out, "--hang-after", "5s", "--exit-on-hang"]

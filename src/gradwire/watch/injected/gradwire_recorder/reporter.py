@@ -60,7 +60,12 @@ class Reporter:
 
     def record_call(self, group: str, sequence: int, op: str, what: str, site: str) -> None:
         """Writes a collective to the file of recent calls, before it has a chance to crash."""
+        is_new = group not in self._group_numbers
         number = self._group_numbers.setdefault(group, len(self._group_numbers))
+        if is_new:
+            # Taking all of the group's space now lets recording go on if the disk fills up later.
+            size = _CALLS_PER_GROUP * _CALL_BYTES
+            os.pwrite(self._calls, bytes(size), number * size)
         line = f"{group}\t{sequence}\t{op}\t{what}\t{site}".encode(errors="replace")
         place = (number * _CALLS_PER_GROUP + sequence % _CALLS_PER_GROUP) * _CALL_BYTES
         os.pwrite(self._calls, line[: _CALL_BYTES - 1].ljust(_CALL_BYTES - 1) + b"\n", place)

@@ -58,7 +58,7 @@ def measure(run: Run, workload: Workload, plans: list[Plan]) -> list[Measurement
 
 
 def step_line(row: Measurement) -> list[object]:
-    """Returns a plan's name and times, which show which side of a surprising ratio has moved."""
+    """Returns a table row with a plan's name, its median step time and the 95% interval."""
     step = row.seconds
     bounds = " to ".join(format_seconds(each) for each in (step.low, step.high) if each)
     return [name_of(row), format_seconds(step.median), bounds]

@@ -39,7 +39,7 @@ def test_built_in_models(name, parameters, inputs, outputs):
         assert MODULES[name]()(torch.empty(inputs)).shape == outputs
 
 
-def test_the_transformer_trains_on_the_given_length_and_type():
+def test_the_transformer_uses_the_given_seq_len_and_dtype():
     replica = make_replica("transformer", 0, 0, 2, torch.device("cpu"), 4, "bfloat16")
     batch = next(iter(replica.batches))
     assert (batch["inputs"].shape, batch["labels"].shape) == ((2, 4, 512), (8,))

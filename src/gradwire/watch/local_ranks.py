@@ -155,8 +155,8 @@ class LocalRanks:
 
     def _report_on_silent(self, connection: _Connection, latest: Report) -> Report:
         """Returns the state of a rank that has stopped reporting: it is stopped, or has the GIL."""
-        # It may have left the collective that it last reported from. If it were still waiting
-        # there, it would have released the GIL and gone on reporting.
+        # `blocked` is out of date, since the rank may have left that collective. A rank that still
+        # waits in one releases the GIL, and so goes on reporting.
         process, report = latest.process, self._with_calls(replace(latest, steps=[], blocked=False))
         with contextlib.suppress(psutil.Error):
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -17,6 +17,7 @@ from warm import REAL
 
 from gradwire.importers import sources
 from gradwire.importers.profiler.intervals import Intervals
+from gradwire.tracing.findings.communication import exposed_communication
 
 # A step has 16 ms forward and 32 ms backward. Of two all-reduces of 5 ms, only the last is exposed.
 HEALTHY = MadeUpJob()
@@ -97,6 +98,14 @@ def test_the_16_bit_hook_is_advised_only_for_wider_gradients(tmp_path, dtype):
             event["args"]["dtype"] = dtype
     (found,) = import_traces(tmp_path, *traces)[0].findings
     assert ("bf16_compress_hook" in found.fix) == (dtype == "Float")
+    assert "unless" not in found.fix
+
+
+def test_the_advice_of_the_16_bit_hook_has_a_condition_if_the_width_is_unknown(tmp_path):
+    result, _ = imported(tmp_path, MadeUpJob(transfer=20_000).write(tmp_path / "traces"))
+    result.job.replay = []
+    (found,) = exposed_communication(result.job)
+    assert "bf16_compress_hook (unless gradients have 16 bits already)" in found.fix
 
 
 def test_a_slow_gpu_is_named_and_the_network_is_not_blamed(tmp_path):

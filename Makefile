@@ -22,8 +22,9 @@ run: $(RUNNABLE)
 	$(BIN)/gradwire watch --ranks 2 -- $(BIN)/python examples/slow_job.py
 	$(BIN)/gradwire survey
 
+# Many tests wait for a timeout or a slow link, so it takes three workers to keep two cores busy.
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # These tests start so few processes that loading torch for them beforehand would not pay.
 test-quick: $(INSTALLED)

@@ -27,6 +27,8 @@ LOADED = [
     "torch._dynamo", "torch.distributed.run", "pytest", "gradwire.cli.main", "gradwire.harness.run",
     "gradwire.benchmarks.survey.stages", "gradwire.benchmarks.tune.search", "pydantic.main",
     "requests", "yaml", "click", "filelock", "google.protobuf.descriptor_pool", "pandas",
+    "scipy.special", "hypothesis", "aiohttp.web", "matplotlib.figure", "torch.distributed.optim",
+    "gradwire.launch.local.worker", "gradwire.comm.backends.gloo",
 ]  # fmt: skip
 
 
@@ -60,6 +62,8 @@ def serve(listener):
     listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     message, files, _, _ = socket.recv_fds(connection, 2**20, 200)
+    if not message:  # the client has been killed already
+        os._exit(0)
     request = marshal.loads(message)
     adopt_orphans()
     if child := os.fork():

@@ -27,6 +27,9 @@ os.environ["PATH"] = system_packages.search_path()
 # Hundreds of processes start, and each would compile our source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+# Page faults are slow on a virtual machine. With this, malloc asks for huge pages.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
 # A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -45,13 +45,17 @@ def _every_way_to_cut(group, hosts):
     comm, results = connected(group, hosts), []
     one_step, segment = 2**15 // (group.size - 1) // 16 * 16, 2**17 * len(hosts)
     edges = (one_step, 2**16, segment, 2 * segment, 5 * segment)
+    longest = max(edges) + 1
+    inputs = [random_tensor(seed, longest, torch.int32) for seed in range(group.size)]
+    expected = {op: reference(inputs, op) for op in ("sum", "min")}
+    floats = torch.randn(longest, generator=torch.Generator().manual_seed(group.rank))
     for count in (0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))):
-        inputs = [random_tensor(seed, count, torch.int32) for seed in range(group.size)]
-        for op in ("sum", "min"):
-            comm.all_reduce(tensor := inputs[group.rank].clone(), op)
-            assert_same(tensor, reference(inputs, op), f"{op} of {count}")
-        noise = torch.randn(count, generator=torch.Generator().manual_seed(group.rank))
-        comm.all_reduce(noise)
+        # Each length has other values, so that one left over from the last call would show.
+        first = longest - count
+        for op in expected:
+            comm.all_reduce(tensor := inputs[group.rank][first:].clone(), op)
+            assert_same(tensor, expected[op][first:], f"{op} of {count}")
+        comm.all_reduce(noise := floats[first:].clone())
         results.append(noise.view(torch.int32).sum().item())
     return comm.path(torch.float32).partition("; ")[2], results
 

@@ -1,10 +1,10 @@
 """Follows the contributor's page on a copy of the package, and uses what that adds."""
 
+import os
 import re
 import shutil
 import subprocess
-import sysconfig
-import venv
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -29,6 +29,15 @@ torch.testing.assert_close(module.weight, alone.weight - 0.1 * alone.weight.grad
 print("same as one process")
 """
 
+# Makes a process import the copy, although Gradwire is installed and may be loaded already.
+USE_THE_COPY = """
+import sys
+sys.meta_path[:] = [each for each in sys.meta_path if "gradwire" not in type(each).__module__]
+for name in [*sys.modules]:
+    if name.partition(".")[0] == "gradwire" and name != "gradwire._core":
+        del sys.modules[name]
+"""
+
 
 def follow_section(title, root):
     """Saves the one file that a section of the page shows, and adds its one line to a registry."""
@@ -45,21 +54,20 @@ def follow_section(title, root):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """Returns a folder with a copy of the source, and a .venv that imports that copy."""
+    """Returns a folder with a copy of the source, to which the page's examples are added."""
     root = tmp_path_factory.mktemp("checkout")
     shutil.copytree(ROOT / "src", root / "src")
     shutil.copy(find_spec("gradwire._core").origin, root / "src/gradwire")
-    venv.create(root / ".venv", symlinks=True)
-    (packages,) = root.glob(".venv/lib/*/site-packages")
-    (packages / "copy.pth").write_text(f"{root / 'src'}\n{sysconfig.get_path('purelib')}\n")
+    (root / "src/sitecustomize.py").write_text(USE_THE_COPY)
     follow_section("Add a strategy", root)
     follow_section("Add a benchmark", root)
     return root
 
 
 def run_module(root, line):
-    command = [*PRIVATE_NETWORK, root / ".venv/bin/python", "-m", *line.split()]
-    run = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=280)
+    command = [*PRIVATE_NETWORK, sys.executable, "-m", *line.split()]
+    env = os.environ | {"PYTHONPATH": str(root / "src")}
+    run = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, timeout=280)
     assert run.returncode == 0, run.stderr
     return run.stdout
 

@@ -172,6 +172,32 @@ def test_a_run_listens_on_loopback_only_and_leaves_nothing_when_stopped(number, 
     stop_a_run(number, flags, tmp_path)
 
 
+# As a compiled module may while it loads, this discards the exception that a signal raises.
+DISCARDS_AN_INTERRUPT = """
+import contextlib, signal
+from gradwire.harness.run import Run
+
+def save(self, save=Run.save):
+    Run.save = save
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.{})
+
+Run.save = save
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_run_stops_although_a_library_discards_the_interrupt(name, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DISCARDS_AN_INTERRUPT.format(name))
+    flags = ["--sizes", "64KiB", "--backend", "gradwire", "--iters", 5, "--out", "a.json"]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    run = gradwire("allreduce", *flags, cwd=tmp_path, env=env)
+    assert run.returncode == 130, run.stderr
+    result = load_result(tmp_path / "a.json")
+    assert not result.complete
+    assert {len(row.samples[0]) for row in result.measurements} == {1}
+
+
 def test_a_command_killed_while_torch_still_loads_leaves_nothing(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, select, sys\n"

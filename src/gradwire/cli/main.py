@@ -23,6 +23,7 @@ from gradwire.cli.streams import guarded_streams
 from gradwire.errors import UsageError
 from gradwire.launch.external.detect import detect
 from gradwire.options.parsing import Command, with_flag_groups
+from gradwire.system.interrupts import handle_interrupts
 from gradwire.system.messages import print_message
 from gradwire.watch.command import watch
 
@@ -99,7 +100,7 @@ def _run(arguments: list[str], notify: Callable[[str], None]) -> tuple[int, str 
 def main() -> None:
     """Runs the command that `sys.argv` names, and exits with its status."""
     # A scheduler's SIGTERM acts as Ctrl-C does: the rounds so far are kept, and no process is left.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    handle_interrupts()
     warnings.formatwarning = lambda message, *_, **__: f"gradwire: warning: {message}\n"
     world = None
     with contextlib.suppress(UsageError):  # the command itself reports this error

@@ -23,6 +23,7 @@ from gradwire.results.ranking import name_of
 from gradwire.results.schema import Measurement, Result
 from gradwire.results.settings import settings_of
 from gradwire.results.statistics import is_within, summarise
+from gradwire.system.interrupts import raise_if_interrupted
 
 # A case's turn in a round lasts about this long, or one sample if that is longer.
 _TURN_SECONDS = 0.04
@@ -153,6 +154,7 @@ class Coordinator:
 
         The case fails if a result is wrong, or if its bytes bypass the emulated links.
         """
+        raise_if_interrupted()
         first = self._first_batch if case.shares_batches else self._next_sample
         self._next_sample += count
         try:

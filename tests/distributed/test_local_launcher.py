@@ -19,6 +19,12 @@ from gradwire.launch.topology import describe_rank
 from gradwire.system.cores import share_out
 
 
+def connect_and_list_shared_files(rank, backend):
+    """Returns this rank's files in /dev/shm, which other tests' jobs use at the same time."""
+    get_comm(rank, backend).barrier()
+    return [each.path for each in psutil.Process().memory_maps() if "/dev/shm/" in each.path]
+
+
 def misbehave(rank, backend, failure):
     """Makes rank 1 raise, exit or send itself a signal between two barriers."""
     comm = get_comm(rank, backend)
@@ -62,16 +68,17 @@ def test_the_first_failure_is_shown_and_nothing_is_left(
     launch = LaunchConfig(
         ranks=2, timeout=3, fork_server=None if failure == "exit" else warm_fork_server
     )
-    shared_files = set(Path("/dev/shm").iterdir())
     with LocalPool(launch, mpi, open_network=True) as pool:
         supervisor = psutil.Process(pool._supervisor._process.pid)
         processes = [supervisor, *supervisor.children(recursive=True)]
+        shared_files = set().union(*pool.call(connect_and_list_shared_files, backend))
+        assert shared_files or not mpi
         with pytest.raises(kind, match=text):
             pool.call(misbehave, backend, failure)
         assert len(processes) >= 3
         assert not any(map(running, processes))
         assert not pool._supervisor.folder.exists()
-        assert set(Path("/dev/shm").iterdir()) <= shared_files
+        assert not [file for file in shared_files if Path(file).exists()]
 
 
 def raise_own_subclass(rank, unavailable):

@@ -20,7 +20,7 @@ from gradwire.system.cores import share_out
 
 
 def connect_and_list_shared_files(rank, backend):
-    """Returns this rank's files in /dev/shm, which other tests' jobs use at the same time."""
+    """Returns the files in /dev/shm that this rank has mapped. Other tests have files there too."""
     get_comm(rank, backend).barrier()
     return [each.path for each in psutil.Process().memory_maps() if "/dev/shm/" in each.path]
 

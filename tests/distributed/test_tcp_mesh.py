@@ -50,7 +50,7 @@ def _every_way_to_cut(group, hosts):
     expected = {op: reference(inputs, op) for op in ("sum", "min")}
     floats = torch.randn(longest, generator=torch.Generator().manual_seed(group.rank))
     for count in (0, 1, *(edge + step for edge in edges for step in (-1, 0, 1))):
-        # Each length has other values, so that one left over from the last call would show.
+        # Each length starts at another offset, so stale data from the last call would be wrong.
         first = longest - count
         for op in expected:
             comm.all_reduce(tensor := inputs[group.rank][first:].clone(), op)

@@ -96,7 +96,7 @@ def _lossy_options(job: Job, role: str) -> str:
     if role == "ddp" and widths != {2} and (job.on_gpu or job.host_count != 1):
         # DDP refuses its bf16 hook unless it has NCCL.
         hook = f"DDP's {'bf16' if job.on_gpu else 'fp16'}_compress_hook"
-        # Only the steps that are stored for replays tell how wide the gradients are.
+        # Only the steps that are stored for replays record the size of the gradients' dtype.
         options.append(hook if widths else f"{hook} (unless gradients have 16 bits already)")
     if role in ("ddp", "hook", "optimizer") and job.host_count != 1:
         options += ["gradwire.hooks.quantized_hook"] * (role == "ddp")
